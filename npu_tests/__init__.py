@@ -1,0 +1,1 @@
+"""The shipped qualification suite: a file per operator family."""
