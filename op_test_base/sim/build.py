@@ -1,0 +1,104 @@
+"""Compile the plugin against the installed Paddle, once, into the user's cache."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from filelock import FileLock
+
+from op_test_base.errors import SetupError
+
+SOURCES = Path(__file__).parent / "csrc"
+LIBRARY = "libnpu_sim.so"
+FLAGS = ["-std=c++17", "-O1", "-fPIC", "-pthread", "-w", "-DPADDLE_WITH_CUSTOM_DEVICE"]
+
+
+def compiler() -> list[str]:
+    """The command that compiles C++: $CXX, else the system's."""
+    named = shlex.split(os.environ.get("CXX", ""))
+    for program, *options in [named] if named else [["c++"], ["g++"], ["clang++"]]:
+        if path := shutil.which(program):
+            return [path, *options]
+    cause = f"CXX names {named[0]}, which was not found" if named else "none was found"
+    raise SetupError(
+        f"The simulated NPU needs a C++17 compiler, and {cause}. "
+        "Install one (apt install g++, dnf install gcc-c++) or set CXX to its path."
+    )
+
+
+def cache_folder() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("NPU_SIM_CACHE") or Path(base) / "npu-qualify" / "sim").absolute()
+
+
+def library() -> Path:
+    """The plugin, alone in its folder as Paddle wants it. Built now if the cache lacks it."""
+    paddle, command = _paddle_folder(), compiler()
+    headers = [path.read_bytes() for path in sorted(SOURCES.glob("*.h"))]
+    common = _digest(command, FLAGS, _stamp(Path(command[0])), _stamp(paddle / "base/libpaddle.so"), headers)
+    cache = cache_folder()
+    objects = {
+        source: cache / "objects" / f"{source.stem}-{_digest(common, source.read_bytes())}.o"
+        for source in sorted(SOURCES.glob("*.cc"))
+    }
+    plugin = cache / _digest([path.name for path in objects.values()]) / LIBRARY
+    if not plugin.exists():
+        try:
+            (cache / "objects").mkdir(parents=True, exist_ok=True)
+            with FileLock(cache / "build.lock"):
+                if not plugin.exists():
+                    _build(command, paddle, objects, plugin)
+        except OSError as error:
+            raise SetupError(
+                f"Cannot build the simulated NPU in {cache}: {error}. Set NPU_SIM_CACHE to a writable folder."
+            ) from error
+    return plugin
+
+
+def _build(command: list[str], paddle: Path, objects: dict[Path, Path], plugin: Path) -> None:
+    print("Compiling the simulated NPU (first use only) ...", file=sys.stderr, flush=True)
+    includes = [f"-I{paddle / 'include'}", f"-I{paddle / 'include/third_party'}"]
+    missing = [source for source, target in objects.items() if not target.exists()]
+
+    def compile_source(source: Path) -> None:
+        target = objects[source]
+        _make(target, target.with_suffix(".part"), [*command, *FLAGS, *includes, "-c", str(source)])
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        list(pool.map(compile_source, missing))
+    plugin.parent.mkdir(exist_ok=True)
+    libraries = [path for name in ("phi_core", "phi", "common") for path in paddle.glob(f"libs/lib{name}.so")]
+    link = [*command, "-shared", "-pthread", *map(str, [*objects.values(), *libraries])]
+    _make(plugin, plugin.parent.with_suffix(".part"), [*link, f"-Wl,-rpath,{paddle / 'libs'}"])
+
+
+def _make(target: Path, partial: Path, command: list[str]) -> None:
+    """The target appears whole or not at all, so an interrupted build leaves nothing to trip over."""
+    done = subprocess.run([*command, "-o", str(partial)], capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise SetupError(f"The simulated NPU did not compile.\n$ {shlex.join(command)}\n{done.stderr[:4000]}")
+    partial.replace(target)
+
+
+def _paddle_folder() -> Path:
+    spec = importlib.util.find_spec("paddle")
+    if not spec or not spec.origin:
+        raise SetupError("Paddle is not installed: pip install paddlepaddle")
+    return Path(spec.origin).parent
+
+
+def _stamp(path: Path) -> tuple[str, int, int]:
+    status = path.stat()
+    return str(path.resolve()), status.st_size, status.st_mtime_ns
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

@@ -1,0 +1,71 @@
+#include "kinds.h"
+
+#include <fnmatch.h>
+
+#include "plugin.h"
+
+namespace sim {
+namespace {
+
+class Patterns {
+ public:
+  Patterns(const char* text) : patterns_(split(text, ' ')) {}
+
+  bool operator()(const std::string& name) const {
+    for (auto& pattern : patterns_)
+      if (pattern[0] == name[0] && !fnmatch(pattern.c_str(), name.c_str(), 0)) return true;
+    return false;
+  }
+
+ private:
+  std::vector<std::string> patterns_;
+};
+
+}  // namespace
+
+// The executor's own plumbing, files, and communication, which reaches a plugin through its runtime.
+bool left_to_paddle(const std::string& name) {
+  static const Patterns match =
+      "feed* fetch* data shadow_* shape* save* load* read_file print* assert depend nop full_int_array "
+      "array_length seed c_* p_send* p_recv* partial_send partial_recv partial_allgather broadcast "
+      "reduce_scatter send_v2 recv_v2 comm_init_all";
+  return match(name);
+}
+
+// Paddle has these for every plugin, yet plugins bring their own.
+bool wraps_device_kernel(const std::string& name) {
+  static const Patterns match = "memcpy* c_identity as_strided reshape* flatten*";
+  return match(name);
+}
+
+bool moves_data(const std::string& name) {
+  static const Patterns match =
+      "array_* as_complex as_real as_strided assign* broadcast_tensors c_identity cast channel_shuffle* "
+      "coalesce_tensor concat* contiguous create_array* crop* diag diag_embed diag_grad diagonal* embedding "
+      "empty* expand expand_as eye fill fill_any* fill_diagonal* fill_grad flatten* flip full full_* gather "
+      "gather_nd get_tensor_from_selected_rows imag* index_sample index_select masked_fill masked_select "
+      "memcpy* meshgrid nearest_interp legacy_nearest_interp npu_identity one_hot* pad pad3d pad_grad "
+      "pixel_shuffle* pixel_unshuffle* real* repeat_interleave repeat_interleave_with_tensor_index reshape* "
+      "reverse* roll* set set_value set_value_with_tensor share_* slice* split* squeeze* stack* strided_* "
+      "take_along_axis tensor_unfold tile trans_layout transfer_layout transpose* tril* triu* unbind unfold "
+      "unsqueeze* unstack* view_* where where_grad index_elementwise_get";
+  return match(name);
+}
+
+// Beside a half-precision result, these return float32 means and variances.
+bool gives_statistics(const std::string& name) {
+  static const Patterns match =
+      "batch_norm batch_norm_infer sync_batch_norm layer_norm group_norm instance_norm rms_norm* "
+      "fused_bias_residual_layernorm";
+  return match(name);
+}
+
+int master_weight_from_end(const std::string& name) {
+  static const Patterns last =
+      "sgd sgd_dense_* momentum momentum_dense_* merged_momentum merged_adam adagrad adagrad_dense_* adadelta "
+      "adamax asgd rmsprop rmsprop_dense_* rprop nadam radam";
+  static const Patterns before_skip_update = "adam adam_dense_* adamw adamw_dense_* lamb lamb_sr";
+  return last(name) ? 1 : before_skip_update(name) ? 2 : 0;
+}
+
+}  // namespace sim

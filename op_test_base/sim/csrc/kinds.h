@@ -1,0 +1,14 @@
+// What kind of work a kernel does, going by its name.
+#pragma once
+
+#include <string>
+
+namespace sim {
+
+bool left_to_paddle(const std::string& name);
+bool wraps_device_kernel(const std::string& name);
+bool moves_data(const std::string& name);  // every result is a copy of an input element or of a constant
+bool gives_statistics(const std::string& name);
+int master_weight_from_end(const std::string& name);  // its place among the inputs; 0 if there is none
+
+}  // namespace sim

@@ -1,0 +1,35 @@
+// The elements of a buffer as numbers, whatever their dtype.
+#pragma once
+
+#include <cstdint>
+
+#include "paddle/phi/common/data_type.h"
+
+namespace sim {
+
+using phi::DataType;
+
+bool is_half(DataType dtype);
+bool is_floating(DataType dtype);  // complex too
+bool is_integer(DataType dtype);   // not bool
+DataType real_part(DataType dtype);
+double epsilon(DataType dtype);
+double smallest_normal(DataType dtype);
+double rounded(double value, DataType dtype);
+
+// A complex element counts as two values. long double holds every int64 exactly.
+struct Values {
+  using Number = long double;
+
+  char* data;
+  int64_t size;
+  DataType dtype;
+
+  Number get(int64_t index) const;
+  void set(int64_t index, Number value) const;
+};
+
+// Rounds to nearest even, as hardware does.
+void convert(const Values& from, const Values& to);
+
+}  // namespace sim
