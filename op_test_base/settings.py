@@ -12,6 +12,7 @@ DEVICE = "NPU_TEST_DEVICE"
 LEVEL = "NPU_TEST_LEVEL"
 SEED = "NPU_TEST_SEED"
 DEVICE_FILE = "NPU_TEST_DEVICE_FILE"
+WITNESS_FOLDER = "NPU_TEST_WITNESS_FOLDER"  # set by the runner, to read what a dying worker last wrote
 LEVELS = ("quick", "full", "large")
 
 

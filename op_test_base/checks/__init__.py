@@ -1,0 +1,1 @@
+"""Judge arrays: outputs, gradients and distributions."""

@@ -1,0 +1,146 @@
+"""Compare one result with what it should be, and say where it differs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from op_test_base import dtypes
+from op_test_base.checks.tolerance import Rule
+
+_DRAWS = 4
+# Four draws can all be small by chance, so look harder before blaming a kernel.
+_DRAWS_BEFORE_BLAME = 16
+_WORST_SHOWN = 5
+_MAP_SHAPE = (32, 64)
+
+
+class Difference(Exception):
+    """A result is not what it should be."""
+
+    def __init__(self, message: str, units: float | None = None, **details: Any) -> None:
+        super().__init__(message)
+        self.units, self.details = units, details  # details: fields of evidence.Mismatch
+
+
+@dataclass
+class Expected:
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    values: np.ndarray | None = None  # in float64; None if only shape and dtype are fixed
+    rule: Rule = Rule()
+    spread: Callable[[int], np.ndarray] | None = None  # the sensitivity term, from so many draws
+    undecided: np.ndarray | None = None  # elements on a kink, which have no single right value
+    _accepted: tuple[bytes, float] | None = field(default=None, repr=False)
+
+    @property
+    def nbytes(self) -> int:
+        return int(np.prod(self.shape, dtype=np.int64)) * self.dtype.itemsize
+
+    def judge(self, got: np.ndarray | None) -> float:
+        """The largest error in units. Raises Difference if it is more than the rule allows."""
+        if got is None:
+            raise Difference(f"is missing; expected {self.dtype}{list(self.shape)}")
+        if got.shape != self.shape:
+            raise Difference(f"has shape {list(got.shape)}, expected {list(self.shape)}")
+        if got.dtype != self.dtype:
+            raise Difference(f"has dtype {got.dtype}, expected {self.dtype}")
+        if self.values is None or not got.size:
+            return 0.0
+        # Most runs of a sample return the same bits.
+        bits = got.tobytes()
+        if self._accepted is None or self._accepted[0] != bits:
+            with np.errstate(all="ignore"):
+                self._accepted = (bits, self._measure(got, self.values))
+        return self._accepted[1]
+
+    def unit(self, values: np.ndarray, draws: int) -> np.ndarray:
+        unit = self.rule.unit(values)
+        return unit + self.spread(draws) if draws and self.spread else unit
+
+    def _measure(self, got: np.ndarray, values: np.ndarray) -> float:
+        if got.dtype == bool:
+            got = got.view(np.uint8)  # an unwritten byte is neither True nor False
+        wide, rounded = dtypes.widen(got), dtypes.widen(values.astype(self.dtype))
+        settled = wide == rounded
+        if wide.dtype.kind in "fc":
+            settled |= np.isnan(wide) & np.isnan(rounded)
+        if self.undecided is not None:
+            settled |= self.undecided
+        if self.rule.signed_zeros and wide.dtype.kind == "f":
+            flipped = (wide == 0) & (values == 0) & (np.signbit(wide) != np.signbit(values))
+            if flipped.any():
+                raise _difference(wide, rounded, np.where(flipped, np.inf, 0.0), np.zeros(()), 0.0)
+        if settled.all():
+            return 0.0
+        if not self.rule.allowed:
+            raise _difference(wide, rounded, np.where(settled, 0.0, np.inf), np.zeros(()), 0.0)
+        error = np.where(settled, 0.0, np.abs(wide - values))
+        if wide.dtype.kind == "f" and np.isinf(wide).any():
+            # A value within the tolerance of the largest finite one may round up to infinity.
+            edge = np.copysign(float(dtypes.finfo(self.dtype).max), wide)
+            error = np.where(np.isinf(wide) & ~settled, np.abs(edge - values), error)
+        error[np.isnan(error)] = np.inf
+        for draws, enough in (
+            (0, 1.0),
+            (_DRAWS, self.rule.allowed),
+            (_DRAWS_BEFORE_BLAME, self.rule.allowed),
+        ):
+            unit = self.unit(values, draws)
+            units = np.where(settled, 0.0, error / unit)
+            worst = float(units.max())
+            if worst <= min(enough, self.rule.allowed):
+                return worst
+            if worst == np.inf and np.isinf(error).any():
+                break
+        raise _difference(wide, values, units, unit, self.rule.allowed)
+
+
+def _difference(
+    got: np.ndarray, values: np.ndarray, units: Any, unit: np.ndarray, allowed: float
+) -> Difference:
+    units = np.asarray(units)
+    wrong = units > allowed
+    count = int(wrong.sum())
+    worst = []
+    for flat in np.argsort(-units, axis=None, kind="stable")[: min(count, _WORST_SHOWN)]:
+        index = np.unravel_index(flat, got.shape)
+        worst.append(
+            {
+                "index": [int(position) for position in index],
+                "got": _text(got[index]),
+                "expected": _text(values[index]),
+                "allowed": f"{allowed * np.broadcast_to(unit, got.shape)[index]:.3g}",
+            }
+        )
+    first, largest = worst[0], float(units.max())
+    message = (
+        f"is wrong in {count} of {got.size} elements; the worst is {first['index']}: "
+        f"got {first['got']}, expected {first['expected']}, allowed ±{first['allowed']}"
+    )
+    if np.isfinite(largest):
+        message += f" (off by {largest:.3g} units; {allowed:g} allowed)"
+    return Difference(
+        message,
+        largest if np.isfinite(largest) else None,
+        shape=list(got.shape),
+        wrong=count,
+        worst=worst,
+        error_map=_error_map(wrong),
+    )
+
+
+def _text(value: Any) -> str:
+    return f"{value:.10g}" if np.asarray(value).dtype.kind == "c" else repr(value.item())
+
+
+def _error_map(wrong: np.ndarray) -> list[list[float]]:
+    grid = wrong.reshape(-1, wrong.shape[-1] if wrong.ndim else 1).astype(np.float32)
+    for axis, cells in enumerate(_MAP_SHAPE):
+        size = grid.shape[axis]
+        edges = np.linspace(0, size, min(size, cells) + 1).astype(int)
+        grid = np.add.reduceat(grid, edges[:-1], axis) / np.expand_dims(np.diff(edges), 1 - axis)
+    return (np.ceil(grid * 1000) / 1000).tolist()  # up, so that one wrong element still shows

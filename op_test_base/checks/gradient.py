@@ -1,0 +1,166 @@
+"""Link 1 of a gradient check: find the true float64 gradient on the CPU.
+
+An analytic gradient is believed if central differences along a few random directions agree with it. That
+costs the same for any number of elements. Link 2, the device against this gradient, is a plain comparison.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+Arrays = Sequence[np.ndarray]
+Cotangents = Sequence["np.ndarray | None"]
+Forward = Callable[[Arrays], Sequence["np.ndarray | None"]]
+Backward = Callable[[Arrays, Cotangents], list[np.ndarray]]
+
+_STEPS = (1e-6, 1e-7, 1e-5)  # relative; the later ones get past a nearby kink, or past rounding
+_DIRECTIONS = 2
+_AGREEMENT = 2e-6
+_ROUNDING = 16 * float(np.finfo(np.float64).eps)
+_NUDGE = 1e-4
+_NUDGES = 4
+_JUMP = 1e-2
+_MOST_ELEMENTS = 20_000
+
+
+class NoGradient(Exception):
+    """The true gradient could not be established, so the device cannot be judged."""
+
+
+@dataclass
+class TrueGradient:
+    values: list[np.ndarray]
+    backward: Backward | None  # the verified function, if there is one
+    undecided: list[np.ndarray] = field(default_factory=list)  # elements on a kink or in a tie
+    eps: float = 0.0  # the accuracy of `values`, where that is less than float64's
+
+
+def true_gradient(
+    forward: Forward,
+    backward: Backward,
+    inputs: Arrays,
+    wrt: Sequence[int],
+    cotangents: Cotangents,
+    rng: np.random.Generator,
+) -> TrueGradient:
+    """`backward`'s gradient if differences confirm it; else differences taken element by element."""
+    try:
+        values = backward(inputs, cotangents)
+    except Exception as error:
+        doubt = f"raised {type(error).__name__}: {str(error).strip()[:300]}"
+    else:
+        if agrees(forward, inputs, wrt, cotangents, values, rng):
+            return TrueGradient(values, backward)
+        nearby = _moved(inputs, wrt, [_NUDGE * _direction(inputs[position], rng) for position in wrt])
+        if agrees(forward, nearby, wrt, cotangents, backward(nearby, cotangents), rng):
+            return TrueGradient(values, backward, kinks(backward, inputs, wrt, cotangents, values, rng))
+        doubt = "disagrees with central differences"
+    if sum(inputs[position].size for position in wrt) > _MOST_ELEMENTS:
+        raise NoGradient(
+            f"the float64 gradient on the CPU {doubt}, and the inputs are too large to do without"
+        )
+    warnings.warn(f"the float64 gradient on the CPU {doubt}; using slow differences instead", stacklevel=2)
+    found = [by_element(forward, inputs, position, cotangents) for position in wrt]
+    return TrueGradient([values for values, _ in found], None, [kink for _, kink in found], eps=1e-7)
+
+
+def agrees(
+    forward: Forward,
+    inputs: Arrays,
+    wrt: Sequence[int],
+    cotangents: Cotangents,
+    gradients: Arrays,
+    rng: np.random.Generator,
+) -> bool:
+    def along_a_direction(position: int, gradient: np.ndarray, step: float) -> bool:
+        direction = _direction(inputs[position], rng)
+        above, below = (forward(_moved(inputs, [position], [sign * step * direction])) for sign in (1, -1))
+        slope, noise = _slope(above, below, cotangents, 2 * step)
+        terms = (np.conj(gradient) * direction).real
+        return bool(abs(slope - terms.sum()) <= _AGREEMENT * np.linalg.norm(terms.ravel()) + noise)
+
+    with np.errstate(all="ignore"):
+        return all(
+            gradient.shape == inputs[position].shape
+            and any(
+                all(along_a_direction(position, gradient, step) for _ in range(_DIRECTIONS))
+                for step in _STEPS
+            )
+            for position, gradient in zip(wrt, gradients)
+        )
+
+
+def kinks(
+    backward: Backward,
+    inputs: Arrays,
+    wrt: Sequence[int],
+    cotangents: Cotangents,
+    gradients: Arrays,
+    rng: np.random.Generator,
+) -> list[np.ndarray]:
+    """The elements whose gradient jumps when the inputs barely move."""
+    jumps = [np.zeros(gradient.shape, bool) for gradient in gradients]
+    for _ in range(_NUDGES):
+        offsets = [_STEPS[0] * _direction(inputs[position], rng) for position in wrt]
+        for sign in (1, -1):
+            nearby = backward(_moved(inputs, wrt, [sign * offset for offset in offsets]), cotangents)
+            jumps = [jump | _differ(here, there) for jump, here, there in zip(jumps, gradients, nearby)]
+    return jumps
+
+
+def by_element(
+    forward: Forward, inputs: Arrays, position: int, cotangents: Cotangents
+) -> tuple[np.ndarray, np.ndarray]:
+    """Central differences for each element of one input, and where the two sides of them disagree."""
+    array, centre = inputs[position], forward(inputs)
+    steps = 1e-5 * _scale(array)
+    right, left = np.zeros_like(array), np.zeros_like(array)
+    for index in np.ndindex(array.shape):
+        for axis in (1, 1j) if np.iscomplexobj(array) else (1,):
+            offset = np.zeros_like(array)
+            offset[index] = axis * steps[index]
+            above, below = (forward(_moved(inputs, [position], [sign * offset])) for sign in (1, -1))
+            right[index] += axis * _slope(above, centre, cotangents, steps[index])[0]
+            left[index] += axis * _slope(centre, below, cotangents, steps[index])[0]
+    return np.asarray((right + left) / 2), _differ(right, left)
+
+
+def _slope(above: Cotangents, below: Cotangents, cotangents: Cotangents, width: float) -> tuple[float, float]:
+    """The difference quotient of cotangent . output, and how much of it may be rounding."""
+    rise = noise = 0.0
+    for high, low, cotangent in zip(above, below, cotangents):
+        if cotangent is not None:
+            if high is None or low is None or not high.shape == low.shape == cotangent.shape:
+                return np.nan, 0.0
+            rise += float(np.vdot(cotangent, high - low).real)
+            noise += float(np.linalg.norm((cotangent * high).ravel()))
+    return rise / width, _ROUNDING * noise / width
+
+
+def _differ(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    size = np.abs(one) + np.abs(other)
+    return np.asarray(~(np.abs(one - other) <= _JUMP * (size + 1e-3 * size.max(initial=0.0))))
+
+
+def _scale(array: np.ndarray) -> np.ndarray:
+    """Steps are relative, so that small inputs keep their sign and stay in the operator's domain."""
+    size = np.abs(array)
+    return np.where(size > 0, size, size.max(initial=0.0) or 1.0)
+
+
+def _direction(array: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    direction = rng.uniform(-1, 1, array.shape)
+    if np.iscomplexobj(array):
+        direction = direction + 1j * rng.uniform(-1, 1, array.shape)
+    return direction * _scale(array)
+
+
+def _moved(inputs: Arrays, positions: Sequence[int], offsets: Arrays) -> list[np.ndarray]:
+    moved = list(inputs)
+    for position, offset in zip(positions, offsets):
+        moved[position] = np.asarray(inputs[position] + offset)
+    return moved

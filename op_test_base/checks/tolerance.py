@@ -1,0 +1,135 @@
+"""How far a result may lie from its float64 reference. Derived from the dtype and the data, not guessed.
+
+One unit is  eps * |ref|  +  eps * rms(ref)  +  how far ref moves when the inputs move by eps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from op_test_base import dtypes
+
+# Honest float32 code stays within 8 units, and an error of 0.2 % is over 1,700.
+UNITS = 32.0
+# Half precision is computed in float32 and rounded once (0.3 units); a float16 accumulator reaches 11.
+HALF_UNITS = 4.0
+_HALF_EPS = 2.0**-11
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tolerance:
+    """A hand-set exception to the derived tolerance, with its reason in numerical terms."""
+
+    reason: str
+    units: float | None = None  # allow this many units
+    floor: float = 0.0  # the size of intermediate values that cancel: adds eps * floor to the unit
+    dtypes: Sequence[str] = ()  # only for these
+    gradient: bool | None = None  # only for gradients, or only for outputs
+
+    def applies(self, dtype: str, gradient: bool) -> bool:
+        return (not self.dtypes or dtype in self.dtypes) and self.gradient in (None, gradient)
+
+
+@dataclass(frozen=True)
+class Unspecified:
+    """Stands in a reference for an output with no single right value. Shape and dtype are still checked."""
+
+    shape: Sequence[int]
+    dtype: str | None = None  # default: the dtype under test
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The terms of the unit for one tensor."""
+
+    eps: float = 0.0  # 0 asks for equality
+    allowed: float = 0.0
+    smallest: float = 0.0  # the spacing of numbers near zero
+    floor: float = 0.0
+    signed_zeros: bool = False
+
+    @classmethod
+    def of(cls, *types: np.dtype) -> Rule:
+        """The rule of the coarsest of these dtypes."""
+        limits = [dtypes.finfo(dtype) for dtype in types if dtypes.is_inexact(dtype)]
+        if not limits:
+            return cls()
+        smallest = max(float(limit.smallest_subnormal) for limit in limits)
+        return cls(smallest=smallest).with_eps(max(float(limit.eps) for limit in limits))
+
+    def with_eps(self, eps: float) -> Rule:
+        if eps <= self.eps:
+            return self
+        return replace(self, eps=eps, allowed=HALF_UNITS if eps >= _HALF_EPS else UNITS)
+
+    def loosened(self, units: float | None = None, floor: float = 0.0) -> Rule:
+        return replace(self, allowed=max(self.allowed, units or 0), floor=max(self.floor, floor))
+
+    def unit(self, reference: np.ndarray) -> np.ndarray:
+        size = np.abs(reference)
+        size = np.where(np.isfinite(size), size, 0.0)
+        return self.eps * size + (self.eps * (rms(size) + self.floor) + self.smallest)
+
+
+def rms(size: np.ndarray) -> float:
+    largest = size.max(initial=0.0)
+    if not largest:
+        return 0.0
+    scaled = (size / largest).ravel()  # squares of large float64 values would overflow
+    return float(largest * np.sqrt(scaled.dot(scaled) / scaled.size))
+
+
+class Sensitivity:
+    """How far each result of a function moves when its inputs move by eps. Drawn only when needed."""
+
+    def __init__(
+        self,
+        function: Callable[[list[np.ndarray]], Sequence[np.ndarray | None]],
+        inputs: Sequence[np.ndarray],
+        results: Sequence[np.ndarray | None],
+        eps: float,
+        held: frozenset[int] = frozenset(),
+    ) -> None:
+        self._function, self._inputs, self._results, self._eps, self._held = (
+            function,
+            inputs,
+            results,
+            eps,
+            held,
+        )
+        self._largest: dict[int, list[np.ndarray]] = {0: [np.zeros(()) for _ in results]}
+
+    def spread(self, result: int, draws: int) -> np.ndarray:
+        if draws not in self._largest:
+            done = max(count for count in self._largest if count < draws)
+            largest = list(self._largest[done])
+            for draw in range(done, draws):
+                for index, change in self._draw(np.random.default_rng(draw)).items():
+                    largest[index] = np.maximum(largest[index], change)
+            self._largest[draws] = largest
+        return self._largest[draws][result]
+
+    def _draw(self, rng: np.random.Generator) -> dict[int, np.ndarray]:
+        with np.errstate(all="ignore"):
+            moved = [
+                np.asarray(array * (1 + self._eps * (2.0 * rng.integers(0, 2, array.shape) - 1)))
+                if array.dtype.kind in "fc" and position not in self._held
+                else array
+                for position, array in enumerate(self._inputs)
+            ]
+            try:
+                results = self._function(moved)
+            except (ValueError, ArithmeticError):  # moved out of the operator's domain
+                return {}
+            changes = {
+                index: np.abs(after - before)
+                for index, (before, after) in enumerate(zip(self._results, results))
+                if before is not None
+                and after is not None
+                and before.dtype.kind in "fc"
+                and after.shape == before.shape
+            }
+        return {index: np.where(np.isfinite(change), change, 0.0) for index, change in changes.items()}

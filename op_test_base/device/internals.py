@@ -1,0 +1,100 @@
+"""Everything that depends on Paddle's private names. `missing()` tells which of them a build lacks."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import paddle
+from paddle.base import core, libpaddle
+
+_NAMES = (
+    "base.core._get_registered_phi_kernels",
+    "base.core.DenseTensor",
+    "base.core.eager.Tensor",
+    "base.core.get_custom_device_count",
+    "_pir_ops.data",
+    "Tensor._is_initialized",
+    "autograd.ir_backward.grad",
+    "pir_utils.OldIrGuard",
+)
+# Paddle 3.0 has no Python call for these, but every build exports glog's own.
+_SET_LOG_LEVEL = "_ZN6google12SetVLOGLevelEPKci"
+_LEAST_SEVERITY = "_ZN3fLI17FLAGS_minloglevelE"
+_DEFAULT_LOG_LEVEL = "_ZN3fLI7FLAGS_vE"
+_library = ctypes.CDLL(libpaddle.__file__)
+
+
+def missing() -> list[str]:
+    absent = [f"glog's {name}" for name in (_SET_LOG_LEVEL, _LEAST_SEVERITY) if not hasattr(_library, name)]
+    for name in _NAMES:
+        if functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), paddle) is None:
+            absent.append(f"paddle.{name}")
+    return absent
+
+
+@functools.cache
+def registered_kernels() -> dict[str, list[tuple[str, str, str]]]:
+    """Every kernel's (backend, layout, dtype) registrations."""
+    key = re.compile(r"\((.+?), (.+), (\w+)\)")
+    return {
+        name: key.findall("\n".join(keys)) for name, keys in core._get_registered_phi_kernels("all").items()
+    }
+
+
+def card_count(device_type: str) -> int:
+    return core.get_custom_device_count(device_type)
+
+
+def set_log_level(source_files: str, level: int) -> None:
+    """Set glog's verbosity for the C++ files that match a glob."""
+    getattr(_library, _SET_LOG_LEVEL)(source_files.encode(), level)
+
+
+def least_log_severity() -> ctypes.c_int:
+    """glog's threshold: 0 shows information, 1 warnings, 2 errors."""
+    return ctypes.c_int.in_dll(_library, _LEAST_SEVERITY)
+
+
+def default_log_level() -> ctypes.c_int:
+    """glog's verbosity for log lines that first ran before their file had a level of its own."""
+    return ctypes.c_int.in_dll(_library, _DEFAULT_LOG_LEVEL)
+
+
+def eager_tensor(array: np.ndarray, place: Any) -> Any:
+    """A plain copy to the place: `paddle.to_tensor` runs a cast kernel for some dtypes."""
+    return core.eager.Tensor(value=array, place=place, persistable=False, zero_copy=False, stop_gradient=True)
+
+
+def dense_tensor(array: np.ndarray, place: Any) -> Any:
+    """What an executor can be fed without a further copy."""
+    tensor = core.DenseTensor()
+    tensor.set(array, place)
+    return tensor
+
+
+def pir_gradients(outputs: list[Any], inputs: list[Any], cotangents: list[Any]) -> list[Any]:
+    return paddle.autograd.ir_backward.grad(outputs, inputs, cotangents, allow_unused=True)
+
+
+@contextlib.contextmanager
+def legacy_programs() -> Iterator[None]:
+    with paddle.pir_utils.OldIrGuard():
+        yield
+
+
+def has_memory(tensor: Any) -> bool:
+    return tensor._is_initialized()
+
+
+def program_input(name: str, shape: list[int], dtype: np.dtype) -> Any:
+    """`paddle.static.data` without its search for the top of the program, which grows with each input."""
+    if not paddle.framework.in_pir_mode():
+        return paddle.static.data(name, shape, dtype)
+    return paddle._pir_ops.data(name, shape, paddle.pir.core.convert_np_dtype_to_dtype_(dtype), core.Place())

@@ -1,0 +1,87 @@
+"""Lay out device memory so that a kernel's stray reads and writes show. Needs no help from the plugin."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from op_test_base.device import internals
+from op_test_base.device.tensors import to_device, to_host
+
+import paddle
+
+# NaN in every float type when a word is filled with it, and an unlikely integer.
+_POISON = np.array([0xF5, 0xFF], np.uint8)
+_ALIGNMENT = 512  # a multiple of the block size of the allocators met so far
+_LARGEST_FENCED = 1 << 20
+_SPARE_HOLES = 1  # for a temporary of the same size as a result
+_MARGIN = 16  # elements before and after a view
+
+
+@lru_cache(maxsize=64)
+def _poison(size: int) -> np.ndarray:
+    return np.tile(_POISON, size // 2 + 1)[:size]
+
+
+class Fence:
+    """Poisoned holes between guard tensors, in the sizes of the results to come.
+
+    Paddle's best-fit allocator puts a result into a hole of its size. An element that the kernel does not
+    write is then NaN, and a write past the allocation lands in a guard. Guards are live tensors, so
+    a changed one is never a false alarm; under another allocator the fence only catches less.
+    """
+
+    def __init__(self, sizes: Iterable[int], place: Any) -> None:
+        self._guards: list[Any] = []
+        self._holes: list[Any] = []
+        for size, count in Counter(size for size in sizes if size).items():
+            if size > _LARGEST_FENCED:
+                self._holes.append(internals.eager_tensor(np.tile(_POISON, size // 2 + 1), place))
+                continue
+            row: list[Any] = []
+            wanted = count + _SPARE_HOLES
+            # The first blocks fill old gaps here and there; go on until enough stand side by side.
+            for _ in range(2 * wanted + 64):
+                block = internals.eager_tensor(_poison(size), place)
+                if row and not 0 < abs(block.data_ptr() - row[-1].data_ptr()) < size + 2 * _ALIGNMENT:
+                    self._guards += row
+                    row = []
+                row.append(block)
+                if len(row) == 2 * wanted + 1:
+                    break
+            self._guards += row[::2]
+            self._holes += row[1::2]
+
+    def open_holes(self) -> None:
+        self._holes.clear()
+
+    def is_intact(self) -> bool:
+        return all(
+            (held := guard.numpy()).tobytes() == _poison(held.size).tobytes() for guard in self._guards
+        )
+
+
+class Embedded:
+    """An array on the device as a view into a larger, poisoned buffer: at an offset, or also with gaps."""
+
+    def __init__(self, array: np.ndarray, place: Any, step: int) -> None:
+        self._own = slice(_MARGIN, _MARGIN + array.size * step, step)
+        size = (array.size * step + 2 * _MARGIN) * array.itemsize
+        filler = np.ones(size, np.uint8) if array.dtype == bool else np.tile(_POISON, size // 2 + 1)[:size]
+        self._before = filler.view(array.dtype)
+        self._before[self._own] = array.reshape(-1)
+        self._buffer = to_device(self._before, place)
+        strides = [step * int(np.prod(array.shape[axis + 1 :])) for axis in range(array.ndim)]
+        self.tensor = paddle.as_strided(self._buffer, array.shape, strides, _MARGIN * array.itemsize).detach()
+
+    def surroundings_are_intact(self) -> bool:
+        after = to_host(self._buffer).copy()
+        after[self._own] = self._before[self._own]
+        return after.tobytes() == self._before.tobytes()
+
+    def values(self) -> np.ndarray:
+        return to_host(self._buffer)[self._own]

@@ -1,0 +1,140 @@
+"""The device under test and the kernels that it has."""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+
+from op_test_base import settings
+from op_test_base.device import internals, witness
+from op_test_base.errors import SetupError
+
+import paddle
+
+CPUPlace = paddle.CPUPlace
+_FALLBACK_NOTICE = "No device plugin is installed: only Paddle's CPU kernels were tested."
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str  # as the user calls it
+    device_type: str  # as Paddle calls it
+    cards: tuple[int, ...] = ()
+    notice: str | None = None
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device_type == "cpu"
+
+    @property
+    def backend(self) -> str:
+        return "CPU" if self.is_cpu else self.device_type
+
+    @cached_property
+    def place(self) -> Any:
+        return CPUPlace() if self.is_cpu else paddle.CustomPlace(self.device_type, self.cards[0])
+
+    @cached_property
+    def paddle_name(self) -> str:
+        return "cpu" if self.is_cpu else f"{self.device_type}:{self.cards[0]}"
+
+    @cached_property
+    def kernels(self) -> dict[str, set[str]]:
+        """The dtypes of each kernel that this device registered itself."""
+        found = {
+            name: {dtype for backend, _, dtype in keys if backend == self.backend}
+            for name, keys in internals.registered_kernels().items()
+        }
+        return {name: dtypes for name, dtypes in found.items() if dtypes}
+
+    def has(self, kernel: str, dtype: str | None = None) -> bool:
+        return kernel in self.kernels and (dtype is None or dtype in self.kernels[kernel])
+
+    def is_hidden_by_view(self, kernel: str) -> bool:
+        """Whether dygraph would make a view, with a kernel of Paddle's own, instead of running this one."""
+        keys = internals.registered_kernels().get(kernel, ())
+        return any(layout == "STRIDED" for _, layout, _ in keys) and any(
+            backend == self.backend and layout != "STRIDED" for backend, layout, _ in keys
+        )
+
+    def healthy(self) -> bool:
+        """Whether the device still copies, and adds if it has a kernel for that."""
+        from op_test_base.modes.guards import dygraph_on
+
+        values = np.arange(8, dtype=np.float32)
+        try:
+            with dygraph_on(self):
+                tensor = internals.eager_tensor(values, self.place)
+                return np.array_equal((tensor + tensor).numpy(), 2 * values)
+        except Exception:
+            return False
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "device": self.name,
+            "device_type": self.device_type,
+            "cards": list(self.cards),
+            "notice": self.notice,
+            "paddle": paddle.__version__,
+            "plugins": _plugins(),
+            "plugin_root": os.environ.get("CUSTOM_DEVICE_ROOT", ""),
+            "kernels": {name: sorted(dtypes) for name, dtypes in sorted(self.kernels.items())},
+        }
+
+
+def _plugins() -> list[str]:
+    return sorted(paddle.device.get_all_custom_device_type() or [])
+
+
+@cache
+def cpu() -> Device:
+    return Device("cpu", "cpu")
+
+
+def current() -> Device:
+    """The device that NPU_TEST_DEVICE names; unset, the installed plugin, else the CPU."""
+    return _resolve(settings.device())
+
+
+@cache
+def _resolve(spec: settings.DeviceSpec | None) -> Device:
+    if absent := internals.missing():
+        raise SetupError(f"Paddle {paddle.__version__} lacks what the checks need: {', '.join(absent)}")
+    witness.install()
+    plugins = _plugins()
+    if spec is None:
+        if not plugins:
+            print(_FALLBACK_NOTICE, file=sys.stderr)
+            return Device("cpu", "cpu", notice=_FALLBACK_NOTICE)
+        if len(plugins) > 1:
+            raise SetupError(f"Several plugins are installed ({', '.join(plugins)}): name one with --device")
+        spec = settings.DeviceSpec(plugins[0])
+    if spec.name == "cpu":
+        return cpu()
+    if spec.device_type not in plugins:
+        root = os.environ.get("CUSTOM_DEVICE_ROOT") or "not set"
+        raise SetupError(
+            f"No plugin provides the device {spec.device_type!r} (found: {', '.join(plugins) or 'none'}). "
+            f"Paddle loads plugins from the folder in CUSTOM_DEVICE_ROOT (now {root}), or else from "
+            "the package folder paddle_custom_device. For the simulated NPU, use the device sim."
+        )
+    count = internals.card_count(spec.device_type)
+    cards = spec.cards or tuple(range(count))
+    if not cards or max(cards) >= count:
+        raise SetupError(f"{spec} is not available: the {spec.device_type} plugin reports {count} card(s)")
+    return Device(spec.name, spec.device_type, cards)
+
+
+def NPUPlace(index: int = 0) -> Any:
+    """The index-th of the chosen cards, whatever the plugin's device type; CPUPlace if there is no plugin."""
+    device = current()
+    if device.is_cpu:
+        return CPUPlace()
+    if not 0 <= index < len(device.cards):
+        raise ValueError(f"NPUPlace({index}): only {len(device.cards)} card(s) are in use")
+    return paddle.CustomPlace(device.device_type, device.cards[index])

@@ -1,0 +1,134 @@
+"""Run Cases as one static program. Starting an executor costs more than most kernels, so they share it."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from op_test_base.case import Case, Observation
+from op_test_base.device import Device, internals, witness
+from op_test_base.device.memory import Fence
+from op_test_base.device.tensors import to_host, to_paddle
+from op_test_base.modes.guards import dygraph_on, static_on
+
+import paddle
+
+
+def run(
+    cases: Sequence[Case],
+    device: Device,
+    *,
+    launches: list[witness.Launch],
+    dynamic: Sequence[bool] = (),
+    legacy: bool = False,
+    result_sizes: Sequence[int] = (),
+) -> list[Observation]:
+    """Where `dynamic` is set for a Case, the leading dimension of its first input is declared as -1."""
+    # Else an unwritten result could hold the right answer that an earlier run left behind.
+    with dygraph_on(device):
+        fence = Fence(() if device.is_cpu else result_sizes, device.place)
+    with static_on(device), internals.legacy_programs() if legacy else contextlib.nullcontext():
+        program = _Program(device)
+        with paddle.static.program_guard(program.main, paddle.static.Program()), _short_stacks():
+            graphs = [program.add(case, free) for case, free in zip(cases, dynamic or [False] * len(cases))]
+            program.differentiate(graphs)
+        wanted = [value for graph in graphs for value in graph.results() if value is not None]
+        fence.open_holes()  # only now, or the inputs would take them
+        with witness.watch(launches, "legacy" if legacy else "static"):
+            executor = paddle.static.Executor(device.place)
+            fetched = iter(
+                executor.run(program.main, dict(program.feed), wanted, scope=paddle.static.Scope())
+            )
+    observations = [graph.read(fetched, program.feed) for graph in graphs]
+    with dygraph_on(device):
+        if not fence.is_intact():
+            observations[0].damaged.append("a tensor next to a result of this program in memory")
+    return observations
+
+
+def gradients(outputs: list[Any], inputs: list[Any], cotangents: list[Any]) -> list[Any]:
+    """Gradients that can be differentiated again, in whichever mode Paddle is."""
+    if paddle.in_dynamic_mode():
+        return paddle.grad(outputs, inputs, cotangents, create_graph=True, allow_unused=True)
+    if paddle.framework.in_pir_mode():
+        return internals.pir_gradients(outputs, inputs, cotangents)
+    return paddle.static.gradients(outputs, inputs, cotangents)
+
+
+@contextlib.contextmanager
+def _short_stacks() -> Iterator[None]:
+    """Paddle stores the Python stack with every operator, which takes longer than the rest of the build."""
+    before = getattr(sys, "tracebacklimit", None)
+    sys.tracebacklimit = 1
+    try:
+        yield
+    finally:
+        if before is None:
+            del sys.tracebacklimit
+        else:
+            sys.tracebacklimit = before
+
+
+class _Graph:
+    """One Case's part of the program."""
+
+    def __init__(self, case: Case, feed_names: list[str], inputs: list[Any]) -> None:
+        self.case, self.feed_names, self.inputs = case, feed_names, inputs
+        self.outputs = case.function(inputs)
+        self.gradients: dict[int, Any] = dict.fromkeys(case.wrt)
+
+    def results(self) -> list[Any]:
+        return [*self.outputs, *self.gradients.values()]
+
+    def read(self, fetched: Iterator[Any], feed: dict[str, Any]) -> Observation:
+        arrays = [None if value is None else to_host(next(fetched)) for value in self.results()]
+        damaged = [
+            f"input {self.case.names[position]}"
+            for position, (name, array) in enumerate(zip(self.feed_names, self.case.inputs))
+            if position not in self.case.updated
+            and array.size
+            and to_host(feed[name]).tobytes() != array.tobytes()
+        ]
+        count = len(self.outputs)
+        return Observation(arrays[:count], dict(zip(self.gradients, arrays[count:])), damaged)
+
+
+class _Program:
+    def __init__(self, device: Device) -> None:
+        self.main = paddle.static.Program()
+        self.feed: dict[str, Any] = {}
+        self._device = device
+
+    def add(self, case: Case, dynamic: bool) -> _Graph:
+        names, inputs = [], []
+        for position, array in enumerate(case.inputs):
+            shape = [-1, *array.shape[1:]] if dynamic and position == 0 and array.ndim else array.shape
+            name, value = self._data(array, shape)
+            value.stop_gradient = position not in case.wrt
+            names.append(name)
+            inputs.append(value)
+        return _Graph(case, names, inputs)
+
+    def differentiate(self, graphs: list[_Graph]) -> None:
+        """One backward pass for all graphs: each pass walks the whole program."""
+        heads, cotangents = [], []
+        for graph in graphs:
+            for output, array in zip(graph.outputs, graph.case.cotangents):
+                if array is not None and not output.stop_gradient:
+                    heads.append(output)
+                    cotangents.append(self._data(array, output.shape)[1])
+        if heads:
+            slots = [(graph, position) for graph in graphs for position in graph.case.wrt]
+            found = gradients(heads, [graph.inputs[position] for graph, position in slots], cotangents)
+            for (graph, position), gradient in zip(slots, found):
+                graph.gradients[position] = gradient
+
+    def _data(self, array: np.ndarray, shape: Sequence[int]) -> tuple[str, Any]:
+        name = f"input_{len(self.feed)}"
+        raw = to_paddle(array)
+        self.feed[name] = internals.dense_tensor(raw, self._device.place)
+        return name, internals.program_input(name, list(shape), raw.dtype)

@@ -1,0 +1,111 @@
+"""The arguments of one call. Arrays become tensors, in lists and tuples too; all else is passed as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from op_test_base.checks.tolerance import Tolerance
+
+Argument = int | str  # a position or a keyword
+
+
+class Sample:
+    """`Sample(x, axis=1)`. The methods say how to judge it, and return the sample."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        self.args, self.kwargs = args, kwargs
+        self.label = ""
+        self.modes: tuple[str, ...] = ()
+        self.differentiable: tuple[Argument, ...] | None = None
+        self.output_dtypes: tuple[str | None, ...] = ()
+        self.tolerance: Tolerance | None = None
+        self.errors: tuple[type[BaseException], ...] = ()
+        self.is_exact = self.is_on_kink = self.has_signed_zeros = False
+
+    def named(self, label: str) -> Sample:
+        """A label for failure messages and for the list of Paddle's defects."""
+        self.label = label
+        return self
+
+    def only_in(self, *modes: str) -> Sample:
+        self.modes = modes
+        return self
+
+    def wrt(self, *arguments: Argument) -> Sample:
+        """Check the gradients of these arguments only; with none, leave the sample out of gradient checks."""
+        self.differentiable = arguments
+        return self
+
+    def on_kink(self) -> Sample:
+        """The gradient here is a convention, which `reference_grad` states; differences cannot confirm it."""
+        self.is_on_kink = True
+        return self
+
+    def returns(self, *dtypes: str | None) -> Sample:
+        """The dtype of each output, where it is not the usual one (None)."""
+        self.output_dtypes = dtypes
+        return self
+
+    def exactly(self, signed_zeros: bool = False) -> Sample:
+        """Outputs must equal the rounded reference, if asked down to the sign of a zero."""
+        self.is_exact, self.has_signed_zeros = True, signed_zeros
+        return self
+
+    def within(self, tolerance: Tolerance) -> Sample:
+        self.tolerance = tolerance
+        return self
+
+    def raises(self, *errors: type[BaseException]) -> Sample:
+        """For `invalid_samples`: the types of error that are right."""
+        self.errors = errors
+        return self
+
+    def arrays(self) -> list[tuple[Argument, str, np.ndarray]]:
+        """Each array, with the argument that holds it and a name for messages."""
+        arguments: list[tuple[Argument, Any]] = [*enumerate(self.args), *self.kwargs.items()]
+        return [
+            (argument, f"{argument}{path}", array)
+            for argument, value in arguments
+            for path, array in _arrays(value)
+        ]
+
+    def call(self, function: Callable[..., Any], values: Sequence[Any]) -> Any:
+        """Call the function with these values in the places of the arrays."""
+        supply = iter(values)
+        args = [_replace(value, supply) for value in self.args]
+        return function(*args, **{key: _replace(value, supply) for key, value in self.kwargs.items()})
+
+    def __repr__(self) -> str:
+        def signature(*args: Any, **kwargs: Any) -> str:
+            return ", ".join([*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())])
+
+        shown = self.call(signature, [_Shown(array) for _, _, array in self.arrays()])
+        return f"({shown})" + (f" [{self.label}]" if self.label else "")
+
+
+class _Shown:
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+
+    def __repr__(self) -> str:
+        return f"{self.array.dtype}{list(self.array.shape)}"
+
+
+def _arrays(value: Any) -> Iterator[tuple[str, np.ndarray]]:
+    if isinstance(value, np.ndarray):
+        yield "", value
+    elif type(value) in (list, tuple):
+        for position, item in enumerate(value):
+            for path, array in _arrays(item):
+                yield f"[{position}]{path}", array
+
+
+def _replace(value: Any, supply: Iterator[Any]) -> Any:
+    if isinstance(value, np.ndarray):
+        return next(supply)
+    if type(value) in (list, tuple):
+        return type(value)(_replace(item, supply) for item in value)
+    return value

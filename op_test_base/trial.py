@@ -1,0 +1,28 @@
+"""A Case together with what must come out of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from op_test_base.case import Case
+from op_test_base.checks.compare import Expected
+
+MODES = ("dygraph", "static", "dynamic", "legacy")  # dynamic: static, with a -1 dimension
+
+
+@dataclass
+class Trial:
+    case: Case
+    description: str  # the call, with dtypes, shapes and attributes
+    modes: tuple[str, ...]
+    outputs: list[Expected | None]  # None: not checked
+    gradients: dict[int, Expected] = field(default_factory=dict)  # by position of the input
+    decoy: Case | None = None  # the same call with other values; run first, it fills a stale cache
+    verify: Callable[[list[np.ndarray | None]], None] | None = None  # asserts what values cannot say
+    output_names: list[str] = field(default_factory=list)
+
+    def result_sizes(self) -> list[int]:
+        return [result.nbytes for result in (*self.outputs, *self.gradients.values()) if result]
