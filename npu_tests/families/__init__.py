@@ -1,0 +1,1 @@
+"""Samples and references that several test files share."""
