@@ -1,0 +1,18 @@
+"""Reports, all made from a results file alone."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from op_test_base.report import html, junit, markdown
+from op_test_base.report.verdict import Verdict
+from op_test_base.results import Run
+
+_RENDERERS = {"report.html": html.render, "junit.xml": junit.render, "summary.md": markdown.render}
+FILE_NAMES = tuple(_RENDERERS)
+
+
+def write(run: Run, folder: Path) -> None:
+    verdict = Verdict(run)
+    for name, render in _RENDERERS.items():
+        (folder / name).write_text(render(verdict), encoding="utf-8")

@@ -1,0 +1,83 @@
+"""What changed between two runs, test by test."""
+
+from __future__ import annotations
+
+from op_test_base.report.text import visible
+from op_test_base.report.verdict import device_warning, setting
+from op_test_base.results import WRONG, Result, Run
+
+FAILING = (*WRONG, "known")
+NEWLY_FAILING, NEWLY_UNSUPPORTED, LESS_ACCURATE = (
+    "Newly failing",
+    "Newly unsupported",
+    "Less accurate, still passing",
+)
+FIXED, NEWLY_PASSING, UNCHECKED = "Fixed", "Newly passing", "No longer checked"
+
+
+def _change(old: Result | None, new: Result | None) -> str | None:
+    before, after = old.status if old else None, new.status if new else None
+    if after in FAILING:
+        return None if before in FAILING else NEWLY_FAILING
+    if after == "unsupported" and before in ("pass", *FAILING):
+        return NEWLY_UNSUPPORTED
+    if after != "pass":
+        return UNCHECKED if before in ("pass", *FAILING) else None
+    if before != "pass":
+        return FIXED if before in FAILING else NEWLY_PASSING
+    assert old and new
+    if new.plain and not old.plain:
+        return UNCHECKED
+    # The added unit keeps a change in the last bit, such as 0.1 to 0.6, from counting.
+    worse = old.units is not None and new.units is not None and new.units > 2 * old.units + 1
+    return LESS_ACCURATE if worse else None
+
+
+def _describe(old: Result | None, new: Result | None, change: str) -> str:
+    if old and new and change == LESS_ACCURATE:
+        return f"{old.units:.3g} -> {new.units:.3g} tolerance units"
+    states = [("plain " * result.plain + result.status) if result else "absent" for result in (old, new)]
+    return " -> ".join(states) + (f": {new.headline[:200]}" if new and new.headline else "")
+
+
+class Diff:
+    def __init__(self, old: Run, new: Run) -> None:
+        self.old, self.new = old, new
+        kinds = (NEWLY_FAILING, NEWLY_UNSUPPORTED, LESS_ACCURATE, UNCHECKED, FIXED, NEWLY_PASSING)
+        self.changes: dict[str, list[str]] = {kind: [] for kind in kinds}
+        before, after = ({result.id: result for result in run.results} for run in (old, new))
+        for test_id in sorted(before.keys() | after.keys()):
+            pair = before.get(test_id), after.get(test_id)
+            if change := _change(*pair):
+                self.changes[change].append(f"{test_id}  {_describe(*pair, change)}")
+        self.same_inputs = (old.header.seed, old.header.level) == (new.header.seed, new.header.level)
+        self.incomplete = bool(new.unfinished or new.header.missing_shards or not new.results)
+        self.regressed = bool(
+            self.changes[NEWLY_FAILING]
+            or self.changes[NEWLY_UNSUPPORTED]
+            or (self.changes[LESS_ACCURATE] and self.same_inputs)
+            or self.incomplete
+        )
+
+    def render(self) -> str:
+        lines = []
+        relaxed_before = {text for result in self.old.results for text in result.relaxed}
+        for name, run in (("old", self.old), ("new", self.new)):
+            header = run.header
+            lines.append(f"{name}: {len(run.results)} results on {setting(header)}")
+            lines += [f"     {warning}" for warning in [device_warning(header)] if warning]
+        relaxed = {*self.new.header.relaxations, *(text for r in self.new.results for text in r.relaxed)}
+        sections = {
+            **self.changes,
+            "Newly relaxed": sorted(relaxed - relaxed_before - set(self.old.header.relaxations)),
+        }
+        for title, entries in sections.items():
+            if entries:
+                lines += ["", f"{title} ({len(entries)}):", *(f"    {entry}" for entry in entries)]
+        lines.append("")
+        if self.changes[LESS_ACCURATE] and not self.same_inputs:
+            lines.append("The runs drew different inputs, so lower accuracy does not count as a regression.")
+        if self.incomplete:
+            lines.append("The new run is incomplete, which counts as a regression.")
+        lines.append("Regression." if self.regressed else "No regression.")
+        return "\n".join(map(visible, lines))

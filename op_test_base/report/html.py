@@ -1,0 +1,76 @@
+"""report.html: one file with its style, script and data inside. The verdict reads without the script."""
+
+from __future__ import annotations
+
+import json
+from html import escape
+from importlib.resources import files
+from string import Template
+from typing import Any
+
+from op_test_base.device_file import DTYPES
+from op_test_base.report.text import visible
+from op_test_base.report.verdict import Verdict
+from op_test_base.results import STATUSES, WRONG
+
+
+def _asset(name: str) -> str:
+    return files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _tag(name: str, text: str, attributes: str = "") -> str:
+    return f"<{name}{attributes}>{escape(visible(text))}</{name}>"
+
+
+def _shown(value: Any) -> Any:
+    """The same data with every text visible. Numbers become finite, as JSON wants."""
+    if isinstance(value, str):
+        return visible(value, lines=True)
+    if isinstance(value, list):
+        return [_shown(item) for item in value]
+    if isinstance(value, dict):
+        return {visible(key): _shown(item) for key, item in value.items()}
+    return str(value) if isinstance(value, float) and value - value != 0 else value
+
+
+def _data(verdict: Verdict) -> str:
+    rows = []
+    for result in verdict.run.results:
+        row = {**result.to_dict(), "id": visible(result.id)}
+        if result.status in (*WRONG, "known"):
+            row["rerun"] = verdict.rerun(result)
+        rows.append(row)
+    data = {
+        "statuses": list(STATUSES),
+        "dtypes": list(DTYPES),
+        "offered": verdict.header.kernels,
+        "results": rows,
+    }
+    # With no `<` in it, nothing in the data can end the script element that holds it.
+    return json.dumps(_shown(data), ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")
+
+
+def render(verdict: Verdict) -> str:
+    headings, *rows = verdict.table()
+    counts = [f"<tr>{''.join(_tag('th', heading) for heading in headings)}</tr>"]
+    for status, *numbers in rows:
+        cells = "".join(_tag("td", number, ' class="zero"' if number == "0" else "") for number in numbers)
+        counts.append(f'<tr><th><span class="mark {status}"></span> {status}</th>{cells}</tr>')
+    lists = [
+        f"<details open>{_tag('summary', f'{title} ({len(lines)})')}"
+        f"<ul>{''.join(_tag('li', line) for line in lines)}</ul></details>"
+        for title, lines in verdict.lists()
+    ]
+    return Template(_asset("page.html")).substitute(
+        style=_asset("page.css"),
+        script=_asset("page.js"),
+        data=_data(verdict),
+        device=escape(visible(verdict.header.device)),
+        tone="bad" if verdict.exit_status else "good",
+        word=verdict.word,
+        sentence=escape(visible(verdict.sentence)),
+        notices="".join(_tag("p", notice, ' class="notice"') for notice in verdict.notices()),
+        counts="".join(counts),
+        facts="".join(_tag("dt", name) + _tag("dd", value) for name, value in verdict.facts()),
+        lists="".join(lists),
+    )

@@ -1,0 +1,43 @@
+"""summary.md: short enough for a pull request's comment."""
+
+from __future__ import annotations
+
+import re
+
+from op_test_base.report.text import visible
+from op_test_base.report.verdict import Verdict, setting
+
+SHOWN = 25
+
+
+def _text(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>&|~#$@]", lambda match: "\\" + match[0], visible(text))
+
+
+def _code(text: str) -> str:
+    """A code span, in which forges make no links or mentions."""
+    text = visible(text if len(text) <= 300 else text[:300] + "...")
+    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    return f"{fence} {text} {fence}"
+
+
+def _section(title: str, lines: list[str]) -> list[str]:
+    more = [f"- and {len(lines) - SHOWN} more in report.html"] if len(lines) > SHOWN else []
+    return ["", f"### {title}", "", *(f"- {line}" for line in lines[:SHOWN]), *more] if lines else []
+
+
+def render(verdict: Verdict) -> str:
+    header = verdict.header
+    lines = [f"## npu-qualify on {_text(header.device)}: {verdict.word}", "", _text(verdict.sentence)]
+    lines.append(_text(f"Run on {setting(header)}."))
+    for notice in verdict.notices():
+        lines += ["", f"> {_text(notice)}"]
+    headings, *rows = verdict.table()
+    rule = ["---", *["--:"] * (len(headings) - 1)]
+    lines += ["", *(f"| {' | '.join(row)} |" for row in (headings, rule, *rows))]
+    for title, plain in (("What went wrong", False), ("Plain tests that went wrong", True)):
+        wrong = [result for result in verdict.wrong if result.plain == plain]
+        lines += _section(title, [f"**{r.status}** {_code(r.id)}: {_code(r.headline)}" for r in wrong])
+    for title, entries in verdict.lists():
+        lines += _section(title, [_code(entry) for entry in entries])
+    return "\n".join(lines) + "\n"

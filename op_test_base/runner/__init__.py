@@ -1,0 +1,1 @@
+"""The command line. Only worker processes import Paddle."""

@@ -1,0 +1,36 @@
+"""`npu-qualify doctor`: what a worker finds when it starts."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+
+from op_test_base import settings
+from op_test_base.errors import SetupError
+from op_test_base.report.verdict import device_warning, environment_rows
+from op_test_base.results import Header
+from op_test_base.runner import display, pool
+from op_test_base.runner.job import Job
+from op_test_base.runner.options import DEVICE_HELP
+from op_test_base.sim import build
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", metavar="D", help=DEVICE_HELP)
+
+
+def main(args: argparse.Namespace) -> int:
+    chosen = {settings.DEVICE: args.device} if args.device else {}
+    environment = pool.collect(Job(variables=pool.worker_variables(**chosen))).environment
+    header = Header(device=str(settings.device() or environment["device"]), environment=environment)
+    try:
+        compiler = shlex.join(build.compiler())
+    except SetupError:
+        compiler = "none found; only --device sim needs one"
+    # A worker refuses to start, and names them, if any of Paddle's internals is missing.
+    rows = [*environment_rows(header), ("C++ compiler", compiler), ("Paddle internals", "all present")]
+    for name, value in rows:
+        display.say(f"{name:18}{value}")
+    if warning := device_warning(header):
+        display.say(f"\n{warning}")
+    return 0

@@ -1,0 +1,57 @@
+"""A results folder: one writer at a time, and what was there before is moved aside, never overwritten."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from op_test_base import report, results
+from op_test_base.errors import SetupError
+
+DEFAULT = "npu-results"
+
+
+@contextlib.contextmanager
+def claim(folder: Path) -> Iterator[None]:
+    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise SetupError(f"another run is writing to {folder}; choose another folder with --out") from None
+    except OSError as error:
+        raise SetupError(f"cannot write results to {folder}: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def set_aside(folder: Path) -> Path | None:
+    """Move earlier results and reports to `previous/N`, and return that folder if there were any."""
+    files = [folder / name for name in (results.FILE_NAME, *report.FILE_NAMES) if (folder / name).exists()]
+    if not files:
+        return None
+    taken = [int(path.name) for path in folder.glob("previous/*") if path.name.isdecimal()]
+    keep = folder / "previous" / str(max(taken, default=0) + 1)
+    keep.mkdir(parents=True)
+    for file in files:
+        file.rename(keep / file.name)
+    return keep
+
+
+def save(folder: Path, run: results.Run) -> None:
+    """Write a whole results file in one step, so that a kill leaves the old one or the new one."""
+    draft = folder / (results.FILE_NAME + ".new")
+    with draft.open("w") as file:
+        file.write(results.line(run.header))
+        file.writelines(map(results.line, run.results))
+    draft.replace(folder / results.FILE_NAME)
+
+
+def append(folder: Path, result: results.Result) -> None:
+    with (folder / results.FILE_NAME).open("a") as file:
+        file.write(results.line(result))

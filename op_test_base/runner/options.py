@@ -1,0 +1,128 @@
+"""The options of `run`: from the command line, else from the run being continued, else the defaults."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import math
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from op_test_base import settings
+from op_test_base.errors import SetupError
+from op_test_base.runner import targets
+
+FLUID = "NPU_TEST_FLUID"
+DEVICE_HELP = f"cpu, sim, or a plugin's device type with optional cards, as in npu:0,1 (or {settings.DEVICE})"
+# What --resume may change, since none of it alters which tests run or what they check.
+_FREE_ON_RESUME = ("timeout", "workers", "machines", "device")
+
+
+@dataclass
+class Options:
+    """Stored in the header of the results, so that a run can be resumed from any folder."""
+
+    paths: list[str] = field(default_factory=list)
+    device: str = ""
+    kernels: list[str] = field(default_factory=list)
+    keyword: str = ""
+    level: str = "full"
+    seed: int = 0
+    timeout: float = 300.0
+    workers: int = 0
+    machines: list[str] = field(default_factory=list)
+    shard: list[int] | None = None
+    known_failures: str = ""
+    device_file: str = ""
+    fluid: bool = False
+    only: list[str] | None = None  # under --last-failed: the ids to run again
+
+    def variables(self) -> dict[str, str]:
+        return {
+            settings.DEVICE: self.device,
+            settings.LEVEL: self.level,
+            settings.SEED: str(self.seed),
+            settings.DEVICE_FILE: self.device_file,
+            FLUID: "1" if self.fluid else "",
+        }
+
+
+def _whole(least: int) -> Any:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, {least} or more")
+        return int(text)
+
+    return parse
+
+
+def seconds(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+    return float(text)
+
+
+def _shard(text: str) -> list[int]:
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not K/N with K from 1 to N, as in 2/4")
+    return [int(match[1]), int(match[2])]
+
+
+def _machine(text: str) -> str:
+    if not re.match(r"ssh=[^/]|socket=[^/]+:\d+(//|$)", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not ssh=HOST or socket=HOST:PORT")
+    return text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, path = parser.add_argument, os.path.abspath
+    add("paths", nargs="*", metavar="PATH", help="files, folders or test ids (default: the shipped suite)")
+    add("--device", metavar="D", help=DEVICE_HELP)
+    add("--kernel", dest="kernels", action="append", metavar="NAME", help="run what exercises this kernel")
+    add("-k", dest="keyword", metavar="EXPR", help="run the tests whose names match, as in pytest")
+    add("-n", dest="workers", type=_whole(1), help="workers on each machine (default: one per named card)")
+    add("--timeout", type=seconds, metavar="S", help="seconds that a test may take (default: 300)")
+    add("--level", choices=settings.LEVELS, help="how many samples, and how large (default: full)")
+    add("--seed", type=_whole(0), metavar="N", help="the seed of all inputs (default: 0)")
+    add("--known-failures", type=path, metavar="FILE", help="failures to record as `known`")
+    add("--device-file", type=path, metavar="FILE", help="promised kernels and relaxed tolerances")
+    add("--fluid", action="store_const", const=True, help="supply paddle.fluid for files of Paddle 2")
+    add("--shard", type=_shard, metavar="K/N", help="run only the Kth of N parts")
+    machine_help = "run on this machine, not here: ssh=HOST or socket=HOST:PORT, then //python=PATH"
+    add("--machine", dest="machines", action="append", type=_machine, metavar="SPEC", help=machine_help)
+    add("--out", type=Path, default=Path("npu-results"), metavar="DIR", help="default: npu-results")
+    again = parser.add_mutually_exclusive_group()
+    again.add_argument("--resume", action="store_true", help="finish the run in DIR")
+    again.add_argument("--last-failed", action="store_true", help="run again what went wrong in DIR")
+
+
+def resolve(args: argparse.Namespace, stored: dict[str, Any] | None, files: dict[str, str]) -> Options:
+    names = [option.name for option in dataclasses.fields(Options)]
+    given = {name: getattr(args, name) for name in names if getattr(args, name, None) not in (None, [])}
+    if "paths" in given:
+        given["paths"] = [targets.absolute(argument, files) for argument in given["paths"]]
+    if "device" in given:
+        given["device"] = str(settings.DeviceSpec.parse(given["device"]))
+    if stored is None:
+        return Options(**{**_from_environment(given), **given})
+    if args.resume:
+        for name, value in given.items():
+            if name not in _FREE_ON_RESUME and value != stored.get(name):
+                was = stored.get(name)
+                raise SetupError(f"cannot resume: {name} is {value!r}, and the run in {args.out} had {was!r}")
+    return Options(**{**{name: stored[name] for name in names if name in stored}, **given})
+
+
+def _from_environment(given: dict[str, Any]) -> dict[str, Any]:
+    readers = {
+        "device": lambda: str(settings.device() or ""),
+        "level": settings.level,
+        "seed": settings.seed,
+        "device_file": lambda: (path := os.environ.get(settings.DEVICE_FILE, "")) and os.path.abspath(path),
+        "fluid": lambda: os.environ.get(FLUID) == "1",
+    }
+    return {name: read() for name, read in readers.items() if name not in given}

@@ -1,0 +1,214 @@
+"""xdist's scheduler for a run in which workers die: each death costs the one step that was under way."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+import signal
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from op_test_base.errors import SetupError
+from op_test_base.results import Result
+from op_test_base.runner import keeper
+from op_test_base.runner.job import Collection, Job
+
+Node = Any  # xdist's WorkerController
+FRUITLESS_DEATHS = 3  # in a row on one card, with no test or file to blame
+
+
+class Finished(Exception):
+    """No worker is left, and no test: xdist need not replace the last one."""
+
+
+@dataclass
+class WorkerState:
+    machine: str | None
+    place: str  # the same for a worker and its replacements
+    take_log: Callable[[str], tuple[str, str]]
+    events: deque[str] = field(default_factory=deque)  # filled by execnet's thread, emptied by ours
+    log: str = ""
+    card: int | None = None
+    step: dict[str, Any] | None = None  # the import or the test that is under way
+    collected: dict[str, Any] | None = None
+    positions: dict[str, int] = field(default_factory=dict)
+    assigned: list[str] = field(default_factory=list)
+    fruitful: bool = False  # it has given a result
+
+
+class Scheduler:
+    """`choose` is given the first collection and returns the ids to run; `record` gets each result."""
+
+    def __init__(
+        self, job: Job, choose: Callable[[Collection], list[str]], record: Callable[[Result], None]
+    ) -> None:
+        self.job, self.choose, self.record = job, choose, record
+        self.workers: dict[Node, WorkerState] = {}
+        self.environment: dict[str, Any] = {}
+        self.tests: dict[str, dict[str, Any]] | None = None
+        self.pending: deque[str] = deque()
+        self.unloadable: dict[str, Result] = {}
+        self.fruitless: dict[str, int] = {}
+
+    def enlist(self, node: Node, worker: WorkerState) -> str:
+        """Returns the new worker's job. A replacement imports only the files that still have work."""
+        self.workers[node] = worker
+        targets = [target for target in self.job.targets if target.name not in self.unloadable]
+        if self.tests is not None:
+            needed = {test_id.partition("::")[0] for test_id in self._unfinished()}
+            targets = [target for target in targets if target.name in needed]
+        return json.dumps(dataclasses.asdict(dataclasses.replace(self.job, targets=targets)))
+
+    def _unfinished(self) -> list[str]:
+        return [*self.pending, *(test for worker in self.workers.values() for test in worker.assigned)]
+
+    def _listen(self, worker: WorkerState) -> None:
+        while worker.events:
+            event, fields = json.loads(worker.events.popleft())
+            if event == "hello":
+                worker.log = fields["log"]
+            elif event == "broken":
+                raise SetupError(fields["message"])
+            elif event == "ready":
+                worker.card = fields["card"]
+                self._check_environment(fields["environment"])
+            elif event == "begin":
+                worker.step = fields
+            elif event == "collected":
+                worker.step, worker.collected = None, fields
+            elif event == "result":
+                self._settle(worker, Result(**fields))
+
+    def _check_environment(self, environment: dict[str, Any]) -> None:
+        first = self.environment = self.environment or environment
+        for key in ("paddle", "kernels"):
+            if environment.get(key) != first.get(key):
+                hosts = f"{first['host']} and {environment['host']}"
+                raise SetupError(f"the workers on {hosts} do not have the same {key}")
+
+    def _settle(self, worker: WorkerState, result: Result) -> None:
+        worker.step = None
+        result.card, result.machine = worker.card, worker.machine
+        if result.id in worker.assigned:
+            worker.assigned.remove(result.id)
+            worker.fruitful, self.fruitless[worker.place] = True, 0
+            self.record(result)
+        else:
+            self.unloadable.setdefault(result.id, result)
+
+    def _blank(self, test_id: str, status: str, message: str) -> Result:
+        test = (self.tests or {}).get(test_id, {})
+        return Result(
+            test_id, status, test.get("dtype"), test.get("kernels", []), message, test.get("plain", False)
+        )
+
+    def bury(self, node: Node, died: bool) -> None:
+        worker = self.workers.pop(node)
+        try:
+            self._listen(worker)
+        finally:
+            output, ending = worker.take_log(worker.log) if died and worker.log else ("", "")
+        how, name = _describe_ending(ending)
+        if step := worker.step:
+            doing = "this test" if step["id"] in worker.assigned else "the import of this file"
+            if ending == keeper.TIMEOUT:
+                result = self._blank(
+                    step["id"], "timeout", f"{doing} did not end within {step['seconds']:g} s"
+                )
+                result.seconds = step["seconds"]
+            else:
+                result = self._blank(step["id"], "crash", f"the process {how} in {doing}")
+            result.signal, result.output = name, _without_machinery(output)
+            self._settle(worker, result)
+        elif died and not worker.fruitful:
+            self.fruitless[worker.place] = self.fruitless.get(worker.place, 0) + 1
+            if not self.environment or self.fruitless[worker.place] >= FRUITLESS_DEATHS:
+                raise SetupError(f"a worker {how} before it could run a test. Its last output:\n{output}")
+        self.pending.extendleft(reversed(worker.assigned))
+        if died and self.tests_finished and not self.workers:
+            raise Finished
+
+    def _feed(self, node: Node) -> None:
+        worker = self.workers[node]
+        if worker.collected is None or node.shutting_down:
+            return
+        # A worker starts a test only once it knows the next. Few are held, lest they wait behind a hang.
+        depth = max(2, min(8, len(self.pending) // (4 * len(self.workers))))
+        batch = []
+        while self.pending and len(worker.assigned) < depth:
+            test_id = self.pending.popleft()
+            if test_id in worker.positions:
+                worker.assigned.append(test_id)
+                batch.append(worker.positions[test_id])
+            else:
+                cause = self.unloadable.get(test_id.partition("::")[0])
+                why = cause.message if cause else "a file must give the same tests each time it is imported"
+                self.record(self._blank(test_id, "fail", f"another worker did not find this test: {why}"))
+        if batch:
+            with suppress(OSError):  # it has just died, and xdist is about to say so
+                node.send_runtest_some(batch)
+        if not self.pending:
+            node.shutdown()
+
+    # What follows is the interface that xdist calls.
+
+    collection_is_completed = True
+
+    @property
+    def nodes(self) -> list[Node]:
+        return list(self.workers)
+
+    @property
+    def has_pending(self) -> bool:
+        return bool(self._unfinished())
+
+    @property
+    def tests_finished(self) -> bool:
+        return self.tests is not None and not self.pending and not self.has_pending
+
+    def add_node(self, node: Node) -> None:
+        self._listen(self.workers[node])
+
+    def add_node_collection(self, node: Node, *_: Sequence[Any]) -> None:
+        worker = self.workers[node]
+        self._listen(worker)
+        found = worker.collected
+        assert found is not None
+        worker.positions = {test_id: position for position, test_id in enumerate(found["tests"])}
+        if self.tests is None:
+            self.tests = found["tests"]
+            unloadable = list(self.unloadable.values())
+            self.pending.extend(self.choose(Collection(self.environment, unloadable=unloadable, **found)))
+        self._feed(node)
+
+    def mark_test_complete(self, node: Node, *_: float) -> None:
+        self._listen(self.workers[node])
+        self._feed(node)
+
+    def schedule(self) -> None:
+        """Nothing waits for the slowest worker: each is fed as soon as it has collected."""
+
+    def remove_node(self, node: Node) -> None:
+        """Already done in `bury`, which also knows whether the worker died."""
+
+
+def _without_machinery(output: str) -> str:
+    """Native output and the stack dump, less blank lines and the frames of pytest, unittest and ourselves."""
+    frames = r'  File "(<|.*/(_pytest|pluggy|xdist|unittest|importlib|parameterized|op_test_base/runner)/)'
+    noise = re.compile(rf"{frames}|Extension modules: |-*\s*$")
+    return "\n".join(line for line in output.split("\n") if not noise.match(line))
+
+
+def _describe_ending(ending: str) -> tuple[str, str | None]:
+    """How a worker ended, in words, and the name of the signal if it was one."""
+    if ending == keeper.TIMEOUT:
+        return "hung", None
+    if not ending.startswith("-"):
+        return f"exited with status {ending}" if ending else "was lost", None
+    names = {member.value: member.name for member in signal.Signals}
+    name = names.get(-int(ending), f"signal {-int(ending)}")
+    return f"was killed by {name}" + (" (out of memory?)" if name == "SIGKILL" else ""), name
