@@ -16,7 +16,7 @@ from paddle.base import core, libpaddle
 
 _NAMES = (
     "base.core._get_registered_phi_kernels",
-    "base.core.DenseTensor",
+    "base.core.DenseTensor._ptr",
     "base.core.eager.Tensor",
     "base.core.get_custom_device_count",
     "_pir_ops.data",
@@ -98,3 +98,12 @@ def program_input(name: str, shape: list[int], dtype: np.dtype) -> Any:
     if not paddle.framework.in_pir_mode():
         return paddle.static.data(name, shape, dtype)
     return paddle._pir_ops.data(name, shape, paddle.pir.core.convert_np_dtype_to_dtype_(dtype), core.Place())
+
+
+def address(dense: Any) -> int:
+    return dense._ptr()
+
+
+def release_free_memory() -> None:
+    if hasattr(core, "device_empty_cache"):  # not in Paddle 3.0
+        core.device_empty_cache()

@@ -19,6 +19,9 @@ _POISON = np.array([0xF5, 0xFF], np.uint8)
 _ALIGNMENT = 512  # a multiple of the block size of the allocators met so far
 _LARGEST_FENCED = 1 << 20
 _SPARE_HOLES = 1  # for a temporary of the same size as a result
+_MOST_GAPS = 6
+_ARENA = 1 << 23
+_PATIENCE = 50  # defragmentations in vain, after which the allocator must be of another kind
 _MARGIN = 16  # elements before and after a view
 
 
@@ -35,34 +38,47 @@ class Fence:
     a changed one is never a false alarm; under another allocator the fence only catches less.
     """
 
+    _patience = _PATIENCE
+
     def __init__(self, sizes: Iterable[int], place: Any) -> None:
         self._guards: list[Any] = []
         self._holes: list[Any] = []
         for size, count in Counter(size for size in sizes if size).items():
             if size > _LARGEST_FENCED:
-                self._holes.append(internals.eager_tensor(np.tile(_POISON, size // 2 + 1), place))
-                continue
-            row: list[Any] = []
-            wanted = count + _SPARE_HOLES
-            # The first blocks fill old gaps here and there; go on until enough stand side by side.
-            for _ in range(2 * wanted + 64):
-                block = internals.eager_tensor(_poison(size), place)
-                if row and not 0 < abs(block.data_ptr() - row[-1].data_ptr()) < size + 2 * _ALIGNMENT:
-                    self._guards += row
-                    row = []
-                row.append(block)
-                if len(row) == 2 * wanted + 1:
-                    break
-            self._guards += row[::2]
-            self._holes += row[1::2]
-
-    def open_holes(self) -> None:
+                self._holes.append(internals.dense_tensor(np.tile(_POISON, size // 2 + 1), place))
+            elif not self._lay_row(size, count + _SPARE_HOLES, place) and Fence._patience:
+                _defragment(place)
+                helped = self._lay_row(size, count + _SPARE_HOLES, place)
+                Fence._patience = _PATIENCE if helped else Fence._patience - 1
         self._holes.clear()
+
+    def _lay_row(self, size: int, holes: int, place: Any) -> bool:
+        row: list[Any] = []
+        address = 0
+        # The first blocks may fill old gaps here and there; go on until enough stand side by side.
+        for _ in range(2 * holes + _MOST_GAPS):
+            block = internals.dense_tensor(_poison(size), place)
+            previous, address = address, internals.address(block)
+            if not 0 < abs(address - previous) < size + 2 * _ALIGNMENT:
+                self._guards += row
+                row = []
+            row.append(block)
+            if len(row) > 2 * holes:
+                break
+        self._guards += row[::2]
+        self._holes += row[1::2]
+        return len(row) > 2 * holes
 
     def is_intact(self) -> bool:
         return all(
-            (held := guard.numpy()).tobytes() == _poison(held.size).tobytes() for guard in self._guards
+            (held := np.array(guard)).tobytes() == _poison(held.size).tobytes() for guard in self._guards
         )
+
+
+def _defragment(place: Any) -> None:
+    """Leave the allocator one large free chunk to cut from: separate chunks are never neighbours."""
+    internals.release_free_memory()
+    internals.dense_tensor(np.zeros(_ARENA, np.uint8), place)
 
 
 class Embedded:

@@ -51,7 +51,6 @@ def run(
     ]
     cotangents = _cotangents(case, device)
     fence = Fence(() if device.is_cpu else result_sizes, device.place)
-    fence.open_holes()
     with contextlib.ExitStack() as stack:
         if not views:
             stack.enter_context(flags(FLAGS_use_stride_kernel=False))

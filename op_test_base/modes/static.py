@@ -13,7 +13,7 @@ from op_test_base.case import Case, Observation
 from op_test_base.device import Device, internals, witness
 from op_test_base.device.memory import Fence
 from op_test_base.device.tensors import to_host, to_paddle
-from op_test_base.modes.guards import dygraph_on, static_on
+from op_test_base.modes.guards import static_on
 
 import paddle
 
@@ -28,25 +28,22 @@ def run(
     result_sizes: Sequence[int] = (),
 ) -> list[Observation]:
     """Where `dynamic` is set for a Case, the leading dimension of its first input is declared as -1."""
-    # Else an unwritten result could hold the right answer that an earlier run left behind.
-    with dygraph_on(device):
-        fence = Fence(() if device.is_cpu else result_sizes, device.place)
     with static_on(device), internals.legacy_programs() if legacy else contextlib.nullcontext():
         program = _Program(device)
         with paddle.static.program_guard(program.main, paddle.static.Program()), _short_stacks():
             graphs = [program.add(case, free) for case, free in zip(cases, dynamic or [False] * len(cases))]
             program.differentiate(graphs)
         wanted = [value for graph in graphs for value in graph.results() if value is not None]
-        fence.open_holes()  # only now, or the inputs would take them
+        # Else an unwritten result could hold the right answer that an earlier run left behind.
+        fence = Fence(() if device.is_cpu else result_sizes, device.place)
         with witness.watch(launches, "legacy" if legacy else "static"):
             executor = paddle.static.Executor(device.place)
             fetched = iter(
                 executor.run(program.main, dict(program.feed), wanted, scope=paddle.static.Scope())
             )
     observations = [graph.read(fetched, program.feed) for graph in graphs]
-    with dygraph_on(device):
-        if not fence.is_intact():
-            observations[0].damaged.append("a tensor next to a result of this program in memory")
+    if not fence.is_intact():
+        observations[0].damaged.append("a tensor next to a result of this program in memory")
     return observations
 
 
