@@ -46,10 +46,10 @@ def library() -> Path:
     common = _digest(command, FLAGS, _stamp(Path(command[0])), _stamp(paddle / "base/libpaddle.so"), headers)
     cache = cache_folder()
     objects = {
-        source: cache / "objects" / f"{source.stem}-{_digest(common, source.read_bytes())}.o"
-        for source in sorted(SOURCES.glob("*.cc"))
+        cache / "objects" / f"{_digest(common, [source.read_bytes() for source in unit])}.o": unit
+        for unit in _units()
     }
-    plugin = cache / _digest([path.name for path in objects.values()]) / LIBRARY
+    plugin = cache / _digest([path.name for path in objects]) / LIBRARY
     if not plugin.exists():
         try:
             (cache / "objects").mkdir(parents=True, exist_ok=True)
@@ -63,20 +63,26 @@ def library() -> Path:
     return plugin
 
 
-def _build(command: list[str], paddle: Path, objects: dict[Path, Path], plugin: Path) -> None:
-    print("Compiling the simulated NPU (first use only) ...", file=sys.stderr, flush=True)
-    includes = [f"-I{paddle / 'include'}", f"-I{paddle / 'include/third_party'}"]
-    missing = [source for source, target in objects.items() if not target.exists()]
+def _units() -> list[list[Path]]:
+    """The files of a subfolder are compiled as one, since Paddle's headers take most of the time."""
+    folders = [sorted(folder.glob("*.cc")) for folder in sorted(SOURCES.iterdir()) if folder.is_dir()]
+    return [*filter(None, folders), *([source] for source in sorted(SOURCES.glob("*.cc")))]
 
-    def compile_source(source: Path) -> None:
-        target = objects[source]
-        _make(target, target.with_suffix(".part"), [*command, *FLAGS, *includes, "-c", str(source)])
+
+def _build(command: list[str], paddle: Path, objects: dict[Path, list[Path]], plugin: Path) -> None:
+    print("Compiling the simulated NPU (first use only) ...", file=sys.stderr, flush=True)
+    folders = [f"-I{folder}" for folder in (SOURCES, paddle / "include", paddle / "include/third_party")]
+
+    def compile_unit(target: Path) -> None:
+        *others, last = map(str, objects[target])
+        includes = [word for source in others for word in ("-include", source)]
+        _make(target, target.with_suffix(".part"), [*command, *FLAGS, *folders, *includes, "-c", last])
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        list(pool.map(compile_source, missing))
+        list(pool.map(compile_unit, [target for target in objects if not target.exists()]))
     plugin.parent.mkdir(exist_ok=True)
     libraries = [path for name in ("phi_core", "phi", "common") for path in paddle.glob(f"libs/lib{name}.so")]
-    link = [*command, "-shared", "-pthread", *map(str, [*objects.values(), *libraries])]
+    link = [*command, "-shared", "-pthread", *map(str, [*objects, *libraries])]
     _make(plugin, plugin.parent.with_suffix(".part"), [*link, f"-Wl,-rpath,{paddle / 'libs'}"])
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import mmap
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,8 @@ from pathlib import Path
 
 from op_test_base.errors import SetupError
 from op_test_base.sim import build, faults, settings
+
+_COUNTERS: list[ctypes.c_int64] = []  # the plugin holds their addresses
 
 
 @dataclass(frozen=True)
@@ -24,16 +27,53 @@ class Calls:
     triggers: frozenset[str]  # those that at least one of the calls met
 
 
+@dataclass(frozen=True)
+class Kernel:
+    """What a kernel's registration says. An argument is `t` (tensor), `o` (optional), `l` (list) or `x`."""
+
+    name: str
+    dtypes: tuple[str, ...]
+    inputs: str
+    outputs: str
+    kinds: frozenset[str]
+
+
+def kernels() -> dict[str, Kernel]:
+    """The kernels that the device offers."""
+    rows = [line.split(";") for line in _ask("kernels").splitlines()]
+    return {
+        name: Kernel(name, tuple(dtypes.split()), inputs, outputs, frozenset(kinds.split()))
+        for name, dtypes, inputs, outputs, kinds in rows
+    }
+
+
+def strike_counter() -> ctypes.c_int64:
+    """From now on, counts the calls in which a fault struck, here and in forked children."""
+    counter = ctypes.c_int64.from_buffer(mmap.mmap(-1, 8))
+    _COUNTERS.append(counter)
+    _ask("count_strikes", ctypes.byref(counter))
+    return counter
+
+
 @contextmanager
 def planted(text: str) -> Iterator[None]:
     """Plant `kernel:fault[:trigger],...` for the length of a `with` block."""
-    faults.check(text)
-    if problem := _ask("plant", text.encode()):
+    if problem := _ask("plant", faults.spell_out(text).encode()):
         raise SetupError(problem)
     try:
         yield
     finally:
-        _ask("plant", os.environ.get(settings.FAULT, "").encode())
+        _ask("plant", os.environ.get(settings.PLANTED, "").encode())
+
+
+@contextmanager
+def noise(seed: int) -> Iterator[None]:
+    """Round differently for the length of a `with` block."""
+    _ask("noise", str(seed).encode())
+    try:
+        yield
+    finally:
+        _ask("noise", os.environ.get(settings.NOISE, "").strip().encode())
 
 
 @contextmanager
@@ -48,7 +88,7 @@ def trace() -> Iterator[list[Calls]]:
             calls.append(Calls(kernel, dtype, int(count), frozenset(triggers)))
 
 
-def _ask(name: str, *arguments: bytes | int) -> str:
+def _ask(name: str, *arguments: object) -> str:
     function = _plugin()[f"npu_sim_{name}"]
     function.restype = ctypes.c_char_p
     return function(*arguments).decode()

@@ -3,33 +3,153 @@
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass
 
 from op_test_base.errors import SetupError
 
-FAULTS = (
-    "zeros",
-    "scaled",
-    "last_element",
-    "crash",
-    "abort",
-    "hang",
-    "error",
-    "sticky_error",
-    "cpu_fallback",
-)
+# Kinds of fault, from the fix history of public plugins. E0 is any plainly wrong result.
+ROWS = {
+    "E0": "wrong values",
+    "E1": "partial blocks",
+    "E2": "attributes",
+    "E3": "axes, ranks and batches",
+    "E4": "broadcasting",
+    "E5": "0-D, 0-size, lists of one",
+    "E6": "views",
+    "E7": "overwritten inputs, aliases, several outputs",
+    "E8": "special values",
+    "E9": "dtypes and narrow types",
+    "E10": "repeated indices and ties",
+    "E11": "upstream gradients",
+    "E12": "stale state",
+    "E13": "bounds",
+    "E14": "random numbers",
+    "E15": "dtype, shape, crash, hang, fallback",
+}
+
+
+@dataclass(frozen=True)
+class Fault:
+    row: str
+    effect: str
+    # What the plugin is told, if not the fault's own name: a fault of its own, then triggers.
+    # `{}` stands for the argument, as in negative_axis=1.
+    spelled: str = ""
+    argument: str = ""  # a pattern, for a fault that takes one
+    fatal: bool = False  # may end or corrupt the process
+
+
+FAULTS = {
+    "zeros": Fault("E0", "every result is zero"),
+    "scaled": Fault("E0", "every floating result is 0.2 % too large"),
+    "garbage": Fault("E0", "every result is wrong"),
+    "last_element": Fault("E1", "the last element is wrong"),
+    "tail_unwritten": Fault(
+        "E1", "what follows the last whole block of 16 is not written", "tail_unwritten:ragged"
+    ),
+    "attribute": Fault(
+        "E2",
+        "attribute N is taken as VALUE, or as 1 - x for `inverted`",
+        "attribute={}",
+        r"\d+/[\w.+-]+",
+        True,
+    ),
+    "negative_axis": Fault("E3", "wrong if attribute N is negative", "garbage:negative_attribute{}", r"\d+"),
+    "no_axes": Fault("E3", "wrong if attribute N is an empty list", "garbage:empty_attribute{}", r"\d+"),
+    "high_rank": Fault("E3", "wrong at rank 5 and more", "garbage:rank5"),
+    "first_batch": Fault("E3", "every item along the leading axis repeats the first"),
+    "broadcast_x": Fault("E4", "wrong if the first operand has to be expanded", "garbage:broadcast_x"),
+    "broadcast_y": Fault("E4", "wrong if the second operand has to be expanded", "garbage:broadcast_y"),
+    "unsummed": Fault("E4", "the gradient of a broadcast operand is a mean, not a sum"),
+    "zero_rank": Fault("E5", "wrong for a 0-D input", "garbage:rank0"),
+    "zero_size": Fault("E5", "an error for a 0-size input or result", "error:empty"),
+    "list_of_one": Fault("E5", "wrong for a list of one input", "garbage:single"),
+    "offset_ignored": Fault("E6", "a view is read from the start of its buffer", "offset_ignored:offset"),
+    "strides_ignored": Fault(
+        "E6", "a view is read as if it had no gaps", "strides_ignored:strided", fatal=True
+    ),
+    "input_overwritten": Fault("E7", "one element of an input is used as scratch space"),
+    "output_aliased": Fault("E7", "a result that equals an input shares its memory"),
+    "in_place": Fault("E7", "wrong if an output is also an input", "garbage:in_place"),
+    "lone_gradient": Fault("E7", "wrong if not every gradient is asked for", "garbage:partial"),
+    "nan_lost": Fault("E8", "NaN is read and written as 0"),
+    "infinity": Fault("E8", "wrong if an input holds an infinity", "garbage:infinite"),
+    "zero_unsigned": Fault("E8", "-0 is read and written as +0"),
+    "flush_denormals": Fault("E8", "denormals are read and written as 0"),
+    "hidden_epsilon": Fault("E8", "a comparison takes values within 1e-8 as equal"),
+    "through_int32": Fault("E9", "int64 passes through int32", "through_int32:int64"),
+    "through_float32": Fault("E9", "float64 passes through float32", "through_float32:float64"),
+    "tf32": Fault("E9", "float32 inputs keep ten bits of mantissa", "tf32:float32"),
+    "half_accumulator": Fault("E9", "sum, mean, cumsum, matmul and bmm accumulate in half precision"),
+    "truncated_division": Fault(
+        "E9", "floor_divide and remainder round toward zero", "truncated_division:negative"
+    ),
+    "repeats_lost": Fault("E10", "updates at a repeated index do not add up"),
+    "ties": Fault("E10", "ties are broken at random"),
+    "upstream_ignored": Fault("E11", "the upstream gradient is taken as ones"),
+    "upstream_permuted": Fault("E11", "the upstream gradient is shifted by one element"),
+    "upstream_averaged": Fault("E11", "the upstream gradient is replaced by its mean"),
+    "stale_result": Fault("E12", "a call with known shapes returns the earlier result"),
+    "stale_attributes": Fault("E12", "a call with known shapes uses the earlier attributes", fatal=True),
+    "uncleared": Fault("E12", "the result is added to what its memory held"),
+    "race": Fault("E12", "in every third call, one element is wrong"),
+    "overrun": Fault("E13", "the last store is a whole 256 bytes, past the end of the result"),
+    "index32": Fault("E13", "past element 2^31, reads wrap around and writes are lost"),
+    "biased": Fault("E14", "one value in four is the larger of two draws"),
+    "seed_ignored": Fault("E14", "paddle.seed has no effect"),
+    "same_numbers": Fault("E14", "every call draws the same numbers"),
+    "wrong_dtype": Fault("E15", "the right values in another dtype", fatal=True),
+    "wrong_shape": Fault("E15", "the right values under an extra leading axis", fatal=True),
+    "error": Fault("E15", "the device reports an error"),
+    "sticky_error": Fault("E15", "an error, after which every kernel fails"),
+    "crash": Fault("E15", "a segmentation fault", fatal=True),
+    "abort": Fault("E15", "abort()", fatal=True),
+    "hang": Fault("E15", "the kernel never returns", fatal=True),
+    "cpu_fallback": Fault("E15", "the kernel is not registered, so Paddle runs it on the CPU", fatal=True),
+}
+
 DTYPES = (
     "bool", "int8", "uint8", "int16", "int32", "int64",
     "float16", "bfloat16", "float32", "float64", "complex64", "complex128",
 )  # fmt: skip
-TRIGGERS = ("rank4", "ragged", "large", "dygraph", "static", "second", "nan", "negative")
+# Each with the row under which a mutant with that trigger is counted. A dtype's is E9, outputN's E7.
+TRIGGERS = {
+    "rank4": "E3",
+    "ragged": "E1",
+    "large": "E1",
+    "dygraph": "E0",
+    "static": "E0",
+    "second": "E12",
+    "nan": "E8",
+    "negative": "E8",
+}
 
 
-def check(text: str) -> None:
-    """Raise SetupError unless the text is a list of `kernel:fault[:trigger]`."""
+def spell_out(text: str) -> str:
+    """A list of `kernel:fault[:trigger]` in the plugin's terms, or a SetupError that says what is wrong."""
+    items = {}
     for item in filter(str.strip, text.split(",")):
-        kernel, fault, *triggers = [part.strip() for part in (item if ":" in item else item + ":").split(":")]
-        if not kernel or fault not in FAULTS:
-            raise SetupError(f"{item!r} is not kernel:fault[:trigger]; the faults are {', '.join(FAULTS)}")
-        for trigger in triggers:
-            if trigger not in (*TRIGGERS, *DTYPES) and not re.fullmatch(r"output\d", trigger):
-                raise SetupError(f"{trigger!r} is no trigger; use a dtype, outputN, {', '.join(TRIGGERS)}")
+        kernel, _, fault = "".join(item.split()).partition(":")
+        if not kernel or not fault:
+            raise SetupError(f"{item.strip()!r} is not kernel:fault or kernel:fault:trigger")
+        if kernel in items:
+            raise SetupError(f"{kernel} is given two faults; a kernel takes one at a time")
+        items[kernel] = f"{kernel}:{spell_out_fault(fault)}"
+    return ",".join(items.values())
+
+
+def spell_out_fault(text: str) -> str:
+    named, *triggers = text.split(":")
+    name, _, argument = named.partition("=")
+    if name not in FAULTS:
+        raise SetupError(f"{name!r} is no fault; the faults are {', '.join(FAULTS)}")
+    fault = FAULTS[name]
+    if not re.fullmatch(fault.argument, argument):
+        wanted = f"needs an argument after `=`: {fault.effect}" if fault.argument else "takes no argument"
+        raise SetupError(f"the fault {name} {wanted}")
+    for trigger in triggers:
+        if trigger not in (*TRIGGERS, *DTYPES) and not re.fullmatch(r"output\d", trigger):
+            raise SetupError(f"{trigger!r} is no trigger; use a dtype, outputN, {', '.join(TRIGGERS)}")
+    if triggers and name == "cpu_fallback":
+        raise SetupError("the fault cpu_fallback takes no trigger")
+    return ":".join([(fault.spelled or name).format(argument), *triggers])

@@ -14,8 +14,10 @@ FAULT = "NPU_SIM_FAULT"
 NOISE = "NPU_SIM_NOISE"
 CARDS = "NPU_SIM_CARDS"
 TRACE = "NPU_SIM_TRACE"
-# KERNELS, spelled out for the plugin.
+WITHOUT = "NPU_SIM_WITHOUT"
+# KERNELS and FAULT, spelled out for the plugin.
 SELECTION = "NPU_SIM_SELECTION"
+PLANTED = "NPU_SIM_PLANTED"
 
 
 def export() -> None:
@@ -23,7 +25,7 @@ def export() -> None:
     _check_number(CARDS, 1, 64)
     _check_number(NOISE, 0, 2**32 - 1)
     try:
-        faults.check(os.environ.get(FAULT, ""))
+        os.environ[PLANTED] = faults.spell_out(os.environ.get(FAULT, ""))
     except SetupError as error:
         raise SetupError(f"{FAULT}: {error}") from None
     if (trace := os.environ.get(TRACE)) and not os.access(Path(trace).parent, os.W_OK):

@@ -55,6 +55,7 @@ void dispatch(Call& call);
 
 // compute.cc: run a call honestly.
 void compute(Call& call);
+std::shared_ptr<phi::Allocation> device_memory(const Call& call, size_t size);
 
 // registry.cc
 void register_kernels();
@@ -64,7 +65,10 @@ void set_registered(const std::string& name, bool registered);
 void provide(const std::string& name, DataType dtype, const phi::Kernel& kernel);
 
 // tensors.cc
+bool is_list(std::type_index argument);
 std::vector<DenseTensor*> leaves(const phi::TensorBase* tensor);  // of a dense tensor, rows or an array
+std::vector<DenseTensor*> input_tensors(const Call& call);
+std::vector<DenseTensor*> output_tensors(const Call& call);
 std::shared_ptr<phi::Allocation>& holder(DenseTensor& tensor);
 phi::DenseTensorMeta& meta(DenseTensor& tensor);
 size_t byte_size(const DenseTensor& tensor);

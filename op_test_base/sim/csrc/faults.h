@@ -1,6 +1,8 @@
 // The faults that can be planted in a kernel, and the conditions under which they strike.
+// faults.py gives them their public names and says what each one imitates.
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <set>
 
@@ -8,7 +10,7 @@
 
 namespace sim {
 
-// What a planted fault remembers between calls.
+// What a planted fault remembers between calls, by the shapes of a call.
 struct Memo {
   std::set<std::string> seen;
   std::map<std::string, std::vector<std::string>> results;
@@ -20,21 +22,51 @@ struct Memo {
 struct Strike {
   Call& call;
   Memo& memo;
-  int only_output;  // -1 for all
+  std::string argument;  // what follows `=` in the fault's name
+  int only_output = -1;
+  std::deque<DenseTensor> copies;
 
-  std::vector<DenseTensor*> results() const;  // the outputs to damage, each with memory of its own
+  std::vector<DenseTensor*> results() const;  // the outputs to damage
+  // Give the kernel a private copy of an input, and return its values. Empty if it has none.
+  Values substitute(size_t input, size_t item = 0);
+
+  template <class Change>
+  void change_inputs(Change change) {
+    for (size_t input = 0; input < call.inputs.size(); ++input)
+      for (size_t item = 0; item < call.inputs[input].size(); ++item) change(substitute(input, item));
+  }
+
+  template <class Change>
+  void change_results(Change change) {
+    compute(call);
+    for (DenseTensor* result : results()) change(values(*result));
+  }
 };
 
 using Fault = void (*)(Strike&);
-const std::map<std::string, Fault>& faults();
+std::map<std::string, Fault>& faults();
 
-// The device's sticky error: once set, every kernel fails.
-extern std::atomic<bool> device_lost;
+struct Faults {
+  Faults(std::initializer_list<std::pair<const std::string, Fault>> some) { faults().insert(some); }
+};
+
+extern std::atomic<bool> device_lost;  // once set, every kernel fails
+
+// strike.cc
+DenseTensor copy_of(const DenseTensor& tensor, const Call& call);
+Values::Number spoiled(Values::Number value, DataType dtype);  // a plainly different value
+uint64_t scramble(uint64_t bits);
+int last_floating_input(const Call& call);  // in a gradient kernel, the upstream gradient; -1 if none
+// The outputs, in memory of their own, for the inputs that `inputs` stands in for.
+std::deque<DenseTensor> compute_aside(const Call& call, const Inputs& inputs);
 
 // triggers.cc
-bool is_trigger(const std::string& name);
 std::set<std::string> triggers_met(const Call& call, Memo& memo);
-std::string shapes_of(const Call& call);
-std::vector<DenseTensor*> input_tensors(const Call& call);
+std::string shapes_of(const std::vector<DenseTensor*>& tensors);
+std::string text_of(const phi::Attribute& attribute);
+std::vector<int64_t> integers_of(const phi::Attribute& attribute);
+
+// noise.cc
+void compute_with_noise(Call& call, uint64_t seed);
 
 }  // namespace sim

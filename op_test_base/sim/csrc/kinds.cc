@@ -52,6 +52,47 @@ bool moves_data(const std::string& name) {
   return match(name);
 }
 
+bool is_exact(const std::string& name) {
+  static const Patterns match =
+      "abs abs_grad amax amin arange* argsort* ceil* clip clip_sr clip_grad copysign cummax cummin floor* fmax "
+      "fmin frac hard_shrink* hardtanh* heaviside histogram increment kthvalue* linspace masked_select_grad max "
+      "max_grad max_pool* max_raw maximum maximum_raw min min_grad min_raw minimum minimum_raw mode* nextafter "
+      "nms relu relu_grad relu6* remainder* rint round* sign* sequence_mask* thresholded_relu* topk* trunc* "
+      "unique* unpool* update_loss_scaling conj set_value* fake_* quantize* nanmedian median";
+  return moves_data(name) || match(name);
+}
+
+bool may_select(const std::string& name) {
+  static const Patterns match =
+      "pool* lp_pool* roi_pool* p_norm dist scatter* index_put* index_add* put_along_axis* gather* index_s* "
+      "take_along_axis_grad embedding* dropout* leaky_relu* prelu* elu* celu* softplus* maximum_grad "
+      "minimum_grad clip_by_norm segment_pool* send_u* maxout* sum* mean* add_grad subtract_grad add_n "
+      "expand* tile* pad3d_grad nearest_interp_grad check_finite_and_unscale batch_norm* sync_batch_norm* "
+      "einsum* scale cross_entropy_with_softmax";
+  return match(name) || master_weight_from_end(name);  // a skipped step keeps every value
+}
+
+bool is_random(const std::string& name) {
+  static const Patterns match =
+      "bernoulli binomial dirichlet exponential gaussian* multinomial poisson randint* randperm standard_gamma "
+      "truncated_gaussian_random uniform*";
+  return match(name);
+}
+
+bool sums_first_input(const std::string& name) {
+  static const Patterns match =
+      "sum sum_raw mean mean_raw mean_all cumsum matmul bmm mv dot trace conv2d conv3d conv2d_transpose "
+      "conv3d_transpose depthwise_conv2d depthwise_conv2d_transpose";
+  return match(name);
+}
+
+bool sums_upstream(const std::string& name) {
+  static const Patterns match =
+      "matmul_grad bmm_grad conv*d_grad conv*_transpose_grad depthwise_conv*_grad add_grad subtract_grad "
+      "multiply_grad expand_grad tile_grad embedding_grad gather_grad index_select_grad cumsum_grad";
+  return match(name);
+}
+
 // Beside a half-precision result, these return float32 means and variances.
 bool gives_statistics(const std::string& name) {
   static const Patterns match =

@@ -8,6 +8,11 @@ namespace sim {
 bool left_to_paddle(const std::string& name);
 bool wraps_device_kernel(const std::string& name);
 bool moves_data(const std::string& name);  // every result is a copy of an input element or of a constant
+bool is_exact(const std::string& name);    // no rounding takes place, by definition
+bool may_select(const std::string& name);  // some results are copies of inputs, others are computed
+bool is_random(const std::string& name);
+bool sums_first_input(const std::string& name);  // every output is a sum, linear in that input
+bool sums_upstream(const std::string& name);
 bool gives_statistics(const std::string& name);
 int master_weight_from_end(const std::string& name);  // its place among the inputs; 0 if there is none
 

@@ -21,12 +21,17 @@ double rounded(double value, DataType dtype);
 struct Values {
   using Number = long double;
 
-  char* data;
-  int64_t size;
-  DataType dtype;
+  char* data = nullptr;
+  int64_t size = 0;
+  DataType dtype = DataType::UINT8;
 
   Number get(int64_t index) const;
   void set(int64_t index, Number value) const;
+
+  template <class Change>
+  void map(Change change) const {
+    for (int64_t i = 0; i < size; ++i) set(i, change(get(i)));
+  }
 };
 
 // Rounds to nearest even, as hardware does.

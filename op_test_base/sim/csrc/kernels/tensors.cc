@@ -4,6 +4,8 @@
 
 namespace sim {
 
+bool is_list(std::type_index argument) { return std::string(argument.name()).find("vector") != std::string::npos; }
+
 std::vector<DenseTensor*> leaves(const phi::TensorBase* constant) {
   auto* tensor = const_cast<phi::TensorBase*>(constant);
   if (auto* dense = dynamic_cast<DenseTensor*>(tensor)) return {dense};
@@ -13,6 +15,19 @@ std::vector<DenseTensor*> leaves(const phi::TensorBase* constant) {
     for (auto& item : *array) found.push_back(&item);
   return found;
 }
+
+template <class Arguments>
+static std::vector<DenseTensor*> all_leaves(const Arguments& arguments) {
+  std::vector<DenseTensor*> found;
+  for (auto& list : arguments)
+    for (auto* tensor : list)
+      for (DenseTensor* leaf : leaves(tensor)) found.push_back(leaf);
+  return found;
+}
+
+std::vector<DenseTensor*> input_tensors(const Call& call) { return all_leaves(call.inputs); }
+
+std::vector<DenseTensor*> output_tensors(const Call& call) { return all_leaves(call.outputs); }
 
 std::shared_ptr<phi::Allocation>& holder(DenseTensor& tensor) {
   return const_cast<std::shared_ptr<phi::Allocation>&>(tensor.Holder());

@@ -67,12 +67,12 @@ List<phi::TensorBase> read_input(Arguments& arguments, std::type_index type) {
     auto& list = arguments.object<paddle::optional<List<phi::TensorBase>>>();
     return list && !list->empty() ? *list : List<phi::TensorBase>{nullptr};
   }
-  if (strstr(type.name(), "vector")) return arguments.object<List<phi::TensorBase>>();
+  if (is_list(type)) return arguments.object<List<phi::TensorBase>>();
   return {reinterpret_cast<const phi::TensorBase*>(arguments.word())};
 }
 
 std::vector<phi::TensorBase*> read_output(Arguments& arguments, std::type_index type) {
-  if (strstr(type.name(), "vector")) return arguments.object<std::vector<phi::TensorBase*>>();
+  if (is_list(type)) return arguments.object<std::vector<phi::TensorBase*>>();
   return {reinterpret_cast<phi::TensorBase*>(arguments.word())};
 }
 

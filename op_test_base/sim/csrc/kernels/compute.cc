@@ -19,13 +19,6 @@ struct Disguised : phi::Allocation {
   Memory real;
 };
 
-Memory device_memory(const Call& call, size_t size) {
-  auto& pool = size ? call.device.GetAllocator() : call.device.GetZeroAllocator();
-  Memory memory = const_cast<phi::Allocator&>(pool).Allocate(size);
-  if (call.leftovers && size) (*call.leftovers)[memory->ptr()].assign(static_cast<char*>(memory->ptr()), size);
-  return memory;
-}
-
 // A CPU context that takes its memory and its random numbers from the device.
 class Host : public phi::Allocator {
  public:
@@ -55,7 +48,7 @@ class Twins {
  public:
   explicit Twins(const Call& call) : call_(call), entry_(call.entry) {}
 
-  phi::TensorBase* of(const phi::TensorBase* original, bool widen) {
+  phi::TensorBase* of(const phi::TensorBase* original, bool is_input, bool widen) {
     if (!original) return nullptr;
     auto& twin = tensors_[original];
     if (twin) return twin.get();
@@ -70,6 +63,7 @@ class Twins {
     for (DenseTensor* leaf : leaves(twin.get())) {
       if (widen && entry_.widens() && leaf->dtype() == entry_.dtype()) widen_leaf(*leaf);
       else disguise(*leaf);
+      if (is_input) stand_in_for_dropped(*leaf);
     }
     return twin.get();
   }
@@ -125,6 +119,15 @@ class Twins {
     memory = known;
   }
 
+  // On a device called npu, Paddle keeps only the shape of an operand that no wanted gradient needs.
+  // The CPU's kernels still look at its memory. Untouched zero pages cost nothing.
+  void stand_in_for_dropped(DenseTensor& leaf) {
+    if (!leaf.Holder() || leaf.capacity() || leaf.numel() <= 0 || entry_.name.find("_grad") == std::string::npos) return;
+    auto release = [](phi::Allocation* block) { free(block->ptr()); };
+    meta(leaf).offset = 0;
+    holder(leaf) = std::make_shared<phi::Allocation>(calloc(byte_size(leaf), 1), byte_size(leaf), +release, phi::CPUPlace());
+  }
+
   void widen_leaf(DenseTensor& leaf) {
     DenseTensor narrow = leaf;
     meta(leaf).dtype = entry_.worker_dtype;
@@ -149,10 +152,8 @@ class Twins {
       if (auto* asked = paddle::get_if<DataType>(&attribute); asked && *asked == wide) return true;
     if (target.dtype() != wide || output == 0) return false;
     if (gives_statistics(entry_.name)) return true;
-    for (auto& list : call_.inputs)
-      for (auto* input : list)
-        for (DenseTensor* leaf : leaves(input))
-          if (leaf->dtype() == wide) return true;
+    for (DenseTensor* input : input_tensors(call_))
+      if (input->dtype() == wide) return true;
     return false;
   }
 
@@ -190,6 +191,13 @@ void keep_master_weights(const Call& call, const Outputs& results, Twins& twins)
 
 }  // namespace
 
+Memory device_memory(const Call& call, size_t size) {
+  auto& pool = size ? call.device.GetAllocator() : call.device.GetZeroAllocator();
+  Memory memory = const_cast<phi::Allocator&>(pool).Allocate(size);
+  if (call.leftovers && size) (*call.leftovers)[memory->ptr()].assign(static_cast<char*>(memory->ptr()), size);
+  return memory;
+}
+
 void compute(Call& call) {
   const Entry& entry = call.entry;
   if (entry.worker_on_device) return invoke(entry.worker, call.device, call.inputs, call.attributes, call.outputs);
@@ -198,9 +206,9 @@ void compute(Call& call) {
   Inputs inputs = call.inputs;
   Outputs outputs = call.outputs;
   for (size_t i = 0; i < inputs.size(); ++i)
-    for (auto& tensor : inputs[i]) tensor = twins.of(tensor, entry.widened_inputs >> i & 1);
+    for (auto& tensor : inputs[i]) tensor = twins.of(tensor, true, entry.widened_inputs >> i & 1);
   for (auto& list : outputs)
-    for (auto& tensor : list) tensor = twins.of(tensor, entry.name != "accuracy");
+    for (auto& tensor : list) tensor = twins.of(tensor, false, entry.name != "accuracy");
   auto attributes = call.attributes;
   for (auto& attribute : attributes)
     if (auto* dtype = paddle::get_if<DataType>(&attribute); dtype && *dtype == entry.dtype())

@@ -1,16 +1,17 @@
-// The switches: planted faults and the trace. Set from the environment, or through the C functions below.
+// The switches: faults, noise and the trace. Set from the environment, or through the C functions below.
 #include <fstream>
 #include <mutex>
+#include <optional>
 
 #include "faults.h"
+#include "kinds.h"
 #include "plugin.h"
 
 namespace sim {
 namespace {
 
 struct Planted {
-  std::string name;
-  Fault fault;
+  std::string name, argument;
   std::vector<std::string> triggers;
   Memo memo;
 };
@@ -27,17 +28,26 @@ std::map<std::string, Planted> planted;
 std::map<std::pair<std::string, std::string>, Traced> trace;
 bool tracing = false;
 std::string trace_file;
+std::optional<uint64_t> noise;
+int64_t* strikes = nullptr;
 
-void refresh() { plain = planted.empty() && !tracing && trace_file.empty(); }
+void refresh() { plain = planted.empty() && !tracing && trace_file.empty() && !noise; }
 
-// Returns what is wrong with the text, if anything. Trigger names have been checked in Python.
+// Takes `kernel:fault[=argument][:trigger...],...` as faults.py has checked and spelled it out.
+// Returns what is wrong with it, if anything.
 std::string plant(const std::string& text) {
   std::map<std::string, Planted> wanted;
   for (auto& item : split(text, ',')) {
-    auto parts = split(item, ':');
-    if (parts.size() < 2 || !faults().count(parts[1])) return item + " names no fault";
-    if (!entries().count(parts[0])) return "the device has no kernel " + parts[0] + " to plant a fault in";
-    wanted[parts[0]] = {parts[1], faults().at(parts[1]), {parts.begin() + 2, parts.end()}};
+    auto parts = split(item, ':'), named = split(parts.at(1), '=');
+    if (!faults().count(named[0])) return item + " names no fault";
+    Planted fault{named[0], named.size() > 1 ? named[1] : "", {parts.begin() + 2, parts.end()}};
+    if (parts[0] == "*") {
+      for (auto& [kernel, _] : entries()) wanted.emplace(kernel, fault);
+    } else if (entries().count(parts[0])) {
+      wanted[parts[0]] = fault;
+    } else {
+      return "the device has no kernel " + parts[0] + " to plant a fault in";
+    }
   }
   for (auto& [kernel, fault] : planted)
     if (fault.name == "cpu_fallback") set_registered(kernel, true);
@@ -47,6 +57,11 @@ std::string plant(const std::string& text) {
   device_lost = false;
   refresh();
   return "";
+}
+
+void set_noise(const std::string& seed) {
+  noise = seed.empty() ? std::nullopt : std::optional(std::stoull(seed));
+  refresh();
 }
 
 void record(const Call& call) {
@@ -61,18 +76,29 @@ void record(const Call& call) {
 }
 
 bool strike(Call& call, Planted& fault) {
-  int only_output = -1;
+  Strike strike{call, fault.memo, fault.argument};
   if (!fault.triggers.empty()) {
     auto met = triggers_met(call, fault.memo);
     for (auto& trigger : fault.triggers) {
       if (!met.count(trigger)) return false;
-      sscanf(trigger.c_str(), "output%d", &only_output);
+      sscanf(trigger.c_str(), "output%d", &strike.only_output);
     }
   }
   ++fault.memo.strikes;
-  Strike strike{call, fault.memo, only_output};
-  fault.fault(strike);
+  if (strikes) ++*strikes;
+  faults().at(fault.name)(strike);
   return true;
+}
+
+template <class Arguments>
+std::string describe(const Arguments& arguments) {
+  std::string text;
+  for (auto& argument : arguments) {
+    std::string type = argument.type_index.name();
+    text += type.find("optional") != std::string::npos ? 'o' : is_list(argument.type_index) ? 'l'
+            : type.find("DenseTensor") != std::string::npos ? 't' : 'x';
+  }
+  return text;
 }
 
 const char* answer(std::string text) {
@@ -84,23 +110,24 @@ const char* answer(std::string text) {
 }  // namespace
 
 void dispatch(Call& call) {
-  if (plain) return compute(call);
   // A kernel of Paddle's may call another of the device's, and the lock is already held then.
   thread_local bool inside = false;
-  if (inside) return compute(call);
+  if (plain || inside) return compute(call);
   std::lock_guard lock(switches);
   inside = true;
   std::shared_ptr<void> leave(nullptr, [](void*) { inside = false; });
   if (device_lost)
     PADDLE_THROW(common::errors::External("NPU error 507011: the device is unusable after an earlier error."));
   record(call);
-  auto fault = planted.find(call.entry.name);
-  if (fault == planted.end() || !strike(call, fault->second)) compute(call);
+  if (auto fault = planted.find(call.entry.name); fault != planted.end() && strike(call, fault->second)) return;
+  if (noise) compute_with_noise(call, *noise);
+  else compute(call);
 }
 
 void configure_from_environment() {
   trace_file = environment("NPU_SIM_TRACE");
-  std::string problem = plant(environment("NPU_SIM_FAULT"));
+  for (auto& seed : split(environment("NPU_SIM_NOISE"), ',')) set_noise(seed);
+  std::string problem = plant(environment("NPU_SIM_PLANTED"));
   if (!problem.empty()) refuse("NPU_SIM_FAULT: " + problem);
 }
 
@@ -109,6 +136,18 @@ extern "C" {
 const char* npu_sim_plant(const char* text) {
   std::lock_guard lock(switches);
   return answer(plant(text));
+}
+
+const char* npu_sim_noise(const char* seed) {
+  std::lock_guard lock(switches);
+  set_noise(seed);
+  return "";
+}
+
+// Count strikes at this address. In shared memory, the count outlives a crash.
+const char* npu_sim_count_strikes(int64_t* counter) {
+  strikes = counter;
+  return "";
 }
 
 // Returns the calls so far, a line for each kernel and dtype, and starts afresh or stops.
@@ -123,6 +162,19 @@ const char* npu_sim_trace(int go_on) {
   trace.clear();
   tracing = go_on;
   refresh();
+  return answer(text);
+}
+
+// A line for each kernel: name; dtypes; inputs; outputs; kinds.
+const char* npu_sim_kernels() {
+  std::string text;
+  for (auto& [name, list] : entries()) {
+    text += name + ";";
+    for (const Entry* entry : list) text += phi::DataTypeToString(entry->dtype()) + " ";
+    auto& signature = list[0]->worker.args_def();
+    text += ";" + describe(signature.input_defs()) + ";" + describe(signature.output_defs()) + ";";
+    text += std::string(moves_data(name) ? "moves_data " : "") + (is_random(name) ? "random\n" : "\n");
+  }
   return answer(text);
 }
 
