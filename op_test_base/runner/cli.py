@@ -17,6 +17,7 @@ COMMANDS = {
     "coverage": ("coverage", "list the device's kernels and dtypes that have no test"),
     "report": ("merge", "make the reports again, or merge the results of shards"),
     "diff": ("compare", "show what changed between two runs"),
+    "repro": ("repro", "write a small script that shows a failing test's fault"),
     "known-failures": ("accept", "add a run's failures to a known-failures file"),
 }
 

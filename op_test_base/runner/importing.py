@@ -25,9 +25,9 @@ class Importer:
             return
         self._folder = path.parent
         roots = list(dict.fromkeys([package_root(path), path.parent]))
-        for root in self._roots:
-            if root in sys.path:
-                sys.path.remove(root)
+        for entry in self._roots:
+            if entry in sys.path:
+                sys.path.remove(entry)
         self._roots = [str(root) for root in roots]
         sys.path[:0] = self._roots
         self._homes.update(roots)

@@ -1,7 +1,7 @@
 """Stands between the controller and one worker, and outlives whatever a kernel does to the worker.
 
 Run as `keeper.py ARGS`, it starts `python ARGS` and passes its output on. It holds the worker's
-deadline, notes how the worker ended at the foot of its log, and kills the worker's process group
+deadline, notes how the worker ended beside its log, and kills the worker's process group
 when the worker or the controller is gone. Standard library only, since it is on the way to every start.
 """
 
@@ -11,16 +11,18 @@ import contextlib
 import math
 import os
 import select
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
 
-LOG = "NPU_TEST_WORKER_LOG"  # the file for the worker's native output
+FOLDER = "NPU_TEST_WORKER_FOLDER"  # for the worker's logs; kept for the controller if it leaves a LOG behind
+LOG = "output.log"
 CLOCK = "NPU_TEST_WORKER_CLOCK"  # a pipe: each line is the seconds that the worker has from now on
 DUMP_STACK = signal.SIGUSR2
-ENDING = "\nnpu-qualify worker ended: "
+ENDING = "ending"
 TIMEOUT = "timeout"
 GRACE_SECONDS = 2.0  # to let a runtime release its card once the controller has hung up
 
@@ -65,12 +67,11 @@ def main() -> None:
     # Out of the terminal's reach: after Ctrl-C or a kill of the whole run, someone has to clean up.
     os.setsid()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    descriptor, os.environ[LOG] = tempfile.mkstemp(prefix="npu-qualify-", suffix=".log")
-    os.close(descriptor)
+    folder = tempfile.mkdtemp(prefix="npu-qualify-")
     clock, worker_end = os.pipe()
     worker = subprocess.Popen(
         [sys.executable, *sys.argv[1:]],
-        env={**os.environ, CLOCK: str(worker_end)},
+        env={**os.environ, CLOCK: str(worker_end), FOLDER: folder},
         stdout=subprocess.PIPE,
         pass_fds=[worker_end],
         start_new_session=True,
@@ -87,27 +88,27 @@ def main() -> None:
     # Its successor needs the card, but a process stuck in a driver may never die.
     with contextlib.suppress(subprocess.TimeoutExpired):
         worker.wait(10)
-    with contextlib.suppress(FileNotFoundError):
-        if ending is None:
-            os.unlink(os.environ[LOG])
-        else:
-            os.write(os.open(os.environ[LOG], os.O_WRONLY | os.O_APPEND), (ENDING + ending).encode())
+    if ending is not None and os.path.exists(os.path.join(folder, LOG)):
+        with open(os.path.join(folder, ENDING), "w") as note:
+            note.write(ending)
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
-def tail(path: str, size: int = 16_000) -> str:
-    with open(path, "rb") as log:
-        log.seek(max(0, os.path.getsize(path) - size))
-        return log.read().decode(errors="replace")
+def tail(path: str, size: int) -> str:
+    """The last whole lines of a file, or its last bytes if they are all one line."""
+    with open(path, "rb") as file:
+        cut = file.seek(max(0, os.path.getsize(path) - size))
+        text = file.read().decode(errors="replace")
+    return (text.partition("\n")[2] or text) if cut else text
 
 
-def take_log(path: str) -> tuple[str, str]:
-    """A dead worker's last output, and its ending as `watch` gave it. Deletes the log."""
-    try:
-        output, _, ending = tail(path).partition(ENDING)
-        os.unlink(path)
-    except FileNotFoundError:
-        return "", ""
-    return output, ending
+def take_remains(folder: str) -> tuple[str, str, str]:
+    """A dead worker's ending as `watch` gave it, its log, and its other logs. Deletes the folder."""
+    names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
+    texts = {name: tail(os.path.join(folder, name), 100_000) for name in names}
+    shutil.rmtree(folder, ignore_errors=True)
+    return texts.pop(ENDING, ""), texts.pop(LOG, ""), "\n".join(texts.values())
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from op_test_base.runner.outcome import Outcome
 _importer = Importer()
 
 
-def _marks(thing: object) -> list[pytest.Mark]:
+def _marks(thing: object) -> list[Any]:
     marks = getattr(thing, "pytestmark", [])
     return [getattr(mark, "mark", mark) for mark in (marks if isinstance(marks, list) else [marks])]
 
@@ -109,8 +109,20 @@ class TestNode(pytest.Item):
 
     def runtest(self) -> None:
         case = self.cls(self.name)
+        if not self.plain and not self.subject.kernels:
+            self._announce_after_set_up(case)
         try:
             case(self.outcome)
         finally:
+            vars(case).pop("setUp", None)  # a cycle, which would keep the test's tensors alive
             evidence = getattr(case, "evidence", None)
             self.outcome.evidence = evidence if isinstance(evidence, Evidence) else None
+
+    def _announce_after_set_up(self, case: Any) -> None:
+        set_up = case.setUp
+
+        def announcing() -> None:
+            set_up()
+            self.outcome.announce(kernels=case.evidence.kernels, dtype=case.evidence.dtype)
+
+        case.setUp = announcing

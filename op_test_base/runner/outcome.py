@@ -6,6 +6,7 @@ import dataclasses
 import math
 import traceback
 import unittest
+from collections.abc import Callable
 from typing import Any
 
 import pytest
@@ -20,6 +21,8 @@ _HIDDEN_PACKAGES = ("unittest", "_pytest", "pluggy", "importlib", "parameterized
 
 def explain(error: BaseException) -> str:
     """The error first, then the frames that led to it, without the test machinery's own."""
+    if isinstance(error, AssertionError) and type(error).__module__.startswith("op_test_base"):
+        return str(error)  # a check's own failure says all that there is to say
     frames = [
         (frame, number)
         for frame, number in traceback.walk_tb(error.__traceback__)
@@ -38,8 +41,9 @@ def explain(error: BaseException) -> str:
 class Outcome(unittest.TestResult):
     """Keeps only text, since an exception holds its frames, and they hold the test's tensors."""
 
-    def __init__(self) -> None:
+    def __init__(self, announce: Callable[..., None] = lambda **_: None) -> None:
         super().__init__()
+        self.announce = announce  # given a classic test's kernels and dtype, in case it then crashes
         self.problems: list[str] = []
         self.skips: list[str] = []
         self.broken: str | None = None  # a SetupError: the run cannot go on

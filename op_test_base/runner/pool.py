@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import shlex
 import sys
 from collections.abc import Callable, Generator, Sequence
@@ -92,6 +93,8 @@ def _gateways(workers: int, machines: Sequence[str]) -> list[str]:
     for number, machine in enumerate(machines):
         # The gateway only starts workers, so that a crash takes down neither it nor a socket server.
         python = f"{execnet.XSpec(machine).python or 'python'} -m {keeper.__name__}"
+        if machine.startswith("socket="):  # its server is running already, so execnet refuses the key
+            machine = re.sub("//python=.*?(?=//|$)", "", machine)
         arguments.append(f"--px={machine}//id=machine{number}//execmodel=thread")
         arguments += [
             f"--tx=popen//via=machine{number}//python={python}//slot={slot}" for slot in range(workers)
@@ -99,8 +102,8 @@ def _gateways(workers: int, machines: Sequence[str]) -> list[str]:
     return arguments
 
 
-def _take_remote_log(gateway: execnet.Gateway, path: str) -> tuple[str, str]:
-    source = f"from {keeper.__name__} import take_log; channel.send(take_log(channel.receive()))"
+def _take_remote_remains(gateway: execnet.Gateway, path: str) -> tuple[str, str, str]:
+    source = f"from {keeper.__name__} import take_remains; channel.send(take_remains(channel.receive()))"
     try:
         channel = gateway.remote_exec(source)
         channel.send(path)
@@ -151,11 +154,11 @@ class _Controller:
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Node) -> None:
         spec = node.gateway.spec
-        take_log: Callable[[str], tuple[str, str]] = keeper.take_log
+        take_remains: Callable[[str], tuple[str, str, str]] = keeper.take_remains
         if spec.via:
-            take_log = functools.partial(_take_remote_log, node.nodemanager.group[spec.via])
+            take_remains = functools.partial(_take_remote_remains, node.nodemanager.group[spec.via])
         machine = self.machines[spec.via].partition("//")[0] if spec.via else None
-        worker = WorkerState(machine, f"{spec.via}/{spec.slot}", take_log)
+        worker = WorkerState(machine, f"{spec.via}/{spec.slot}", take_remains)
         events = node.gateway.newchannel()
         events.setcallback(worker.events.append)
         node.workerinput.update(job=self.scheduler.enlist(node, worker), slot=int(spec.slot), events=events)

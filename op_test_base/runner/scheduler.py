@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import re
-import signal
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,8 +12,8 @@ from typing import Any
 
 from op_test_base.errors import SetupError
 from op_test_base.results import Result
-from op_test_base.runner import keeper
 from op_test_base.runner.job import Collection, Job
+from op_test_base.runner.postmortem import Postmortem
 
 Node = Any  # xdist's WorkerController
 FRUITLESS_DEATHS = 3  # in a row on one card, with no test or file to blame
@@ -29,9 +27,9 @@ class Finished(Exception):
 class WorkerState:
     machine: str | None
     place: str  # the same for a worker and its replacements
-    take_log: Callable[[str], tuple[str, str]]
+    take_remains: Callable[[str], tuple[str, str, str]]
     events: deque[str] = field(default_factory=deque)  # filled by execnet's thread, emptied by ours
-    log: str = ""
+    folder: str = ""
     card: int | None = None
     step: dict[str, Any] | None = None  # the import or the test that is under way
     collected: dict[str, Any] | None = None
@@ -70,7 +68,7 @@ class Scheduler:
         while worker.events:
             event, fields = json.loads(worker.events.popleft())
             if event == "hello":
-                worker.log = fields["log"]
+                worker.folder = fields["folder"]
             elif event == "broken":
                 raise SetupError(fields["message"])
             elif event == "ready":
@@ -78,6 +76,8 @@ class Scheduler:
                 self._check_environment(fields["environment"])
             elif event == "begin":
                 worker.step = fields
+            elif event == "subject" and worker.step:
+                worker.step.update(fields)
             elif event == "collected":
                 worker.step, worker.collected = None, fields
             elif event == "result":
@@ -106,28 +106,33 @@ class Scheduler:
             test_id, status, test.get("dtype"), test.get("kernels", []), message, test.get("plain", False)
         )
 
+    def _casualty(self, step: dict[str, Any], death: Postmortem) -> Result:
+        doing = "this test" if "::" in step["id"] else "the import of this file"
+        if death.hung:
+            result = self._blank(step["id"], "timeout", f"{doing} did not end within {step['seconds']:g} s")
+            result.seconds = step["seconds"]
+        else:
+            result = self._blank(step["id"], "crash", f"the process {death.how} in {doing}")
+        result.kernels, result.dtype = step.get("kernels", result.kernels), step.get("dtype", result.dtype)
+        result.signal, result.output = death.signal, death.output
+        return result
+
     def bury(self, node: Node, died: bool) -> None:
         worker = self.workers.pop(node)
         try:
             self._listen(worker)
         finally:
-            output, ending = worker.take_log(worker.log) if died and worker.log else ("", "")
-        how, name = _describe_ending(ending)
-        if step := worker.step:
-            doing = "this test" if step["id"] in worker.assigned else "the import of this file"
-            if ending == keeper.TIMEOUT:
-                result = self._blank(
-                    step["id"], "timeout", f"{doing} did not end within {step['seconds']:g} s"
-                )
-                result.seconds = step["seconds"]
-            else:
-                result = self._blank(step["id"], "crash", f"the process {how} in {doing}")
-            result.signal, result.output = name, _without_machinery(output)
-            self._settle(worker, result)
+            death = (
+                Postmortem(*worker.take_remains(worker.folder)) if died and worker.folder else Postmortem()
+            )
+        if worker.step:
+            self._settle(worker, self._casualty(worker.step, death))
         elif died and not worker.fruitful:
             self.fruitless[worker.place] = self.fruitless.get(worker.place, 0) + 1
             if not self.environment or self.fruitless[worker.place] >= FRUITLESS_DEATHS:
-                raise SetupError(f"a worker {how} before it could run a test. Its last output:\n{output}")
+                raise SetupError(
+                    f"a worker {death.how} before it could run a test. Its last output:\n{death.output}"
+                )
         self.pending.extendleft(reversed(worker.assigned))
         if died and self.tests_finished and not self.workers:
             raise Finished
@@ -194,21 +199,3 @@ class Scheduler:
 
     def remove_node(self, node: Node) -> None:
         """Already done in `bury`, which also knows whether the worker died."""
-
-
-def _without_machinery(output: str) -> str:
-    """Native output and the stack dump, less blank lines and the frames of pytest, unittest and ourselves."""
-    frames = r'  File "(<|.*/(_pytest|pluggy|xdist|unittest|importlib|parameterized|op_test_base/runner)/)'
-    noise = re.compile(rf"{frames}|Extension modules: |-*\s*$")
-    return "\n".join(line for line in output.split("\n") if not noise.match(line))
-
-
-def _describe_ending(ending: str) -> tuple[str, str | None]:
-    """How a worker ended, in words, and the name of the signal if it was one."""
-    if ending == keeper.TIMEOUT:
-        return "hung", None
-    if not ending.startswith("-"):
-        return f"exited with status {ending}" if ending else "was lost", None
-    names = {member.value: member.name for member in signal.Signals}
-    name = names.get(-int(ending), f"signal {-int(ending)}")
-    return f"was killed by {name}" + (" (out of memory?)" if name == "SIGKILL" else ""), name

@@ -46,16 +46,17 @@ class Worker:
         self.job = Job(**{**fields, "targets": [Target(**target) for target in fields["targets"]]})
         self.slot: int = orders["slot"]
         self.channel = orders["events"]
-        self.log, self.clock = os.environ.pop(keeper.LOG), int(os.environ.pop(keeper.CLOCK))
+        folder, self.clock = os.environ.pop(keeper.FOLDER), int(os.environ.pop(keeper.CLOCK))
+        self.log = os.path.join(folder, keeper.LOG)
         os.set_inheritable(self.clock, False)
-        os.environ.update(self.job.variables)
+        os.environ.update({**self.job.variables, settings.WITNESS_FOLDER: folder})
         # Native code writes to the descriptors, and what it wrote must outlive the process.
-        descriptor = os.open(self.log, os.O_WRONLY | os.O_APPEND)
+        descriptor = os.open(self.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(descriptor, 1)
         os.dup2(descriptor, 2)
         sys.stdout = sys.stderr = open(descriptor, "w", 1, "utf-8", "backslashreplace")  # noqa: SIM115
         self.libc = ctypes.CDLL(None)
-        self.send("hello", log=self.log)
+        self.send("hello", folder=folder)
 
     def send(self, event: str, **fields: Any) -> None:
         self.channel.send(json.dumps([event, fields], default=_plain))
@@ -165,7 +166,7 @@ class Worker:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: TestNode, nextitem: pytest.Item | None) -> bool:
         self.begin(item.nodeid, max(self.job.timeout, item.subject.seconds or 0))
-        outcome = item.outcome = Outcome()
+        outcome = item.outcome = Outcome(lambda **subject: self.send("subject", **subject))
         started = time.perf_counter()
         try:
             item.ihook.pytest_runtest_setup(item=item)
@@ -190,7 +191,7 @@ class Worker:
             self.give_up(outcome.broken)
         if result.status == "fail":
             self.libc.fflush(None)
-            result.output = keeper.tail(self.log).strip()
+            result.output = keeper.tail(self.log, 4000).strip()
         self.send("result", **result.to_dict())
 
     def pytest_unconfigure(self) -> None:

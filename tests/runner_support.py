@@ -1,0 +1,77 @@
+"""Calling the command as a user does."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+COMMAND = [sys.executable, "-m", "op_test_base"]
+
+# Tests that leave the evidence of a kernel test, without the cost of one.
+WITNESSED = """
+import ctypes, os, signal, subprocess, sys, time, unittest
+from op_test_base.errors import SetupError, Unsupported
+from op_test_base.evidence import Evidence, about
+
+class Witnessed(unittest.TestCase):
+    def setUp(self):
+        subject = getattr(self, self._testMethodName).subject
+        self.evidence = Evidence(list(subject.kernels), subject.dtype, samples=1)
+"""
+
+
+def write(path, text="", preamble=WITNESSED):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(preamble + textwrap.dedent(text), encoding="utf-8")
+    return path
+
+
+def environment(folder, **variables):
+    """The user's environment without its settings; temporary files go into the test's own folder."""
+    ours = ("NPU_TEST_", "NPU_SIM_", "CUSTOM_DEVICE_ROOT")
+    clean = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    scratch = Path(folder, ".scratch")
+    scratch.mkdir(exist_ok=True)
+    from op_test_base.sim.build import cache_folder
+
+    places = {"TMPDIR": str(scratch), "XDG_CACHE_HOME": str(Path(folder, ".cache"))}
+    return {**clean, **places, "NPU_SIM_CACHE": str(cache_folder()), **variables}
+
+
+def qualify(folder, *arguments, **variables):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        cwd=folder,
+        env=environment(folder, **variables),
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+
+
+def records(out):
+    """The results by id, read as an outside script would."""
+    _, *rest = map(json.loads, Path(out, "results.jsonl").read_text().splitlines())
+    assert len({record["id"] for record in rest}) == len(rest)
+    return {record["id"]: record for record in rest}
+
+
+def statuses(out):
+    return {test_id.rpartition("::")[2]: record["status"] for test_id, record in records(out).items()}
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
