@@ -103,7 +103,7 @@ class Call:
             in_place = self._case("inplace_api").function
             # A leaf may not be overwritten.
             case = replace(case, function=lambda tensors: in_place([tensors[0].clone(), *tensors[1:]]))
-            yield replace(self._trial(case, in_place=True), gradients=gradients)
+            yield replace(self._trial(case, in_place=True), gradients=gradients, form="on a copy")
 
     def second_grad_trials(self) -> Iterator[Trial]:
         """The gradient is itself an operator, of the inputs and the cotangents, and is checked like one."""
@@ -139,7 +139,15 @@ class Call:
         )
         description = f"the gradient of {self._describe('api')}"
         gradients = self._expected_gradients(truth, wide, wrt, cotangents, inputs)
-        yield Trial(case, description, self._modes(), [None] * len(self._wrt), gradients)
+        yield Trial(
+            case,
+            description,
+            self._modes(),
+            [None] * len(self._wrt),
+            gradients,
+            sample=self.sample,
+            form="gradient",
+        )
 
     def _case(self, api_name: str) -> Case:
         api = declared_function(self.test, api_name)
@@ -151,7 +159,7 @@ class Call:
         )
 
     def _describe(self, api_name: str) -> str:
-        name = getattr(declared_function(self.test, api_name), "__name__", "")
+        name = getattr(declared_function(self.test, api_name), "__name__", "").lstrip("_")
         is_telling = name.isidentifier() and name != api_name
         return f"{name if is_telling else f'{type(self.test).__name__}.{api_name}'}{self.sample!r}"
 
@@ -171,6 +179,8 @@ class Call:
             self._describe("inplace_api" if in_place else "api"),
             ("dygraph",) if in_place else self._modes(),
             self._outputs[:1] if in_place else self._outputs,
+            sample=self.sample,
+            form="in place" if in_place else "plain",
             decoy=replace(case, inputs=others, cotangents=upstream) if is_twin else None,
             verify=verify
             and (lambda outputs: self.sample.call(partial(verify, _real(outputs, False)), self._wide)),

@@ -13,7 +13,7 @@ from op_test_base.checks.compare import Difference, Expected
 from op_test_base.device import cpu
 from op_test_base.device.witness import Launch
 from op_test_base.evidence import Mismatch
-from op_test_base.ledger import Ledger
+from op_test_base.ledger import KernelFailure, Ledger
 from op_test_base.modes import dygraph, static
 from op_test_base.modes.guards import dygraph_on
 from op_test_base.trial import Trial
@@ -54,14 +54,20 @@ class Examiner:
         if not any(array.size and array.ndim for array in trial.case.inputs):
             return
         self._eagerly(trial, "dygraph, inputs as views at an offset", witnessed=False, view_step=1)
-        if self._views and self._can_gather(trial.case):
-            self._eagerly(trial, "dygraph, inputs as strided views", view_step=2)
+        if self._views:
+            before = dict(vars(self._ledger.evidence))
+            try:
+                self._eagerly(trial, "dygraph, inputs as strided views", view_step=2)
+            except KernelFailure:
+                if self._can_gather(trial.case):
+                    raise
+                vars(self._ledger.evidence).update(before)
 
     def _can_gather(self, case: Case) -> bool:
-        """A broken `contiguous` fails its own test; it must not fail every other kernel too."""
-        return "contiguous" in self._ledger.kernels or all(
-            dygraph.can_make_contiguous(array, self._device)
-            for array in case.inputs
+        """Broken copies of views fail their own tests; they must not fail every other kernel too."""
+        return bool({"contiguous", "strided_copy"}.intersection(self._ledger.kernels)) or all(
+            dygraph.can_copy_views(array, self._device, write_back=position in case.updated)
+            for position, array in enumerate(case.inputs)
             if array.size and array.ndim
         )
 
@@ -100,7 +106,7 @@ class Examiner:
     def _static_jobs(self, trials: Sequence[Trial]) -> list[tuple[Trial, str]]:
         jobs = [(trial, "static") for trial in trials if "static" in trial.modes]
         if self._thorough:
-            for trial, _ in [job for job in jobs if len(job[0].gradients) > 1][:1]:
+            for trial, _ in [job for job in jobs if _each_gradient_alone(job[0])][:1]:
                 jobs += [(alone, f"static, {_alone_text(alone)}") for alone in _each_gradient_alone(trial)]
             free = [
                 trial
@@ -182,7 +188,7 @@ class Examiner:
 
 
 def _each_gradient_alone(trial: Trial) -> list[Trial]:
-    if len(trial.gradients) < 2:
+    if len(trial.gradients) < 2 or (trial.sample and trial.sample.is_together):
         return []
     # Of a long list of inputs, the ends are enough.
     positions = list(trial.gradients)

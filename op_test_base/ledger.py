@@ -15,6 +15,7 @@ __unittest = __tracebackhide__ = True
 
 _MISSING_KERNEL = re.compile(
     r"kernel `(\w+)` is not registered|not found kernel for \[(\w+)\]|\((\w+)\) does not have kernel for"
+    r"|no kernels which are registered in the (\w+) operator"
 )
 # Paddle's own plumbing around every program.
 _PLUMBING = re.compile(r"data|feed|fetch(_v2)?|shadow_\w+|memcpy\w*|full_int_array|shape(64)?")
@@ -22,6 +23,8 @@ _PLUMBING = re.compile(r"data|feed|fetch(_v2)?|shadow_\w+|memcpy\w*|full_int_arr
 
 class KernelFailure(AssertionError):
     """A kernel gave a wrong result or raised."""
+
+    mode = ""
 
 
 class Ledger:
@@ -100,7 +103,9 @@ class Ledger:
         ]
         if helpers := sorted(self._helpers.difference(self.evidence.blamed)):
             lines.append(f"  also ran on the device: {', '.join(helpers)}")
-        raise KernelFailure("\n".join([*lines, f"  rerun: {self._rerun}"])) from None
+        failure = KernelFailure("\n".join([*lines, f"  rerun: {self._rerun}"]))
+        failure.mode = mode
+        raise failure from None
 
     def fail_on(self, error: Exception, mode: str, call: str) -> NoReturn:
         if missing := _MISSING_KERNEL.search(str(error)):

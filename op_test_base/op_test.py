@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import inspect
 import shlex
-import unittest
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from os import environ
@@ -18,6 +17,7 @@ from op_test_base import generate, settings
 from op_test_base.case import Case, Observation, flatten
 from op_test_base.checks.compare import Difference, Expected
 from op_test_base.checks.tolerance import Tolerance
+from op_test_base.classic.methods import ClassicChecks
 from op_test_base.declared import Accuracy
 from op_test_base.device import current, witness
 from op_test_base.device.tensors import to_device, to_host
@@ -33,7 +33,7 @@ __unittest = __tracebackhide__ = True
 witness.install()
 
 
-class OpTest(unittest.TestCase):
+class OpTest(ClassicChecks):
     """Declare `api`, `kernels`, `reference` and `samples`, and the tests are generated.
 
     docs/writing-tests.md describes every attribute.
@@ -76,7 +76,7 @@ class OpTest(unittest.TestCase):
     def probe_kernels(cls, method_name: str) -> tuple[str, ...]:
         """The kernels that a test method judges, without running it."""
         subject = getattr(getattr(cls, method_name), "subject", None)
-        return subject.kernels if subject else ()
+        return subject.kernels if subject else cls._probe_classic(method_name)
 
     # For tests written by hand, under `device_test`.
 
@@ -144,6 +144,7 @@ class OpTest(unittest.TestCase):
         dtype: str | None = None,
         exact: bool = False,
         tolerance: Tolerance | None = None,
+        blamed: Sequence[str] = (),
     ) -> None:
         """Compare shape, dtype and values. A float64 `expected` stands for the dtype under test."""
         ledger, values = self._ledger, np.asarray(expected)
@@ -160,7 +161,7 @@ class OpTest(unittest.TestCase):
             ledger.note_units(wanted.judge(None if got is None else to_host(got)), rule.allowed)
         except Difference as difference:
             self.evidence.mismatch = Mismatch(self._testMethodName, self._mode, name, **difference.details)
-            ledger.fail(f"{name} {difference}", self._mode, self._testMethodName)
+            ledger.fail(f"{name} {difference}", self._mode, self._testMethodName, blamed)
 
     _mode = "dygraph"
 

@@ -23,7 +23,7 @@ class Sample:
         self.output_dtypes: tuple[str | None, ...] = ()
         self.tolerance: Tolerance | None = None
         self.errors: tuple[type[BaseException], ...] = ()
-        self.is_exact = self.is_on_kink = self.has_signed_zeros = False
+        self.is_exact = self.is_together = self.is_on_kink = self.has_signed_zeros = False
 
     def named(self, label: str) -> Sample:
         """A label for failure messages and for the list of Paddle's defects."""
@@ -37,6 +37,11 @@ class Sample:
     def wrt(self, *arguments: Argument) -> Sample:
         """Check the gradients of these arguments only; with none, leave the sample out of gradient checks."""
         self.differentiable = arguments
+        return self
+
+    def together(self) -> Sample:
+        """Ask for the gradients all at once only; other samples then ask for each alone, with `wrt`."""
+        self.is_together = True
         return self
 
     def on_kink(self) -> Sample:

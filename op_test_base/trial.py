@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
 from op_test_base.case import Case
 from op_test_base.checks.compare import Expected
+from op_test_base.sample import Sample
 
 MODES = ("dygraph", "static", "dynamic", "legacy")  # dynamic: static, with a -1 dimension
 
@@ -23,6 +25,9 @@ class Trial:
     decoy: Case | None = None  # the same call with other values; run first, it fills a stale cache
     verify: Callable[[list[np.ndarray | None]], None] | None = None  # asserts what values cannot say
     output_names: list[str] = field(default_factory=list)
+    # The declared sample, and how `case` calls the operator on it.
+    sample: Sample | None = None
+    form: Literal["plain", "in place", "on a copy", "gradient"] = "plain"
 
     def result_sizes(self) -> list[int]:
         return [result.nbytes for result in (*self.outputs, *self.gradients.values()) if result]

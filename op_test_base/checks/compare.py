@@ -57,6 +57,17 @@ class Expected:
                 self._accepted = (bits, self._measure(got, self.values))
         return self._accepted[1]
 
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """The right values, and how far from them each element may lie."""
+        assert self.values is not None
+        rounded = dtypes.widen(dtypes.narrow(self.values, self.dtype))
+        if not self.rule.allowed:
+            values, allowed = rounded, np.zeros(self.shape)
+        else:
+            values = np.where(np.isfinite(rounded), self.values, rounded)
+            allowed = self.rule.allowed * self.unit(self.values, _DRAWS_BEFORE_BLAME)
+        return values, np.where(False if self.undecided is None else self.undecided, np.inf, allowed)
+
     def unit(self, values: np.ndarray, draws: int) -> np.ndarray:
         unit = self.rule.unit(values)
         return unit + self.spread(draws) if draws and self.spread else unit

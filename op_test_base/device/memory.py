@@ -16,7 +16,7 @@ import paddle
 
 # NaN in every float type when a word is filled with it, and an unlikely integer.
 _POISON = np.array([0xF5, 0xFF], np.uint8)
-_ALIGNMENT = 512  # a multiple of the block size of the allocators met so far
+_MOST_PADDING = 512 + 64  # bytes that a plugin's alignment and padding add to a block
 _LARGEST_FENCED = 1 << 20
 _SPARE_HOLES = 1  # for a temporary of the same size as a result
 _MOST_GAPS = 6
@@ -59,7 +59,7 @@ class Fence:
         for _ in range(2 * holes + _MOST_GAPS):
             block = internals.dense_tensor(_poison(size), place)
             previous, address = address, internals.address(block)
-            if not 0 < abs(address - previous) < size + 2 * _ALIGNMENT:
+            if not 0 < abs(address - previous) < size + _MOST_PADDING:
                 self._guards += row
                 row = []
             row.append(block)

@@ -88,10 +88,16 @@ def run(
     return seen
 
 
-def can_make_contiguous(array: np.ndarray, device: Device) -> bool:
-    """Paddle gathers a strided input with the device's `contiguous` before most kernels."""
+def can_copy_views(array: np.ndarray, device: Device, write_back: bool) -> bool:
+    """Paddle gathers a strided input with the device's `contiguous`, and updates it with `strided_copy`."""
     try:
-        return _holds(Embedded(array, device.place, 2).tensor.contiguous(), array)
+        if not _holds(Embedded(array, device.place, 2).tensor.contiguous(), array):
+            return False
+        if not write_back:
+            return True
+        target = Embedded(np.zeros_like(array), device.place, 2)
+        paddle.assign(to_device(array, device.place), target.tensor)
+        return target.values().tobytes() == array.tobytes() and target.surroundings_are_intact()
     except Exception:
         return False
 

@@ -1,0 +1,44 @@
+"""This process has the simulated NPU loaded. Its environment does not show it, so children start clean."""
+
+import os
+import unittest
+from unittest import mock
+
+import pytest
+
+from op_test_base import settings
+from op_test_base.runner import startup
+from op_test_base.sim import control
+
+for name in [name for name in os.environ if name.startswith(("NPU_TEST_", "NPU_SIM_"))]:
+    del os.environ[name]
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+with mock.patch.dict(os.environ, {settings.DEVICE: "sim"}):
+    startup.prepare()
+    import paddle  # noqa: F401
+
+    with control.trace():  # finds the library while the environment still names it
+        pass
+
+
+@pytest.fixture
+def verdict(monkeypatch):
+    """Run one test method on the simulated NPU, with a fault planted: its status, message and evidence."""
+    monkeypatch.setenv(settings.DEVICE, "sim")
+
+    def run(test_class, method, fault=""):
+        test, result = test_class(method), unittest.TestResult()
+        with control.planted(fault):
+            test.run(result)
+        test.status, test.message = "pass", ""
+        for status, entries in (
+            ("fail", result.failures),
+            ("error", result.errors),
+            ("skipped", result.skipped),
+        ):
+            for _, text in entries:
+                test.status, test.message = "unsupported" if text.startswith("unsupported") else status, text
+        return test
+
+    return run

@@ -1,0 +1,89 @@
+"""Reproducers fail on the faulty device and pass on the sound one."""
+
+import ast
+import importlib
+import os
+import pkgutil
+import subprocess
+import sys
+
+import pytest
+
+import npu_tests
+from op_test_base import OpTest
+from op_test_base.declared import declared_function
+from op_test_base.repro.source import Source
+
+SOURCE = """
+import numpy as np
+from op_test_base import OpTest, Sample
+import paddle
+
+def product(x, y, flip):
+    return paddle.matmul(x, y, transpose_y=flip)
+
+class TestProduct(OpTest):
+    kernels = ["matmul", "matmul_grad"]
+    flip = True
+
+    def api(self, x, y):
+        return product(x, y, self.flip)
+
+    def reference(self, x, y):
+        return x @ y.T
+
+    def samples(self, make):
+        yield Sample(make(40, 33), make(20, 33))
+"""
+ON_SIM = "from op_test_base import OpTest; import runpy; runpy.run_path('repro.py')"
+
+
+def python(folder, fault, *arguments):
+    environment = os.environ | {"NPU_TEST_DEVICE": "sim", "NPU_SIM_FAULT": fault}
+    return subprocess.run(
+        [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True
+    )
+
+
+def repro(folder, fault, method):
+    (folder / "test_product.py").write_text(SOURCE)
+    test = f"test_product.py::TestProduct::{method}"
+    return python(folder, fault, "-m", "op_test_base", "repro", test, "--out", "repro.py")
+
+
+@pytest.mark.parametrize(
+    "fault, method, call",
+    [
+        ("matmul:last_element", "test_output_bfloat16", "(bfloat16[1, 1], bfloat16[1, 1])"),
+        ("matmul_grad:scaled:static", "test_grad_float32", "(float32[1, 1], float32[1, 1])"),
+        ("matmul:crash", "test_output_float32", "(float32[40, 33], float32[20, 33]) crashes"),
+    ],
+)
+def test_the_script_is_small_and_shows_the_fault(tmp_path, fault, method, call):
+    made = repro(tmp_path, fault, method)
+    assert made.returncode == 0, made.stdout + made.stderr
+    assert call in made.stdout and "saw it fail" in made.stdout
+    tree = ast.parse((tmp_path / "repro.py").read_text())
+    imported = {node.names[0].name for node in tree.body if isinstance(node, ast.Import)}
+    imported |= {node.module for node in tree.body if isinstance(node, ast.ImportFrom)}
+    assert imported - sys.stdlib_module_names == {"numpy", "paddle"}
+    sound = python(tmp_path, "", "-c", ON_SIM)
+    assert sound.returncode == 0, sound.stderr
+
+
+def test_a_passing_test_gives_no_script_and_a_file_is_never_overwritten(tmp_path):
+    assert "No sample" in repro(tmp_path, "", "test_output_float32").stdout
+    assert not (tmp_path / "repro.py").exists()
+    (tmp_path / "repro.py").write_text("mine")
+    assert repro(tmp_path, "matmul:zeros", "test_output_float32").returncode == 2
+    assert (tmp_path / "repro.py").read_text() == "mine"
+
+
+def test_every_call_of_the_shipped_suite_can_be_written_out():
+    for module in pkgutil.iter_modules(npu_tests.__path__, "npu_tests."):
+        for value in vars(importlib.import_module(module.name)).values():
+            if isinstance(value, type) and issubclass(value, OpTest) and value.api and value.kernels:
+                source, names = Source(), {}
+                expression = source.expression(declared_function(value(), "api"))
+                exec(f"from __future__ import annotations\nimport numpy as np\n{source.text()}", names)
+                assert callable(eval(expression, names)), value
