@@ -128,6 +128,11 @@ void install_cards(C_DeviceInterface& d) {
 
 Extension::Extension(void (*install)(C_DeviceInterface&)) { extensions().push_back(install); }
 
+std::set<std::string>& callback_names() {
+  static std::set<std::string> names;
+  return names;
+}
+
 int current_card() { return card; }
 
 std::string environment(const char* name) {

@@ -1,6 +1,7 @@
 // What any source file of the plugin may use without Paddle's C++ headers.
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,8 @@ struct Extension {
   explicit Extension(void (*install)(C_DeviceInterface&));
 };
 
+std::set<std::string>& callback_names();  // the runtime's callbacks that take faults as kernels do
+std::string fault_in(const std::string& callback);  // the name of the fault planted there, or empty
 int current_card();
 std::string environment(const char* name);
 std::vector<std::string> split(const std::string& text, char separator);

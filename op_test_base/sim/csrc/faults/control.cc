@@ -24,6 +24,7 @@ struct Traced {
 
 std::atomic<bool> plain{true};
 std::mutex switches;
+std::mutex replanting;  // callbacks run inside kernels, which hold the other lock
 std::map<std::string, Planted> planted;
 std::map<std::pair<std::string, std::string>, Traced> trace;
 bool tracing = false;
@@ -43,7 +44,7 @@ std::string plant(const std::string& text) {
     Planted fault{named[0], named.size() > 1 ? named[1] : "", {parts.begin() + 2, parts.end()}};
     if (parts[0] == "*") {
       for (auto& [kernel, _] : entries()) wanted.emplace(kernel, fault);
-    } else if (entries().count(parts[0])) {
+    } else if (entries().count(parts[0]) || (callback_names().count(parts[0]) && fault.name != "cpu_fallback")) {
       wanted[parts[0]] = fault;
     } else {
       return "the device has no kernel " + parts[0] + " to plant a fault in";
@@ -51,6 +52,7 @@ std::string plant(const std::string& text) {
   }
   for (auto& [kernel, fault] : planted)
     if (fault.name == "cpu_fallback") set_registered(kernel, true);
+  std::lock_guard lock(replanting);
   planted = std::move(wanted);
   for (auto& [kernel, fault] : planted)
     if (fault.name == "cpu_fallback") set_registered(kernel, false);
@@ -122,6 +124,13 @@ void dispatch(Call& call) {
   if (auto fault = planted.find(call.entry.name); fault != planted.end() && strike(call, fault->second)) return;
   if (noise) compute_with_noise(call, *noise);
   else compute(call);
+}
+
+std::string fault_in(const std::string& callback) {
+  if (plain) return "";
+  std::lock_guard lock(replanting);
+  auto fault = planted.find(callback);
+  return fault == planted.end() ? "" : fault->second.name;
 }
 
 void configure_from_environment() {

@@ -8,7 +8,6 @@ namespace {
 
 constexpr int64_t kBlock = 16;        // elements
 constexpr size_t kVectorBytes = 256;  // one store of the vector unit
-constexpr int64_t kInt32Limit = int64_t(1) << 31;
 
 bool on_device(const DenseTensor& tensor, const Call& call) { return tensor.place() == call.device.GetPlace(); }
 
@@ -50,19 +49,20 @@ void overrun(Strike& strike) {
   }
 }
 
-// Reads past 2^31 wrap around to the start, and writes there are lost. Only the tails are copied.
-void index32(Strike& strike) {
+// Reads past the limit wrap around to the start, and writes there are lost. Only the tails are copied.
+template <int64_t limit>
+void narrow_index(Strike& strike) {
   std::map<char*, std::string> tails;
   for (DenseTensor* input : input_tensors(strike.call)) {
-    if (!has_values(*input) || input->numel() <= kInt32Limit) continue;
-    size_t head = kInt32Limit * phi::SizeOf(input->dtype()), size = byte_size(*input) - head;
+    if (!has_values(*input) || input->numel() <= limit) continue;
+    size_t head = limit * phi::SizeOf(input->dtype()), size = byte_size(*input) - head;
     char* tail = address(*input) + head;
     if (tails.try_emplace(tail, tail, size).second) memmove(tail, address(*input), size);
   }
   compute(strike.call);
   for (auto& [tail, bytes] : tails) memcpy(tail, bytes.data(), bytes.size());
   for (DenseTensor* result : strike.results()) {
-    size_t head = kInt32Limit * phi::SizeOf(result->dtype());
+    size_t head = limit * phi::SizeOf(result->dtype());
     if (byte_size(*result) > head) memset(address(*result) + head, 0, byte_size(*result) - head);
   }
 }
@@ -114,11 +114,18 @@ void stale_result(Strike& strike) {
   }
 }
 
+void leak(Strike& strike) {
+  compute(strike.call);
+  for (DenseTensor* result : strike.results()) new DenseTensor(*result);
+}
+
 Faults memory_faults{
     {"tail_unwritten", tail_unwritten},
     {"uncleared", uncleared},
     {"overrun", overrun},
-    {"index32", index32},
+    {"index16", narrow_index<int64_t(1) << 15>},
+    {"index32", narrow_index<int64_t(1) << 31>},
+    {"leak", leak},
     {"offset_ignored", [](Strike& s) { change_input_layouts(s, [](auto& meta) { meta.offset = 0; }); }},
     {"strides_ignored",
      [](Strike& s) { change_input_layouts(s, [](auto& meta) { meta.strides = meta.calc_strides(meta.dims); }); }},

@@ -165,7 +165,7 @@ class Twins {
 };
 
 // The CPU's optimizers ignore master weights. So the master's values go in as the parameter...
-bool start_from_master_weights(const Call& call, Inputs& inputs) {
+bool start_from_master_weights(const Call& call, Inputs& inputs, Outputs& outputs) {
   int from_end = call.entry.widens() ? master_weight_from_end(call.entry.name) : 0;
   if (!from_end) return false;
   auto& masters = inputs[inputs.size() - from_end];
@@ -173,6 +173,7 @@ bool start_from_master_weights(const Call& call, Inputs& inputs) {
   for (size_t i = 0; i < masters.size(); ++i) {
     convert(values(*leaves(masters[i])[0]), values(*leaves(inputs[0][i])[0]));
     masters[i] = inputs[0][i];
+    if (i < outputs.back().size() && outputs.back()[i]) outputs.back()[i] = outputs[0][i];
   }
   return true;
 }
@@ -213,7 +214,7 @@ void compute(Call& call) {
   for (auto& attribute : attributes)
     if (auto* dtype = paddle::get_if<DataType>(&attribute); dtype && *dtype == entry.dtype())
       *dtype = entry.worker_dtype;
-  bool has_master = start_from_master_weights(call, inputs);
+  bool has_master = start_from_master_weights(call, inputs, outputs);
 
   thread_local Host host;
   invoke(entry.worker, host.serving(call), inputs, attributes, outputs);

@@ -112,9 +112,14 @@ void add(Entry draft, const phi::Kernel& model, DataType model_dtype) {
 
 void offer_device_kernels(const std::string& name, const phi::KernelKeyMap& kernels, const Selection& selection) {
   auto layout = name == "as_strided" ? DataLayout::STRIDED : DataLayout::ALL_LAYOUT;
-  for (auto [dtype, worker] : workers_in(kernels, Backend::CUSTOM, layout))
+  Workers workers = workers_in(kernels, Backend::CUSTOM, layout);
+  // It copies bytes, whatever dtype it was registered for.
+  if (name == "c_identity" && workers.count(DataType::FLOAT16))
+    workers.emplace(DataType::BFLOAT16, workers[DataType::FLOAT16]);
+  for (auto [dtype, worker] : workers)
     if (selection.has(name, dtype))
-      add({name, {device_backend(), layout, dtype}, {}, *worker, dtype, true}, *worker, dtype);
+      add({name, {device_backend(), layout, dtype}, {}, *worker, dtype, true}, *worker,
+          name == "c_identity" ? worker->InputAt(0).dtype : dtype);
 }
 
 void offer_cpu_kernels(const std::string& name, const phi::KernelKeyMap& kernels, const Selection& selection) {
