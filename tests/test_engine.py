@@ -260,7 +260,7 @@ class Matmul(OpTest):
     reference = np.matmul
 
     def samples(self, make):
-        yield Sample(make(5, 4096, low=0.5, high=1), make(4096, 3, low=0.5, high=1))
+        yield Sample(make.array([[2048] + [1 / 20] * 4095]), make.array(np.ones((4096, 1))))
         yield Sample(make(5, 7), make(7, 3))
         yield Sample(make.array([[make.limits.smallest_subnormal * 200]]), make.array([[1]]))
 

@@ -1,0 +1,175 @@
+"""Measure the speed targets on the simulated NPU, each as a ratio within this run. Use an idle machine."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import gc
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import unittest
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from typing import Any
+
+import psutil
+
+os.environ.update(NPU_TEST_DEVICE="sim", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+
+
+def seconds_of(*arguments: str) -> float:
+    start = time.perf_counter()
+    subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+    return time.perf_counter() - start
+
+
+def qualify(*arguments: str) -> float:
+    with tempfile.TemporaryDirectory() as out:
+        return seconds_of("-m", "op_test_base", "run", "--out", out, "-n", "1", *arguments)
+
+
+def show(name: str, value: float, base: float, limit: float, unit: str = "s") -> None:
+    verdict = "met" if value / base <= limit else "MISSED"
+    print(
+        f"{name}: {value:.2f} {unit} / {base:.2f} {unit} = {value / base:.2f} (at most {limit:g}: {verdict})",
+        flush=True,
+    )
+
+
+def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def one_kernel() -> None:
+    qualify("--kernel", "softmax_grad")  # builds the simulator and the index of kernels
+    pairs = [(qualify("--kernel", "softmax_grad"), seconds_of("-c", "import paddle")) for _ in range(5)]
+    run, bare = (statistics.median(times) for times in zip(*pairs))
+    show("run --kernel softmax_grad / import paddle", run, bare, 2.5)
+
+
+def whole_suite() -> None:
+    full = qualify()
+    show("quick / full", qualify("--level", "quick"), full, 0.2)
+    needed, early, late = in_fresh_process(time_in_paddle_and_references)
+    show("full / its Paddle calls and references", full, needed, 1.5)
+    show("memory after all tests / after a quarter", late, early, 1.1, "MiB")
+
+
+class Stopwatch:
+    """Adds up the time spent in some functions, counting nested calls once."""
+
+    def __init__(self) -> None:
+        self.total, self._running = 0.0, False
+
+    def watch(self, owner: Any, *names: str) -> None:
+        for name in names:
+            setattr(owner, name, self._timed(getattr(owner, name)))
+
+    def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            if self._running:
+                return function(*args, **kwargs)
+            self._running, start = True, time.perf_counter()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.total += time.perf_counter() - start
+                self._running = False
+
+        return timed
+
+
+def leaves(suite: Any) -> Iterator[unittest.TestCase]:
+    if isinstance(suite, unittest.TestSuite):
+        for member in suite:
+            yield from leaves(member)
+    else:
+        yield suite
+
+
+def time_in_paddle_and_references() -> tuple[float, float, float]:
+    """Operators, graph building, executors, copies of inputs and results, references, hand-written tests.
+
+    Guard tensors, witnessing, samples, comparisons, start-up and reports count as the harness's.
+    """
+    from op_test_base import OpTest  # noqa: F401  (loads the simulator)  # isort: skip
+    from op_test_base import declared, generated
+    from op_test_base.device import internals
+    from op_test_base.modes import dygraph, static
+
+    import paddle
+
+    stopwatch = Stopwatch()
+    stopwatch.watch(dygraph, "_call", "_read")
+    stopwatch.watch(internals, "eager_tensor")
+    stopwatch.watch(static._Program, "add", "differentiate")
+    stopwatch.watch(paddle.static.Executor, "__init__", "run")
+    stopwatch.watch(paddle, "as_strided", "seed")
+    stopwatch.watch(declared.Call, "_reference", "_stated_gradient")
+    stopwatch.watch(generated, "run_hand_written")
+    tests = list(leaves(unittest.defaultTestLoader.discover("npu_tests")))
+    sizes, result = [], unittest.TestResult()
+    quarter = len(tests) // 4
+    while tests:
+        tests.pop().run(result)
+        if len(tests) in (3 * quarter, 0):
+            gc.collect()
+            sizes.append(psutil.Process().memory_info().rss / 2**20)
+    return stopwatch.total, sizes[0], sizes[-1]
+
+
+def cost_of_a_gradient_check(elements: int) -> tuple[float, float]:
+    """Seconds, and the rise of peak memory in MiB."""
+    import resource
+
+    import numpy as np
+
+    from op_test_base import OpTest, Sample
+
+    import paddle
+
+    def check(size: int) -> float:
+        class Tanh(OpTest):
+            api, kernels, reference = paddle.tanh, ["tanh", "tanh_grad"], np.tanh
+
+            def samples(self, make: Any) -> Iterator[Sample]:
+                yield Sample(make(size))
+
+        start = time.perf_counter()
+        Tanh("test_grad_float32").debug()
+        return time.perf_counter() - start
+
+    check(10)
+    before = psutil.Process().memory_info().rss
+    seconds = check(elements)
+    return seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / 2**20
+
+
+def scaling() -> None:
+    elements = 3_000_000
+    small, _ = in_fresh_process(cost_of_a_gradient_check, elements // 10)
+    large, peak = in_fresh_process(cost_of_a_gradient_check, elements)
+    show("gradient check of 3,000,000 / 300,000 elements", large, small, 12)
+    show(
+        "its peak memory / input, output and both gradients in float64",
+        peak,
+        4 * elements * 8 / 2**20,
+        10,
+        "MiB",
+    )
+
+
+BENCHMARKS = {"kernel": one_kernel, "scaling": scaling, "suite": whole_suite}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=BENCHMARKS, action="append")
+    for name in parser.parse_args().only or BENCHMARKS:
+        BENCHMARKS[name]()
