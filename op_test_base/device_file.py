@@ -145,8 +145,8 @@ class _Reader:
         return () if "*" in dtypes else dtypes
 
     def device_file(self, document: dict[str, Any]) -> DeviceFile:
-        if document.get("format", FORMAT) != FORMAT:
-            self.refuse("format", f"format is {document['format']!r}, and this version reads format {FORMAT}")
+        if (stated := document.get("format", FORMAT)) not in (FORMAT, str(FORMAT)):
+            self.refuse("format", f"format is {stated!r}, and this version reads format {FORMAT}")
         self.among(document, ("format", "promised", "relax"), "a key of the device file")
         promised = self.promised(document.get("promised", []))
         entries = document.get("relax", [])

@@ -18,6 +18,7 @@ COMMANDS = {
     "report": ("merge", "make the reports again, or merge the results of shards"),
     "diff": ("compare", "show what changed between two runs"),
     "repro": ("repro", "write a small script that shows a failing test's fault"),
+    "mutate": ("mutate", "plant faults in the simulated NPU and count how many the tests catch"),
     "known-failures": ("accept", "add a run's failures to a known-failures file"),
 }
 

@@ -11,6 +11,7 @@ from op_test_base.runner.targets import Target
 # Starting a runtime or importing a file may take longer than a short --timeout allows a test.
 START_SECONDS = 600.0
 IMPORT_SECONDS = 60.0
+NOT_FOUND = "another worker did not find this test; a file must give the same tests each time it is imported"
 
 
 @dataclass
@@ -20,6 +21,8 @@ class Job:
     keyword: str = ""
     timeout: float = 300.0
     variables: dict[str, str] = field(default_factory=dict)  # the workers' environment
+    # If the tests are known already, a file is imported only when its turn comes, to restart quickly.
+    tests: list[str] | None = None
 
 
 @dataclass

@@ -70,6 +70,13 @@ class ClassNode(pytest.Collector):
             self.addfinalizer(self.cls.tearDownClass)
 
 
+class AwaitedNode(pytest.Item):
+    """Holds the place of a test whose file has not been imported yet."""
+
+    def runtest(self) -> None:
+        raise RuntimeError(f"{self.nodeid} must be imported before it is run")
+
+
 class TestNode(pytest.Item):
     __test__ = False
     outcome: Outcome  # there only while the test runs

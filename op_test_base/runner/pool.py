@@ -22,6 +22,8 @@ from op_test_base.runner.scheduler import Finished, Node, Scheduler, WorkerState
 
 # One thread a worker: the references are small, and workers would only fight over the cores.
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+# The user's own pytest set-up has no say in a verdict.
+PYTEST_VARIABLES = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
 # They capture output, keep every warning or report, or write into the user's folder.
 UNUSED_PLUGINS = (
     *("cacheprovider", "capture", "doctest", "faulthandler", "junitxml", "logging", "pastebin", "stepwise"),
@@ -51,9 +53,7 @@ def run(
     """Start `workers` on each machine, or on this one, and run what `choose` picks from their collection."""
     if not machines:
         startup.prepare()  # once, and where a compiler's complaint can be shown
-    for name in [name for name in os.environ if name.startswith("PYTEST_")]:
-        del os.environ[name]
-    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    os.environ.update(PYTEST_VARIABLES)
     arguments = ["-c", os.devnull, "--rootdir", "/", "--noconftest", "--assert=plain"]
     arguments += ["-p", "xdist.plugin", "-p", "op_test_base.runner.worker"]
     arguments += [f"-pno:{name}" for name in (*UNUSED_PLUGINS, "terminal")]
@@ -96,9 +96,9 @@ def _gateways(workers: int, machines: Sequence[str]) -> list[str]:
         if machine.startswith("socket="):  # its server is running already, so execnet refuses the key
             machine = re.sub("//python=.*?(?=//|$)", "", machine)
         arguments.append(f"--px={machine}//id=machine{number}//execmodel=thread")
-        arguments += [
-            f"--tx=popen//via=machine{number}//python={python}//slot={slot}" for slot in range(workers)
-        ]
+        worker = f"--tx=popen//via=machine{number}//python={python}"
+        worker += "".join(f"//env:{name}={value}" for name, value in PYTEST_VARIABLES.items())
+        arguments += [f"{worker}//slot={slot}" for slot in range(workers)]
     return arguments
 
 
@@ -165,4 +165,4 @@ class _Controller:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Node, error: object) -> None:
-        self.scheduler.bury(node, died=error is not None)
+        self.scheduler.bury(node, None if error is None else str(error))

@@ -79,7 +79,7 @@ class Session:
     def execute(self) -> None:
         wanted = self.index.candidates() if self.index else self.targets
         if self.options.only is not None:
-            files = {test_id.partition("::")[0] for test_id in self.options.only}
+            files = {targets.file_of(test_id) for test_id in self.options.only}
             wanted = [target for target in wanted if target.name in files]
         # A file that crashes on import has no tests to list, so its own name can be barred.
         barred = {entry.pattern for entry in self.known.entries if not entry.run}
@@ -88,12 +88,12 @@ class Session:
         machines = self.options.machines
         pool.run(job, self.plan, self.record, self.options.workers or pool.default_workers(), machines)
         if self.large:
-            files = {test_id.partition("::")[0] for test_id in self.large}
+            files = {targets.file_of(test_id) for test_id in self.large}
             job = dataclasses.replace(job, targets=[t for t in job.targets if t.name in files])
             pool.run(job, lambda _: self.large, self.record, 1, machines[:1])
 
     def selects(self, test_id: str, only: set[str] | None) -> bool:
-        if only is not None and test_id not in only and test_id.partition("::")[0] not in only:
+        if only is not None and test_id not in only and targets.file_of(test_id) not in only:
             return False
         part, parts = self.options.shard or (1, 1)
         # By a hash of the id, so that machines agree whatever else they collect.

@@ -12,8 +12,9 @@ from typing import Any
 
 from op_test_base.errors import SetupError
 from op_test_base.results import Result
-from op_test_base.runner.job import Collection, Job
+from op_test_base.runner.job import NOT_FOUND, Collection, Job
 from op_test_base.runner.postmortem import Postmortem
+from op_test_base.runner.targets import file_of
 
 Node = Any  # xdist's WorkerController
 FRUITLESS_DEATHS = 3  # in a row on one card, with no test or file to blame
@@ -53,13 +54,14 @@ class Scheduler:
         self.fruitless: dict[str, int] = {}
 
     def enlist(self, node: Node, worker: WorkerState) -> str:
-        """Returns the new worker's job. A replacement imports only the files that still have work."""
+        """Returns the new worker's job."""
         self.workers[node] = worker
-        targets = [target for target in self.job.targets if target.name not in self.unloadable]
-        if self.tests is not None:
-            needed = {test_id.partition("::")[0] for test_id in self._unfinished()}
-            targets = [target for target in targets if target.name in needed]
-        return json.dumps(dataclasses.asdict(dataclasses.replace(self.job, targets=targets)))
+        if self.tests is None:
+            targets = [target for target in self.job.targets if target.name not in self.unloadable]
+            job = dataclasses.replace(self.job, targets=targets)
+        else:
+            job = dataclasses.replace(self.job, tests=self._unfinished())
+        return json.dumps(job, default=vars)
 
     def _unfinished(self) -> list[str]:
         return [*self.pending, *(test for worker in self.workers.values() for test in worker.assigned)]
@@ -117,8 +119,9 @@ class Scheduler:
         result.signal, result.output = death.signal, death.output
         return result
 
-    def bury(self, node: Node, died: bool) -> None:
-        worker = self.workers.pop(node)
+    def bury(self, node: Node, error: str | None) -> None:
+        """A worker is gone: in good order, or with an `error` from xdist."""
+        worker, died = self.workers.pop(node), error is not None
         try:
             self._listen(worker)
         finally:
@@ -130,9 +133,8 @@ class Scheduler:
         elif died and not worker.fruitful:
             self.fruitless[worker.place] = self.fruitless.get(worker.place, 0) + 1
             if not self.environment or self.fruitless[worker.place] >= FRUITLESS_DEATHS:
-                raise SetupError(
-                    f"a worker {death.how} before it could run a test. Its last output:\n{death.output}"
-                )
+                output = death.output or error
+                raise SetupError(f"a worker {death.how} before it could run a test:\n{output}")
         self.pending.extendleft(reversed(worker.assigned))
         if died and self.tests_finished and not self.workers:
             raise Finished
@@ -143,21 +145,29 @@ class Scheduler:
             return
         # A worker starts a test only once it knows the next. Few are held, lest they wait behind a hang.
         depth = max(2, min(8, len(self.pending) // (4 * len(self.workers))))
-        batch = []
-        while self.pending and len(worker.assigned) < depth:
+        batch: list[int] = []
+        while self.pending and (len(worker.assigned) < depth or self._follows(worker.assigned[-1])):
             test_id = self.pending.popleft()
             if test_id in worker.positions:
                 worker.assigned.append(test_id)
                 batch.append(worker.positions[test_id])
             else:
-                cause = self.unloadable.get(test_id.partition("::")[0])
-                why = cause.message if cause else "a file must give the same tests each time it is imported"
-                self.record(self._blank(test_id, "fail", f"another worker did not find this test: {why}"))
+                cause = self.unloadable.get(file_of(test_id))
+                self.record(self._blank(test_id, "fail", cause.message if cause else NOT_FOUND))
         if batch:
             with suppress(OSError):  # it has just died, and xdist is about to say so
                 node.send_runtest_some(batch)
         if not self.pending:
             node.shutdown()
+
+    def _follows(self, test_id: str) -> bool:
+        """Whether the next test must go to the worker that has this one.
+
+        Undeclared tests may count on what their file's earlier tests left behind, so they stay together.
+        """
+        following = self.pending[0]
+        declared = self.tests and self.tests[following].get("kernels")
+        return not declared and file_of(following) == file_of(test_id)
 
     # What follows is the interface that xdist calls.
 

@@ -22,6 +22,10 @@ class Target:
     only: list[str] = field(default_factory=list)  # `Class` or `Class::method`; none means every test
 
 
+def file_of(test_id: str) -> str:
+    return test_id.partition("::")[0]
+
+
 def suite_folder() -> Path:
     spec = find_spec(SUITE)
     if spec is None or not spec.submodule_search_locations:

@@ -12,23 +12,21 @@ import os
 import platform
 import sys
 import time
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
 
 import pytest
 
-from op_test_base import settings
+from op_test_base import compat, settings
 from op_test_base.errors import SetupError
 from op_test_base.evidence import Subject
 from op_test_base.results import Result
-from op_test_base.runner import keeper, kernel_index, startup
-from op_test_base.runner.job import IMPORT_SECONDS, START_SECONDS, Job
-from op_test_base.runner.nodes import FileNode, TestNode
+from op_test_base.runner import keeper, kernel_index
+from op_test_base.runner.job import IMPORT_SECONDS, NOT_FOUND, START_SECONDS, Job
+from op_test_base.runner.nodes import AwaitedNode, FileNode, TestNode
 from op_test_base.runner.outcome import Outcome, explain
-from op_test_base.runner.targets import Target
+from op_test_base.runner.targets import Target, file_of
 
-COMPAT_PLUGIN = "op_test_base.compat.plugin"
 # xdist gives a worker the controller's sys.path, which is wrong on another machine.
 _OWN_PATH = list(sys.path)
 
@@ -44,6 +42,7 @@ class Worker:
     def __init__(self, orders: dict[str, Any]) -> None:
         fields = json.loads(orders["job"])
         self.job = Job(**{**fields, "targets": [Target(**target) for target in fields["targets"]]})
+        self.files: dict[str, dict[str, TestNode]] = {}
         self.slot: int = orders["slot"]
         self.channel = orders["events"]
         folder, self.clock = os.environ.pop(keeper.FOLDER), int(os.environ.pop(keeper.CLOCK))
@@ -74,10 +73,12 @@ class Worker:
         os._exit(2)
 
     def open_device(self) -> dict[str, Any]:
-        startup.prepare()
+        compat.install()
         import numpy
 
         from op_test_base import device
+
+        import paddle
 
         if self.slot:  # tests use the first card of the list
             named = settings.device() or settings.DeviceSpec(device.current().device_type)
@@ -87,6 +88,7 @@ class Worker:
                     settings.DeviceSpec(named.name, cards[turn:] + cards[:turn])
                 )
         self.device = device.current()
+        paddle.set_device(self.device.paddle_name)  # for plain tests, which name no place
         self.card = None if self.device.is_cpu else self.device.cards[0]
         # After Paddle's own handlers, so that a crash shows the Python stack and then the native one.
         faulthandler.enable(2, all_threads=False)
@@ -101,23 +103,40 @@ class Worker:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> bool:
-        config = session.config
+        self.session = session
         self.allow(START_SECONDS)
         try:
             environment = self.open_device()
-            if find_spec("op_test_base.compat") and find_spec(COMPAT_PLUGIN):
-                config.pluginmanager.import_plugin(COMPAT_PLUGIN)
+            session.config.pluginmanager.import_plugin("op_test_base.compat.plugin")
             self.send("ready", environment=environment, card=self.card)
-            file_kernels: dict[str, list[str]] = {}
-            items: list[Any] = [
-                t for target in self.job.targets for t in self.collect(session, target, file_kernels)
-            ]
-            config.option.keyword = self.job.keyword
-            config.hook.pytest_collection_modifyitems(session=session, config=config, items=items)
+            if self.job.tests is None:
+                items: list[Any] = self.collect_all()
+            else:
+                items = [
+                    AwaitedNode.from_parent(session, name=test_id, nodeid=test_id)
+                    for test_id in self.job.tests
+                ]
+                self.send(
+                    "collected",
+                    tests={test_id: {} for test_id in self.job.tests},
+                    file_kernels={},
+                    sources=[],
+                )
         except (SetupError, pytest.UsageError) as error:
             self.give_up(str(error))
         except Exception as error:
             self.give_up(f"the worker could not start: {explain(error)}")
+        self.allow(float("inf"))
+        session.items = items
+        session.config.hook.pytest_collection_finish(session=session)
+        return True
+
+    def collect_all(self) -> list[TestNode]:
+        file_kernels: dict[str, list[str]] = {}
+        items = [test for target in self.job.targets for test in self.select(target, file_kernels)]
+        config = self.session.config
+        config.option.keyword = self.job.keyword
+        config.hook.pytest_collection_modifyitems(session=self.session, config=config, items=items)
         tests = {
             test.nodeid: {
                 "kernels": test.subject.kernels,
@@ -129,25 +148,28 @@ class Worker:
         }
         sources = kernel_index.loaded_sources() if self.job.kernels else []
         self.send("collected", tests=tests, file_kernels=file_kernels, sources=sources)
-        self.allow(float("inf"))
-        session.items = items
-        config.hook.pytest_collection_finish(session=session)
-        return True
+        return items
 
-    def collect(
-        self, session: pytest.Session, target: Target, file_kernels: dict[str, list[str]]
-    ) -> list[TestNode]:
-        self.begin(target.name, max(self.job.timeout, IMPORT_SECONDS))
-        path = Path(target.path)
-        if not path.exists():
-            raise SetupError(f"{path} is not on {platform.node()}")
+    def load(self, target: Target, step: str) -> dict[str, TestNode] | None:
+        """A file's tests by id. If the import fails, that is the result of `step`."""
+        self.begin(step, max(self.job.timeout, IMPORT_SECONDS))
+        if not os.path.exists(target.path):
+            self.give_up(f"{target.path} is not on {platform.node()}")
         try:
-            tests = FileNode.from_parent(session, path=path, nodeid=target.name).tests()
+            tests = FileNode.from_parent(self.session, path=Path(target.path), nodeid=target.name).tests()
         except BaseException as error:  # sys.exit() too
             outcome = Outcome()
             outcome.add(error, "the file could not be imported: ")
-            self.finish(outcome, outcome.result(target.name, Subject(), plain=False))
+            self.finish(outcome, outcome.result(step, Subject(), plain=False))
+            return None
+        self.files[target.name] = {test.nodeid: test for test in tests}
+        return self.files[target.name]
+
+    def select(self, target: Target, file_kernels: dict[str, list[str]]) -> list[TestNode]:
+        loaded = self.load(target, target.name)
+        if loaded is None:
             return []
+        tests = list(loaded.values())
         for name in target.only:
             if not any(test.is_named(name) for test in tests):
                 raise SetupError(f"{target.name} has no test {name}")
@@ -164,7 +186,19 @@ class Worker:
         ]
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_protocol(self, item: TestNode, nextitem: pytest.Item | None) -> bool:
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
+        name = file_of(item.nodeid)
+        target = next(target for target in self.job.targets if target.name == name)
+        tests = self.files[name] if name in self.files else self.load(target, item.nodeid)
+        if tests is not None and item.nodeid in tests:
+            # With no next test in this file, pytest tears all of it down.
+            self.run(tests[item.nodeid], tests.get(nextitem.nodeid) if nextitem else None)
+        elif tests is not None:
+            self.send("result", id=item.nodeid, status="fail", message=NOT_FOUND)
+        self.allow(float("inf") if nextitem else IMPORT_SECONDS)
+        return True
+
+    def run(self, item: TestNode, nextitem: TestNode | None) -> None:
         self.begin(item.nodeid, max(self.job.timeout, item.subject.seconds or 0))
         outcome = item.outcome = Outcome(lambda **subject: self.send("subject", **subject))
         started = time.perf_counter()
@@ -183,8 +217,6 @@ class Worker:
         self.finish(outcome, result)
         if item.subject.large or result.status == "fail" and not self.healthy():
             os._exit(0)  # the controller starts a fresh worker
-        self.allow(float("inf") if nextitem else IMPORT_SECONDS)
-        return True
 
     def finish(self, outcome: Outcome, result: Result) -> None:
         if outcome.broken:
