@@ -1,0 +1,68 @@
+"""How much faster two workers on two cards are than one, and how quickly `run --kernel` answers.
+
+    python scripts/bench_workers.py [--device sim] [--level full] [--repeat 1] [workers] [startup]
+
+Both figures are ratios of wall times taken in this one run. It needs two idle cores.
+"""
+
+from __future__ import annotations
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+
+from op_test_base import results
+
+RUN = [sys.executable, "-m", "op_test_base", "run"]
+
+
+def seconds(command: list[str]) -> float:
+    started = time.perf_counter()
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{' '.join(command)} exited with {done.returncode}:\n{done.stdout[-2000:]}{done.stderr}")
+    return time.perf_counter() - started
+
+
+def fastest(commands: list[list[str]], repeat: int) -> list[float]:
+    """In turns, so that a change in the machine's load falls on all commands alike."""
+    rounds = [[seconds(command) for command in commands] for _ in range(repeat)]
+    return [min(times) for times in zip(*rounds)]
+
+
+def workers(device: str, level: str, repeat: int, folder: str) -> None:
+    commands = [
+        [*RUN, "--level", level, "--device", f"{device}:{c}", "--out", f"{folder}/{c}"] for c in ("0", "0,1")
+    ]
+    one, two = fastest(commands, repeat)
+    alone, shared = ({r.id: r.status for r in results.read(command[-1]).results} for command in commands)
+    if alone != shared:
+        sys.exit(f"the verdicts differ: {sorted(alone.items() ^ shared.items())[:10]}")
+    print(f"{len(alone)} tests: one worker {one:.1f} s, two {two:.1f} s: {one / two:.2f}x (at least 1.7)")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("figures", nargs="*", metavar="workers|startup", help="default: both")
+    parser.add_argument("--device", default="sim", help="a device type with two cards")
+    parser.add_argument("--level", default="full", help="for the two-worker figure")
+    parser.add_argument("--repeat", type=int, default=1, help="for the two-worker figure")
+    args = parser.parse_args()
+    if set(args.figures) - {"workers", "startup"}:
+        parser.error("the figures are workers and startup")
+    with tempfile.TemporaryDirectory() as folder:
+        one_kernel = [*RUN, "--kernel", "softmax_grad", "--device", args.device, "--out", folder]
+        seconds(one_kernel)  # builds the simulator and the kernel index, if need be
+        if args.figures != ["workers"]:
+            bare, run = fastest([[sys.executable, "-c", "import paddle"], one_kernel], repeat=5)
+            print(f"import paddle {bare:.2f} s, run --kernel {run:.2f} s: {run / bare:.2f}x (at most 2.5)")
+        if args.figures != ["startup"]:
+            workers(args.device, args.level, args.repeat, folder)
+
+
+if __name__ == "__main__":
+    main()
