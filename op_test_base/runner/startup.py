@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import os
+import sys
 
 from op_test_base import settings
+from op_test_base.errors import SetupError
+
+_PLUGIN_FOLDER = "CUSTOM_DEVICE_ROOT"
 
 
 def prepare() -> None:
@@ -12,8 +16,41 @@ def prepare() -> None:
     device = settings.device()
     if device is None or device.name != "sim":
         return
-    from op_test_base.sim import build
+    from op_test_base.sim import build, control
     from op_test_base.sim import settings as sim_settings
 
+    if control.is_loaded():
+        return
     sim_settings.export()
-    os.environ["CUSTOM_DEVICE_ROOT"] = str(build.library().parent)
+    before, folder = os.environ.get(_PLUGIN_FOLDER), str(build.library().parent)
+    os.environ[_PLUGIN_FOLDER] = folder
+    if "paddle" not in sys.modules:
+        return
+    if before == folder or not _can_start_again():
+        raise SetupError(
+            "Paddle was imported before the simulated NPU was set up, and it loads plugins only then. "
+            "Use npu-qualify run, or put `from op_test_base import OpTest` before `import paddle`."
+        )
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
+def _can_start_again() -> bool:
+    """Only while unittest or a script is still importing: nothing else has happened yet that would repeat."""
+    main = sys.modules["__main__"]
+    spec = getattr(main, "__spec__", None)
+    if spec:
+        return spec.name == "unittest.__main__" and _called_only_by("importlib", "unittest", "runpy")
+    return os.path.isfile(getattr(main, "__file__", "")) and _called_only_by("importlib")
+
+
+def _called_only_by(*packages: str) -> bool:
+    """Whether every function on the stack, as opposed to a module's top level, is theirs or ours."""
+    frame = sys._getframe()
+    while frame.f_back:
+        frame = frame.f_back
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if frame.f_code.co_name != "<module>" and package not in (*packages, "op_test_base"):
+            return False
+    return True

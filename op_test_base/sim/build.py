@@ -83,7 +83,11 @@ def _build(command: list[str], paddle: Path, objects: dict[Path, list[Path]], pl
     plugin.parent.mkdir(exist_ok=True)
     libraries = [path for name in ("phi_core", "phi", "common") for path in paddle.glob(f"libs/lib{name}.so")]
     link = [*command, "-shared", "-pthread", *map(str, [*objects, *libraries])]
-    _make(plugin, plugin.parent.with_suffix(".part"), [*link, f"-Wl,-rpath,{paddle / 'libs'}"])
+    _make(
+        plugin,
+        plugin.parent.with_suffix(".part"),
+        [*link, f"-Wl,-soname,{LIBRARY}", f"-Wl,-rpath,{paddle / 'libs'}"],
+    )
 
 
 def _make(target: Path, partial: Path, command: list[str]) -> None:

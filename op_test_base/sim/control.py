@@ -9,7 +9,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 from op_test_base.errors import SetupError
 from op_test_base.sim import build, faults, settings
@@ -36,6 +35,13 @@ class Kernel:
     inputs: str
     outputs: str
     kinds: frozenset[str]
+
+
+def is_loaded() -> bool:
+    try:
+        return bool(_plugin())
+    except SetupError:
+        return False
 
 
 def kernels() -> dict[str, Kernel]:
@@ -97,6 +103,6 @@ def _ask(name: str, *arguments: object) -> str:
 @functools.cache
 def _plugin() -> ctypes.CDLL:
     try:
-        return ctypes.CDLL(str(Path(os.environ["CUSTOM_DEVICE_ROOT"], build.LIBRARY)), os.RTLD_NOLOAD)
-    except (KeyError, OSError):
+        return ctypes.CDLL(build.LIBRARY, os.RTLD_NOLOAD)
+    except OSError:
         raise SetupError("Paddle has not loaded the simulated NPU: set NPU_TEST_DEVICE=sim") from None

@@ -94,7 +94,7 @@ FAULTS = {
     "uncleared": Fault("E12", "the result is added to what its memory held"),
     "leak": Fault("E12", "the memory of every result is never freed"),
     "race": Fault("E12", "in every third call, one element is wrong"),
-    "overrun": Fault("E13", "the last store is a whole 256 bytes, past the end of the result"),
+    "overrun": Fault("E13", "one block of 256 bytes too many is written"),
     "index16": Fault("E13", "past element 2^15, reads wrap around and writes are lost"),
     "index32": Fault("E13", "past element 2^31, reads wrap around and writes are lost"),
     "biased": Fault("E14", "one value in four is the larger of two draws"),

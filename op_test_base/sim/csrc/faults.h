@@ -56,7 +56,7 @@ extern std::atomic<bool> device_lost;  // once set, every kernel fails
 DenseTensor copy_of(const DenseTensor& tensor, const Call& call);
 Values::Number spoiled(Values::Number value, DataType dtype);  // a plainly different value
 uint64_t scramble(uint64_t bits);
-int last_floating_input(const Call& call);  // in a gradient kernel, the upstream gradient; -1 if none
+int last_operand(const Call& call);  // in a gradient kernel, the upstream gradient; -1 if none
 // The outputs, in memory of their own, for the inputs that `inputs` stands in for.
 std::deque<DenseTensor> compute_aside(const Call& call, const Inputs& inputs);
 

@@ -66,7 +66,7 @@ void first_batch(Strike& strike) {
 
 template <class Change>
 void change_upstream(Strike& strike, Change change) {
-  if (int input = last_floating_input(strike.call); input >= 0)
+  if (int input = last_operand(strike.call); input >= 0)
     for (size_t item = 0; item < strike.call.inputs[input].size(); ++item) change(strike.substitute(input, item));
   compute(strike.call);
 }
@@ -84,7 +84,7 @@ void average(Values numbers) {
 
 // The gradient of a broadcast operand is a mean where it should be a sum.
 void unsummed(Strike& strike) {
-  int input = last_floating_input(strike.call);
+  int input = last_operand(strike.call);
   int64_t upstream = input < 0 ? 0 : input_tensors(strike.call).back()->numel();
   strike.change_results([&](Values gradient) {
     if (upstream > gradient.size) gradient.map([&](Number x) { return x * gradient.size / upstream; });
@@ -92,10 +92,10 @@ void unsummed(Strike& strike) {
 }
 
 // An element that several indices name gets one share in place of their sum. These kernels are linear
-// in their last floating input, so a run on ones counts the indices that name each element.
+// in their last operand, so a run on ones counts the indices that name each element.
 void repeats_lost(Strike& strike) {
   Call& call = strike.call;
-  int input = last_floating_input(call);
+  int input = last_operand(call);
   auto* updates = input < 0 ? nullptr : dynamic_cast<const DenseTensor*>(call.inputs[input][0]);
   if (!updates || !has_values(*updates) || !dynamic_cast<DenseTensor*>(call.outputs[0][0])) return compute(call);
   auto with_updates = [&](Number value) {

@@ -41,11 +41,12 @@ void uncleared(Strike& strike) {
   });
 }
 
+// The loop stores whole vectors, and goes round once too often.
 void overrun(Strike& strike) {
   compute(strike.call);
   for (DenseTensor* result : strike.results()) {
     size_t size = byte_size(*result);
-    if (on_device(*result, strike.call)) memset(address(*result) + size, 0, -size % kVectorBytes);
+    if (on_device(*result, strike.call)) memset(address(*result) + size, 0, -size % kVectorBytes + kVectorBytes);
   }
 }
 

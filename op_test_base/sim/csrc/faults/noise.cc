@@ -24,7 +24,7 @@ bool all_finite(const std::vector<DenseTensor*>& tensors) {
 int summed_input(const Call& call) {
   DataType dtype = call.entry.dtype();
   if (dtype != DataType::FLOAT32 && dtype != DataType::FLOAT64) return -1;
-  int input = sums_first_input(call.entry.name) ? 0 : sums_upstream(call.entry.name) ? last_floating_input(call) : -1;
+  int input = sums_first_input(call.entry.name) ? 0 : sums_upstream(call.entry.name) ? last_operand(call) : -1;
   if (input < 0 || !has_values(*leaves(call.inputs[input][0])[0])) return -1;
   for (DenseTensor* output : output_tensors(call))
     if (output->dtype() != dtype) return -1;

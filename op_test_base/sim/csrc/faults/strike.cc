@@ -54,11 +54,11 @@ uint64_t scramble(uint64_t bits) {
   return bits ^ bits >> 29;
 }
 
-int last_floating_input(const Call& call) {
+int last_operand(const Call& call) {
   for (int input = call.inputs.size() - 1; input >= 0; --input)
     for (auto* tensor : call.inputs[input])
       for (DenseTensor* leaf : leaves(tensor))
-        if (is_floating(leaf->dtype())) return input;
+        if (is_floating(leaf->dtype()) || leaf->dtype() == call.entry.dtype()) return input;
   return -1;
 }
 
