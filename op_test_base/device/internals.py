@@ -107,3 +107,57 @@ def address(dense: Any) -> int:
 def release_free_memory() -> None:
     if hasattr(core, "device_empty_cache"):  # not in Paddle 3.0
         core.device_empty_cache()
+
+
+def elements(tensor: Any, start: int, stop: int) -> Any:
+    """A flat window on a contiguous tensor's memory. No kernel runs, so none can get the offset wrong."""
+    flat = tensor._slice(0, tensor.shape[0])
+    flat.get_tensor()._set_dims([int(np.prod(tensor.shape, dtype=np.int64))])
+    return flat._slice(start, stop)
+
+
+def overwrite(tensor: Any, array: np.ndarray, place: Any) -> None:
+    """Copy from the host into the memory that the tensor already has."""
+    tensor.get_tensor().set(array, place)
+
+
+def operator_proto(op_type: str) -> Any:
+    """The slots and attributes of a legacy operator; None if this Paddle has no such operator."""
+    return paddle.base.framework.OpProtoHolder.instance().op_proto_map.get(op_type)
+
+
+def kernel_name(op_type: str) -> str:
+    return core._get_phi_kernel_name(op_type)
+
+
+def gradient_operators(operator: Any, without: set[str]) -> list[Any]:
+    """The descriptions of a legacy operator's backward operators, less the gradients of these variables."""
+    return core.get_grad_op_desc(operator.desc, {name + "@GRAD" for name in without}, [])[0]
+
+
+def append_description(block: Any, description: Any) -> None:
+    copy = block.desc.append_op()
+    copy.copy_from(description)
+    block._sync_with_cpp()
+
+
+def runnable(description: Any) -> Any:
+    """An operator with `run(scope, place)`, which needs no executor."""
+    return core.Operator.create(description.serialize_to_string())
+
+
+def kernel_signature(op_type: str, inputs: Any, outputs: Any, attributes: Any) -> list[list[str]]:
+    """The slots and attributes in the order of the kernel's arguments: inputs, attributes, outputs."""
+    framework = paddle.base.framework
+    attributes = framework.canonicalize_attrs(attributes, operator_proto(op_type))
+    return framework._dygraph_tracer()._get_kernel_signature(op_type, inputs, outputs, attributes)
+
+
+def legacy_attribute(value: Any) -> Any:
+    """`paddle.float32` and its like as a legacy program spells them."""
+    return paddle.pir.core.datatype_to_vartype[value] if isinstance(value, core.DataType) else value
+
+
+def is_filled(tensor: Any) -> bool:
+    """Whether a kernel gave this DenseTensor memory, or a shape that needs none."""
+    return tensor._is_initialized() or 0 in tensor.shape()

@@ -1,0 +1,86 @@
+"""A classic test's `python_api` as a Case, so that it runs in dygraph and as a PIR program."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from op_test_base.case import Case, flatten
+from op_test_base.classic.call import Call, Named
+from op_test_base.classic.program import Backward
+from op_test_base.device import CPUPlace, cpu, internals
+from op_test_base.device.tensors import to_device
+from op_test_base.modes.guards import dygraph_on
+
+import paddle
+
+_ABSENT: Any = object()
+_BY_NAME = ("name", "dtype", "out", "output")  # never filled by position
+
+
+def as_case(
+    call: Call, api: Callable[..., Any], result_slots: Sequence[str] | None, backward: Backward | None
+) -> tuple[Case, list[int]]:
+    """The Case, whose results stand as in `call.outputs`, and the positions of those that it returns.
+
+    As files expect, the function's parameters are filled in the order of the kernel's arguments.
+    """
+    with dygraph_on(cpu()):
+        inputs = _by_slot(call.inputs, [to_device(array, CPUPlace()) for array in call.arrays])
+        outputs = _by_slot(call.outputs, [paddle.Tensor() for _ in call.outputs])
+        slots, settings, results = internals.kernel_signature(call.op_type, inputs, outputs, call.attributes)
+    parameters = list(inspect.signature(api).parameters.values())
+    places = [
+        [position for position, tensor in enumerate(call.outputs) if tensor.slot == slot]
+        for slot in result_slots or results
+    ]
+    returned: list[int] = []
+
+    def function(tensors: Sequence[Any]) -> list[Any]:
+        given = {
+            slot: each[0] if len(each) == 1 else each for slot, each in _by_slot(call.inputs, tensors).items()
+        }
+        given.update(call.attributes)
+        result = api(*_arguments(parameters, [given.get(key, _ABSENT) for key in (*slots, *settings)], given))
+        parts = list(result) if isinstance(result, (list, tuple)) and len(places) > 1 else [result]
+        found = {
+            position: tensor
+            for positions, part in zip(places, parts)
+            for position, tensor in zip(positions, flatten(part))
+        }
+        returned[:] = found
+        return [found.get(position) for position in range(len(call.outputs))]
+
+    names = [tensor.name for tensor in call.inputs]
+    # Optimizers and running statistics update in place the input that an output is named after.
+    written = {tensor.slot.removesuffix("Out") for tensor in call.outputs if tensor.slot != "Out"}
+    updated = frozenset(position for position, tensor in enumerate(call.inputs) if tensor.slot in written)
+    if backward is None:
+        return Case(function, call.arrays, names, updated=updated), returned
+    upstream = [array if array is not None and array.any() else None for array in backward.upstream]
+    return Case(function, call.arrays, names, tuple(backward.wrt), upstream, updated), returned
+
+
+def _by_slot(named: Sequence[Named], tensors: Sequence[Any]) -> dict[str, list[Any]]:
+    slots: dict[str, list[Any]] = {}
+    for entry, tensor in zip(named, tensors):
+        slots.setdefault(entry.slot, []).append(tensor)
+    return slots
+
+
+def _arguments(
+    parameters: list[inspect.Parameter], in_order: list[Any], by_name: dict[str, Any]
+) -> list[Any]:
+    arguments = []
+    for position, parameter in enumerate(parameters):
+        if parameter.kind == parameter.VAR_POSITIONAL:
+            arguments += [value for value in in_order[position:] if value is not _ABSENT]
+        if parameter.kind not in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            break
+        is_positional = position < len(in_order) and parameter.name not in _BY_NAME
+        value = in_order[position] if is_positional else by_name.get(parameter.name, _ABSENT)
+        if value is _ABSENT:
+            value = None if parameter.default is parameter.empty else parameter.default
+        arguments.append(value)
+    return arguments

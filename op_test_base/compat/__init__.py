@@ -1,0 +1,22 @@
+"""The names that vendors' existing test files import. Nothing is patched until `install()` is called."""
+
+from __future__ import annotations
+
+import os
+
+FLUID = "NPU_TEST_FLUID"
+
+
+def install() -> None:
+    """Supply `op_test`, `tests.op_test` and their helpers; with NPU_TEST_FLUID=1, `paddle.fluid` too."""
+    from op_test_base.runner import startup
+
+    startup.prepare()
+    from op_test_base.compat import modules, places
+
+    modules.install()
+    places.install()
+    if os.environ.get(FLUID, "").strip() not in ("", "0"):
+        from op_test_base.compat import fluid
+
+        fluid.install()
