@@ -13,7 +13,7 @@ import numpy as np
 from op_test_base import device_file, dtypes
 from op_test_base.case import Case, flatten
 from op_test_base.checks import gradient
-from op_test_base.checks.compare import Expected
+from op_test_base.checks.compare import Expected, NotFinite
 from op_test_base.checks.tolerance import Rule, Sensitivity, Tolerance, Unspecified
 from op_test_base.device import cpu
 from op_test_base.modes import dygraph, static
@@ -24,6 +24,7 @@ from op_test_base.trial import Trial
 if TYPE_CHECKING:
     from op_test_base.op_test import OpTest
 
+_OVERFLOW_ATTEMPTS = 8  # to find an element that the gradient depends on
 _LARGEST_DIFFERENTIABLE_INTEGER = 10_000  # differences cannot resolve the terms of a larger one's sum
 
 
@@ -104,6 +105,41 @@ class Call:
             # A leaf may not be overwritten.
             case = replace(case, function=lambda tensors: in_place([tensors[0].clone(), *tensors[1:]]))
             yield replace(self._trial(case, in_place=True), gradients=gradients, form="on a copy")
+
+    def overflow_trials(self) -> Iterator[Trial]:
+        """NaN or infinity in an upstream gradient must reach what depends on it: loss scaling relies on that."""
+        heads = [head for head, array in enumerate(self._cotangents) if array is not None and array.size]
+        if not (self._wrt and heads and self.dtype in dtypes.FLOATS and self._truth.backward):
+            return
+        head, upstream = heads[0], self._cotangents[heads[0]]
+        assert upstream is not None
+        for element in self.rng.permutation(upstream.size)[:_OVERFLOW_ATTEMPTS]:
+            unit = [None if array is None else np.zeros(array.shape) for array in self._cotangents]
+            unit[head].flat[element] = 1  # type: ignore[union-attr]
+            weights = [np.abs(found) for found in self._truth.backward(self._real_inputs, unit)]
+            if any(weight.any() for weight in weights):
+                break
+        else:
+            return
+        gradients: dict[int, Expected] = {
+            position: NotFinite(
+                weight.shape,
+                self._inputs[position].dtype,
+                np.full(weight.shape, np.nan),
+                undecided=np.asarray(weight <= max(1e-2 * weight.max(initial=0), 1e-6)),
+            )
+            for position, weight in zip(self._wrt, weights)
+        }
+        for value in (np.nan, np.inf):
+            cotangents = list(self._cotangents)
+            cotangents[head] = spoiled = upstream.copy()
+            spoiled.flat[element] = value
+            trial = self._trial(replace(self._case("api"), wrt=self._wrt, cotangents=cotangents))
+            description = f"{trial.description} with {value} in the upstream gradient"
+            modes = tuple(mode for mode in trial.modes if mode != "dynamic")[:1]
+            yield replace(
+                trial, description=description, modes=modes, gradients=gradients, decoy=None, form="overflow"
+            )
 
     def second_grad_trials(self) -> Iterator[Trial]:
         """The gradient is itself an operator, of the inputs and the cotangents, and is checked like one."""

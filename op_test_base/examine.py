@@ -46,7 +46,7 @@ class Examiner:
             with contextlib.suppress(Exception):  # the real call is judged, and will raise as well
                 dygraph.run(trial.decoy, self._device, views=self._views, watch_memory=False)
         self._eagerly(trial, "dygraph", result_sizes=trial.result_sizes() if self._thorough else ())
-        if not self._thorough:
+        if not self._thorough or trial.form == "overflow":
             return
         self._eagerly(trial, "dygraph, on the second call", witnessed=False, watch_memory=False)
         for alone in _each_gradient_alone(trial):

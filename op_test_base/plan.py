@@ -79,20 +79,26 @@ def _plan(
     ]
     accuracy = Accuracy(kernels_of(test_class, "output") + kernels_of(test_class, check), dtype)
     rng = np.random.default_rng(class_seed(test_class, check, dtype, "cotangents"))
-    decoys = itertools.repeat(None) if quick else samples_of(test, check, dtype, "decoys")
+    decoys = () if quick else samples_of(test, check, dtype, "decoys")
 
     def is_wanted(label: str, mode: str) -> bool:
         covering = [entry.name for entry in listed if entry.covers(label, mode)]
         return defect in covering if defect else not covering
 
     def trials() -> Iterator[Trial]:
+        needs_overflow = check == "grad" and not quick and defect is None
         for sample, decoy in zip(
             samples_of(test, check, dtype), itertools.chain(decoys, itertools.repeat(None))
         ):
-            if any(is_wanted(sample.label, mode) for mode in sample.modes or test.modes):
-                for trial in BUILDERS[check](Call(test, sample, dtype, accuracy, rng, decoy)):
-                    if modes := tuple(mode for mode in trial.modes if is_wanted(sample.label, mode)):
-                        yield replace(trial, modes=modes)
+            if not any(is_wanted(sample.label, mode) for mode in sample.modes or test.modes):
+                continue
+            call = Call(test, sample, dtype, accuracy, rng, decoy)
+            for trial in itertools.chain(
+                BUILDERS[check](call), call.overflow_trials() if needs_overflow else ()
+            ):
+                needs_overflow &= trial.form != "overflow"
+                if modes := tuple(mode for mode in trial.modes if is_wanted(sample.label, mode)):
+                    yield replace(trial, modes=modes)
 
     chosen = list(itertools.islice(trials(), len(kernels_of(test_class, check)) if quick else None))
     return Plan(chosen, list(dict.fromkeys(accuracy.reasons)))

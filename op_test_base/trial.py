@@ -27,7 +27,7 @@ class Trial:
     output_names: list[str] = field(default_factory=list)
     # The declared sample, and how `case` calls the operator on it.
     sample: Sample | None = None
-    form: Literal["plain", "in place", "on a copy", "gradient"] = "plain"
+    form: Literal["plain", "in place", "on a copy", "gradient", "overflow"] = "plain"
 
     def result_sizes(self) -> list[int]:
         return [result.nbytes for result in (*self.outputs, *self.gradients.values()) if result]

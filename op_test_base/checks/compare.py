@@ -110,6 +110,19 @@ class Expected:
         raise _difference(wide, values, units, unit, self.rule.allowed)
 
 
+class NotFinite(Expected):
+    """The elements that are not `undecided` must be NaN or infinite."""
+
+    def judge(self, got: np.ndarray | None) -> float:
+        if got is not None and (got.shape, got.dtype) == (self.shape, self.dtype):
+            got = np.where(np.isfinite(got), got, np.asarray(np.nan, got.dtype))
+        return super().judge(got)
+
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        values, allowed = super().bounds()
+        return values, np.where(allowed == np.inf, np.inf, np.nan)
+
+
 def _difference(
     got: np.ndarray, values: np.ndarray, units: Any, unit: np.ndarray, allowed: float
 ) -> Difference:

@@ -49,14 +49,15 @@ def run(
         embedded[position].tensor if position in embedded else to_device(array, device.place)
         for position, array in enumerate(case.inputs)
     ]
-    cotangents = _cotangents(case, device)
+    # Upstream gradients arrive at an offset whenever they are a slice of a larger gradient.
+    cotangents = _cotangents(case, device, at_offset=view_step == 1)
     fence = Fence(() if device.is_cpu else result_sizes, device.place)
     with contextlib.ExitStack() as stack:
         if not views:
             stack.enter_context(flags(FLAGS_use_stride_kernel=False))
         if launches is not None:
             stack.enter_context(witness.watch(launches, "dygraph"))
-        outputs, gradients = _call(case, inputs, cotangents)
+        outputs, gradients = _call(case, inputs, cotangents, hand_over=view_step == 1)
     seen = _read(outputs, gradients)
     if not watch_memory:
         return seen
@@ -106,11 +107,19 @@ def _holds(tensor: Any, array: np.ndarray) -> bool:
     return to_host(tensor).tobytes() == array.tobytes()
 
 
-def _cotangents(case: Case, device: Device) -> list[Any]:
-    return [None if array is None else to_device(array, device.place) for array in case.cotangents]
+def _cotangents(case: Case, device: Device, at_offset: bool = False) -> list[Any]:
+    def place(array: np.ndarray) -> Any:
+        if at_offset and array.size and array.ndim:
+            return Embedded(array, device.place, 1).tensor
+        return to_device(array, device.place)
+
+    return [None if array is None else place(array) for array in case.cotangents]
 
 
-def _call(case: Case, inputs: list[Any], cotangents: list[Any]) -> tuple[list[Any], dict[int, Any]]:
+def _call(
+    case: Case, inputs: list[Any], cotangents: list[Any], hand_over: bool = False
+) -> tuple[list[Any], dict[int, Any]]:
+    """`paddle.grad` copies the cotangents; with `hand_over` a hook gives the kernel the tensors themselves."""
     for position in case.wrt:
         inputs[position].stop_gradient = False
     outputs = case.function(inputs)
@@ -121,6 +130,8 @@ def _call(case: Case, inputs: list[Any], cotangents: list[Any]) -> tuple[list[An
         if output.shape != upstream.shape or output.dtype != upstream.dtype:
             # A backward kernel would read out of bounds; the check of the outputs says what is wrong.
             return outputs, dict.fromkeys(case.wrt)
+        if hand_over:
+            output.register_hook(lambda _, upstream=upstream: upstream)
     heads, upstreams = map(list, zip(*pairs))
     gradients = paddle.grad(heads, [inputs[position] for position in case.wrt], upstreams, allow_unused=True)
     return outputs, dict(zip(case.wrt, gradients))

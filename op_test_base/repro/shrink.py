@@ -60,7 +60,8 @@ class Shrinker:
         accuracy = Accuracy(kernels_of(self._class, "output") + self._kernels, self._dtype)
         call = Call(self._class(), sample, self._dtype, accuracy, np.random.default_rng(0), decoy)
         try:
-            trial = next(trial for trial in BUILDERS[self._check](call) if trial.form == original.trial.form)
+            build = Call.overflow_trials if original.trial.form == "overflow" else BUILDERS[self._check]
+            trial = next(trial for trial in build(call) if trial.form == original.trial.form)
             trial.modes = original.trial.modes
             found = self._failure(trial, current())
         except Exception:  # the cut arguments no longer fit together
