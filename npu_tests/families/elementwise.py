@@ -1,0 +1,132 @@
+"""Samples shared by operators that work element by element."""
+
+import numpy as np
+
+from op_test_base import OpTest, Sample
+
+import paddle
+
+# The sets of float types that plugins register.
+NARROW = ["float32", "float16"]
+WIDE = [*NARROW, "float64"]
+NARROW_BF16 = [*NARROW, "bfloat16"]
+FLOATS = [*WIDE, "bfloat16"]
+INTEGERS = ["int32", "int64"]
+
+USUAL = (3, 17)
+ALIGNED = (2, 1, 2, 2, 2, 16)
+LARGE = (5, 257)
+
+
+def special_values(make):
+    """By label. They are kept apart, since one huge result would widen the tolerance of the others."""
+    limits = make.limits
+    return {
+        "nan": [np.nan, 0.75, np.nan],
+        "infinite": [np.inf, 0.75, -np.inf],
+        "zeros": [0.0, -0.0, float(limits.smallest_subnormal), -float(limits.smallest_subnormal)],
+        "largest": [float(limits.max), float(limits.min)],
+    }
+
+
+def sum_to(gradient, shape):
+    """The gradient of an operand that was broadcast from this shape."""
+    gradient = np.sum(gradient, tuple(range(np.ndim(gradient) - len(shape))))
+    return np.sum(gradient, tuple(axis for axis, size in enumerate(shape) if size == 1), keepdims=True)
+
+
+def without_gaps(value):
+    """Paddle cannot hand a strided view to a kernel that updates training state, and never has to."""
+    if isinstance(value, list):
+        return [without_gaps(item) for item in value]
+    return value.contiguous() if isinstance(value, paddle.Tensor) else value
+
+
+class Unary(OpTest):
+    """A subclass gives `reference` and, if there is a gradient, `derivative(self, x, **attributes)`."""
+
+    domain = (-2, 2)
+    kinks = ()  # or jumps, under any of the variants
+    stated_kinks = ()  # those at which frameworks agree on the gradient, which `derivative` gives
+    variants = ({},)  # attributes; the first is used on every shape
+    magnitudes = ()  # further domains, a sample each
+    saturated = ()  # likewise, where a gradient computed from the rounded output cancels
+    undefined = ()  # labels of special values whose result Paddle leaves open
+    nan_gradient = True  # the gradient at NaN is NaN; piecewise derivatives may take either branch
+
+    def reference_grad(self, upstream, x, **attributes):
+        return [upstream * self.derivative(x, **attributes)]
+
+    def values(self, make, *shape, domain=None):
+        low, high = domain or self.domain
+        return make(*shape, low=low, high=high, avoid=self.kinks if make.gradient else ())
+
+    def samples(self, make):
+        usual = self.variants[0]
+        for attributes in self.variants:
+            yield Sample(self.values(make, *USUAL), **attributes)
+        for shape in (LARGE, ALIGNED, ()):
+            yield Sample(self.values(make, *shape), **usual)
+        yield Sample(make(2, 0, 3), **usual).named("empty")
+        if not make.is_float:
+            return
+        for domain in (*self.magnitudes, *(() if make.gradient else self.saturated)):
+            yield Sample(self.values(make, 33, domain=domain), **usual).named(f"{domain[0]} to {domain[1]}")
+        if make.gradient:
+            if self.stated_kinks:
+                yield Sample(make.array(self.stated_kinks), **usual).on_kink().named("kinks")
+            if self.nan_gradient:
+                yield Sample(make.array([np.nan, 0.75]), **usual).on_kink().named("nan")
+            return
+        if self.kinks:
+            for attributes in self.variants:
+                yield Sample(make.array(self.kinks), **attributes).named("kinks")
+        for label, values in special_values(make).items():
+            if label not in self.undefined:
+                # Long enough for the vector loop as well as its tail.
+                yield Sample(np.resize(make.array(values), 19), **usual).named(label)
+
+    def random_sample(self, make):
+        return Sample(self.values(make, *make.shape(0, 6)), **make.choice(self.variants))
+
+
+class Binary(OpTest):
+    """A subclass gives `reference` and, if there is a gradient, `partials(self, x, y)`."""
+
+    shapes = (
+        (USUAL, USUAL),
+        (USUAL, (17,)),
+        ((3, 1), USUAL),
+        ((2, 3, 1, 5, 2), (3, 4, 1, 2)),
+        (LARGE, LARGE),
+        (ALIGNED, ALIGNED),
+        ((), USUAL),
+        ((), ()),
+    )
+
+    def reference_grad(self, upstream, x, y):
+        return [sum_to(upstream * slope, array.shape) for slope, array in zip(self.partials(x, y), (x, y))]
+
+    def operands(self, make, x_shape, y_shape):
+        return make(*x_shape), make(*y_shape)
+
+    def edge_samples(self, make):
+        """Every pair of the dtype's hardest values."""
+        values = make.extremes()
+        yield Sample(*(grid.copy() for grid in np.meshgrid(values, values))).named("extremes")
+
+    def samples(self, make):
+        for shapes in self.shapes:
+            yield Sample(*self.operands(make, *shapes)).named("{} with {}".format(*shapes))
+        yield Sample(*self.operands(make, (2, 0, 3), (1, 3))).named("empty")
+        if make.gradient:
+            yield Sample(*self.operands(make, (1031, 4), (4,))).named("long sum")
+        yield from self.edge_samples(make)
+
+    def random_sample(self, make):
+        shape = make.shape(1, 6)
+        x_shape, y_shape = ([make.choice([size, size, 1]) for size in shape] for _ in "xy")
+        return Sample(*self.operands(make, x_shape, y_shape[make.rng.integers(len(shape)) :]))
+
+    def invalid_samples(self, make):
+        yield Sample(*self.operands(make, (2, 3), (2, 4))).raises(ValueError)

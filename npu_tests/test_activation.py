@@ -1,0 +1,412 @@
+"""Activation functions."""
+
+import numpy as np
+from scipy.special import expit, ndtr
+
+from npu_tests.families.elementwise import (
+    ALIGNED,
+    FLOATS,
+    LARGE,
+    NARROW,
+    NARROW_BF16,
+    USUAL,
+    WIDE,
+    Unary,
+    sum_to,
+)
+from op_test_base import OpTest, Sample, Tolerance
+
+import paddle
+import paddle.nn.functional as F
+
+
+class Piecewise(Unary):
+    dtypes = NARROW
+    kinks = (0,)
+    nan_gradient = False
+
+
+class TestRelu(Piecewise):
+    api, inplace_api = F.relu, F.relu_
+    kernels = ["relu", "relu_grad", "relu_double_grad"]
+    dtypes = WIDE
+    exact = True
+    stated_kinks = (0,)
+
+    def reference(self, x):
+        return np.maximum(x, 0)
+
+    def derivative(self, x):
+        return x > 0
+
+
+class TestRelu6(Piecewise):
+    api = F.relu6
+    kernels = ["relu6", "relu6_grad"]
+    dtypes = WIDE
+    exact = True
+    domain = (-3, 9)
+    kinks = stated_kinks = (0, 6)
+
+    def reference(self, x):
+        return np.clip(x, 0, 6)
+
+    def derivative(self, x):
+        return (x > 0) & (x < 6)
+
+    def values(self, make, *shape, domain=None):
+        # The gradient is read off the output, which must not be within rounding of 6.
+        return make(*shape, low=-3, high=9, avoid=(0, 5.8, 6) if make.gradient else ())
+
+
+class TestLeakyRelu(Piecewise):
+    api, inplace_api = F.leaky_relu, F.leaky_relu_
+    kernels = ["leaky_relu", "leaky_relu_grad", "leaky_relu_double_grad"]
+    dtypes = WIDE
+    variants = [{"negative_slope": 0.375}, {"negative_slope": 1.5}, {"negative_slope": 2.0**-7}]
+
+    def reference(self, x, negative_slope):
+        return np.where(x > 0, x, negative_slope * x)
+
+    def derivative(self, x, negative_slope):
+        return np.where(x > 0, 1, negative_slope)
+
+
+class TestElu(Piecewise):
+    api, inplace_api = F.elu, F.elu_
+    kernels = ["elu", "elu_grad", "elu_double_grad"]
+    variants = [{"alpha": 0.375}, {}, {"alpha": 2.5}]
+    magnitudes = [(90, 200)]  # exp overflows in the branch that is not taken
+    saturated = [(-100, -5)]
+
+    def reference(self, x, alpha=1):
+        return np.where(x > 0, x, alpha * np.expm1(x))
+
+    def derivative(self, x, alpha=1):
+        return np.where(x > 0, 1, alpha * np.exp(x))
+
+
+class TestCelu(Piecewise):
+    api = F.celu
+    kernels = ["celu", "celu_grad", "celu_double_grad"]
+    variants = [{"alpha": 1.5}, {}, {"alpha": 0.375}]
+    magnitudes = [(140, 200)]
+    saturated = [(-100, -5)]
+
+    def reference(self, x, alpha=1):
+        return np.where(x > 0, x, alpha * np.expm1(x / alpha))
+
+    def derivative(self, x, alpha=1):
+        return np.where(x > 0, 1, np.exp(x / alpha))
+
+    def invalid_samples(self, make):
+        yield Sample(make(3), alpha=0).raises(ZeroDivisionError)
+
+
+class TestSelu(Piecewise):
+    api = F.selu
+    kernels = ["selu", "selu_grad"]
+    variants = [{}, {"scale": 1.5, "alpha": 0.375}]
+    magnitudes = [(90, 200)]
+    saturated = [(-100, -5)]
+    SCALE, ALPHA = 1.0507009873554805, 1.6732632423543772
+
+    def reference(self, x, scale=SCALE, alpha=ALPHA):
+        return scale * np.where(x > 0, x, alpha * np.expm1(x))
+
+    def derivative(self, x, scale=SCALE, alpha=ALPHA):
+        return scale * np.where(x > 0, 1, alpha * np.exp(x))
+
+    def invalid_samples(self, make):
+        yield Sample(make(3), scale=0.5).raises(ValueError)
+
+
+class TestHardShrink(Piecewise):
+    api = F.hardshrink
+    kernels = ["hard_shrink", "hard_shrink_grad"]
+    exact = True
+    variants = [{}, {"threshold": 1.25}]
+    kinks = (-1.25, -0.5, 0.5, 1.25)
+
+    def reference(self, x, threshold=0.5):
+        return np.where(np.abs(x) <= threshold, 0, x)
+
+    def derivative(self, x, threshold=0.5):
+        return np.abs(x) > threshold
+
+
+class TestSoftShrink(Piecewise):
+    api = F.softshrink
+    kernels = ["softshrink", "softshrink_grad"]
+    variants = [{}, {"threshold": 1.25}]
+    kinks = (-1.25, -0.5, 0.5, 1.25)
+
+    def reference(self, x, threshold=0.5):
+        return x - np.clip(x, -threshold, threshold)
+
+    def derivative(self, x, threshold=0.5):
+        return np.abs(x) > threshold
+
+    def invalid_samples(self, make):
+        yield Sample(make(3), threshold=-1.0).raises(ValueError)
+
+
+class TestHardTanh(Piecewise):
+    api, inplace_api = F.hardtanh, F.hardtanh_
+    kernels = ["hardtanh", "hardtanh_grad"]
+    exact = True
+    variants = [{}, {"min": -0.375, "max": 1.5}]
+    kinks = (-1, -0.375, 1, 1.5)
+
+    def reference(self, x, min=-1, max=1):
+        return np.clip(x, min, max)
+
+    def derivative(self, x, min=-1, max=1):
+        return (x > min) & (x < max)
+
+
+class TestHardSigmoid(Piecewise):
+    api = F.hardsigmoid
+    kernels = ["hardsigmoid", "hardsigmoid_grad"]
+    domain = (-5, 5)
+    variants = [{}, {"slope": 0.25, "offset": 0.375}]
+    # The gradient is read off the output, which must not be within rounding of 1.
+    kinks = (-3, -1.5, 2.35, 2.5, 2.85, 3)
+
+    def reference(self, x, slope=0.1666667, offset=0.5):
+        return np.clip(slope * x + offset, 0, 1)
+
+    def derivative(self, x, slope=0.1666667, offset=0.5):
+        return slope * (np.abs(slope * x + offset - 0.5) < 0.5)
+
+
+class TestHardSwish(Piecewise):
+    api = F.hardswish
+    kernels = ["hardswish", "hardswish_grad"]
+    domain = (-5, 5)
+    kinks = (-3, 3)
+    magnitudes = [(2e4, 4e4)]  # 6 x overflows float16
+    undefined = ("infinite",)  # -inf times 0
+
+    def reference(self, x):
+        return x * np.clip(x / 6 + 0.5, 0, 1)
+
+    def derivative(self, x):
+        return np.where(np.abs(x) < 3, x / 3 + 0.5, x > 0)
+
+
+class TestSigmoid(Unary):
+    api, inplace_api = F.sigmoid, paddle.Tensor.sigmoid_
+    kernels = ["sigmoid", "sigmoid_grad", "sigmoid_double_grad"]
+    dtypes = FLOATS
+    domain = (-3, 1)
+    magnitudes = [(-9, -6)]
+    saturated = [(1, 8), (-200, 200)]
+    reference = expit
+
+    def derivative(self, x):
+        return expit(x) * expit(-x)
+
+
+class TestTanh(Unary):
+    api, inplace_api = F.tanh, F.tanh_
+    kernels = ["tanh", "tanh_grad", "tanh_double_grad"]
+    dtypes = NARROW
+    domain = (-1, 1)
+    magnitudes = [(-1e-3, 1e-3)]
+    saturated = [(-5, 5), (-200, 200)]
+    reference = np.tanh
+
+    def derivative(self, x):
+        return np.cosh(x) ** -2
+
+
+class Gate(Unary):
+    """x times a function that rises from 0 to 1."""
+
+    dtypes = NARROW
+    domain = (-4, 4)
+    magnitudes = [(-1e-2, 1e-2), (-200, 200)]
+    undefined = ("infinite",)  # -inf times 0
+
+
+class Silu(Gate):
+    def reference(self, x):
+        return x * expit(x)
+
+    def derivative(self, x):
+        return expit(x) * (1 + x * expit(-x))
+
+
+class TestSilu(Silu):
+    api = F.silu
+    kernels = ["silu", "silu_grad"]
+    dtypes = NARROW_BF16
+
+
+class TestSwish(Silu):
+    api = F.swish
+    kernels = ["swish", "swish_grad"]
+
+
+class TestGelu(Gate):
+    api = F.gelu
+    kernels = ["gelu", "gelu_grad"]
+    dtypes = NARROW_BF16
+    variants = [{}, {"approximate": True}]
+    tolerance = Tolerance(
+        reason="near |x| = 5 the approximation's 1 - tanh^2 cancels, and is then multiplied by about 8",
+        floor=4,
+        dtypes=["float32"],
+        gradient=True,
+    )
+
+    def reference(self, x, approximate=False):
+        return x * (expit(np.sqrt(8 / np.pi) * (x + 0.044715 * x**3)) if approximate else ndtr(x))
+
+    def derivative(self, x, approximate=False):
+        if not approximate:
+            return ndtr(x) + x * np.exp(-x * x / 2) / np.sqrt(2 * np.pi)
+        inner = np.sqrt(8 / np.pi) * (x + 0.044715 * x**3)
+        return expit(inner) * (1 + x * expit(-inner) * np.sqrt(8 / np.pi) * (1 + 3 * 0.044715 * x * x))
+
+    def samples(self, make):
+        yield from super().samples(make)
+        yield Sample(make(*LARGE, low=-60, high=60), approximate=True).named("the cube overflows float16")
+
+
+class TestMish(Gate):
+    api = F.mish
+    kernels = ["mish", "mish_grad"]
+
+    def reference(self, x):
+        return x * np.tanh(np.logaddexp(0, x))
+
+    def derivative(self, x):
+        gate = np.tanh(np.logaddexp(0, x))
+        return gate + x * (1 - gate * gate) * expit(x)
+
+
+class TestLogSigmoid(Unary):
+    api = F.log_sigmoid
+    kernels = ["logsigmoid", "logsigmoid_grad"]
+    dtypes = NARROW_BF16
+    domain = (-4, 4)
+    magnitudes = [(-200, 200)]
+
+    def reference(self, x):
+        return -np.logaddexp(0, -x)
+
+    def derivative(self, x):
+        return expit(-x)
+
+
+class TestSoftplus(Unary):
+    api = F.softplus
+    kernels = ["softplus", "softplus_grad", "softplus_double_grad"]
+    dtypes = NARROW
+    domain = (-4, 4)
+    variants = [{}, {"beta": 0.375}, {"beta": 2, "threshold": 1.5}]
+    kinks = (0.75,)
+    magnitudes = [(-200, 200)]
+
+    def reference(self, x, beta=1, threshold=20):
+        return np.where(beta * x > threshold, x, np.logaddexp(0, beta * x) / beta)
+
+    def derivative(self, x, beta=1, threshold=20):
+        return np.where(beta * x > threshold, 1, expit(beta * x))
+
+
+class TestPrelu(OpTest):
+    kernels = ["prelu", "prelu_grad"]
+    dtypes = NARROW
+
+    def api(self, x, weight, data_format="NCHW", constant_x=False):
+        if not (weight.stop_gradient or constant_x):
+            # Keeps the gradient of x in use, since the CPU's kernel crashes without it.
+            x = x + 0 * weight.sum()
+        return F.prelu(x, weight, data_format)
+
+    @staticmethod
+    def along_channels(x, weight, data_format):
+        if weight.size == 1:
+            return weight.reshape(())
+        return weight.reshape(-1, *[1] * (x.ndim - 2)) if data_format[1] == "C" else weight
+
+    def reference(self, x, weight, data_format="NCHW", constant_x=False):
+        return np.where(x > 0, x, x * self.along_channels(x, weight, data_format))
+
+    def reference_grad(self, upstream, x, weight, data_format="NCHW", constant_x=False):
+        slope = self.along_channels(x, weight, data_format)
+        of_weight = sum_to(upstream * np.minimum(x, 0), slope.shape).reshape(weight.shape)
+        return [upstream * np.where(x > 0, 1, slope), of_weight]
+
+    def samples(self, make):
+        for shape, channels, data_format in [
+            ((2, 5, 3, 5), 5, "NCHW"),
+            ((2, 5, 3, 5), 5, "NHWC"),
+            ((2, 5, 3, 5), 1, "NCHW"),
+            (USUAL, 17, "NC"),
+            ((2, 3, 517), 3, "NCL"),
+            ((2, 2, 2, 2, 16), 16, "NDHWC"),
+        ]:
+            yield Sample(make(*shape, avoid=[0]), make(channels), data_format=data_format)
+        yield Sample(make(avoid=[0]), make())
+        yield Sample(make(*USUAL, avoid=[0]), make(17), constant_x=True).wrt(1).named("weight alone")
+        yield Sample(make(0, 3, 2), make(3)).named("empty")
+        yield Sample(make.array([np.nan, np.inf, -np.inf, 0, -1]), make.array([0.25])).named("nan")
+
+    def random_sample(self, make):
+        shape = make.shape(2, 5)
+        layout, channels = make.choice([("NCHW", shape[1]), ("NHWC", shape[-1])])
+        return Sample(make(*shape, avoid=[0]), make(channels), data_format=layout)
+
+    def invalid_samples(self, make):
+        yield Sample(make(2, 3, 4), make(4))
+
+
+class TestSwiglu(OpTest):
+    kernels = ["swiglu", "swiglu_grad"]
+    modes = ["dygraph", "static"]  # it refuses -1 in x beside a number in y
+    dtypes = NARROW_BF16
+
+    def api(self, x, y=None):
+        return paddle._C_ops.swiglu(x, y)  # the public function has moved between versions
+
+    def reference(self, x, y=None):
+        if y is None:
+            x, y = np.split(x, 2, -1)
+        return x * expit(x) * y
+
+    def samples(self, make):
+        for shape in (USUAL, LARGE, ALIGNED):
+            yield Sample(make(*shape), make(*shape))
+            yield Sample(make(*shape[:-1], 2 * shape[-1]))
+        yield Sample(make(33, low=-200, high=200), make(33))
+        yield Sample(make(0, 4), make(0, 4)).named("empty")
+        yield Sample(make.array([np.nan, 1, np.inf, 1]), make.array([1, np.nan, -2, 3])).named("nan")
+
+    def random_sample(self, make):
+        shape = make.shape()
+        return Sample(make(*shape), make(*shape))
+
+    def invalid_samples(self, make):
+        yield Sample(make(2, 5)).raises(ValueError)
+
+
+class TestGlu(OpTest):
+    api = F.glu
+    kernels = ["sigmoid", "multiply", "sigmoid_grad", "multiply_grad"]
+    dtypes = ["float32"]
+
+    def reference(self, x, axis=-1):
+        content, gate = np.split(x, 2, axis)
+        return content * expit(gate)
+
+    def samples(self, make):
+        for axis in (-1, 1, -3):
+            yield Sample(make(2, 6, 34), axis=axis)
+
+    def invalid_samples(self, make):
+        yield Sample(make()).raises(ValueError)
+        yield Sample(make(2, 3))

@@ -1,0 +1,82 @@
+"""The two kernels of dynamic loss scaling."""
+
+import numpy as np
+
+from npu_tests.families.elementwise import ALIGNED, FLOATS, LARGE, USUAL, without_gaps
+from op_test_base import OpTest, Sample, Unspecified, dtypes
+
+from paddle import _C_ops
+
+
+class TestCheckFiniteAndUnscale(OpTest):
+    kernels = ["check_finite_and_unscale"]
+    dtypes = FLOATS
+    modes = ["dygraph", "static"]
+    updates = [0]
+
+    def api(self, grads, scale):
+        return _C_ops.check_finite_and_unscale_(without_gaps(grads), scale)
+
+    def reference(self, grads, scale):
+        if all(np.isfinite(grad).all() for grad in grads):
+            return [grad / scale[0] for grad in grads], np.array([False])
+        # The step is dropped, so what becomes of its gradients is open.
+        return [Unspecified(grad.shape) for grad in grads], np.array([True])
+
+    def samples(self, make):
+        def scale():
+            return make(1, low=3, high=100, dtype="float32" if make.dtype in dtypes.HALVES else None)
+
+        for shapes in ([USUAL, (1,), (33,)], [LARGE, ALIGNED], [ALIGNED], [(), (2,)]):
+            yield Sample([make(*shape) for shape in shapes], scale())
+        for value, tensor, element in [(np.nan, 0, 0), (np.inf, 1, -1), (-np.inf, 2, 17), (np.nan, 2, -1)]:
+            grads = [make(*USUAL), make(*LARGE), make(33)]
+            grads[tensor].flat[element] = value
+            yield Sample(grads, scale()).named(f"{value} in tensor {tensor}")
+        yield Sample([make.array([make.limits.max] * 3)], scale()).named("finite, though their sum is not")
+
+
+class TestUpdateLossScaling(OpTest):
+    """The scale grows after `patience` good steps in a row and shrinks, to 1 at least, after bad ones."""
+
+    kernels = ["update_loss_scaling"]
+    dtypes = ["float32", "float64"]
+    modes = ["dygraph", "static"]
+    updates = [0, 2, 3, 4]
+    exact = True
+
+    def api(self, grads, overflow, scale, good, bad, patience=(5, 3), ratios=(1.5, 0.25), frozen=False):
+        tensors = without_gaps([grads, overflow, scale, good, bad])
+        return _C_ops.update_loss_scaling_(*tensors, *patience, *ratios, frozen)
+
+    def reference(self, grads, overflow, scale, good, bad, patience=(5, 3), ratios=(1.5, 0.25), frozen=False):
+        if overflow:
+            grads = [np.zeros_like(grad) for grad in grads]
+        if frozen:
+            return grads, scale, good, bad
+        good, bad = (0 * good, bad + 1) if overflow else (good + 1, 0 * bad)
+        if bad == patience[1]:
+            scale, bad = np.maximum(scale * ratios[1], 1), 0 * bad
+        if good == patience[0]:
+            scale, good = scale * ratios[0], 0 * good
+        return grads, scale, good, bad
+
+    def sample(self, make, overflow, good, bad, scale=1024, shapes=(USUAL, (33,)), **attributes):
+        grads = [make(*shape) for shape in shapes]
+        if overflow:
+            grads[0].flat[0], grads[-1].flat[-1] = np.inf, np.nan
+        counts = make.array([good], "int32"), make.array([bad], "int32")
+        return Sample(grads, np.array([overflow]), make.array([scale]), *counts, **attributes)
+
+    def samples(self, make):
+        yield self.sample(make, True, 0, 2).named("shrinks")
+        yield self.sample(make, False, 4, 0).named("grows")
+        yield self.sample(make, False, 2, 1).named("a good step")
+        yield self.sample(make, True, 4, 0).named("a bad step")
+        yield self.sample(make, True, 0, 2, scale=2).named("stops at 1")
+        yield self.sample(make, False, 2, 0, patience=(3, 1), ratios=(4.0, 0.5))
+        yield self.sample(make, True, 2, 0, patience=(3, 1), ratios=(4.0, 0.5))
+        yield self.sample(make, True, 0, 2, frozen=True).named("frozen")
+        for overflow in (True, False):
+            yield self.sample(make, overflow, 4, 2, shapes=[LARGE, ALIGNED, ()])
+        yield self.sample(make, True, 1, 0, shapes=[ALIGNED])

@@ -1,0 +1,197 @@
+"""Small models trained on the device must follow the same training in float64 on the CPU.
+
+Values are compared in the order in which they are computed, so the first that differs names the layer at
+fault. Kernels that fell back to the CPU on the way are listed in the test's result.
+"""
+
+import contextlib
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from npu_tests.families import models
+from op_test_base import OpTest, Tolerance, device_test
+
+import paddle
+
+STEPS = 3
+ACCUMULATED = "the rounding of up to 13 layers and 3 steps adds up, where the rule allows for one kernel"
+
+
+class Value(NamedTuple):
+    name: str
+    kernels: list  # those that computed it from values before it
+    array: np.ndarray
+
+
+@contextlib.contextmanager
+def float64_on_cpu():
+    device, dtype = paddle.get_device(), paddle.get_default_dtype()
+    paddle.set_device("cpu")
+    paddle.set_default_dtype("float64")
+    try:
+        with paddle.base.dygraph.guard(paddle.CPUPlace()):
+            yield
+    finally:
+        paddle.set_default_dtype(dtype)
+        paddle.set_device(device)
+
+
+class Training:
+    """A model with its optimizer, on the current device and in the default dtype."""
+
+    def __init__(self, build, weights=None, to_static=False):
+        with paddle.utils.unique_name.guard():  # an optimizer's saved state goes by the parameters' names
+            self.model = build()
+        for name, tensor in self.model.state_dict().items():
+            if weights and name in weights:
+                tensor.set_value(weights[name].astype(paddle.get_default_dtype()))
+        self.optimizer = paddle.optimizer.Momentum(0.03125, 0.75, self.model.parameters())
+        self.forward = (
+            paddle.jit.to_static(self.model, full_graph=True, backend=None) if to_static else self.model
+        )
+        self.to_static = to_static
+
+    def step(self, x, labels):
+        """Train on one batch, and return every value on the way."""
+        layers = [
+            (layer, f"layer {position} ({type(layer).__name__})", kernels)
+            for position, (layer, kernels) in enumerate(zip(self.model.layers, self.model.kernels))
+        ]
+        outputs = self.forward(
+            paddle.to_tensor(x, paddle.get_default_dtype() if x.dtype.kind == "f" else None)
+        )
+        for output in outputs:
+            output.retain_grads()
+        loss = paddle.nn.functional.cross_entropy(outputs[-1], paddle.to_tensor(labels))
+        values = []
+
+        def note(name, kernels, tensor):
+            values.append(Value(name, kernels, tensor.numpy()))
+
+        for (layer, name, kernels), output in zip(layers, outputs):
+            note(f"the output of {name}", kernels, output)
+            for key, statistic in layer.named_parameters():
+                if statistic.stop_gradient:
+                    note(f"the running {key.strip('_')} of {name}", kernels, statistic)
+        note("the loss", ["cross_entropy_with_softmax"], loss)
+        with paddle.utils.unique_name.guard():
+            loss.backward()
+            note("the gradient of the loss", ["cross_entropy_with_softmax_grad"], outputs[-1].grad)
+            for position, (layer, name, kernels) in reversed(list(enumerate(layers))):
+                kernels = [f"{kernel}_grad" for kernel in kernels]
+                for key, param in trainable(layer):
+                    note(f"the gradient of {key} of {name}", kernels, param.grad)
+                # A program keeps the gradients between its layers to itself.
+                if position and not self.to_static:
+                    note(f"the gradient of the input of {name}", kernels, outputs[position - 1].grad)
+            self.optimizer.step()
+        self.optimizer.clear_grad()
+        for layer, name, _ in layers:
+            for key, param in trainable(layer):
+                note(f"the updated {key} of {name}", ["momentum"], param)
+        return values
+
+    def save(self, folder):
+        paddle.save(self.model.state_dict(), str(folder / "model"))
+        paddle.save(self.optimizer.state_dict(), str(folder / "optimizer"))
+
+    def load(self, folder):
+        self.model.set_state_dict(paddle.load(str(folder / "model")))
+        self.optimizer.set_state_dict(paddle.load(str(folder / "optimizer")))
+
+
+def trainable(layer):
+    return [(key, param) for key, param in layer.named_parameters() if not param.stop_gradient]
+
+
+def initial(make, name, shape):
+    """Small enough that no layer amplifies the errors of those before it. A norm's scale is near 1."""
+    reach = min(0.5, 2 / np.sqrt(max(*shape, np.prod(shape[1:]))))
+    return make(*shape, low=-reach, high=reach) + (name.endswith("weight") and len(shape) == 1)
+
+
+class Model(OpTest):
+    """A subclass gives `build`, `inputs(make)` and the kernels that must run on the device."""
+
+    def __init_subclass__(cls):
+        for name in ("dygraph", "to_static", "save_and_load"):
+            setattr(cls, f"test_{name}", device_test(cls.kernels)(getattr(cls, f"check_{name}")))
+        super().__init_subclass__()
+
+    def inputs(self, make):
+        return make.indices(11, models.BATCH, 7)
+
+    def reference_run(self, make):
+        """The starting weights, and each batch with the values that it should give."""
+        batches = [(self.inputs(make), make.indices(models.CLASSES, models.BATCH)) for _ in range(STEPS)]
+        with float64_on_cpu():
+            weights = {name: initial(make, name, param.shape) for name, param in trainable(self.build())}
+            training = Training(self.build, weights)
+            return weights, [(batch, training.step(*batch)) for batch in batches]
+
+    def follow(self, training, step, batch, expected):
+        with self.on_device():
+            values = training.step(*batch)
+        wanted = {value.name: value.array for value in expected}
+        tolerance = Tolerance(reason=ACCUMULATED, units=128)
+        for name, kernels, array in values:
+            try:
+                self.assert_close(array, wanted[name], f"at step {step}, {name}", tolerance=tolerance)
+            except AssertionError as error:
+                self.evidence.blamed = kernels
+                details = str(error).partition(": ")[2]  # without its list of all the test's kernels
+                raise AssertionError(
+                    f"The first difference from float64 on the CPU points to {', '.join(kernels)}: {details}"
+                ) from None
+
+    def check_dygraph(self, make, **options):
+        weights, steps = self.reference_run(make)
+        with self.on_device():
+            training = Training(self.build, weights, **options)
+        for step, (batch, expected) in enumerate(steps, 1):
+            self.follow(training, step, batch, expected)
+
+    def check_to_static(self, make):
+        self.check_dygraph(make, to_static=True)
+
+    def check_save_and_load(self, make):
+        """After every step, a fresh model and optimizer take over from the files."""
+        weights, steps = self.reference_run(make)
+        with tempfile.TemporaryDirectory() as folder:
+            with self.on_device():
+                training = Training(self.build, weights)
+            for step, (batch, expected) in enumerate(steps, 1):
+                self.follow(training, step, batch, expected)
+                with self.on_device():
+                    training.save(Path(folder))
+                    training = Training(self.build)
+                    training.load(Path(folder))
+
+
+class TestConvolutionalNet(Model):
+    build = staticmethod(models.convolutional)
+    kernels = ["conv2d", "conv2d_grad", "batch_norm", "batch_norm_grad", "momentum"]
+
+    def inputs(self, make):
+        return make(models.BATCH, 3, 10, 10)
+
+
+class TestLstmNet(Model):
+    build = staticmethod(models.recurrent)
+    kernels = ["embedding", "rnn", "momentum"]
+
+
+class TestTransformerBlock(Model):
+    build = staticmethod(models.transformer)
+    kernels = [
+        "matmul",
+        "matmul_grad",
+        "softmax",
+        "softmax_grad",
+        "layer_norm",
+        "layer_norm_grad",
+        "momentum",
+    ]
