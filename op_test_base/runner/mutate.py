@@ -18,19 +18,22 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
-from op_test_base import settings
+from op_test_base import compat, settings
 from op_test_base.errors import SetupError
 from op_test_base.runner import options, startup, targets
-from op_test_base.runner.mutate_file import FileRun
 from op_test_base.runner.mutate_journal import Baseline, Journal
 from op_test_base.runner.mutate_report import Campaign
 from op_test_base.runner.targets import Target
 from op_test_base.sim import control, faults, mutants
 from op_test_base.sim import settings as sim_settings
 from op_test_base.sim.mutants import Mutant
+
+if TYPE_CHECKING:
+    from op_test_base.runner.mutate_file import FileRun
 
 SHIPPED_LIST = "ascend_kernels.tsv"
 
@@ -44,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, help="decides the sample, and which faults take turns (default: 0)")
     add("-n", dest="workers", type=_positive, help="processes (default: one for each core)")
     add("--timeout", type=options.seconds, default=300.0, metavar="S", help="for a test without a fault")
+    add("--keep-base-class", action="store_true", help="let `import op_test` find the files' own, not ours")
     add("--out", type=Path, metavar="JSON", help="write every mutant's verdict to this file")
 
 
@@ -69,7 +73,7 @@ def main(args: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory(prefix="npu-mutate-") as folder:
         journal = Journal(Path(folder, "journal"))
         pool = _Pool(journal, args.workers or len(os.sched_getaffinity(0)), args.timeout)
-        pool.run(files, FileRun.survey, "reading tests")
+        pool.run(files, lambda run: run.survey(), "reading tests")
         claimed = {
             file: {kernel for test in tests.values() if test.passed is not False for kernel in test.kernels}
             for file, tests in journal.tests.items()
@@ -85,7 +89,8 @@ def main(args: argparse.Namespace) -> int:
         files.sort(key=lambda file: -len(claimed.get(file.name, set()) & kernels))
         files = [file for file in files if claimed.get(file.name, set()) & kernels]
         pool.run(files, lambda run: run.mutate(chosen), "caught", len(chosen))
-    campaign = Campaign(chosen, left_out, journal, [*command, "npu-qualify", "mutate", *args.paths])
+    command += ["npu-qualify", "mutate", *args.paths, *["--keep-base-class"] * args.keep_base_class]
+    campaign = Campaign(chosen, left_out, journal, command)
     if args.out:
         args.out.write_text(json.dumps(campaign.to_dict(), indent=1) + "\n", "utf-8")
     print(*campaign.lines(), sep="\n")
@@ -104,8 +109,11 @@ def _load_device(args: argparse.Namespace) -> dict[str, control.Kernel]:
     startup.prepare()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        if not args.keep_base_class:
+            compat.install()
         importlib.import_module("paddle").disable_signal_handler()
         importlib.import_module("op_test_base.op_test")
+        importlib.import_module("op_test_base.runner.mutate_file")  # once, not in every fork
     offered = control.kernels()
     if unknown := [name for name in args.kernel if name not in offered]:
         raise SetupError(f"the simulated NPU has no kernel {', '.join(unknown)}")
@@ -175,6 +183,8 @@ class _Pool:
                 os.killpg(process.pid or 0, signal.SIGKILL)
 
     def _work(self, file: Target, work: Callable[[FileRun], None]) -> None:
+        from op_test_base.runner.mutate_file import FileRun  # needs Paddle, which --help does not
+
         os.setpgid(0, 0)  # so that an interrupted campaign can end this process's children with it
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         faulthandler.disable()

@@ -13,6 +13,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from op_test_base.classic.methods import seed_everything
+from op_test_base.compat.isolation import Isolation
+from op_test_base.compat.state import State
 from op_test_base.runner.importing import Importer
 from op_test_base.runner.mutate_journal import Baseline, Journal
 from op_test_base.runner.targets import Target
@@ -30,7 +33,11 @@ class FileRun:
         self._file, self._journal, self._timeout = target.name, journal, timeout
         self._strikes = control.strike_counter()
         self._begin("", "", max(timeout, 300))
-        self._tests = _collect(target)
+        isolation = Isolation()
+        with isolation.importing(Path(target.path)):
+            self._tests = _collect(target)
+        isolation.enter(Path(target.path))
+        self._state = State()
         gc.freeze()  # so that collections do not copy every page in a fork
 
     def survey(self) -> None:
@@ -134,6 +141,10 @@ class FileRun:
 
     def _run(self, name: str) -> tuple[bool, unittest.TestCase]:
         test_class, method = self._tests[name]
+        if not hasattr(getattr(test_class, method), "subject"):
+            # Else a test could fail from the mode that an earlier failure left, and pass for a catch.
+            self._state.restore()
+            seed_everything(f"{Path(self._file).name} {name.replace('::', ' ')}")
         test, result = test_class(method), _Verdict()
         unittest.TestSuite([test]).run(result)
         return result.passed and not result.spoiled, test

@@ -150,7 +150,7 @@ def spell_out_fault(text: str) -> str:
         wanted = f"needs an argument after `=`: {fault.effect}" if fault.argument else "takes no argument"
         raise SetupError(f"the fault {name} {wanted}")
     for trigger in triggers:
-        if trigger not in (*TRIGGERS, *DTYPES) and not re.fullmatch(r"output\d", trigger):
+        if trigger not in (*TRIGGERS, *DTYPES) and not re.fullmatch(r"output\d+", trigger):
             raise SetupError(f"{trigger!r} is no trigger; use a dtype, outputN, {', '.join(TRIGGERS)}")
     if triggers and name == "cpu_fallback":
         raise SetupError("the fault cpu_fallback takes no trigger")

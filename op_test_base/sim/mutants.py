@@ -77,7 +77,7 @@ def of_kernel(kernel: Kernel, seed: int) -> Iterator[Mutant]:
             yield from _on_attributes(kernel, name)
         elif name not in _NOT_IN_CAMPAIGN and (name == ending or name not in _ENDINGS):
             yield Mutant(kernel.name, name, left_out=rule_against(kernel, name))
-    dtypes = [dtype for dtype in faults.DTYPES if dtype in kernel.dtypes and not rule_against(kernel, dtype)]
+    dtypes = [dtype for dtype in faults.DTYPES if dtype in kernel.dtypes]
     outputs = [f"output{index}" for index in range(len(kernel.outputs))]
     plain = [name for name in _PLAIN if not rule_against(kernel, name)] or ["garbage"]
     for trigger in [*faults.TRIGGERS, rng.choice(dtypes or kernel.dtypes), *outputs]:
@@ -144,7 +144,6 @@ def _registration_rules(kernel: Kernel) -> list[tuple[str, bool, str]]:
             not dtypes & {"float16", "bfloat16"},
             "half_accumulator",
         ),
-        ("integers have no gradient", is_gradient, "through_int32 bool int* uint8"),
         ("the kernel computes no gradient", not is_gradient, "upstream_* lone_gradient"),
         ("the kernel has one output", kernel.outputs in ("t", "x"), "lone_gradient"),
         ("the kernel has one output", len(kernel.outputs) == 1, "output0"),

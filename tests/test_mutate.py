@@ -1,0 +1,135 @@
+"""`npu-qualify mutate`: what it counts, what it leaves out, and a seeded sample of the shipped suite."""
+
+import json
+import shlex
+import subprocess
+import sys
+from fnmatch import filter as matching
+
+import pytest
+import tomli
+
+from op_test_base.sim import build, control, faults, mutants
+
+import paddle
+
+# A plain unittest file, as weak as they come: one positive vector, in dygraph.
+WEAK = """
+import os
+import unittest
+import numpy as np
+import paddle
+
+def x():
+    return paddle.to_tensor(np.array([4.0, 9.0], "float32"), place="npu:0")
+
+class Test(unittest.TestCase):
+    def test_sqrt(self):
+        np.testing.assert_allclose(x().sqrt().numpy(), [2, 3], rtol=0.01)
+
+    def test_always_fails(self):
+        self.assertEqual(x().sqrt().tolist(), [])
+
+    def test_always_crashes(self):
+        x().sqrt()
+        os.abort()
+
+    def test_dies_of_a_wrong_result(self):
+        if x().exp().numpy()[0] == 0:
+            os.abort()
+"""
+
+
+def mutate(*arguments, cwd):
+    command = [sys.executable, "-m", "op_test_base", "mutate", *arguments, "--out", "out.json"]
+    run = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=900)
+    assert run.returncode in (0, 1) and (cwd / "out.json").exists(), run.stderr
+    report = json.loads((cwd / "out.json").read_text())
+    return run, report, {f"{entry['kernel']}:{entry['fault']}": entry for entry in report["mutants"]}
+
+
+@pytest.fixture(scope="module")
+def weak(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("weak")
+    (folder / "test weak.py").write_text(WEAK)
+    (folder / "test_broken.py").write_text("import no_such_module")
+    wanted = [
+        "zeros",
+        "scaled",
+        "zeros:rank4",
+        "crash",
+        "hang",
+        "sticky_error",
+        "cpu_fallback",
+        "upstream_ignored",
+    ]
+    return folder, *mutate("test weak.py", "test_broken.py", *(f"--fault={f}" for f in wanted), cwd=folder)
+
+
+def test_wrong_values_crashes_and_hangs_are_caught(weak):
+    _, _, _, found = weak
+    for fault in ("zeros", "crash", "hang", "sticky_error"):
+        assert found[f"sqrt:{fault}"]["test"].endswith("::Test::test_sqrt")
+    assert found["exp:zeros"]["test"].endswith("test_dies_of_a_wrong_result")
+
+
+def test_only_tests_that_pass_without_a_fault_can_catch_one(weak):
+    _, run, _, found = weak
+    assert found["sqrt:scaled"]["reason"] == "it struck, and every test passed"
+    assert "Tests used: 2; 2 more do not pass" in run.stdout
+
+
+def test_an_unreached_trigger_and_an_unnoticed_fallback_are_misses(weak):
+    _, run, report, found = weak
+    assert found["sqrt:zeros:rank4"]["reason"] == "no test reached it"
+    assert found["sqrt:cpu_fallback"]["status"] == "missed"
+    assert run.returncode == 1 and (report["caught"], report["missed"]) == (8, 6)
+    assert "Caught 8 of 14 (57.1 %) mutants in 2 kernels; 6 missed, 2 left out." in run.stdout
+
+
+def test_what_is_left_out_or_cannot_be_imported_is_shown(weak):
+    _, run, _, _ = weak
+    assert "2  the kernel computes no gradient" in run.stdout
+    assert "test_broken.py could not be imported: ModuleNotFoundError" in run.stdout
+
+
+def test_the_rerun_command_runs_just_that_mutant(weak):
+    folder, run, _, found = weak
+    command = found["sqrt:zeros:rank4"]["rerun"]
+    assert command in run.stdout
+    assert list(mutate(*shlex.split(command)[2:], cwd=folder)[2]) == ["sqrt:zeros:rank4"]
+
+
+def test_the_shipped_suite_catches_a_seeded_sample(tmp_path):
+    run, report, _ = mutate("--sample", "40", "--seed", "1", cwd=tmp_path)
+    assert len(report["mutants"]) == 40 and not report["broken_files"]
+    # The campaign's target is 99 %, so a sample may hold a miss, and hardly two.
+    assert report["missed"] <= 1, run.stdout
+
+
+def test_a_wrong_call_needs_no_paddle(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "op_test_base", "mutate", "--fault", "zero"]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 2 and "'zero' is no fault" in run.stderr
+    assert "| paddle" not in run.stderr
+
+
+def test_every_row_and_trigger_has_mutants_and_all_can_be_planted():
+    planned = [m for kernel in control.kernels().values() for m in mutants.of_kernel(kernel, 0)]
+    applicable = [mutant for mutant in planned if not mutant.left_out]
+    assert {mutant.row for mutant in applicable} == set(faults.ROWS)
+    assert {mutant.trigger for mutant in applicable} >= {*faults.TRIGGERS, "output1", "bfloat16"}
+    assert all(map(faults.spell_out_fault, {mutant.fault for mutant in applicable}))
+
+
+@pytest.mark.skipif(paddle.__version__ != "3.3.1", reason="the tables name the kernels of Paddle 3.3.1")
+def test_the_tables_name_only_what_exists():
+    def read(name):
+        return tomli.loads((build.SOURCES.parent / name).read_text())
+
+    rules, kernels = read("limits.toml")["rule"], list(control.kernels())
+    subjects = [*faults.FAULTS, *faults.TRIGGERS, *faults.DTYPES, *(f"output{index}" for index in range(10))]
+    assert not [word for rule in rules for word in rule["faults"].split() if not matching(subjects, word)]
+    lists = [rule.get("only") or rule["kernels"] for rule in rules]
+    lists += [key for table in read("attributes.toml").values() for key in table]
+    assert not [word for words in lists for word in words.split() if not matching(kernels, word)]
