@@ -121,15 +121,15 @@ class TestNode(pytest.Item):
         try:
             case(self.outcome)
         finally:
-            vars(case).pop("setUp", None)  # a cycle, which would keep the test's tensors alive
+            vars(case).pop("_callSetUp", None)  # a cycle, which would keep the test's tensors alive
             evidence = getattr(case, "evidence", None)
             self.outcome.evidence = evidence if isinstance(evidence, Evidence) else None
 
     def _announce_after_set_up(self, case: Any) -> None:
-        set_up = case.setUp
+        set_up = case._callSetUp
 
         def announcing() -> None:
             set_up()
             self.outcome.announce(kernels=case.evidence.kernels, dtype=case.evidence.dtype)
 
-        case.setUp = announcing
+        case._callSetUp = announcing

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import faulthandler
+import gc
 import json
 import os
 import platform
@@ -105,9 +106,12 @@ class Worker:
     def pytest_collection(self, session: pytest.Session) -> bool:
         self.session = session
         self.allow(START_SECONDS)
+        gc.disable()  # Paddle's import makes a great many objects, all of which stay
         try:
             environment = self.open_device()
             session.config.pluginmanager.import_plugin("op_test_base.compat.plugin")
+            gc.freeze()
+            gc.enable()
             self.send("ready", environment=environment, card=self.card)
             if self.job.tests is None:
                 items: list[Any] = self.collect_all()
