@@ -51,7 +51,8 @@ def _size(values: np.ndarray) -> np.ndarray:
 class Outputs:
     """Judges outputs by `self.outputs`. The CPU is asked only about what a file cannot be held to."""
 
-    def __init__(self, call: Call, device: Device, atol: float, rtol: float) -> None:
+    def __init__(self, call: Call, device: Device, atol: float, rtol: float, has_scalars: bool) -> None:
+        self._has_scalars = has_scalars
         self._call, self._device, self._atol, self._rtol = call, device, atol, rtol
         self.relaxed: list[str] = []
 
@@ -69,6 +70,8 @@ class Outputs:
         stated = self._call.outputs[position].array
         if got is None or stated.dtype.kind in "OUS":
             raise Difference("is missing" if got is None else "has no array in self.outputs to compare with")
+        if not self._has_scalars and stated.size == got.size == 1:
+            stated = stated.reshape(got.shape)
         dtype = self._right_dtype(position, got.dtype)
         expected = self._within_tolerance(stated, dtype)
         try:

@@ -64,6 +64,7 @@ class ClassicChecks(unittest.TestCase):
     evidence: Evidence
     _rerun_command: Callable[[], str]
     _classic_seed = 0
+    _has_scalars = True  # files of the fluid era write the shape [1] where Paddle now has []
     _kernels_are_guessed = False
 
     def _callSetUp(self) -> None:
@@ -123,7 +124,7 @@ class ClassicChecks(unittest.TestCase):
         if not wanted:
             self.skipTest(f"self.outputs names no output of {call.op_type} that is to be checked")
         results = examiner.run_program(wanted)
-        outputs = Outputs(call, examiner.device, atol, rtol)
+        outputs = Outputs(call, examiner.device, atol, rtol, self._has_scalars)
         expected = [outputs.expected(at) if at in wanted else None for at in range(len(call.outputs))]
         self._through_python_api(examiner, examiner.judge(results, expected))
         examiner.ledger.note_relaxed(outputs.relaxed)

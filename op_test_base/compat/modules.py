@@ -17,7 +17,7 @@ from op_test_base import settings
 # Files reach Paddle's test helpers at the top level or under one of these.
 _PACKAGES = ("tests", "legacy_test", "paddle.fluid.tests.unittests")
 _BASE_CLASS = ("op_test", "eager_op_test")
-_HELPERS = {"op": "operator", "utils": "guards"}
+_HELPERS = {"op": "operator", "testsuite": "testsuite", "utils": "guards"}
 _WHITE_LISTS = {
     "check_shape_white_list": ["NEED_TO_FIX_OP_LIST"],
     "compile_vs_runtime_white_list": ["COMPILE_RUN_OP_WHITE_LIST"],

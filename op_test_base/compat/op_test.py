@@ -15,6 +15,7 @@ from op_test_base.compat.guards import get_places as get_places
 from op_test_base.compat.guards import paddle_static_guard as paddle_static_guard
 from op_test_base.compat.guards import static_guard
 from op_test_base.compat.operator import Operator as Operator
+from op_test_base.compat.testsuite import get_numeric_gradient as get_numeric_gradient
 from op_test_base.device import current, internals
 from op_test_base.device.tensors import to_paddle
 
