@@ -109,6 +109,8 @@ class Call:
     def overflow_trials(self) -> Iterator[Trial]:
         """NaN or infinity in an upstream gradient must reach what depends on it: loss scaling relies on that."""
         heads = [head for head, array in enumerate(self._cotangents) if array is not None and array.size]
+        if self._wrt and heads and self.dtype == "int64":
+            yield from self._wide_integer_trials()
         if not (self._wrt and heads and self.dtype in dtypes.FLOATS and self._truth.backward):
             return
         head, upstream = heads[0], self._cotangents[heads[0]]
@@ -140,6 +142,29 @@ class Call:
             yield replace(
                 trial, description=description, modes=modes, gradients=gradients, decoy=None, form="overflow"
             )
+
+    def _wide_integer_trials(self) -> Iterator[Trial]:
+        """A gradient is linear in its upstream, so one past 2^32 has an exact answer too."""
+        values = self._truth.values
+        if self.sample.is_on_kink or not all(
+            np.allclose(found, np.round(found), 0, 1e-4) for found in values
+        ):
+            return
+        factor = 2**33 + 1
+        cotangents = [None if array is None else np.asarray(array * factor) for array in self._cotangents]
+        trial = self._trial(replace(self._case("api"), wrt=self._wrt, cotangents=cotangents))
+        masks = self._truth.undecided or [None] * len(values)
+        gradients = {
+            position: Expected(
+                found.shape,
+                np.dtype("int64"),
+                np.asarray(np.round(found).astype("int64") * factor),
+                undecided=mask,
+            )
+            for position, found, mask in zip(self._wrt, values, masks)
+        }
+        description = f"{trial.description} with an upstream gradient past 2^32"
+        yield replace(trial, description=description, gradients=gradients, decoy=None, form="overflow")
 
     def second_grad_trials(self) -> Iterator[Trial]:
         """The gradient is itself an operator, of the inputs and the cotangents, and is checked like one."""

@@ -22,6 +22,7 @@ __unittest = __tracebackhide__ = True
 
 # A kernel sees the real sizes whatever the graph declared, so a few samples with -1 are enough.
 _DYNAMIC_SAMPLES = 2
+_REPEATED_SAMPLES = 2
 _BYTES_PER_PROGRAM = 1 << 22
 
 
@@ -38,7 +39,7 @@ class Examiner:
                 if "dygraph" in trial.modes:
                     self._in_dygraph(trial)
         self._in_programs(self._static_jobs(trials), "static")
-        self._in_programs([(trial, "legacy") for trial in trials if "legacy" in trial.modes], "legacy")
+        self._in_programs(self._jobs(trials, "legacy"), "legacy")
         self._ledger.evidence.samples += len(trials)
 
     def _in_dygraph(self, trial: Trial) -> None:
@@ -103,8 +104,20 @@ class Examiner:
                 return bool(dygraph.run(twin, cpu(), views=self._views).aliases)
         return False
 
+    def _jobs(self, trials: Sequence[Trial], mode: str) -> list[tuple[Trial, str]]:
+        """A kernel that dygraph never reaches gets its decoy and its second call in the program."""
+        jobs = [(trial, mode) for trial in trials if mode in trial.modes]
+        if self._thorough and not any("dygraph" in trial.modes for trial in trials):
+            for trial, _ in jobs[:_REPEATED_SAMPLES]:
+                if trial.decoy:
+                    unjudged = replace(
+                        trial, case=trial.decoy, outputs=[], gradients={}, verify=lambda _: None
+                    )
+                    jobs = [(unjudged, mode), *jobs, (trial, f"{mode}, on the second call")]
+        return jobs
+
     def _static_jobs(self, trials: Sequence[Trial]) -> list[tuple[Trial, str]]:
-        jobs = [(trial, "static") for trial in trials if "static" in trial.modes]
+        jobs = self._jobs(trials, "static")
         if self._thorough:
             for trial, _ in [job for job in jobs if _each_gradient_alone(job[0])][:1]:
                 jobs += [(alone, f"static, {_alone_text(alone)}") for alone in _each_gradient_alone(trial)]

@@ -130,6 +130,15 @@ def test_a_sound_device_passes_every_generated_test(verdict, test_class):
         (Clip, "test_output_float32", "clip:stale_attributes:dygraph", "output 0 is wrong"),
         (Transpose, "test_output_float32", "transpose:last_element:dygraph", "dygraph"),
         (LegacyAdd, "test_output_float16", "add_raw:last_element", "legacy"),
+        (LegacyAdd, "test_output_float32", "add_raw:stale_result", "output 0 is wrong"),
+        (Multiply, "test_grad_int64", "multiply_grad:through_int32", "past 2^32"),
+        (
+            Transpose,
+            "test_grad_float32",
+            "transpose_grad:input_overwritten:dygraph",
+            "overwrote the upstream",
+        ),
+        (Transpose, "test_grad_float32", "transpose_grad:input_overwritten:static", "overwrote the upstream"),
         (LegacyAdd, "test_grad_float32", "add_grad:scaled", "legacy"),
     ],
 )

@@ -74,7 +74,13 @@ class _Graph:
     """One Case's part of the program."""
 
     def __init__(self, case: Case, feed_names: list[str], inputs: list[Any]) -> None:
-        self.case, self.feed_names, self.inputs = case, feed_names, inputs
+        self.case, self.inputs = case, inputs
+        # The fed arrays that must come through unchanged, by feed name.
+        self.read_only = {
+            name: (f"input {case.names[position]}", case.inputs[position])
+            for position, name in enumerate(feed_names)
+            if position not in case.updated
+        }
         self.outputs = case.function(inputs)
         self.gradients: dict[int, Any] = dict.fromkeys(case.wrt)
 
@@ -84,11 +90,9 @@ class _Graph:
     def read(self, fetched: Iterator[Any], feed: dict[str, Any]) -> Observation:
         arrays = [None if value is None else to_host(next(fetched)) for value in self.results()]
         damaged = [
-            f"input {self.case.names[position]}"
-            for position, (name, array) in enumerate(zip(self.feed_names, self.case.inputs))
-            if position not in self.case.updated
-            and array.size
-            and to_host(feed[name]).tobytes() != array.tobytes()
+            label
+            for name, (label, array) in self.read_only.items()
+            if array.size and to_host(feed[name]).tobytes() != array.tobytes()
         ]
         count = len(self.outputs)
         return Observation(arrays[:count], dict(zip(self.gradients, arrays[count:])), damaged)
@@ -117,7 +121,9 @@ class _Program:
             for output, array in zip(graph.outputs, graph.case.cotangents):
                 if array is not None and not output.stop_gradient:
                     heads.append(output)
-                    cotangents.append(self._data(array, output.shape)[1])
+                    name, cotangent = self._data(array, output.shape)
+                    cotangents.append(cotangent)
+                    graph.read_only[name] = ("the upstream gradient", array)
         if heads:
             slots = [(graph, position) for graph in graphs for position in graph.case.wrt]
             found = gradients(heads, [graph.inputs[position] for graph, position in slots], cotangents)
