@@ -156,7 +156,8 @@ class _Pool:
     def run(
         self, files: Sequence[Target], work: Callable[[FileRun], None], title: str, mutants: int = 0
     ) -> None:
-        waiting, running = deque(files), {}
+        waiting = deque(files)
+        running: dict[multiprocessing.process.BaseProcess, Target] = {}
         tqdm.monitor_interval = 0  # no thread in a process that forks
         progress = tqdm(desc=title, total=mutants or len(files), leave=False, disable=None)
         try:

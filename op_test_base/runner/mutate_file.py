@@ -73,7 +73,7 @@ class FileRun:
         started = time.perf_counter()
         with control.trace() as calls:
             passed, test = self._run(name)
-        triggers = defaultdict(set)
+        triggers: dict[str, set[str]] = defaultdict(set)
         for call in calls:
             triggers[call.kernel].update(call.triggers)
         # A test on another base class does not say what it judges: take every kernel that it ran.

@@ -102,7 +102,7 @@ def _on_attributes(kernel: Kernel, name: str) -> Iterator[Mutant]:
 
 
 def _attributes(kernel: Kernel, table: str) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for patterns, entry in _read("attributes.toml")[table].items():
         if _matches(kernel.name, patterns):
             found.update(entry if isinstance(entry, dict) else {"": entry})
