@@ -1,0 +1,390 @@
+"""Random kernels have no single right answer: they are judged by their distribution and by their seeds."""
+
+import numpy as np
+import scipy.special
+
+from op_test_base import OpTest, Sample, Unspecified, device_test, legacy_op
+from op_test_base.checks.distribution import (
+    assert_distributed,
+    assert_frequencies,
+    assert_independent,
+    assert_unordered,
+)
+from op_test_base.dtypes import FLOATS, finfo
+
+import paddle
+import paddle.nn.functional as F
+
+MANY = 40_003
+SHAPES = [[3, 17], [16, 32], [2, 3, 1, 2, 5], [], [0, 3]]
+
+
+def rounding(dtype, *magnitudes):
+    """A value is scaled, shifted and rounded in its dtype: a few roundings at the size of the operands."""
+    return 3 * float(finfo(np.dtype(dtype)).eps) * max(map(abs, magnitudes))
+
+
+def seed_test(kernels, dtypes):
+    """The class's first sample, which must be large, under `paddle.seed` and under its own `seed`."""
+
+    def test(self, make):
+        sample = next(self.samples(make))
+        one, other = (int(seed) + 1 for seed in make.rng.choice(2**31 - 1, 2, replace=False))
+
+        def draw(mode, **attributes):
+            call = Sample(*sample.args, **sample.kwargs, **attributes)
+            return self.observe(self.api, call, mode).outputs[0]
+
+        for mode in [mode for mode in self.modes if mode != "dynamic"]:
+            draws = []
+            for seed in (one, one, other):
+                paddle.seed(seed)
+                draws.append((draw(mode), draw(mode)))
+            (first, second), (first_again, second_again), (unrelated, _) = draws
+            self.assert_close(first_again, first, "a draw after the same seed", **same(first))
+            self.assert_close(second_again, second, "the second draw after the same seed", **same(first))
+            assert_unrelated(first, second, f"{mode}, two calls in a row")
+            assert_unrelated(first, unrelated, f"{mode}, two seeds")
+            if self.takes_seed:
+                first, again, unrelated = (draw(mode, seed=seed) for seed in (one, one, other))
+                self.assert_close(again, first, "a draw with the same seed attribute", **same(first))
+                assert_unrelated(first, unrelated, f"{mode}, two seed attributes")
+
+    return device_test(kernels, dtypes)(test)
+
+
+def same(array):
+    return {"dtype": str(array.dtype), "exact": True}
+
+
+def assert_unrelated(first, second, context):
+    try:
+        assert_independent(first, second)
+    except AssertionError as error:
+        raise AssertionError(f"{context}: {error}") from None
+
+
+class Random(OpTest):
+    takes_seed = False
+
+    def reference(self, shape, dtype, *args, **kwargs):
+        return Unspecified(shape, dtype)
+
+
+class Uniform(Random):
+    takes_seed = True
+
+    def samples(self, make):
+        yield Sample([MANY], make.dtype, -1.5, 3.0)
+        yield Sample([MANY], make.dtype, 0.0, 1.0)
+        for shape in SHAPES:
+            yield Sample(shape, make.dtype, -8.5, -8.0)
+        yield Sample(SHAPES[0], make.dtype, 1000.0, 1001.0)
+
+    def verify(self, outputs, shape, dtype, low, high):
+        width = high - low
+        assert_distributed(
+            outputs[0], lambda x: (x - low) / width, lambda p: low + p * width, rounding(dtype, low, high)
+        )
+        assert_unordered(outputs[0])
+
+
+class TestUniform(Uniform):
+    kernels = ["uniform"]
+    dtypes = ["float32", "float64"]
+    test_seeds = seed_test(kernels, dtypes)
+
+    def api(self, shape, dtype, low, high, seed=0):
+        return paddle.uniform(shape, dtype, low, high, seed)
+
+
+class TestUniformRaw(Uniform):
+    """Sets `count` elements, `step` + 1 apart, to a given value."""
+
+    kernels = ["uniform_raw"]
+    dtypes = ["float32"]
+    modes = ["legacy"]
+    test_seeds = seed_test(kernels, dtypes)
+
+    def api(self, shape, dtype, low, high, count=1, step=0, value=7.0, seed=0):
+        operator = legacy_op("uniform_random", inputs=[], outputs=["Out"])
+        return operator(
+            shape=shape, min=low, max=high, seed=seed, diag_num=count, diag_step=step, diag_val=value
+        )
+
+    def samples(self, make):
+        yield from (sample for sample in super().samples(make) if 0 not in sample.args[0])
+        yield Sample([17, 17], make.dtype, 0.0, 1.0, count=17, step=17, value=-2.5)
+        yield Sample([17, 17], make.dtype, 0.0, 1.0, count=3, step=4, value=-2.5)
+
+    def verify(self, outputs, shape, dtype, low, high, count=1, step=0, value=7.0):
+        diagonal = np.arange(count) * (step + 1)
+        np.testing.assert_allclose(outputs[0].ravel()[diagonal], value, rtol=rounding(dtype, 1))
+        super().verify([np.delete(outputs[0], diagonal)], shape, dtype, low, high)
+
+
+class TestGaussian(Random):
+    kernels = ["gaussian"]
+    dtypes = FLOATS
+    takes_seed = True
+    test_seeds = seed_test(kernels, dtypes)
+
+    def api(self, shape, dtype, mean, std, seed=0):
+        return paddle.tensor.random.gaussian(shape, mean, std, seed, dtype)
+
+    def samples(self, make):
+        yield Sample([MANY], make.dtype, 0.0, 1.0)
+        yield Sample([MANY], make.dtype, -1.5, 3.0)
+        for shape in SHAPES:
+            yield Sample(shape, make.dtype, -8.0, 2.0**-10)
+        yield Sample(SHAPES[0], make.dtype, 100.0, 0.25)
+
+    def verify(self, outputs, shape, dtype, mean, std):
+        assert_distributed(
+            outputs[0],
+            lambda x: scipy.special.ndtr((x - mean) / std),
+            lambda p: mean + std * scipy.special.ndtri(p),
+            rounding(dtype, abs(mean) + 3 * std),
+        )
+        assert_unordered(outputs[0])
+
+
+class TestTruncatedGaussian(Random):
+    """The bounds are values, not multiples of the standard deviation."""
+
+    kernels = ["truncated_gaussian_random"]
+    dtypes = ["float32"]
+    takes_seed = True
+    test_seeds = seed_test(kernels, dtypes)
+
+    def api(self, shape, dtype, mean, std, low, high, seed=0):
+        place = paddle.framework._current_expected_place()
+        return paddle._C_ops.truncated_gaussian_random(
+            shape, mean, std, seed, low, high, getattr(paddle, dtype), place
+        )
+
+    def samples(self, make):
+        yield Sample([MANY], make.dtype, 0.0, 1.0, -2.0, 2.0)
+        yield Sample([MANY], make.dtype, 1.5, 3.0, -1.0, 8.0)
+        for shape in SHAPES:
+            yield Sample(shape, make.dtype, -8.0, 0.125, -8.125, -7.75)
+
+    def verify(self, outputs, shape, dtype, mean, std, low, high):
+        start, end = scipy.special.ndtr((np.array([low, high]) - mean) / std)
+        assert_distributed(
+            outputs[0],
+            lambda x: (scipy.special.ndtr((x - mean) / std) - start) / (end - start),
+            lambda p: mean + std * scipy.special.ndtri(start + p * (end - start)),
+            rounding(dtype, low, high),
+        )
+        assert_unordered(outputs[0])
+
+
+def assert_within(values, low, high):
+    assert ((low <= values) & (values < high)).all(), f"not every value lies in [{low}, {high})"
+
+
+class TestRandint(Random):
+    kernels = ["randint"]
+    dtypes = ["int32", "int64"]
+    test_seeds = seed_test(kernels, dtypes)
+
+    def api(self, shape, dtype, low, high):
+        return paddle.randint(low, high, shape, dtype)
+
+    def samples(self, make):
+        yield Sample([MANY], make.dtype, -3, 14)
+        # 2^32 is no multiple of this width, so a remainder of 32 random bits is visibly uneven.
+        yield Sample([MANY], make.dtype, 0, 3 * 2**29)
+        for shape in SHAPES:
+            yield Sample(shape, make.dtype, -(2**24) - 3, -(2**24) - 1)
+        yield Sample(SHAPES[0], make.dtype, 7, 8)
+
+    def verify(self, outputs, shape, dtype, low, high):
+        assert_within(outputs[0], low, high)
+        offsets, width = outputs[0].ravel().astype(np.int64) - low, high - low
+        groups = min(width, 24)  # divides the width
+        # The high digits, and the low ones, which a detour through float32 would clear.
+        for digits in (offsets // (width // groups), offsets % groups):
+            assert_frequencies(np.bincount(digits, minlength=groups), offsets.size, 1 / groups)
+        assert_unordered(offsets)
+
+    def invalid_samples(self, make):
+        yield Sample([3], make.dtype, 5, 5).raises(ValueError)
+
+
+class TestRandperm(Random):
+    kernels = ["randperm"]
+    dtypes = ["float32", "float64", "int32", "int64"]
+    test_seeds = seed_test(kernels, dtypes)
+
+    def api(self, size, dtype):
+        return paddle.randperm(size, dtype)
+
+    def reference(self, size, dtype):
+        return Unspecified([size], dtype)
+
+    def samples(self, make):
+        for size in (4099, 256, 17, 2, 1):
+            yield Sample(size, make.dtype)
+
+    def verify(self, outputs, size, dtype):
+        np.testing.assert_array_equal(np.sort(outputs[0]), np.arange(size), "not a permutation")
+        assert_unordered(outputs[0])
+
+    @device_test(kernels, ["int64"])
+    def test_every_order_is_as_likely(self, make):
+        """Swapping each element with any other, or never with itself, looks right on a long permutation."""
+        with self.on_device():
+            orders = np.array([paddle.randperm(3).numpy() for _ in range(1500)])
+        counts = [(orders == value).sum(axis=0) for value in range(3)]
+        assert_frequencies(counts, len(orders), 1 / 3)
+
+
+class TestMultinomial(Random):
+    kernels = ["multinomial"]
+    dtypes = ["float16", "float32", "float64"]
+    test_seeds = seed_test(kernels, dtypes)
+
+    def api(self, weights, count, replacement):
+        return paddle.multinomial(weights, count, replacement)
+
+    def reference(self, weights, count, replacement):
+        return Unspecified([*weights.shape[:-1], count], "int64")
+
+    def samples(self, make):
+        yield Sample(make.array([0, 3, 0.25, 0, 8, 1, 5, 0]), MANY, True)
+        yield Sample(make(3, 17, low=0.1), 4099, True)
+        yield Sample(make.array(np.eye(1031)[[1030, 0, 512]]), 16, True)
+        same_rows = make.array(np.tile([1, 0, 6, 2, 3], (4099, 1)))
+        yield Sample(same_rows, 1, False).named("an id for each row")
+        yield Sample(same_rows, 2, False)
+        yield Sample(make(16, 16, low=0.1), 16, False)
+        yield Sample(make.array([0, 2, 0, 1e-3, 5]), 3, False)
+
+    def verify(self, outputs, weights, count, replacement):
+        ids, chances = np.atleast_2d(outputs[0], weights / weights.sum(-1, keepdims=True))
+        size = chances.shape[1]
+        assert_within(ids, 0, size)
+        assert np.take_along_axis(chances, ids, 1).all(), "drew a category whose weight is 0"
+        counts = np.array([np.bincount(row, minlength=size) for row in ids[: 8 if replacement else None]])
+        slack = rounding("float16", 1)  # of the running sum of the weights; far below what the counts resolve
+        if replacement:
+            assert_frequencies(counts, count, chances, slack)
+            assert_unordered(ids[0])
+            return
+        assert counts.max() == 1, "drew a category twice without replacement"
+        if count <= 2 and (chances == chances[0]).all():
+            first = chances[0]
+            odds = first / (1 - first)
+            second = first * (odds.sum() - odds)
+            assert_frequencies(counts.sum(0), len(ids), first + (count - 1) * second, slack)
+            assert_unordered(ids.sum(1))
+
+    def invalid_samples(self, make):
+        yield Sample(make(2, 2, 2, low=1), 1, True).raises(ValueError)
+        yield Sample(make(3, low=1), 0, True).raises(ValueError)
+        yield Sample(make(3, low=1), 4, False).raises(ValueError)
+
+
+def assert_kept(kept, chance, slack=0.0):
+    assert_frequencies(kept.sum(), kept.size, chance, slack)
+    assert_unordered(kept)
+
+
+class TestBernoulli(Random):
+    kernels = ["bernoulli"]
+    dtypes = ["float32"]
+    test_seeds = seed_test(kernels, dtypes)
+
+    def api(self, chances):
+        return paddle.bernoulli(chances)
+
+    def reference(self, chances):
+        return Unspecified(chances.shape)
+
+    def samples(self, make):
+        yield Sample(make.array(np.full(MANY, 0.375)))
+        yield Sample(make.array(make.rng.choice([0, 0.0625, 0.5, 0.875, 1], (3, 4099))))
+        for shape in SHAPES:
+            yield Sample(make.array(make(*shape, dtype="bool")))
+
+    def verify(self, outputs, chances):
+        assert np.isin(outputs[0], (0, 1)).all(), "not every value is 0 or 1"
+        for chance in np.unique(chances):
+            assert_kept(outputs[0][chances == chance], chance)
+
+
+UPSCALE, DOWNSCALE = "upscale_in_train", "downscale_in_infer"
+
+
+def dropout(x, p, mode, is_test=False, seed=0):
+    """`F.dropout` returns its input without a kernel where p is 0."""
+    mode = "downgrade_in_infer" if mode == DOWNSCALE else mode
+    out = paddle._C_ops.dropout(x, None, p, is_test, mode, seed, bool(seed))
+    return out[0] if isinstance(out, (list, tuple)) else out
+
+
+class TestDropout(Random):
+    """The mask is read off the output, since plugins store the mask tensor in layouts of their own."""
+
+    kernels = ["dropout"]
+    dtypes = ["float16", "float32", "float64"]
+    takes_seed = True
+    test_seeds = seed_test(kernels, dtypes)
+
+    def api(self, x, dtype, p, mode, seed=0):
+        return dropout(x, p, mode, seed=seed) if seed else F.dropout(x, p, mode=mode)
+
+    def reference(self, x, dtype, p, mode):
+        return Unspecified(x.shape)
+
+    def samples(self, make):
+        yield Sample(make.array(np.ones(MANY)), make.dtype, 0.375, UPSCALE)
+        yield Sample(make(MANY, avoid=[0]), make.dtype, 0.875, DOWNSCALE)
+        for shape in SHAPES[:-1]:
+            yield Sample(make(*shape, avoid=[0]), make.dtype, 0.125, UPSCALE)
+
+    def verify(self, outputs, x, dtype, p, mode):
+        kept = outputs[0] != 0
+        np.testing.assert_allclose(outputs[0], x * kept * self.scale(p, mode), rtol=2 * rounding(dtype, 1))
+        assert_kept(kept, 1 - p)
+
+    def scale(self, p, mode):
+        return 1 / (1 - p) if mode == UPSCALE else 1
+
+    @device_test(["dropout", "dropout_grad"], dtypes)
+    def test_gradient_follows_the_mask(self, make):
+        for mode in ("dygraph", "static"):
+            for shape in [*SHAPES[:-1], [1031]]:
+                for p, scaling in [(0.375, UPSCALE), (0.25, DOWNSCALE)]:
+                    x, upstream = make(*shape, avoid=[0]), make(*shape, avoid=[0])
+                    seen = self.observe(self.api, Sample(x, make.dtype, p, scaling), mode, [upstream])
+                    factor = np.float64(self.scale(p, scaling)) * (seen.outputs[0] != 0)
+                    self.assert_close(seen.outputs[0], x.astype(float) * factor, "the output")
+                    self.assert_close(seen.gradients[0], upstream.astype(float) * factor, "the gradient")
+
+    def invalid_samples(self, make):
+        yield Sample(make(3), make.dtype, 1.5, UPSCALE).raises(ValueError)
+
+
+class TestDropoutWithoutChance(OpTest):
+    """In inference, and where all or nothing is dropped, there is one right answer."""
+
+    api = dropout
+    kernels = ["dropout", "dropout_grad"]
+    dtypes = TestDropout.dtypes
+
+    def reference(self, x, p, mode, is_test=False):
+        return x * (1 if is_test and mode == UPSCALE else 1 - p)
+
+    def reference_grad(self, upstream, x, p, mode, is_test=False):
+        return self.reference(upstream, p, mode, is_test)
+
+    def samples(self, make):
+        for shape in [[1031], *SHAPES]:
+            yield Sample(make(*shape), 0.0, UPSCALE)
+        for mode in (UPSCALE, DOWNSCALE):
+            yield Sample(make(3, 17), 1.0, mode)
+            yield Sample(make(3, 17), 0.375, mode, is_test=True).wrt()
+        yield Sample(make.extremes(), 0.0, DOWNSCALE).named("extremes").on_kink()
