@@ -3,12 +3,45 @@
 import numpy as np
 import scipy.special
 
+from npu_tests.families.reduction import random_axis, with_nan
 from op_test_base import OpTest, Sample
+from op_test_base.dtypes import FLOATS
 
 import paddle.nn.functional as F
 
 
-class TestSoftmax(OpTest):
+class Normalised(OpTest):
+    dtypes = FLOATS
+
+    def samples(self, make):
+        yield Sample(make(3, 17), axis=-1)
+        for axis in (0, 1, -1):
+            yield Sample(make(3, 33, 5), axis=axis)
+        yield Sample(make(4, 256))
+        yield Sample(make(2, 3, 1, 2, 5), axis=-4)
+        # Terms of one size, so many that a half-precision sum of them stops growing.
+        yield Sample(make(1, 4099, low=-0.25, high=0)).named("long")
+        yield Sample(make(5, 1))
+        yield Sample(make()).named("0-D")
+        yield Sample(make(0, 3)).named("empty")
+        # exp overflows, or is 0 throughout, unless each row's own maximum is subtracted.
+        yield (
+            Sample(make.array(make(3, 17, dtype="float64") + [[100], [-120], [0]])).named("far from 0").wrt()
+        )
+        yield Sample(make.array([[1000, 0, -1000], [-1000, -1000, -2000]])).named("far apart").wrt()
+        yield Sample(make.array([[0.5, -np.inf, 1], [-np.inf, 2, -np.inf]])).named("masked")
+        yield Sample(with_nan(make(3, 5))).named("nan").on_kink()
+
+    def random_sample(self, make):
+        shape = make.shape()
+        return Sample(make(*shape), axis=random_axis(make, shape))
+
+    def invalid_samples(self, make):
+        yield Sample(make(2, 3), axis=2).raises(ValueError)
+        yield Sample(make(2, 3), axis=-3).raises(ValueError)
+
+
+class TestSoftmax(Normalised):
     api = F.softmax
     inplace_api = F.softmax_
     kernels = ["softmax", "softmax_grad"]
@@ -16,20 +49,17 @@ class TestSoftmax(OpTest):
     def reference(self, x, axis=-1):
         return scipy.special.softmax(x, axis) if x.size else x
 
-    def samples(self, make):
-        yield Sample(make(3, 17), axis=-1)
-        for axis in (0, 1, -2):
-            yield Sample(make(2, 33, 5), axis=axis)
-        yield Sample(make(4, 256))
-        yield Sample(make(2, 1031))
-        yield Sample(make(2, 3, 1, 2, 5), axis=-4)
-        yield Sample(make())
-        yield Sample(make(0, 3))
-        yield Sample(make.array([[np.nan, 1], [2, 3]])).named("nan")
+    def reference_grad(self, upstream, x, axis=-1):
+        out = self.reference(x, axis)
+        return out * (upstream - np.sum(upstream * out, axis, keepdims=True))
 
-    def random_sample(self, make):
-        shape = make.shape()
-        return Sample(make(*shape), axis=int(make.rng.integers(-len(shape), len(shape))))
 
-    def invalid_samples(self, make):
-        yield Sample(make(2, 3), axis=2).raises(ValueError)
+class TestLogSoftmax(Normalised):
+    api = F.log_softmax
+    kernels = ["log_softmax", "log_softmax_grad"]
+
+    def reference(self, x, axis=-1):
+        return scipy.special.log_softmax(x, axis) if x.size else x
+
+    def reference_grad(self, upstream, x, axis=-1):
+        return upstream - np.exp(self.reference(x, axis)) * np.sum(upstream, axis, keepdims=True)

@@ -1,0 +1,254 @@
+"""Losses that compare two tensors element by element, and label smoothing."""
+
+import numpy as np
+import scipy.special
+
+from npu_tests.families.reduction import with_nan
+from op_test_base import OpTest, Sample
+
+import paddle
+import paddle.nn.functional as F
+
+REDUCTIONS = {"none": np.asarray, "mean": np.mean, "sum": np.sum}
+
+
+def probabilities(make, *shape):
+    return make(*shape, low=0.05, high=0.95)
+
+
+class PairLoss(OpTest):
+    """A subclass gives `pair`: a prediction and its target."""
+
+    dtypes = ["float32", "float64"]
+    differentiable = [0]
+    shapes = [(3, 17), (16, 32), (1031,), (2, 3, 1, 2, 5), (), (0, 3)]
+
+    def pair(self, make, *shape):
+        return probabilities(make, *shape), make(*shape, low=0, high=1)
+
+    def samples(self, make):
+        for shape in self.shapes:
+            yield Sample(*self.pair(make, *shape)).named("empty" if 0 in shape else "" if shape else "0-D")
+
+    def nan_sample(self, make, *shape):
+        prediction, target = self.pair(make, *shape)
+        return Sample(with_nan(prediction), target).named("nan").on_kink()
+
+    def random_sample(self, make):
+        return Sample(*self.pair(make, *make.shape()))
+
+    def invalid_samples(self, make):
+        yield Sample(self.pair(make, 3, 1)[0], self.pair(make, 4, 1)[1]).raises(ValueError)
+
+
+def binary_cross_entropy(x, label):
+    """Each logarithm stops at -100."""
+    return -label * np.maximum(np.log(x), -100) - (1 - label) * np.maximum(np.log1p(-x), -100)
+
+
+class TestBceLoss(PairLoss):
+    kernels = ["bce_loss", "bce_loss_grad"]
+    reference = binary_cross_entropy
+
+    def api(self, x, label):
+        return F.binary_cross_entropy(x, label, reduction="none")
+
+    def inplace_api(self, x, label):
+        return paddle._C_ops.bce_loss_(x, label)
+
+    def reference_grad(self, upstream, x, label):
+        return upstream * (x - label) / (x * (1 - x)), None
+
+    def samples(self, make):
+        yield from super().samples(make)
+        yield Sample(make.array([0, 0, 1, 1]), make.array([0, 1, 0, 1])).named("certain").wrt()
+        yield Sample(make(17, low=1e-9, high=1e-8), make(17, low=0.5, high=1)).named("near 0")
+        x, label = self.pair(make, 3, 5)
+        yield Sample(x, with_nan(label)).named("nan").on_kink()
+
+
+class TestBceLossReductions(OpTest):
+    kernels = ["bce_loss", "bce_loss_grad"]
+    dtypes = ["float32"]
+    differentiable = [0]
+
+    def api(self, x, label, weight, reduction, as_layer):
+        if as_layer:
+            return paddle.nn.BCELoss(weight, reduction)(x, label)
+        return F.binary_cross_entropy(x, label, weight, reduction)
+
+    def reference(self, x, label, weight, reduction, as_layer):
+        return REDUCTIONS[reduction](binary_cross_entropy(x, label) * (1 if weight is None else weight))
+
+    def samples(self, make):
+        for reduction in REDUCTIONS:
+            for as_layer in (False, True):
+                for weight in (None, make(3, 17, low=0.25)):
+                    label = make.array(make(3, 17, dtype="bool"))
+                    yield Sample(probabilities(make, 3, 17), label, weight, reduction, as_layer)
+
+
+class TestLogLoss(PairLoss):
+    api = F.log_loss
+    kernels = ["log_loss", "log_loss_grad"]
+    dtypes = ["float32"]
+    shapes = [(17, 1), (256, 1), (1031, 1), (1, 1)]
+
+    def reference(self, x, label, epsilon=1e-4):
+        return -label * np.log(x + epsilon) - (1 - label) * np.log(1 - x + epsilon)
+
+    def reference_grad(self, upstream, x, label, epsilon=1e-4):
+        return upstream * ((1 - label) / (1 - x + epsilon) - label / (x + epsilon)), None
+
+    def samples(self, make):
+        yield from super().samples(make)
+        yield Sample(*self.pair(make, 17, 1), epsilon=0.125)
+        yield Sample(make.array([[0], [0], [1], [1]]), make.array([[0], [1], [0], [1]]), epsilon=2.0**-6)
+        yield Sample(make.array([[-0.125], [1.125]]), make.array([[1], [0.5]]), epsilon=0.25)
+        yield Sample(make.array([[0.5], [np.nan]]), make.array([[1], [0]])).named("nan").on_kink()
+
+    def random_sample(self, make):
+        return Sample(*self.pair(make, *make.shape(1, 1), 1), epsilon=make.choice([0.0, 2.0**-10]))
+
+
+class TestSigmoidCrossEntropy(PairLoss):
+    kernels = ["sigmoid_cross_entropy_with_logits", "sigmoid_cross_entropy_with_logits_grad"]
+
+    def api(self, x, label, pos_weight=None, normalize=False, ignore_index=-100):
+        return paddle._C_ops.sigmoid_cross_entropy_with_logits(x, label, pos_weight, normalize, ignore_index)
+
+    def positive(self, label, pos_weight):
+        """The kernel is given 1 + label * (weight - 1) for a user's weight of the positive labels."""
+        return label if pos_weight is None else pos_weight - 1 + label
+
+    def share(self, label, normalize, ignore_index):
+        # Rounded, so that an ignored label stays ignored when the tolerance is derived by moving the inputs.
+        counts = np.rint(label) != ignore_index
+        return counts / (counts.sum() if normalize else 1)
+
+    def reference(self, x, label, pos_weight=None, normalize=False, ignore_index=-100):
+        loss = self.positive(label, pos_weight) * np.logaddexp(0, -x) + (1 - label) * np.logaddexp(0, x)
+        return loss * self.share(label, normalize, ignore_index)
+
+    def reference_grad(self, upstream, x, label, pos_weight=None, normalize=False, ignore_index=-100):
+        positive = self.positive(label, pos_weight)
+        slope = (1 - label) * scipy.special.expit(x) - positive * scipy.special.expit(-x)
+        return upstream * slope * self.share(label, normalize, ignore_index), None
+
+    def pair(self, make, *shape):
+        return make(*shape, low=-4, high=4), make(*shape, low=0, high=1)
+
+    def samples(self, make):
+        yield from super().samples(make)
+        for normalize in (False, True):
+            labels = make.array(make.rng.permuted(np.resize([0, 1, -1], (3, 17))))
+            yield Sample(make(3, 17), labels, normalize=normalize, ignore_index=-1)
+        yield Sample(*self.pair(make, 3, 17), make(3, 17, low=1, high=3)).named("pos_weight")
+        yield Sample(make.array([-800, -100, 100, 800] * 2), make.array([0] * 4 + [1] * 4)).named("saturated")
+        yield Sample(make.array([0, 0, 1]), make.array([0, 1, 1])).named("logit of 0")
+        yield self.nan_sample(make, 3, 5)
+
+
+def huber(difference, delta):
+    return scipy.special.huber(delta, difference)
+
+
+class TestHuberLoss(PairLoss):
+    kernels = ["huber_loss", "huber_loss_grad"]
+    dtypes = ["float16", "float32", "float64"]
+    differentiable = None
+
+    def api(self, x, label, delta=1.0):
+        return F.smooth_l1_loss(x, label, "none", delta)
+
+    def reference(self, x, label, delta=1.0):
+        return huber(x - label, delta)
+
+    def reference_grad(self, upstream, x, label, delta=1.0):
+        slope = upstream * np.clip(x - label, -delta, delta)
+        return slope, -slope
+
+    def pair(self, make, *shape):
+        return make(*shape), make(*shape)
+
+    def samples(self, make):
+        yield from super().samples(make)
+        for delta in (0.375, 2.5):
+            yield Sample(*self.pair(make, 3, 17), delta)
+        yield Sample(make.array([1, 2, -1, 3]), make.array([1, 1, 0, 0])).named("on the joints").on_kink()
+        yield Sample(make.array([3e4, -300]), make.array([-3e4, 300])).named("square overflows")
+        yield Sample(make.array([np.inf, 1, np.nan]), make.array([0, np.inf, 0])).named("nan")
+
+
+class TestSmoothL1(OpTest):
+    api = F.smooth_l1_loss
+    kernels = ["huber_loss", "huber_loss_grad"]
+    dtypes = ["float32"]
+
+    def reference(self, x, label, reduction, delta):
+        return REDUCTIONS[reduction](huber(x - label, delta))
+
+    def samples(self, make):
+        for reduction in REDUCTIONS:
+            yield Sample(make(5, 33), make(5, 33), reduction, 0.75)
+
+    def invalid_samples(self, make):
+        yield Sample(make(3), make(3), "median", 1.0).raises(ValueError)
+
+
+class TestKlDiv(PairLoss):
+    kernels = ["kldiv_loss", "kldiv_loss_grad"]
+    dtypes = ["float16", "float32"]
+
+    def api(self, x, target, reduction="none", log_target=False):
+        """`F.kl_div` leaves the reduction to other kernels."""
+        return paddle._C_ops.kldiv_loss(x, target, reduction, log_target)
+
+    def divisor(self, x, reduction):
+        return {"mean": x.size, "batchmean": len(np.atleast_1d(x))}.get(reduction, 1)
+
+    def reference(self, x, target, reduction="none", log_target=False):
+        target = np.exp(target) if log_target else target
+        loss = scipy.special.xlogy(target, target) - target * x
+        return loss if reduction == "none" else loss.sum() / self.divisor(x, reduction)
+
+    def reference_grad(self, upstream, x, target, reduction="none", log_target=False):
+        return -upstream * (np.exp(target) if log_target else target) / self.divisor(x, reduction), None
+
+    def pair(self, make, *shape):
+        return make(*shape, low=-4, high=0), probabilities(make, *shape)
+
+    def samples(self, make):
+        yield from super().samples(make)
+        for reduction in ("sum", "mean", "batchmean"):
+            yield Sample(*self.pair(make, 3, 17), reduction)
+        yield Sample(make(3, 17, high=0), make(3, 17, high=0), log_target=True).named("log_target")
+        yield Sample(make(4099, high=-1.5), make(4099, low=0.4, high=0.6), "sum").named("long")
+        yield Sample(make(3), make.array([0, 1, 0.5])).named("target of 0")
+        yield self.nan_sample(make, 3, 5)
+
+
+class TestLabelSmooth(OpTest):
+    api = F.label_smooth
+    kernels = ["label_smooth", "label_smooth_grad"]
+    dtypes = ["float16", "float32"]
+    differentiable = [0]
+
+    def reference(self, label, prior_dist=None, epsilon=0.125):
+        prior = 1 / label.shape[-1] if prior_dist is None else prior_dist.ravel()
+        return (1 - epsilon) * label + epsilon * prior
+
+    def reference_grad(self, upstream, label, prior_dist=None, epsilon=0.125):
+        return (1 - epsilon) * upstream, None
+
+    def samples(self, make):
+        for epsilon in (0.375, 0.0, 1.0):
+            yield Sample(make.array(np.eye(17)[make.indices(17, 3)]), epsilon=epsilon)
+        yield Sample(make(3, 17), probabilities(make, 1, 17), epsilon=0.375)
+        for shape in [(16, 32), (207, 5), (2, 3, 1, 2, 5)]:
+            yield Sample(make(*shape), epsilon=0.25)
+        yield Sample(make(2, 3, 1, 2, 5), probabilities(make, 1, 5), epsilon=0.25)
+        yield Sample(with_nan(make(3, 5)), epsilon=0.25).named("nan")
+
+    def invalid_samples(self, make):
+        yield Sample(make(2, 3), epsilon=1.5).raises(ValueError)

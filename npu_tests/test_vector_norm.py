@@ -1,0 +1,136 @@
+"""Norms of vectors, and scaling by them."""
+
+import numpy as np
+
+from npu_tests.families.reduction import random_axis, spread, with_nan
+from op_test_base import OpTest, Sample
+from op_test_base.dtypes import FLOATS
+
+import paddle
+
+SHAPES = [(3, 17), (16, 32), (2, 3, 1, 2, 5), (1,)]
+
+
+def hard_to_square(make):
+    """Arrays whose last axis has a norm that the dtype holds, though half precision fails on the way to it."""
+    yield "long", make(4099, low=0.7, high=1)
+    yield "large", make(2, 17, low=200, high=400)
+    yield "small", make(2, 17, low=1e-4, high=2e-4)
+
+
+class TestPNorm(OpTest):
+    kernels = ["p_norm", "p_norm_grad"]
+    dtypes = ["float16", "float32"]
+
+    def api(self, x, p, axis=None, keepdim=False):
+        return paddle.linalg.vector_norm(x, p, axis, keepdim)
+
+    def reference(self, x, p, axis=None, keepdim=False):
+        if axis is None:
+            return np.linalg.norm(x.ravel(), p).reshape([1] * x.ndim if keepdim else [])
+        return np.linalg.norm(x, p, axis, keepdim)
+
+    def reference_grad(self, upstream, x, p, axis=None, keepdim=False):
+        ratio = np.abs(x) / spread(self.reference(x, p, axis), x, axis)
+        return spread(upstream, x, axis) * np.sign(x) * (ratio == 1 if np.isinf(p) else ratio ** (p - 1))
+
+    def samples(self, make):
+        for p, axis in [(2.0, -1), (2.0, 0), (2.0, None), (1.0, 1), (3.0, 1), (0.5, -1), (-1.5, -1)]:
+            yield Sample(make(3, 17, 5, avoid=[0]), p, axis, keepdim=axis == 1)
+        for p in (np.inf, -np.inf):
+            yield Sample(
+                make.array(make.rng.permutation(np.arange(-20.25, 30)).reshape(3, 17)), p, 1
+            ).on_kink()
+        yield Sample(make.array([[0, 2, -3], [0, 0, 0]]), 0.0, 1).wrt()
+        yield Sample(make(2, 256), 2.0, 0)
+        yield Sample(make(1031, 2), 2.0, 1)
+        yield Sample(make(2, 3, 1, 2, 5), 2.0, -4)
+        yield Sample(make(0, 3), 2.0, 1).named("empty")
+        for label, x in hard_to_square(make):
+            yield Sample(x, 2.0, -1).named(label)
+        yield Sample(with_nan(make(3, 5)), 2.0, 1).named("nan").on_kink()
+        yield Sample(make.array([[1, -np.inf], [3, 4]]), 2.0, 1).named("infinite")
+
+    def random_sample(self, make):
+        shape = make.shape()
+        p = make.choice([1.0, 1.5, 2.0, 4.0])
+        return Sample(make(*shape, avoid=[0]), p, random_axis(make, shape), make.choice([False, True]))
+
+    def invalid_samples(self, make):
+        yield Sample(make(2, 3), 2.0, 2)
+
+
+class TestNorm(OpTest):
+    """Scales each vector along an axis to length 1."""
+
+    kernels = ["norm", "norm_grad"]
+    dtypes = ["float16", "float32"]
+    differentiable_outputs = [0]
+
+    def api(self, x, axis, epsilon=2.0**-40, is_test=False):
+        out, norm = paddle._C_ops.norm(x, axis, epsilon, is_test)
+        return out if is_test else (out, norm)
+
+    def reference(self, x, axis, epsilon=2.0**-40, is_test=False):
+        norm = np.sqrt(np.sum(x * x, axis, keepdims=True) + epsilon)
+        return x / norm if is_test else (x / norm, norm)
+
+    def reference_grad(self, upstream, x, axis, epsilon=2.0**-40):
+        out, norm = self.reference(x, axis, epsilon)
+        return (upstream[0] - out * np.sum(upstream[0] * out, axis, keepdims=True)) / norm
+
+    def samples(self, make):
+        for axis in (-1, 1):
+            yield Sample(make(3, 17, 5), axis)
+        yield Sample(make(3, 17, 5), 0, epsilon=0.375)
+        yield Sample(make(3, 17, 5), 1, is_test=True).wrt()
+        yield Sample(make(4, 256), 0, epsilon=0.125)
+        yield Sample(make(1031, 2), 1, epsilon=0.125)
+        yield Sample(make(2, 5, 1, 2, 3), -4)
+        yield Sample(make.array([[0, 0], [3, -4]]), 1, epsilon=0.25)
+        for label, x in hard_to_square(make):
+            yield Sample(x, -1).named(label)
+        yield Sample(with_nan(make(3, 5)), 1).named("nan").on_kink()
+
+
+class TestSquaredL2Norm(OpTest):
+    kernels = ["squared_l2_norm", "squared_l2_norm_grad"]
+    dtypes = FLOATS
+
+    def api(self, x):
+        return paddle._C_ops.squared_l2_norm(x)
+
+    def reference(self, x):
+        return np.sum(x * x).reshape(1)
+
+    def reference_grad(self, upstream, x):
+        return 2 * x * upstream[0]
+
+    def samples(self, make):
+        for shape in [*SHAPES, ()]:
+            yield Sample(make(*shape))
+        yield Sample(make(4099, low=0.7, high=1)).named("long")
+        yield Sample(with_nan(make(3, 5))).named("nan").on_kink()
+        yield Sample(make.array([1, -np.inf])).named("infinite")
+
+
+class TestClipByNorm(OpTest):
+    api = paddle.nn.clip.clip_by_norm
+    kernels = ["clip_by_norm"]
+    dtypes = ["float16", "float32"]
+
+    def reference(self, x, max_norm):
+        return x * max_norm / np.maximum(np.linalg.norm(x.ravel()), max_norm)
+
+    def samples(self, make):
+        for shape in SHAPES:
+            yield Sample(make(*shape), 0.375)
+        yield Sample(make(*SHAPES[0]), 64.0).named("within the bound")
+        yield Sample(make.array([3, -4]), 5.0).named("on the bound")
+        yield Sample(make.array([0, 0]), 1.0)
+        for label, x in hard_to_square(make):
+            yield Sample(x, 2.0**-11 if label == "small" else 1.5).named(label)
+        yield Sample(with_nan(make(3, 5)), 1.0).named("nan")
+
+    def invalid_samples(self, make):
+        yield Sample(make(3), -1.0).raises(ValueError)
