@@ -1,0 +1,302 @@
+"""Batch, layer and group normalisation."""
+
+import math
+
+import numpy as np
+
+from npu_tests.families.normalise import affine, standardise, standardise_grad
+from npu_tests.families.windows import channels_first, in_format
+from op_test_base import OpTest, Sample, device_test, legacy_op
+from op_test_base.dtypes import FLOATS, HALVES
+
+import paddle
+import paddle.nn.functional as F
+
+DTYPES = ["float16", "float32", "float64"]
+EPSILON = float(np.float32(1e-5))  # the default, as kernels get it
+LARGEST_EPSILON = 2.0**-10  # some operators refuse more than 0.001; it shows only beside a small variance
+
+
+def statistics_dtype(make):
+    return "float32" if make.dtype in HALVES else make.dtype
+
+
+def hard_inputs(make, *shape):
+    """Labelled inputs on which the short cuts to a variance go wrong."""
+    yield "below epsilon", make(*shape, low=-0.004, high=0.004)
+    yield "squares overflow float16", make(*shape, low=-400, high=400)
+    yield "off centre", make(*shape, low=2, high=6)
+    x = make(*shape)
+    x.flat[0] = np.nan
+    yield "nan", x
+
+
+def batch_norm(
+    x,
+    mean,
+    variance,
+    weight=None,
+    bias=None,
+    training=False,
+    momentum=0.9,
+    epsilon=EPSILON,
+    data_format="NCHW",
+    use_global_stats=None,
+):
+    """The result, and the running statistics after the step."""
+    x = channels_first(x, data_format)
+    axes, per_channel = (0, *range(2, x.ndim)), (-1, *[1] * (x.ndim - 2))
+    if training if use_global_stats is None else not use_global_stats:
+        y, kept = standardise(x, axes, epsilon), float(np.float32(momentum))
+        mean = kept * mean + (1 - kept) * x.mean(axes)
+        variance = kept * variance + (1 - kept) * x.var(axes)
+    else:
+        y = (x - mean.reshape(per_channel)) / np.sqrt(variance.reshape(per_channel) + epsilon)
+    return in_format(affine(y, weight, bias, per_channel), data_format), mean, variance
+
+
+def batch_norm_arguments(make, x, data_format="NCHW"):
+    channels, dtype = channels_first(x, data_format).shape[1], statistics_dtype(make)
+    mean, weight, bias = (make(channels, dtype=dtype, avoid=[0]) for _ in range(3))
+    return x, mean, make(channels, low=0.25, high=2, dtype=dtype), weight, bias
+
+
+class BatchNorm(OpTest):
+    dtypes = DTYPES
+    reference = batch_norm
+    updates = [1, 2]
+    differentiable = [0, 3, 4]
+    differentiable_outputs = [0]
+    training = False
+
+    def api(self, x, mean, variance, *args, **kwargs):
+        if paddle.in_dynamic_mode():  # Paddle would update a copy of strided statistics, before any kernel
+            mean, variance = mean.contiguous(), variance.contiguous()
+        return F.batch_norm(x, mean, variance, *args, **kwargs), mean, variance
+
+    def sample(self, make, x, arguments=5, **attributes):
+        arrays = batch_norm_arguments(make, x, attributes.get("data_format", "NCHW"))[:arguments]
+        statistics = statistics_dtype(make)
+        sample = Sample(*arrays, **{"training": self.training, **attributes})
+        return sample.returns(None, statistics, statistics).together()
+
+    def samples(self, make):
+        for attributes in (
+            {},
+            {"momentum": 0.25, "epsilon": 0.125},
+            {"data_format": "NHWC"},
+            {"arguments": 3},
+        ):
+            yield self.sample(make, make(2, 5, 3, 5), **attributes)
+        yield self.sample(make, make(2, 5, 3, 5)).wrt(0)
+        yield self.sample(make, make(2, 5, 3, 5)).wrt(3, 4)
+        yield self.sample(make, make(9, 17), data_format="NC")
+        yield self.sample(make, make(3, 5, 7), data_format="NCL")
+        yield self.sample(make, make(3, 5, 7), data_format="NLC")
+        yield self.sample(make, make(2, 3, 2, 5, 3), data_format="NCDHW")
+        yield self.sample(make, make(2, 3, 2, 5, 3), data_format="NDHWC")
+        yield self.sample(make, make(2, 16, 4, 4))
+        yield self.sample(make, make(3, 1, 37, 37, low=0, high=2)).named("long sum")
+        for label, x in hard_inputs(make, 2, 3, 3, 5):
+            yield self.sample(make, x).named(label)
+
+    def random_sample(self, make):
+        x = make(make.choice([8, 11]), *make.shape(3, 3, 60))
+        return self.sample(
+            make, x, data_format=make.choice(["NCHW", "NHWC"]), momentum=make.choice([0.125, 0.75])
+        )
+
+    def invalid_samples(self, make):
+        yield Sample(make(2, 4, 3, 3), *batch_norm_arguments(make, make(2, 3))[1:]).raises(ValueError)
+
+
+class TestBatchNormTraining(BatchNorm):
+    kernels = ["batch_norm", "batch_norm_grad"]
+    training = True
+
+    def samples(self, make):
+        yield from super().samples(make)
+        yield self.sample(make, make(2, 5, 3, 5), training=False, use_global_stats=False).named(
+            "trainable statistics"
+        )
+        yield self.sample(make, make(2, 5, 3, 5)).wrt(3).named("gradient of the weight alone")
+
+
+class TestBatchNormGlobalStatistics(BatchNorm):
+    kernels = ["batch_norm", "batch_norm_grad"]
+
+    def samples(self, make):
+        yield from super().samples(make)
+        yield self.sample(make, make(2, 5, 3, 5), training=True, use_global_stats=True).named("frozen")
+        yield self.sample(make, make(0, 3, 2, 2)).named("empty batch")
+
+
+class TestBatchNormLayer(OpTest):
+    @device_test(["batch_norm"], dtypes=["float32"])
+    def test_two_steps_then_evaluation(self, make):
+        """With `trainable_statistics`, evaluation too uses the batch and moves the running statistics."""
+        for trainable in (False, True):
+            _, *state = batch_norm_arguments(make, make(1, 5))
+            with self.on_device():
+                layer = paddle.nn.BatchNorm(5, momentum=0.75, trainable_statistics=trainable)
+                layer.set_state_dict(dict(zip(["_mean", "_variance", "weight", "bias"], state)))
+                state = [array.astype("float64") for array in state]
+                for training in (True, True, False):
+                    layer.train() if training else layer.eval()
+                    x = make(3, 5, 4, 3)
+                    y, *state[:2] = batch_norm(x.astype("float64"), *state, training or trainable, 0.75)
+                    self.assert_close(layer(self.tensor(x)), y)
+                    self.assert_close(layer.state_dict()["_mean"], state[0], "the running mean")
+                    self.assert_close(layer.state_dict()["_variance"], state[1], "the running variance")
+
+
+class TestBatchNormInfer(OpTest):
+    """Paddle picks this kernel for the legacy operator with `is_test`."""
+
+    kernels = ["batch_norm_infer"]
+    dtypes = DTYPES
+    modes = ["legacy"]
+
+    def api(self, *arrays, data_format="NCHW", **attributes):
+        operator = legacy_op(
+            "batch_norm",
+            inputs=["X", "Mean", "Variance", "Scale", "Bias"],
+            outputs=["Y", "MeanOut", "VarianceOut", "SavedMean", "SavedVariance"],
+        )
+        return operator(*arrays, is_test=True, data_layout=data_format, **attributes)[0]
+
+    def reference(self, *arrays, **attributes):
+        return batch_norm(*arrays, **attributes)[0]
+
+    def samples(self, make):
+        for attributes in ({}, {"epsilon": LARGEST_EPSILON}, {"data_format": "NHWC"}):
+            x, mean, variance, *rest = batch_norm_arguments(make, make(2, 5, 3, 5))
+            yield Sample(x, mean, variance / 1024, *rest, **attributes)
+        for shape in ((9, 17), (3, 5, 7), (2, 3, 2, 5, 3), (2, 16, 4, 4), (1, 17, 9, 11)):
+            yield Sample(*batch_norm_arguments(make, make(*shape)))
+        for label, x in hard_inputs(make, 2, 3, 3, 5):
+            yield Sample(*batch_norm_arguments(make, x)).named(label)
+
+
+class TestLayerNorm(OpTest):
+    api = F.layer_norm
+    kernels = ["layer_norm", "layer_norm_grad"]
+    dtypes = FLOATS
+
+    def reference(self, x, shape, weight=None, bias=None, epsilon=EPSILON):
+        return affine(standardise(x, tuple(range(-len(shape), 0)), epsilon), weight, bias, shape)
+
+    def reference_grad(self, upstream, x, shape, weight=None, bias=None, epsilon=EPSILON):
+        axes, rows = tuple(range(-len(shape), 0)), (-1, math.prod(shape))
+        terms = [(weight, upstream * standardise(x, axes, epsilon)), (bias, upstream)]
+        of_x = standardise_grad(affine(upstream, weight, None, shape), x, axes, epsilon)
+        return of_x, [term.reshape(rows).sum(0) for parameter, term in terms if parameter is not None]
+
+    def sample(self, make, x, axes=1, parameters=("weight", "bias"), **attributes):
+        shape = list(x.shape[-axes:])
+        return Sample(
+            x, shape, **{name: make(math.prod(shape)) for name in parameters}, **attributes
+        ).together()
+
+    def samples(self, make):
+        yield self.sample(make, make(3, 17))
+        for attributes in (
+            {"axes": 2},
+            {"parameters": ["weight"]},
+            {"parameters": ["bias"]},
+            {"parameters": []},
+        ):
+            yield self.sample(make, make(2, 5, 7), **attributes)
+        for epsilon in (EPSILON, LARGEST_EPSILON):
+            yield self.sample(make, make(2, 5, 7, low=-0.05, high=0.05), epsilon=epsilon)
+        yield self.sample(make, make(2, 5, 7)).wrt("weight")
+        yield self.sample(make, make(2, 5, 7)).wrt("bias")
+        yield self.sample(make, make(2, 5, 7)).wrt(0).named("frozen weight")
+        yield self.sample(make, make(2, 3, 2, 1, 3, 5), axes=3)
+        yield self.sample(make, make(4, 256))
+        yield self.sample(make, make(131, 9))
+        yield self.sample(make, make(1, 4099, low=0, high=2)).named("long sum")
+        yield self.sample(make, make.array(np.full((2, 8), 0.5))).wrt().named("constant")
+        yield self.sample(make, make(0, 5)).named("empty batch")
+        for label, x in hard_inputs(make, 3, 33):
+            yield self.sample(make, x).named(label)
+
+    def random_sample(self, make):
+        x = make(*make.shape(2, 4, 40), make.choice([9, 16, 31]))
+        return self.sample(make, x, axes=make.choice([1, 2]), epsilon=make.choice([EPSILON, LARGEST_EPSILON]))
+
+    def invalid_samples(self, make):
+        yield Sample(make(2, 5), [5], make(4), make(5)).raises(ValueError)
+
+
+class TestGroupNorm(OpTest):
+    api = F.group_norm
+    kernels = ["group_norm", "group_norm_grad"]
+    dtypes = DTYPES
+
+    def reference(self, x, groups, weight=None, bias=None, epsilon=EPSILON, data_format="NCHW"):
+        x = channels_first(x, data_format)
+        y = standardise(x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups), (2,), epsilon)
+        return in_format(affine(y.reshape(x.shape), weight, bias, (-1, *[1] * (x.ndim - 2))), data_format)
+
+    def sample(self, make, x, groups, parameters=("weight", "bias"), epsilon=EPSILON, data_format="NCHW"):
+        # The gradient kernel recovers the standardised input from the rounded result, dividing by the weight.
+        channels = channels_first(x, data_format).shape[1]
+        arrays = {name: make(channels, avoid=np.linspace(-0.75, 0.75, 25)) for name in parameters}
+        return Sample(x, groups, **arrays, epsilon=epsilon, data_format=data_format)
+
+    def samples(self, make):
+        for groups in (2, 1, 6):
+            yield self.sample(make, make(2, 6, 3, 6), groups)
+        for attributes in ({"epsilon": 0.375}, {"data_format": "NHWC"}, {"parameters": ["weight"]}):
+            yield self.sample(make, make(2, 6, 3, 6), 2, **attributes)
+        yield self.sample(make, make(2, 4, 3, 3), 2, parameters=[]).named("no weight")
+        yield self.sample(make, make(3, 9, 7), 3, data_format="NCL")
+        yield self.sample(make, make(2, 3, 1, 5, 4), 2, data_format="NDHWC")
+        yield self.sample(make, make(2, 32, 2, 4), 4)
+        yield self.sample(make, make(1, 3, 37, 37, low=0, high=2), 1).named("long sum")
+        yield self.sample(make, make(0, 4, 3, 3), 2).together().named("empty batch")
+        for label, x in hard_inputs(make, 2, 4, 3, 5):
+            yield self.sample(make, x, 2).named(label)
+
+    def random_sample(self, make):
+        groups = make.choice([1, 2, 3])
+        return self.sample(make, make(2, groups * make.choice([1, 2, 5]), 9, make.choice([1, 2, 7])), groups)
+
+    def invalid_samples(self, make):
+        yield self.sample(make, make(2, 4, 3, 3), 5).raises(ValueError)
+
+
+class TestFusedBiasResidualLayerNorm(OpTest):
+    kernels = ["fused_bias_residual_layernorm"]
+    dtypes = ["float16", "float32"]
+
+    def api(self, x, weight, shift, bias=None, residual=None, epsilon=EPSILON, alpha=1.0, axis=1):
+        results = paddle._C_ops.fused_bias_residual_layernorm(
+            x, bias, residual, weight, shift, epsilon, alpha, axis, -1.0, 0, 0.0, 0.0
+        )
+        # The sum is an output of its own only when it has a residual and is then normalised.
+        return results[: 1 if residual is None or weight is None else 2]
+
+    def reference(self, x, weight, shift, bias=None, residual=None, epsilon=EPSILON, alpha=1.0, axis=1):
+        total = affine(x if residual is None else x + alpha * residual, None, bias, x.shape[axis:])
+        if weight is None:
+            return total
+        y = affine(standardise(total, tuple(range(axis, x.ndim)), epsilon), weight, shift, x.shape[axis:])
+        return y if residual is None else (y, total)
+
+    def sample(self, make, x, axis=1, added=True, **attributes):
+        width = math.prod(x.shape[axis:])
+        terms = {"bias": make(*x.shape[axis:]), "residual": make(*x.shape)} if added else {}
+        return Sample(x, *make(2, width, dtype="float32"), **terms, axis=axis, **attributes)
+
+    def samples(self, make):
+        for attributes in ({}, {"axis": 2}, {"alpha": 0.375}, {"epsilon": 0.375}, {"added": False}):
+            yield self.sample(make, make(2, 3, 11), **attributes)
+        yield Sample(make(3, 17), None, None, bias=make(17), residual=make(3, 17), alpha=-1.5)
+        yield self.sample(make, make(2, 1, 3, 2, 9), axis=3)
+        yield self.sample(make, make(4, 256))
+        yield self.sample(make, make(1, 4099, low=0, high=2)).named("long sum")
+        yield self.sample(make, make(0, 5)).named("empty batch")
+        for label, x in hard_inputs(make, 3, 33):
+            yield self.sample(make, x, added=False).named(label)
