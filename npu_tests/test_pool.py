@@ -2,7 +2,14 @@
 
 import numpy as np
 
-from npu_tests.families.windows import channels_first, in_format, pad_pairs, per_axis, windows
+from npu_tests.families.windows import (
+    adaptive_weights,
+    channels_first,
+    in_format,
+    pad_pairs,
+    per_axis,
+    windows,
+)
 from op_test_base import OpTest, Sample, device_test
 
 import paddle
@@ -102,13 +109,6 @@ class TestAvgPool2d(Pool):
         yield Sample(make.array([[[[np.nan, 1, np.inf, 1, -np.inf, 1, 2, 3]]]]), [1, 2]).named("nan")
 
 
-def adaptive_weights(size, count):
-    """[count, size]: bin i is the mean from floor(i * size / count) up to ceil((i + 1) * size / count)."""
-    bins, pixels = np.arange(count)[:, None], np.arange(size)
-    inside = (pixels >= bins * size // count) & (pixels < -(-(bins + 1) * size // count))
-    return inside / inside.sum(1, keepdims=True)
-
-
 class TestAdaptiveAvgPool2d(OpTest):
     api = F.adaptive_avg_pool2d
     kernels = KERNELS
@@ -132,7 +132,7 @@ class TestAdaptiveAvgPool2d(OpTest):
 
 
 class TestGlobalPool2d(OpTest):
-    """`global_pooling` overrides window and padding. Exported models set it; no function of paddle.nn does."""
+    """`global_pooling` overrides window and padding. Only exported models set it."""
 
     kernels = KERNELS
     dtypes = DTYPES

@@ -35,7 +35,7 @@ class Resize(OpTest):
         return in_format(rows.T @ channels_first(upstream, data_format) @ columns, data_format), None
 
     def samples(self, make):
-        # Old and new sizes share no factor, or have an exact ratio: no position is an integer only by rounding.
+        # Sizes share no factor or have an exact ratio, so rounding cannot move a position past a pixel.
         for attributes in (
             {"size": [8, 9]},
             {"size": [3, 4]},

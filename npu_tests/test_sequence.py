@@ -68,7 +68,8 @@ class Recurrent(OpTest):
         yield self.sample(make, (4, 3, 3), 5, layers=2, directions=2)
         yield self.sample(make, (4, 3, 3), 5, layers=2, directions=2, lengths=[3, 1, 4]).wrt()
         yield self.sample(make, (5, 3, 7), 9, layers=2, directions=2, is_test=True).wrt()
-        yield self.sample(make, (5, 3, 7), 9).wrt(2).named("gradient of the weights alone")
+        # In dygraph Paddle's rnn_grad refuses to leave out the gradients of the weights.
+        yield self.sample(make, (5, 3, 7), 9).wrt(2)
         yield self.sample(make, (5, 3, 7), 9).wrt(0, 2)
         yield self.sample(make, (7, 9, 19), 17)
         yield self.sample(make, (1, 16, 16), 16)
@@ -86,7 +87,6 @@ class TestRnnTanh(Recurrent):
         sample = self.sample(make, (3, 2, 5), 3)
         sample.args[0][1, 0, 0] = np.nan
         yield sample.named("nan")
-        yield self.sample(make, (3, 2, 5), 3).wrt(0).named("frozen weights")
 
 
 class TestRnnRelu(Recurrent):

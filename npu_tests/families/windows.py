@@ -107,3 +107,10 @@ def conv_transpose(
 def pixel_weights(positions: np.ndarray, size: int) -> np.ndarray:
     """[*positions, size]: each pixel's share in a linear interpolation. Beyond the image lie zeros."""
     return np.maximum(1 - np.abs(positions[..., None] - np.arange(size)), 0)
+
+
+def adaptive_weights(size: int, count: int) -> np.ndarray:
+    """[count, size]: bin i is the mean from floor(i * size / count) up to ceil((i + 1) * size / count)."""
+    bins, pixels = np.arange(count)[:, None], np.arange(size)
+    inside = (pixels >= bins * size // count) & (pixels < -(-(bins + 1) * size // count))
+    return inside / inside.sum(1, keepdims=True)
