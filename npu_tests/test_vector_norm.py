@@ -12,7 +12,7 @@ SHAPES = [(3, 17), (16, 32), (2, 3, 1, 2, 5), (1,)]
 
 
 def hard_to_square(make):
-    """Arrays whose last axis has a norm that the dtype holds, though half precision fails on the way to it."""
+    """The dtype holds the norm of the last axis, but half precision fails on the way to it."""
     yield "long", make(4099, low=0.7, high=1)
     yield "large", make(2, 17, low=200, high=400)
     yield "small", make(2, 17, low=1e-4, high=2e-4)

@@ -56,7 +56,7 @@ def assert_frequencies(
 ) -> None:
     """Event i happened `counts[i]` times in so many independent draws. The events may depend on each other.
 
-    `rounding` is how far the kernel's own probabilities may be off; it excuses no impossible or certain event.
+    `rounding` is how far the kernel's probabilities may be off, unless they are 0 or 1.
     """
     seen, chances = (np.ravel(array) for array in np.broadcast_arrays(counts, probabilities))
     slack = np.where((chances > 0) & (chances < 1), rounding, 0.0)
@@ -83,8 +83,8 @@ def assert_independent(first: ArrayLike, second: ArrayLike) -> None:
         surprise = draws * (scipy.special.rel_entr(seen, share) + scipy.special.rel_entr(1 - seen, 1 - share))
         if surprise > np.log(2 * size / FALSE_ALARM):
             raise AssertionError(
-                f"the draws are not independent: at an offset of {offset}, {both[offset]:.0f} of {size} pairs "
-                f"are both high, expected about {draws * share:.0f}"
+                f"the draws are not independent: at an offset of {offset}, {both[offset]:.0f} of {size} "
+                f"pairs are both high, expected about {draws * share:.0f}"
             )
 
 

@@ -1,0 +1,124 @@
+"""cumsum and cumprod."""
+
+import numpy as np
+
+from npu_tests.families.reduction import random_axis, swamped, with_nan
+from op_test_base import OpTest, Sample, device_test
+from op_test_base.dtypes import COMPLEX
+
+import paddle
+
+
+def scan(operation, x, axis, exclusive, reverse):
+    rows = np.moveaxis(np.atleast_1d(x), axis, -1)[..., :: -1 if reverse else 1]
+    if exclusive:
+        rows = np.insert(rows, 0, operation.identity, axis=-1)[..., :-1]
+    result = operation.accumulate(rows, axis=-1, dtype=x.dtype)
+    return np.moveaxis(result[..., :: -1 if reverse else 1], -1, axis).reshape(x.shape)
+
+
+class Scan(OpTest):
+    operation = None
+
+    def reference(self, x, axis, exclusive=False, reverse=False):
+        return scan(self.operation, x, axis, exclusive, reverse)
+
+    def values(self, make, *shape):
+        return make(*shape)
+
+    def samples(self, make):
+        for axis in (-1, 0):
+            yield Sample(self.values(make, 3, 17, 5), axis)
+        for exclusive, reverse in [(False, False), (True, False), (False, True), (True, True)]:
+            yield Sample(self.values(make, 3, 17, 5), 1, exclusive, reverse)
+        yield Sample(self.values(make, 16, 16), 1)
+        yield Sample(self.values(make, 33, 33), -1)
+        yield Sample(self.values(make, 2, 3, 1, 2, 5), -4)
+        yield Sample(self.values(make), 0)
+        yield Sample(make(0, 3), 1).named("empty")
+        if make.is_float:
+            yield Sample(with_nan(make(3, 5)), 1).named("nan")
+            yield Sample(make.array([[1, np.inf, 2, -np.inf], [2, -np.inf, 0, 1]]), 1).named("infinite")
+
+    def random_sample(self, make):
+        shape, flags = make.shape(elements=200), [make.choice([False, True]) for _ in range(2)]
+        return Sample(self.values(make, *shape), random_axis(make, shape), *flags)
+
+    def invalid_samples(self, make):
+        yield Sample(make(2, 3), 2)
+
+
+class TestCumsum(Scan):
+    operation = np.add
+    kernels = ["cumsum", "cumsum_grad"]
+    dtypes = ["float16", "float32", "float64", "int32", "int64"]
+    grad_dtypes = ["float16", "float32"]
+
+    def api(self, x, axis, exclusive=False, reverse=False):
+        """`paddle.cumsum` has neither flag, and turns int32 into int64 first."""
+        return paddle._C_ops.cumsum(x, axis, False, exclusive, reverse)
+
+    def reference_grad(self, upstream, x, axis, exclusive=False, reverse=False):
+        return scan(np.add, upstream, axis, exclusive, not reverse)
+
+    def samples(self, make):
+        yield from super().samples(make)
+        yield Sample(swamped(make, 4099), 0).named("long")
+        if make.is_integer:
+            yield Sample(make.array([make.limits.max // 2, 3, -1, 2**24 + 1]), 0)
+
+
+class TestCumsumFunction(OpTest):
+    api = paddle.cumsum
+    inplace_api = paddle.cumsum_
+    kernels = ["cumsum"]
+    dtypes = ["float32", "int64"]
+
+    def reference(self, x, axis=None, dtype=None):
+        return np.cumsum(x, axis)
+
+    def samples(self, make):
+        for axis in (1, -2, None):
+            yield Sample(make(3, 17), axis)
+        yield Sample(make(2, 3, 1, 2, 5))
+        yield Sample(make(3, 17, dtype="int32"), -1, dtype=make.dtype).returns(make.dtype).only_in("static")
+
+    @device_test(kernels)
+    def test_fetch_by_name(self, make):
+        """Results have names only in legacy programs."""
+        x = make(3, 17)
+        with (
+            self.on_device("legacy"),
+            paddle.pir_utils.OldIrGuard(),
+            paddle.static.program_guard(paddle.static.Program(), paddle.static.Program()),
+        ):
+            out = paddle.cumsum(paddle.static.data("x", x.shape, make.dtype), name="total")
+            (fetched,) = paddle.static.Executor().run(feed={"x": x}, fetch_list=[out.name])
+        self.assertIn("total", out.name)
+        self.assert_close(fetched, np.cumsum(x, dtype=np.float64))
+
+
+class TestCumprod(Scan):
+    operation = np.multiply
+    kernels = ["cumprod", "cumprod_grad"]
+    dtypes = ["float32", "float64", *COMPLEX, "int32", "int64"]
+    grad_dtypes = ["float32"]
+
+    def api(self, x, axis, exclusive=False, reverse=False):
+        if exclusive or reverse:
+            return paddle._C_ops.cumprod(x, axis, exclusive, reverse)
+        return paddle.cumprod(x, axis)
+
+    def values(self, make, *shape):
+        """Of a size near 1, so that the early products do not hide behind the late ones."""
+        if make.is_integer:
+            return make.array(make.rng.choice([-1, 1, -2, 3], shape, p=[0.48, 0.48, 0.02, 0.02]))
+        x = make(*shape, avoid=[0])
+        return make.array(x / np.abs(x) * make.rng.uniform(0.9, 1.1, shape))
+
+    def samples(self, make):
+        yield from super().samples(make)
+        yield Sample(make.array([[2, 0, 3], [-4, 5, 0]]), 1).named("zeros")
+        yield Sample(make(33, 3), 1)
+        if make.is_integer:
+            yield Sample(make.array([make.limits.max // 8, -7, 1]), 0)

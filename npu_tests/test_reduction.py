@@ -1,0 +1,350 @@
+"""sum, mean, prod, max, min, all and any."""
+
+import numpy as np
+
+from npu_tests.families.reduction import (
+    RawReduction,
+    Reduction,
+    axes,
+    legacy_reduction,
+    spread,
+    swamped,
+    with_nan,
+)
+from op_test_base import OpTest, Sample
+from op_test_base.dtypes import FLOATS, HALVES
+
+import paddle
+
+INDEX_TYPES = ("int32", "int64")
+
+
+def additive_samples(make):
+    """What goes wrong when many numbers are added up."""
+    yield Sample(swamped(make, 4099)).named("long")
+    yield Sample(make(4099, 2, low=0.5, high=1), axis=0).named("long")
+    if make.is_float:
+        yield Sample(with_nan(make(3, 5)), axis=1).named("nan").on_kink()
+        yield Sample(make.array([[np.inf, 1], [np.inf, -np.inf], [2, -np.inf]]), axis=1).named("infinite")
+        yield Sample(make.array([[np.inf, 1], [2, 3]]), axis=0).named("infinite")
+        yield Sample(make.array(np.full((2, 3), 64.0) * float(make.limits.smallest_subnormal)), axis=1).wrt()
+
+
+class Sum(Reduction):
+    function = staticmethod(np.sum)
+
+    def special_samples(self, make):
+        yield from additive_samples(make)
+        if make.is_integer:
+            yield Sample(make.array([[make.limits.max // 2, 3, -1], [-(2**24) - 1, 0, 2]]), axis=1)
+        if make.dtype == "float16":
+            yield Sample(make.array([[6e4, 6e4, -6e4, -5e4]]), axis=1).named("overflow on the way").wrt()
+
+
+class TestSum(Sum):
+    api = paddle.sum
+    kernels = ["sum", "sum_grad"]
+    dtypes = [*FLOATS, "complex64", *INDEX_TYPES, "bool"]
+    grad_dtypes = [*FLOATS, *INDEX_TYPES]
+
+    def reference(self, x, axis=None, keepdim=False, dtype=None):
+        total = np.sum(x, axes(x, axis), keepdims=keepdim)
+        return total.astype(dtype) if x.dtype.kind == "i" and dtype in INDEX_TYPES else total
+
+    def reference_grad(self, upstream, x, axis=None, **attributes):
+        return spread(upstream, x, axis)
+
+    def sample(self, make, *shape, **attributes):
+        if make.gradient and make.dtype == "int32":
+            attributes["dtype"] = "int32"  # else the result, which selects sum_grad, is int64
+        return super().sample(make, *shape, **attributes)
+
+    def special_samples(self, make):
+        yield from super().special_samples(make)
+        if make.dtype == "int32":
+            yield Sample(make.array([2**31 - 1, 2**31 - 2, 5])).named("int64 accumulator")
+            yield Sample(make(3, 17), axis=1, dtype="int32")
+        if make.dtype in HALVES:
+            large = make(3, 17, low=1e4, high=6e4)
+            yield Sample(large, axis=1, dtype="float32").returns("float32").named("wider dtype")
+        if make.dtype == "float32":
+            yield Sample(make(3, 17), axis=1, dtype="float64").returns("float64").named("wider dtype")
+            # Only a float64 accumulator keeps the 1.
+            yield Sample(make.array([2**30, 1, -(2**30)]), dtype="float64").returns("float64").exactly().wrt()
+
+
+class TestSumRaw(RawReduction, Sum):
+    api = legacy_reduction("reduce_sum", reduce_all=True)
+    kernels = ["sum_raw"]
+    dtypes = [*FLOATS, *INDEX_TYPES, "bool"]
+
+    def reference(self, x, axis=None, keepdim=False):
+        return np.sum(x, keepdims=keepdim)
+
+
+class Mean(Reduction):
+    dtypes = FLOATS
+
+    def function(self, x, axis, keepdims):
+        return np.sum(x, axis, keepdims=keepdims) / np.prod([x.shape[one] for one in axis])
+
+    def reference_grad(self, upstream, x, axis=None, keepdim=False):
+        return spread(upstream, x, axis) * upstream.size / x.size if x.size else x
+
+    def special_samples(self, make):
+        yield from additive_samples(make)
+        if make.dtype == "float16":
+            yield Sample(make(2, 17, low=3e4, high=6e4), axis=1).named("overflow on the way")
+
+
+class TestMean(Mean):
+    api = paddle.mean
+    kernels = ["mean", "mean_grad"]
+
+
+class TestMeanRaw(RawReduction, Mean):
+    api = legacy_reduction("reduce_mean", reduce_all=True)
+    kernels = ["mean_raw"]
+
+
+class TestMeanAll(RawReduction, Mean):
+    kernels = ["mean_all", "mean_all_grad"]
+    modes = OpTest.modes
+
+    def api(self, x):
+        return paddle._C_ops.mean_all(x)
+
+    def samples(self, make):
+        for sample in super().samples(make):
+            sample.kwargs.clear()
+            yield sample
+
+
+class TestWeightedAverage(OpTest):
+    kernels = ["sum", "sum_grad"]
+    dtypes = ["float32"]
+
+    def api(self, x, weights, axis):
+        return paddle.sum(x * weights, axis) / paddle.sum(weights, axis)
+
+    def reference(self, x, weights, axis):
+        return np.average(x, axis, weights)
+
+    def samples(self, make):
+        for axis in (-1, 0, None):
+            yield Sample(make(5, 33), make(5, 33, low=0.5), axis)
+
+
+class Product(Reduction):
+    function = staticmethod(np.prod)
+    dtypes = ["float16", "float32", "float64", *INDEX_TYPES]
+
+    def values(self, make, *shape):
+        """Near 1 or -1, so that the product of hundreds neither overflows nor vanishes."""
+        signs = make.rng.choice([-1, 1], shape)
+        if make.is_integer and make.gradient:
+            return make.array(signs)  # other factors have a sample of their own
+        if make.is_integer:
+            return make.array(signs * np.where(make.rng.random(shape) < 6 / max(signs.size, 12), 2, 1))
+        return make.array(signs * np.exp(make.rng.uniform(-1, 1, shape) / np.sqrt(1 + signs.size / 16)))
+
+    def special_samples(self, make):
+        yield Sample(make(33, 3, avoid=[0]), axis=-1).named("integer factors" if make.is_integer else "")
+        yield Sample(self.values(make, 1031))
+        zeros = Sample(make.array([[2, 0, 3], [0, 5, 0], [2, -3, 4]]), axis=1).named("zeros")
+        yield zeros.wrt() if make.is_integer else zeros  # Paddle's integer prod_grad dies dividing by 0
+        if make.is_float:
+            yield Sample(with_nan(make(3, 5)), axis=1).named("nan")
+            yield Sample(make.array([[np.inf, -2], [np.inf, 0], [1, 3]]), axis=1).named("infinite")
+        else:
+            yield Sample(make.array([[make.limits.max // 8, -7], [1, 1]]), axis=1)
+
+
+class TestProd(Product):
+    api = paddle.prod
+    kernels = ["prod", "prod_grad"]
+    grad_dtypes = Product.dtypes
+
+    def reference_grad(self, upstream, x, axis=None, keepdim=False):
+        """The product of the other elements, which a zero does not hide."""
+        nonzero = np.where(x == 0, 1, x)
+        others = spread(np.prod(nonzero, axes(x, axis)), x, axis) / nonzero
+        other_zeros = spread(np.sum(x == 0, axes(x, axis)), x, axis) - (x == 0)
+        return spread(upstream, x, axis) * np.where(other_zeros, 0, others)
+
+
+class TestProdInfer(Product):
+    api = legacy_reduction("reduce_prod", reduce_all=False)
+    kernels = ["prod_infer"]
+    modes = ["legacy"]
+
+    def sample(self, make, *shape, axis=0, **attributes):
+        return super().sample(make, *shape, axis=axis, **attributes)
+
+
+class Extreme(Reduction):
+    has_identity = False
+    exact = True
+    dtypes = [*FLOATS, *INDEX_TYPES]
+
+    def sample(self, make, *shape, **attributes):
+        reduced = axes(np.empty(shape), attributes.get("axis"))
+        if make.dtype != "bool":
+            sample = Sample(make.distinct(*shape), **attributes)
+        else:
+            # One True for each result, so no ties; or, where no gradient is taken, often none.
+            x = np.asarray(make.rng.random(shape))
+            x = (x == x.max(reduced, keepdims=True, initial=0)) & (make.gradient | make(*shape))
+            sample = Sample(make.array(x), **attributes).on_kink()
+        # Paddle's gradient is wrong there in all four operators; TestMax keeps a sample of it.
+        return sample.wrt() if len(shape) > 4 and len(reduced) > 1 else sample
+
+    def reference_grad(self, upstream, x, axis=None, keepdim=False):
+        """Each of several equal extremes gets the whole gradient."""
+        return spread(upstream, x, axis) * (x == spread(self.reference(x, axis), x, axis))
+
+    def special_samples(self, make):
+        if make.dtype == "bool":
+            yield Sample(make.array([False] * 33)).wrt()
+            yield Sample(make.array([False] * 1030 + [True])).on_kink()
+            return
+        # Of one sign, so that a running extreme which starts at 0, or padding, shows.
+        for sign in (1, -1):
+            yield Sample(make.array(sign * make.rng.permutation(np.arange(1, 52)).reshape(3, 17)), axis=1)
+            yield Sample(make.array(np.append(make(1030, dtype="float32"), sign * 9))).named("last")
+        yield Sample(make.array([[1, 5, 5, 1], [3, 3, 3, 3], [-2, 0, 7, -2]]), axis=1).named("ties").on_kink()
+        if make.is_integer:
+            top = make.limits.max
+            yield Sample(make.array([[top - 2, top - 1, top - 3], [1 - top, -top, 2 - top]]), axis=1).wrt()
+            return
+        close = 1 + float(make.limits.eps) * np.array([[1, 2, 0], [2, 0, 1]])
+        yield Sample(make.array(close), axis=1).named("nearly equal").on_kink()
+        tiny = float(make.limits.smallest_subnormal)
+        yield Sample(make.array([[-np.inf] * 2, [np.inf] * 2, [tiny, -tiny]]), axis=1).named("infinite")
+        yield Sample(make.array([[-np.inf, 1], [np.inf, 1]]), axis=1).named("infinite")
+        yield Sample(with_nan(make(3, 17)), axis=1).named("nan")
+
+
+class TestMax(Extreme):
+    api = paddle.max
+    function = staticmethod(np.max)
+    kernels = ["max", "max_grad"]
+    dtypes = grad_dtypes = [*Extreme.dtypes, "bool"]
+
+    def special_samples(self, make):
+        yield from super().special_samples(make)
+        yield self.sample(make, 2, 3, 2, 5, 3, axis=[1, 3], keepdim=True).named("two axes of five").wrt(0)
+
+
+class TestMin(Extreme):
+    api = paddle.min
+    function = staticmethod(np.min)
+    kernels = ["min", "min_grad"]
+
+
+class TestMaxRaw(RawReduction, Extreme):
+    api = legacy_reduction("reduce_max", reduce_all=True)
+    function = staticmethod(np.max)
+    kernels = ["max_raw"]
+    dtypes = [*Extreme.dtypes, "bool"]
+
+
+class TestMinRaw(RawReduction, Extreme):
+    api = legacy_reduction("reduce_min", reduce_all=True)
+    function = staticmethod(np.min)
+    kernels = ["min_raw"]
+
+
+class SharedExtreme(Extreme):
+    dtypes = ["float32", "int64"]
+
+    def reference_grad(self, upstream, x, axis=None, keepdim=False):
+        """Equal extremes share the gradient evenly."""
+        winners = x == spread(self.reference(x, axis), x, axis)
+        return spread(upstream, x, axis) * winners / spread(winners.sum(axes(x, axis)), x, axis)
+
+
+class TestAmax(SharedExtreme):
+    api = paddle.amax
+    function = staticmethod(np.max)
+    kernels = ["amax", "amax_grad"]
+
+
+class TestAmin(SharedExtreme):
+    api = paddle.amin
+    function = staticmethod(np.min)
+    kernels = ["amin", "amin_grad"]
+
+
+class TestMaxAbs(OpTest):
+    """The scale of a quantized tensor, whole or by channel."""
+
+    kernels = ["abs", "max"]
+    dtypes = ["float16", "float32"]
+    exact = True
+
+    def api(self, x, axis=None):
+        return paddle.max(paddle.abs(x), axis)
+
+    def reference(self, x, axis=None):
+        return np.abs(x).max(axis)
+
+    def samples(self, make):
+        yield Sample(make(5, 33, low=-3, high=1))
+        yield Sample(make(4, 3, 3, 3), axis=(1, 2, 3))
+
+
+class Logical(Reduction):
+    dtypes = ["bool"]
+    neutral = None  # the value that decides nothing
+
+    def sample(self, make, *shape, **attributes):
+        """About half of the results are True, however many elements each covers."""
+        x = np.empty(shape)
+        covered = max(1, np.prod([shape[one] for one in axes(x, attributes.get("axis"))]))
+        decides = make.rng.random(shape) > 0.5 ** (1 / covered)
+        return Sample(make.array(decides != self.neutral), **attributes)
+
+    def special_samples(self, make):
+        for shape in [(1031,), (2, 3, 1, 2, 5), (256,)]:
+            yield Sample(np.full(shape, self.neutral))
+            for position in (0, -1):
+                x = np.full(shape, self.neutral)
+                x.flat[position] = not self.neutral
+                yield Sample(x)
+
+
+class TestAll(Logical):
+    api = paddle.all
+    function, neutral = staticmethod(np.all), True
+    kernels = ["all"]
+
+
+class TestAllRaw(RawReduction, Logical):
+    api = legacy_reduction("reduce_all", reduce_all=True)
+    function, neutral = staticmethod(np.all), True
+    kernels = ["all_raw"]
+
+
+class TestAny(Logical):
+    api = paddle.any
+    function, neutral = staticmethod(np.any), False
+    kernels = ["any"]
+
+
+class TestConstraintCheck(OpTest):
+    """Whether every element meets a condition."""
+
+    kernels = ["all"]
+    dtypes = ["bool"]
+
+    def api(self, x, bound):
+        return paddle.all(x > bound)
+
+    def reference(self, x, bound):
+        return np.all(x > bound)
+
+    def samples(self, make):
+        x = make(5, 33, low=1, dtype="float32")
+        yield Sample(x, np.zeros_like(x))
+        yield Sample(x, np.where(x == x[-1, -1], x, 0))
