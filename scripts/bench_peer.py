@@ -135,7 +135,7 @@ def compare_suite(files: list[Path], peer: Path, limit: int, record: Path, scrat
     ours = {result.id.rpartition("/")[2]: result for result in results.read(scratch / "ours").results}
     lost = [name for name in passed if name not in ours or ours[name].status != "pass"]
     print(
-        f"{len(targets)} OpTest tests of {len(files)} files; {starts.count(None)} files ended early under the peer"
+        f"{len(targets)} OpTest tests of {len(files)} files; {starts.count(None)} ended early under the peer"
     )
     print(
         f"peer {peer_seconds:.1f} s, ours {our_seconds:.1f} s: {peer_seconds / our_seconds:.1f} times as fast"

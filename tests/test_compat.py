@@ -93,7 +93,8 @@ def state():
     return (
         paddle.in_dynamic_mode(), paddle.get_default_dtype(), paddle.get_device(),
         len(paddle.static.default_main_program().global_block().ops), os.environ.get("LEFT_BEHIND"),
-        paddle.get_flags("FLAGS_check_nan_inf")["FLAGS_check_nan_inf"], len(OpTest()._get_places()), sibling.NAME,
+        paddle.get_flags("FLAGS_check_nan_inf")["FLAGS_check_nan_inf"], len(OpTest()._get_places()),
+        sibling.NAME,
     )
 
 AT_IMPORT = state()

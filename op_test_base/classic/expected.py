@@ -73,6 +73,8 @@ class Outputs:
         if not self._has_scalars and stated.size == got.size == 1:
             stated = stated.reshape(got.shape)
         dtype = self._right_dtype(position, got.dtype)
+        if got.dtype == stated.dtype == dtype and np.array_equal(got, stated):
+            return 0.0
         expected = self._within_tolerance(stated, dtype)
         try:
             return expected.judge(got)
@@ -107,15 +109,8 @@ class Outputs:
         assert twin
         moved = Sensitivity(twin.forward, twin.inputs, twin.outputs, rule.eps)
         # A result that jumps, as floor's does, is not rounded: only small movements count.
-        limit = (
-            rule.allowed
-            * rule.eps
-            * max(
-                _size(array).max(initial=0.0)
-                for array in [*twin.inputs, expected.values]
-                if array is not None
-            )
-        )
+        sizes = [_size(array).max(initial=0.0) for array in (*twin.inputs, np.asarray(expected.values))]
+        limit = rule.allowed * rule.eps * max(sizes)
         return replace(
             expected, spread=lambda draws: np.minimum(rule.allowed * moved.spread(position, draws), limit)
         )
@@ -133,15 +128,23 @@ class Outputs:
         if not dtypes.is_inexact(wide.dtype):
             return wide.dtype
         floats = [array.dtype for array in self._call.arrays if dtypes.is_inexact(array.dtype)]
-        is_statistic = got == np.float32 and position and self._call.half  # such as a mean or a variance
-        is_chosen = any(key.endswith("dtype") for key in self._call.attributes) and dtypes.is_inexact(got)
-        if got in floats or is_statistic or is_chosen or got.kind != (floats or [wide.dtype])[0].kind == "c":
+        if not floats:
+            return (
+                got
+                if any(key.endswith("dtype") for key in self._call.attributes) and got == stated
+                else wide.dtype
+            )
+        # The CPU ran wider, so it settles only whether the result is complex; the inputs give the width.
+        widths = {dtypes.finfo(dtype).dtype for dtype in floats}
+        if position and self._call.half:
+            widths.add(np.dtype(np.float32))  # a statistic, such as a mean
+        if any(key.endswith("dtype") for key in self._call.attributes) and dtypes.is_inexact(stated):
+            widths.add(dtypes.finfo(stated).dtype)
+        is_complex = wide.dtype.kind == "c"
+        if dtypes.is_inexact(got) and (got.kind == "c") == is_complex and dtypes.finfo(got).dtype in widths:
             return got
-        return (
-            floats[0]
-            if floats and floats[0].kind != "c" and wide.dtype.kind != "c"
-            else (got if got == stated else wide.dtype)
-        )
+        width = dtypes.finfo(floats[0]).dtype
+        return np.promote_types(width, np.complex64) if is_complex else width
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,7 @@ __unittest = __tracebackhide__ = True
 FIXED, FREE = "legacy", "legacy with -1"
 # A kernel sees the real sizes whatever the graph declared, so a large call is not made a second time.
 _LARGEST_FREE = 1 << 16
+_LARGEST_FENCED = 1 << 20
 _GRAD = "@GRAD"
 
 
@@ -118,6 +119,8 @@ class Program:
         if self._backward:
             for graph in self._graphs.values():
                 self._upstream.update(graph.append_backward(self._backward.upstream))
+        for variable in block.vars.values():
+            variable.persistable = True
 
     @property
     def tested_operators(self) -> set[str]:
@@ -127,38 +130,32 @@ class Program:
     def run(self, device: Device, launches: list[witness.Launch], wanted: Sequence[int]) -> dict[str, Result]:
         """The outputs at the `wanted` positions and the gradients, for each mode."""
         call, wrt = self._call, self._backward.wrt if self._backward else ()
-        feed = {name: _dense(array, (), device.place) for name, array in self._upstream.items()}
-        fetch: list[str] = []
+        # Variables that persist in the scope spare the executor a feed or fetch operator for each.
+        scope = paddle.static.Scope()
+        for name, array in self._upstream.items():
+            _set(scope, name, array, (), device.place)
         for graph in self._graphs.values():
             for name, tensor in zip(graph.input_names, call.inputs):
-                feed[name] = _dense(tensor.array, tensor.lod, device.place)
-            fetch += [graph.output_names[position] for position in wanted]
-            fetch += filter(None, graph.gradient_names(wrt))
-        fetch = list(dict.fromkeys(fetch))
+                _set(scope, name, tensor.array, tensor.lod, device.place)
         sizes = [call.inputs[position].array.nbytes for position in wrt]
         sizes += [call.outputs[position].array.nbytes for position in wanted]
-        fence = Fence(() if device.is_cpu else sizes, device.place)
+        fence = Fence([size for size in sizes if size <= _LARGEST_FENCED and not device.is_cpu], device.place)
         with internals.legacy_programs(), _short_stacks(), witness.watch(launches, "legacy"):
-            tensors = paddle.static.Executor(device.place).run(
-                self._main, dict(feed), fetch, scope=paddle.static.Scope(), return_numpy=False
-            )
-        fetched = dict(zip(fetch, tensors))
-        results = {mode: self._read(graph, fetched, feed, wrt) for mode, graph in self._graphs.items()}
+            paddle.static.Executor(device.place).run(self._main, scope=scope)
+        results = {mode: self._read(graph, scope, wanted, wrt) for mode, graph in self._graphs.items()}
         if not fence.is_intact():
             results[FIXED].damaged.append("a tensor next to its result in memory")
         return results
 
-    def _read(
-        self, graph: Graph, fetched: Mapping[str, Any], feed: Mapping[str, Any], wrt: Sequence[int]
-    ) -> Result:
-        outputs = [fetched.get(name) for name in graph.output_names]
-        gradients = [_array(fetched.get(name or "")) for name in graph.gradient_names(wrt)]
+    def _read(self, graph: Graph, scope: Any, wanted: Sequence[int], wrt: Sequence[int]) -> Result:
+        outputs = [
+            _tensor(scope, name if at in wanted else None) for at, name in enumerate(graph.output_names)
+        ]
+        gradients = [_array(_tensor(scope, name)) for name in graph.gradient_names(wrt)]
         damaged = [
             f"input {tensor.name}"
             for name, tensor in zip(graph.input_names, self._call.inputs)
-            if name not in graph.output_names
-            and tensor.array.size
-            and to_host(feed[name]).tobytes() != tensor.array.tobytes()
+            if name not in graph.output_names and not _holds(_tensor(scope, name), tensor.array)
         ]
         lods = [[np.diff(level).tolist() for level in tensor.lod()] if tensor else [] for tensor in outputs]
         return Result(list(map(_array, outputs)), dict(zip(wrt, gradients)), damaged, lods=lods)
@@ -178,7 +175,7 @@ class Direct:
 
     def forward(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray | None]:
         scope = self._run_forward(arrays)
-        return [_array(scope.var(name).get_tensor()) for name in self._graph.output_names]
+        return [_array(_tensor(scope, name)) for name in self._graph.output_names]
 
     def gradients(
         self, arrays: Sequence[np.ndarray], upstream: Sequence[np.ndarray | None]
@@ -186,21 +183,18 @@ class Direct:
         scope = self._run_forward(arrays)
         for name, array in zip(self._graph.output_names, upstream):
             if array is not None:
-                scope.var(name + _GRAD).get_tensor().set(to_paddle(array), self._place)
+                _set(scope, name + _GRAD, array, (), self._place)
         for operator in self._backward:
             operator.run(scope, self._place)
         names = self._graph.gradient_names(self._wrt)
-        return [_array(scope.var(name).get_tensor()) if name else None for name in names]
+        return [_array(_tensor(scope, name)) for name in names]
 
     def _run_forward(self, arrays: Sequence[np.ndarray]) -> Any:
         scope = paddle.static.Scope()
         for name in self._names:
             scope.var(name).get_tensor()
         for tensor, array in zip(self._call.inputs, arrays):
-            target = scope.var(tensor.name).get_tensor()
-            target.set(to_paddle(array), self._place)
-            if tensor.lod:
-                target.set_recursive_sequence_lengths(tensor.lod)
+            _set(scope, tensor.name, array, tensor.lod, self._place)
         self._forward.run(scope, self._place)
         return scope
 
@@ -210,12 +204,22 @@ def _variables(description: Any) -> list[str]:
     return [name for name in names if name != "@EMPTY@"]
 
 
-def _dense(array: np.ndarray, lod: Sequence[Sequence[int]], place: Any) -> Any:
-    tensor = internals.dense_tensor(to_paddle(array), place)
+def _tensor(scope: Any, name: str | None) -> Any:
+    return scope.var(name).get_tensor() if name else None
+
+
+def _set(scope: Any, name: str, array: np.ndarray, lod: Sequence[Sequence[int]], place: Any) -> None:
+    tensor = _tensor(scope, name)
+    tensor.set(to_paddle(array), place)
     if lod:
         tensor.set_recursive_sequence_lengths(lod)
-    return tensor
+
+
+def _holds(tensor: Any, array: np.ndarray) -> bool:
+    """Bit for bit. A kernel may take over an input's memory, which leaves nothing to compare."""
+    held = _array(tensor)
+    return held is None or np.array_equal(*(np.ravel(each).view(np.uint8) for each in (held, array)))
 
 
 def _array(tensor: Any) -> np.ndarray | None:
-    return np.array(to_host(tensor)) if tensor is not None and internals.is_filled(tensor) else None
+    return to_host(tensor) if tensor is not None and internals.is_filled(tensor) else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import unittest
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from op_test_base import op_test
+from op_test_base import op_test, settings
 from op_test_base.classic.call import Call
 from op_test_base.compat.guards import get_places as get_places
 from op_test_base.compat.guards import paddle_static_guard as paddle_static_guard
@@ -37,6 +38,13 @@ class OpTest(op_test.OpTest):
     def __init_subclass__(cls, **keywords: Any) -> None:
         """Generates no tests: here `api`, `kernels` and `dtypes` are the vendor's own attributes."""
         super(op_test.OpTest, cls).__init_subclass__(**keywords)
+
+    def _seed(self) -> None:
+        """Files' tolerances were tuned to the data of Paddle's two seeds. Any other `--seed` leaves it."""
+        super()._seed()
+        if not settings.seed():
+            np.random.seed(123)
+            random.seed(124)
 
     def is_bfloat16_op(self) -> bool:
         return self._works_in(np.uint16, "bfloat16")

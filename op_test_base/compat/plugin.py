@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 import itertools
 from collections.abc import Generator
@@ -45,6 +46,10 @@ def pytest_collection_modifyitems(items: list[Any]) -> None:
         if not any(map(_is_declared, tests)):
             tests.sort(key=lambda item: item.parent.name)
     items[:] = itertools.chain.from_iterable(files)
+
+
+def pytest_collection_finish() -> None:
+    gc.freeze()  # else every full collection walks all of Paddle and of the suite again
 
 
 @pytest.hookimpl(wrapper=True)

@@ -40,7 +40,7 @@ def _code(dtype: Any) -> int:
 
 
 def _sum(x: Any, axis: Any = None, dtype: Any = None, keepdim: bool = False, name: str | None = None) -> Any:
-    types = {} if dtype is None else {"in_dtype": _code(x.dtype), "out_dtype": _code(dtype)}
+    types: dict[str, Any] = {} if dtype is None else {"in_dtype": _code(x.dtype), "out_dtype": _code(dtype)}
     return reduce("reduce_sum", x, axis, keepdim, name=name, **types)
 
 
@@ -48,7 +48,12 @@ def _arg(op_type: str) -> Callable[..., Any]:
     def function(
         x: Any, axis: Any = None, keepdim: bool = False, dtype: Any = "int64", name: Any = None
     ) -> Any:
-        settings = {"axis": axis or 0, "flatten": axis is None, "keepdims": keepdim, "dtype": _code(dtype)}
+        settings: dict[str, Any] = {
+            "axis": axis or 0,
+            "flatten": axis is None,
+            "keepdims": keepdim,
+            "dtype": _code(dtype),
+        }
         return append(op_type, {"X": x}, (*NUMBERS, "int16", "uint8"), name=name, **settings)
 
     return function

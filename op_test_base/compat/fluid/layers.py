@@ -152,7 +152,7 @@ def cross_entropy(input: Any, label: Any, soft_label: bool = False, ignore_index
 
 
 def mul(x: Any, y: Any, x_num_col_dims: int = 1, y_num_col_dims: int = 1, name: str | None = None) -> Any:
-    settings = {"x_num_col_dims": x_num_col_dims, "y_num_col_dims": y_num_col_dims}
+    settings: dict[str, Any] = {"x_num_col_dims": x_num_col_dims, "y_num_col_dims": y_num_col_dims}
     return append("mul", {"X": x, "Y": y}, FLOATS, name=name, **settings)
 
 
@@ -246,7 +246,11 @@ def resize_nearest(
     if data_format not in ("NCHW", "NHWC"):
         raise ValueError(f"data_format is {data_format!r}; a 4-D input takes NCHW or NHWC")
     inputs = {"X": input, "OutSize": actual_shape}
-    settings = {"interp_method": "nearest", "align_corners": align_corners, "data_layout": data_format}
+    settings: dict[str, Any] = {
+        "interp_method": "nearest",
+        "align_corners": align_corners,
+        "data_layout": data_format,
+    }
     if isinstance(out_shape, (list, tuple)) and all(isinstance(size, int) for size in out_shape):
         settings.update(zip(("out_h", "out_w"), out_shape))
     elif isinstance(out_shape, (list, tuple)):
@@ -259,4 +263,4 @@ def resize_nearest(
         settings["scale"] = float(scale)
     else:
         inputs["Scale"] = scale
-    return append("nearest_interp", inputs, FLOATS, name=name, **settings)  # type: ignore[arg-type]
+    return append("nearest_interp", inputs, FLOATS, name=name, **settings)
