@@ -58,6 +58,10 @@ class Result:
         return {name: value for name, value in vars(self).items() if value != _DEFAULTS.get(name, ...)}
 
 
+_OPTIONAL: dict[str, type] = {
+    **dict.fromkeys(["dtype", "machine", "signal", "known", "was"], str),
+    **{"card": int, "units": float, "allowed_units": float, "mismatch": dict},
+}
 _DEFAULTS = dict(list(vars(Result("", "")).items())[5:])
 
 
@@ -166,8 +170,9 @@ def _known_fields(blank: Header | Result, fields: dict[str, Any]) -> dict[str, A
     defaults = vars(blank)
     known = {name: value for name, value in fields.items() if name in defaults and value is not None}
     for name, value in known.items():
-        if isinstance(defaults[name], (str, list, dict)) and type(value) is not type(defaults[name]):
-            raise TypeError(f"{name} must be a {type(defaults[name]).__name__}")
+        kind = _OPTIONAL.get(name) or type(defaults[name])
+        if type(value) is not kind and (kind, type(value)) != (float, int):
+            raise TypeError(f"{name} must be a {kind.__name__}")
     return known
 
 

@@ -242,10 +242,14 @@ def test_the_page_in_a_browser(nasty, tmp_path):
 
 
 def test_the_page_builds_only_what_is_in_view(tmp_path):
-    report.write(make_run(*(passing(str(number)) for number in range(5000))), tmp_path)
+    tests = [Result(f"t.py::T::{n}", "pass", "float32", [f"kernel{n % 150}"]) for n in range(5000)]
+    report.write(make_run(*tests), tmp_path)
     script = """
         const before = texts(".test").length;
         document.querySelector("#kernel-tests > button").click();
-        return [before, texts(".test").length, texts("#kernel-tests h2 small")[0]];
+        const [frame, rows] = [document.querySelector(".scroll"), texts("#matrix tbody tr").length];
+        frame.scrollTop = frame.scrollHeight;
+        frame.onscroll();
+        return [before, texts(".test").length, rows, texts("#matrix tbody tr").length];
     """
-    assert in_browser(tmp_path / "report.html", script, tmp_path) == [100, 200, "5000 shown"]
+    assert in_browser(tmp_path / "report.html", script, tmp_path) == [100, 200, 100, 153]

@@ -232,3 +232,11 @@ def test_a_paddle_that_dies_at_start_is_a_broken_environment(tmp_path):
     write(tmp_path / "site/paddle.py", "os.write(2, b'bad driver'); os.abort()", "import os\n")
     done = qualify(tmp_path, "doctor", PYTHONPATH=str(tmp_path / "site"))
     assert done.returncode == 2 and "SIGABRT" in done.stderr and "bad driver" in done.stderr
+
+
+def test_a_gradient_test_is_not_blamed_for_its_forward_kernels_crash(tmp_path):
+    test = "npu_tests/test_softmax.py::TestSoftmax::test_grad_float32"
+    qualify(tmp_path, "run", test, "--device", "sim", "--level", "quick", NPU_SIM_FAULT="softmax:crash")
+    crash = records(tmp_path / "npu-results")[test]
+    assert (crash["status"], crash["kernels"], crash["blamed"]) == ("crash", ["softmax_grad"], ["softmax"])
+    assert "Segmentation fault" in crash["output"] and "backend" not in crash["output"]

@@ -34,20 +34,25 @@ def _shown(value: Any) -> Any:
 
 
 def _data(verdict: Verdict) -> str:
-    rows = []
-    for result in verdict.run.results:
-        row = {**result.to_dict(), "id": visible(result.id)}
+    """Results in order of id, each as [id, units, seconds, the number of its other fields in `shared`]."""
+    rows: list[list[Any]] = []
+    shared: dict[str, int] = {}  # most passing tests differ in nothing else, which keeps the page small
+    for result in sorted(verdict.run.results, key=lambda result: result.id):
+        rest = result.to_dict()
+        test_id, units, seconds = (rest.pop(name, None) for name in ("id", "units", "seconds"))
         if result.status in (*WRONG, "known"):
-            row["rerun"] = verdict.rerun(result)
-        rows.append(row)
+            rest["rerun"] = verdict.rerun(result)
+        number = shared.setdefault(json.dumps(rest), len(shared))
+        rows.append([visible(test_id), units and _shown(float(f"{units:.3g}")), seconds, number])
     data = {
-        "statuses": list(STATUSES),
-        "dtypes": list(DTYPES),
-        "offered": verdict.header.kernels,
-        "results": rows,
+        "statuses": STATUSES,
+        "dtypes": DTYPES,
+        "offered": _shown(verdict.header.kernels),
+        "shared": [_shown(json.loads(text)) for text in shared],
+        "rows": rows,
     }
     # With no `<` in it, nothing in the data can end the script element that holds it.
-    return json.dumps(_shown(data), ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")
+    return json.dumps(data, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")
 
 
 def render(verdict: Verdict) -> str:

@@ -26,11 +26,16 @@ function cell(name, dtype) {
   return cells.get(dtype);
 }
 for (const [name, dtypes] of Object.entries(data.offered)) dtypes.forEach((dtype) => cell(name, dtype));
-for (const test of data.results) {
-  test.judged = test.plain ? [] : (test.blamed ?? test.kernels);
-  test.column = test.dtype ?? "other";
-  test.rank = rank(test.status);
-  test.share = test.status === "pass" && test.allowed_units ? (test.units ?? 0) / test.allowed_units : -1;
+// Only what sorting and filtering need; `whole` adds the rest when a test is shown.
+const results = data.rows.map(([id, units, seconds, number]) => {
+  const rest = data.shared[number];
+  const { status, plain, allowed_units: allowed } = rest;
+  const judged = plain ? [] : (rest.blamed ?? rest.kernels);
+  const share = status === "pass" && allowed ? (units ?? 0) / allowed : -1;
+  return { id, units, seconds, rest, status, plain, judged, share, column: rest.dtype ?? "other", rank: rank(status) };
+});
+const whole = (test) => ({ ...test.rest, ...test });
+for (const test of results) {
   for (const name of test.judged) {
     const place = cell(name, test.column);
     const kernel = kernels.get(name);
@@ -117,7 +122,7 @@ function showTests(section, tests) {
   more.onclick = () => {
     const start = list.children.length;
     const opened = (test, index) => start + index < 3 && WRONG.includes(test.status);
-    list.append(...tests.slice(start, start + PAGE).map((test, index) => testView(test, opened(test, index))));
+    list.append(...tests.slice(start, start + PAGE).map((test, index) => testView(whole(test), opened(test, index))));
     more.hidden = list.children.length >= tests.length;
   };
   more.onclick();
@@ -138,7 +143,7 @@ function kernelRow(kernel, columns) {
     };
     return element("td", {}, element("button", { className: `mark ${place.status}`, title, ariaLabel: title, onclick }));
   });
-  const near = kernel.nearest;
+  const near = kernel.nearest && whole(kernel.nearest);
   const error = near
     ? [
         element("meter", { value: near.share, low: 0.5, high: 0.8, optimum: 0 }),
@@ -148,6 +153,21 @@ function kernelRow(kernel, columns) {
   return element("tr", {}, element("th", {}, kernel.name), ...cells, element("td", { title: near?.id ?? "" }, ...error));
 }
 
+// Rows are built as they scroll into view: a thousand at once would make every keystroke slow.
+function showMatrix(shown, columns) {
+  const [body, frame] = [element("tbody", {}), byId("matrix").parentElement];
+  const grow = (count) => {
+    const start = body.children.length;
+    body.append(...shown.slice(start, start + count).map((kernel) => kernelRow(kernel, columns)));
+  };
+  grow(PAGE);
+  const head = element("thead", {}, row("th", ["kernel", ...columns, "nearest miss, in units"]));
+  byId("matrix").replaceChildren(head, body);
+  frame.scrollTop = 0;
+  frame.onscroll = () => frame.scrollTop + 3 * frame.clientHeight > frame.scrollHeight && grow(PAGE);
+  window.onbeforeprint = () => grow(shown.length);
+}
+
 function filters() {
   const [status, dtype, order] = ["status", "dtype", "order"].map((id) => byId(id).value);
   const words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
@@ -155,19 +175,22 @@ function filters() {
     dtype,
     order,
     hasStatus: (found) => !status || found === status || (status === "wrong" && WRONG.includes(found)),
-    hasWords: (...texts) => !words.length || words.every((word) => texts.join(" ").toLowerCase().includes(word)),
+    hasWords: (...texts) => {
+      const text = words.length ? texts.join(" ").toLowerCase() : "";
+      return words.every((word) => text.includes(word));
+    },
   };
 }
 
 function showAllTests() {
   const { dtype, order, hasStatus, hasWords } = filters();
-  const tests = data.results.filter((test) =>
+  const tests = results.filter((test) =>
     chosen
       ? test.column === chosen.dtype && test.judged.includes(chosen.name)
-      : hasStatus(test.status) && (!dtype || test.column === dtype) && hasWords(test.id, test.kernels, test.message),
+      : hasStatus(test.status) && (!dtype || test.column === dtype) && hasWords(test.id, test.rest.kernels, test.rest.message),
   );
   const first = { status: (a, b) => a.rank - b.rank, error: (a, b) => b.share - a.share, name: () => 0 }[order];
-  tests.sort((a, b) => first(a, b) || compare(a.id, b.id));
+  tests.sort(first); // stable, and they come in order of id
   showTests(byId("kernel-tests"), tests.filter((test) => !test.plain));
   showTests(byId("plain-tests"), tests.filter((test) => test.plain));
   byId("chosen").hidden = !chosen;
@@ -177,7 +200,8 @@ function showAllTests() {
 
 function showEverything() {
   chosen = null;
-  const listed = new Set(showAllTests().flatMap((test) => test.judged));
+  const listed = new Set();
+  for (const test of showAllTests()) for (const name of test.judged) listed.add(name);
   const { dtype, order, hasStatus, hasWords } = filters();
   const columns = dtype ? [dtype] : dtypes;
   const untested = (kernel) => columns.some((column) => kernel.cells.get(column)?.status === "untested");
@@ -187,10 +211,7 @@ function showEverything() {
   const share = (kernel) => kernel.nearest?.share ?? -1;
   const first = { status: (a, b) => rank(a.status) - rank(b.status), error: (a, b) => share(b) - share(a), name: () => 0 };
   shown.sort((a, b) => first[order](a, b) || compare(a.name, b.name));
-  byId("matrix").replaceChildren(
-    element("thead", {}, row("th", ["kernel", ...columns, "nearest miss, in units"])),
-    element("tbody", {}, ...shown.map((kernel) => kernelRow(kernel, columns))),
-  );
+  showMatrix(shown, columns);
   const idle = shown.filter((kernel) => kernel.status === "untested").length;
   byId("kernel-count").textContent = `${shown.length} of ${kernels.size} shown, ${idle} of them untested`;
 }
@@ -198,7 +219,7 @@ function showEverything() {
 byId("status").append(...STATUSES.map((status) => new Option(status)));
 byId("dtype").append(...dtypes.map((dtype) => new Option(dtype)));
 byId("legend").append(...STATUSES.flatMap((status) => [mark(status), status]), " \u00b7 blank: not registered, not tested");
-byId("plain-tests").hidden = !data.results.some((test) => test.plain);
+byId("plain-tests").hidden = !results.some((test) => test.plain);
 for (const id of ["status", "dtype", "order"]) byId(id).onchange = showEverything;
 let typing;
 byId("search").oninput = () => {

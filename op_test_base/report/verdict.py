@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections import Counter
 
@@ -107,7 +108,7 @@ class Verdict:
         """Relaxations, and what is out of date in the known-failures file; each under its title."""
         used = Counter(text for result in self.run.results for text in set(result.relaxed))
         relaxed = [
-            f"{text} [{used[text]} tests]"
+            f"{text} [tests affected: {used[text]}]"
             for text in dict.fromkeys([*self.header.relaxations, *sorted(used)])
         ]
         fixed = [f"{r.id}  # {r.known}" for r in self.run.results if r.status == "pass" and r.known]
@@ -120,9 +121,10 @@ class Verdict:
 
     def facts(self) -> list[tuple[str, str]]:
         header = self.header
+        paths, shipped = header.options.get("paths") or (), re.compile(r".*/(?=npu_tests\b)")
         rows = {
             "Level and seed": f"{header.level}, {header.seed}",
-            "Tests": ", ".join(header.options.get("paths") or ["the shipped suite"]),
+            "Tests": ", ".join(shipped.sub("", path) for path in paths) or "the shipped suite",
             "Known failures": header.options.get("known_failures"),
             "Device file": header.options.get("device_file"),
             "Started": header.started,

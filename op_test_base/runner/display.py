@@ -54,7 +54,7 @@ class Progress:
 
 def opening(verdict: Verdict) -> None:
     header = verdict.header
-    say(f"{header.planned} tests on {setting(header)}")
+    say(f"{header.planned} {'test' if header.planned == 1 else 'tests'} on {setting(header)}")
     if verdict.device_warning:
         say(verdict.device_warning)
 

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from op_test_base import settings
+from op_test_base.compat import FLUID
 from op_test_base.errors import SetupError
-from op_test_base.runner import targets
+from op_test_base.runner import folder, targets
 
-FLUID = "NPU_TEST_FLUID"
 DEVICE_HELP = f"cpu, sim, or a plugin's device type with optional cards, as in npu:0,1 (or {settings.DEVICE})"
 # What --resume may change, since none of it alters which tests run or what they check.
 _FREE_ON_RESUME = ("timeout", "workers", "machines", "device")
@@ -94,7 +94,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shard", type=_shard, metavar="K/N", help="run only the Kth of N parts")
     machine_help = "run on this machine, not here: ssh=HOST or socket=HOST:PORT, then //python=PATH"
     add("--machine", dest="machines", action="append", type=_machine, metavar="SPEC", help=machine_help)
-    add("--out", type=Path, default=Path("npu-results"), metavar="DIR", help="default: npu-results")
+    add("--out", type=Path, default=Path(folder.DEFAULT), metavar="DIR", help=f"default: {folder.DEFAULT}")
     again = parser.add_mutually_exclusive_group()
     again.add_argument("--resume", action="store_true", help="finish the run in DIR")
     again.add_argument("--last-failed", action="store_true", help="run again what went wrong in DIR")
@@ -123,6 +123,6 @@ def _from_environment(given: dict[str, Any]) -> dict[str, Any]:
         "level": settings.level,
         "seed": settings.seed,
         "device_file": lambda: (path := os.environ.get(settings.DEVICE_FILE, "")) and os.path.abspath(path),
-        "fluid": lambda: os.environ.get(FLUID) == "1",
+        "fluid": lambda: os.environ.get(FLUID, "").strip() not in ("", "0"),
     }
     return {name: read() for name, read in readers.items() if name not in given}

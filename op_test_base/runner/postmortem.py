@@ -9,12 +9,16 @@ from dataclasses import dataclass
 from op_test_base.runner import keeper
 
 _LINES = 80
-_MACHINERY = r"_pytest|pluggy|xdist|unittest|importlib|parameterized|op_test_base/runner"
-_NOISE = re.compile(rf'  File "(<|.*/({_MACHINERY})/)|Extension modules: |-*\s*$')
+# Of our own frames only those in modes/ are kept: they tell the execution mode.
+_MACHINERY = r"(_pytest|pluggy|xdist|unittest|importlib|parameterized)/|op_test_base/(?!modes/)"
+_NOISE = re.compile(rf'  File "(<|.*/({_MACHINERY}))|Extension modules: |-*\s*$')
 # Paddle's dispatch log and printed programs, which the witness switches on while kernels run.
 _DISPATCH = re.compile(
-    r"I\d{4} \d\d:|\s*\((%\d+[,% \d]*)?\) = |\s*[{}]\s*$|IR (before|after) |\s*\{\"input\""
+    r"I\d{4} \d\d:|\s*\((%\d+[,% \d]*)?\) = |[][{},\s]*$|IR (before|after) "
+    r'|\s*backend: |"(output|attribute)":|\s+"[^"]*",?$'
 )
+_DISPATCHED = re.compile(r"\] (\w+) kernel: \{")
+_NATIVE_FRAME = re.compile(r"^\d+ +paddle::experimental::(\w+?)_?\(", re.MULTILINE)
 
 
 @dataclass
@@ -39,6 +43,13 @@ class Postmortem:
         if self.signal:
             return f"was killed by {self.signal}" + (" (out of memory?)" if self.signal == "SIGKILL" else "")
         return "hung" if self.hung else f"exited with status {self.ending}" if self.ending else "was lost"
+
+    @property
+    def operator(self) -> str | None:
+        """What dygraph was running, by the native stack or the dispatch log. Static graphs do not tell."""
+        dispatched = [] if "kernel_name:" in self.watched else _DISPATCHED.findall(self.watched)
+        names = dispatched or _NATIVE_FRAME.findall(self.log + "\n" + self.watched)
+        return names[-1] if names else None
 
     @property
     def output(self) -> str:

@@ -117,6 +117,11 @@ class Scheduler:
             result = self._blank(step["id"], "crash", f"the process {death.how} in {doing}")
         result.kernels, result.dtype = step.get("kernels", result.kernels), step.get("dtype", result.dtype)
         result.signal, result.output = death.signal, death.output
+        if operator := death.operator:
+            result.message += f", last seen in {operator}"
+            # A gradient test runs the forward kernel first, and must not take the blame for it.
+            if {operator, f"{operator}_grad", f"{operator}_double_grad"} & set(result.kernels):
+                result.blamed = [operator]
         return result
 
     def bury(self, node: Node, error: str | None) -> None:
