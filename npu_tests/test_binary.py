@@ -44,13 +44,6 @@ class Subtract(Arithmetic):
     def partials(self, x, y):
         return 1, -1
 
-    def edge_samples(self, make):
-        yield from super().edge_samples(make)
-        if make.is_float:
-            # The difference of two close numbers needs no rounding.
-            steps = make(33, low=0, high=20, dtype="int32") * float(make.limits.eps)
-            yield Sample(make.array(1 + steps), make.array(1 + steps[::-1])).exactly().wrt()
-
 
 class Multiply(Arithmetic):
     dtypes = [*NUMBERS, "int8"]

@@ -176,14 +176,14 @@ class TestWhere(OpTest):
     api, reference = paddle.where, np.where
     kernels = ["where", "where_grad"]
     dtypes = grad_dtypes = [*FLOATS, *INTEGERS]
-    exact = True
 
     def reference_grad(self, upstream, condition, x, y):
         return [None, sum_to(upstream * condition, x.shape), sum_to(upstream * ~condition, y.shape)]
 
     def samples(self, make):
         for shape in (USUAL, LARGE, ALIGNED, (), (2, 0, 3)):
-            yield Sample(make(*shape, dtype="bool"), make(*shape), make(*shape))
+            yield Sample(make(*shape, dtype="bool"), make(*shape), make(*shape)).exactly()
+        # A program broadcasts by adding zeros, so these also pass through arithmetic.
         yield Sample(make(3, 1, dtype="bool"), make(*USUAL), make(17)).named("broadcast")
         yield Sample(make(2, 3, 5, dtype="bool"), make(3, 1), make(2, 1, 5)).named("broadcast")
         # Selecting by multiplication would let the other side's NaN through.

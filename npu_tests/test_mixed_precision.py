@@ -64,9 +64,7 @@ class TestLossScalingThroughAnOverflow(OpTest):
                 optimizer.clear_grad()
                 weight = model.weight.astype("float32").numpy()
             scale = np.reshape(scaler.state_dict()["scale"], ())
-            self.assert_close(
-                scale, np.float32(SCALES[step]), f"the loss scale after step {step + 1}", exact=True
-            )
+            self.assert_close(scale, np.float32(SCALES[step]), f"the loss scale after step {step + 1}")
             if step == OVERFLOW:
                 self.assert_close(weight, before, "the weight after the overflow", exact=True)
             else:

@@ -46,7 +46,7 @@ class Unary(OpTest):
     """A subclass gives `reference` and, if there is a gradient, `derivative(self, x, **attributes)`."""
 
     domain = (-2, 2)
-    kinks = ()  # or jumps, under any of the variants
+    kinks = ()  # or jumps, under any of the variants; they get a sample of their own
     stated_kinks = ()  # those at which frameworks agree on the gradient, which `derivative` gives
     variants = ({},)  # attributes; the first is used on every shape
     magnitudes = ()  # further domains, a sample each
@@ -59,7 +59,7 @@ class Unary(OpTest):
 
     def values(self, make, *shape, domain=None):
         low, high = domain or self.domain
-        return make(*shape, low=low, high=high, avoid=self.kinks if make.gradient else ())
+        return make(*shape, low=low, high=high, avoid=self.kinks)
 
     def samples(self, make):
         usual = self.variants[0]
@@ -68,6 +68,9 @@ class Unary(OpTest):
         for shape in (LARGE, ALIGNED, ()):
             yield Sample(self.values(make, *shape), **usual)
         yield Sample(make(2, 0, 3), **usual).named("empty")
+        if self.kinks and not make.gradient:
+            for attributes in self.variants:
+                yield Sample(make.array(self.kinks), **attributes).named("kinks")
         if not make.is_float:
             return
         for domain in (*self.magnitudes, *(() if make.gradient else self.saturated)):
@@ -78,9 +81,6 @@ class Unary(OpTest):
             if self.nan_gradient:
                 yield Sample(make.array([np.nan, 0.75]), **usual).on_kink().named("nan")
             return
-        if self.kinks:
-            for attributes in self.variants:
-                yield Sample(make.array(self.kinks), **attributes).named("kinks")
         for label, values in special_values(make).items():
             if label not in self.undefined:
                 # Long enough for the vector loop as well as its tail.
