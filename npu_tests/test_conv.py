@@ -278,6 +278,6 @@ class TestDeformableConv(OpTest):
         yield self.sample(make, (1, 17, 7, 9), 19, (3, 3), padding=1)
         yield self.sample(make, (1, 16, 4, 4), 16, (1, 1))
         sample = self.sample(make, (1, 2, 4, 5), 3, (2, 2))
-        sample.args[2][1, 0, 0, 0] = np.nan
+        sample.args[2][1, 0, 0] = np.nan, np.inf
         yield sample.named("nan")
         yield self.sample(make, (0, 2, 4, 5), 3, (2, 2)).named("empty batch")

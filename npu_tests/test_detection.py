@@ -77,8 +77,8 @@ class TestRoiAlign(RegionPooling):
         yield Sample(make(1, 2, 5, 5), boxes, counts, 3, aligned=False)
         yield Sample(make(1, 2, 5, 5), boxes[1:], counts - 1, 3).named("partly outside")
         yield Sample(make(1, 2, 5, 5), boxes[:1], counts - 1, 3).named("smaller than a pixel")
-        x = make(1, 2, 2, 2)
-        x[0, 0] = np.nan
+        x = make(1, 3, 2, 2)
+        x[0, :2, 0, 0] = np.nan, np.inf
         yield Sample(x, make.array([[0.75, 0.75, 1.25, 1.25]]), np.array([1], "int32"), 2).named("nan")
 
 
@@ -135,7 +135,9 @@ class TestBoxCoder(OpTest):
             for axis in (0, 1):
                 yield Sample(*priors(5), make(5, 5, 4), decode, box_normalized=normalised, axis=axis)
         yield Sample(priors(5)[0], shared, boxes_within(make, 3, 4))
-        yield Sample(priors(3)[0], shared, make(3, 7, 4), decode, axis=1)
+        yield Sample(priors(3)[0], shared, make(3, 7, 4), decode, axis=1).named(
+            "decode with listed variances"
+        )
         yield Sample(*priors(17), boxes_within(make, 19, 4))
         yield Sample(*priors(257), make(1, 257, 4), decode)
         yield Sample(*priors(16), make(4, 16, 4), decode)

@@ -27,7 +27,7 @@ def hard_inputs(make, *shape):
     yield "squares overflow float16", make(*shape, low=-400, high=400)
     yield "off centre", make(*shape, low=2, high=6)
     x = make(*shape)
-    x.flat[0] = np.nan
+    x.flat[:2] = np.nan, np.inf  # side by side: what an infinity alone does to a mean depends on the method
     yield "nan", x
 
 

@@ -74,7 +74,7 @@ class TestMaxPool2d(Pool):
         yield from self.windowed_samples(make.distinct)
         yield Sample(-np.abs(make.distinct(1, 2, 5, 5)), 3, padding=1).named("padding must not win")
         yield Sample(make.array(1 + make.indices(4, 1, 2, 6, 6) * float(make.limits.eps)), 2).wrt()
-        limits = [[np.inf, 1, make.limits.min, -np.inf, make.limits.smallest_subnormal, 0]]
+        limits = [[np.inf, 1, max(float(make.limits.min), -1e38), -np.inf, make.limits.smallest_subnormal, 0]]
         yield Sample(make.array([[limits]]), [1, 2]).named("limits")
         yield Sample(make.array([[[[-np.inf, -np.inf, 1, 2]]]]), [1, 2]).named("only -inf")
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from npu_tests.families.windows import channels_first, in_format, pixel_weights
 from op_test_base import OpTest, Sample
-from op_test_base.dtypes import FLOATS
+from op_test_base.dtypes import FLOATS, HALVES
 
 import paddle
 import paddle.nn.functional as F
@@ -71,6 +71,7 @@ def mix(matrix, x):
 
 class TestBilinearInterp(Resize):
     kernels = ["bilinear_interp", "bilinear_interp_grad"]
+    dtypes = [*HALVES, "float32"]  # Paddle computes positions in float32, so float64 is no more exact
 
     def api(self, x, **attributes):
         return F.interpolate(x, mode="bilinear", **attributes)
@@ -149,7 +150,7 @@ class TestGridSample(OpTest):
         yield self.sample(make, (1, 16, 4, 4), (4, 4))
         yield self.sample(make, (0, 2, 3, 3), (2, 2)).named("empty batch")
         x = make(1, 3, 2, 2)
-        x[0, 1, 0, 0] = np.nan
+        x[0, 1, 0] = np.nan, np.inf
         yield Sample(x, make(1, 2, 3, 2, low=-0.75, high=0.75)).named("nan")
 
     def random_sample(self, make):

@@ -85,7 +85,7 @@ class TestRnnTanh(Recurrent):
     def samples(self, make):
         yield from super().samples(make)
         sample = self.sample(make, (3, 2, 5), 3)
-        sample.args[0][1, 0, 0] = np.nan
+        sample.args[0][1, 0, :2] = np.nan, np.inf
         yield sample.named("nan")
 
 
@@ -184,6 +184,10 @@ class TestCtcLoss(OpTest):
         sample = self.sample(make, 5, [4, 3], [2, 1])
         sample.args[0][...] += 100
         yield sample.named("exp overflows")
+        logits, *rest = self.sample(make, 4, [4, 3], [2, 1]).args
+        yield Sample(np.pad(logits, [(0, 0), (0, 0), (0, 1)], constant_values=-np.inf), *rest).named(
+            "masked class"
+        )
 
     def random_sample(self, make):
         batch, classes = make.choice([1, 2, 5]), make.choice([3, 9, 17])
