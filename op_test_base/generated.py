@@ -103,6 +103,10 @@ def run_defect(test: OpTest, defect: defects.Defect, pairs: Sequence[tuple[str, 
     offered = [pair for pair in pairs if _offers(device, test_class, *pair)]
     if not offered:
         raise Unsupported(f"{device.name} has no kernel {', '.join(test_class.kernels)} in these dtypes")
+    if settings.level() == "quick":
+        if defect.crashes:
+            test.skipTest(f"needs a process of its own, so it runs only at the level full: {defect.reason}")
+        offered = offered[:1]
     excuse = f"Paddle {paddle.__version__} itself is wrong here: {defect.reason}"
     if defect.crashes and not _survives(test_class, defect.name, offered, "device"):
         if device.is_cpu or not _survives(test_class, defect.name, offered, "cpu"):
@@ -163,6 +167,7 @@ def _survives(test_class: type[OpTest], defect: str, pairs: Sequence[tuple[str, 
 def _try_defect() -> None:
     """The child process of `_survives`: all that counts is whether a signal ends it."""
     target, defect, where, *pairs = sys.argv[1:]
+    paddle.disable_signal_handler()  # its backtrace takes seconds
     test_class = resolve_name(target)
     for check, dtype in (pair.split(":") for pair in pairs):
         if where == "cpu":
