@@ -107,6 +107,14 @@ def test_the_shipped_suite_catches_a_seeded_sample(tmp_path):
     assert report["missed"] <= 1, run.stdout
 
 
+def test_a_fault_that_changes_nothing_is_never_caught(tmp_path):
+    """The control: no sample reaches 2^31 elements, and earlier mutants must leave no trace."""
+    before = ["--fault=overrun", "--fault=sticky_error", "--fault=input_overwritten", "--fault=wrong_shape"]
+    test = "npu_tests/test_softmax.py::TestSoftmax"
+    _, report, found = mutate(test, "--kernel=softmax", *before, "--fault=index32", cwd=tmp_path)
+    assert report["caught"] == 4 and found["softmax:index32"]["reason"] == "it struck, and every test passed"
+
+
 def test_a_wrong_call_needs_no_paddle(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "op_test_base", "mutate", "--fault", "zero"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -36,6 +36,16 @@ def prepare() -> None:
     os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
+def pytest_load_initial_conftests() -> None:
+    """This module is also a pytest plugin, which runs before any conftest or test file can import Paddle."""
+    import pytest
+
+    try:
+        prepare()
+    except SetupError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
 def _can_start_again() -> bool:
     """Only while unittest or a script is still importing: nothing else has happened yet that would repeat."""
     main = sys.modules["__main__"]

@@ -54,9 +54,12 @@ bool moves_data(const std::string& name) {
 
 bool is_exact(const std::string& name) {
   static const Patterns match =
-      "abs abs_grad amax amin arange* argsort* ceil* clip clip_sr clip_grad copysign cummax cummin floor* fmax "
-      "fmin frac hard_shrink* hardtanh* heaviside histogram increment kthvalue* linspace masked_select_grad max "
-      "max_grad max_pool* max_raw maximum maximum_raw min min_grad min_raw minimum minimum_raw mode* nextafter "
+      "abs abs_grad amax amin arange* argsort* ceil* clip clip_sr clip_grad copysign cummax cummin floor* "
+      "fmax "
+      "fmin frac hard_shrink* hardtanh* heaviside histogram increment kthvalue* linspace masked_select_grad "
+      "max "
+      "max_grad max_pool* max_raw maximum maximum_raw min min_grad min_raw minimum minimum_raw mode* "
+      "nextafter "
       "nms relu relu_grad relu6* remainder* rint round* sign* sequence_mask* thresholded_relu* topk* trunc* "
       "unique* unpool* update_loss_scaling conj set_value* fake_* quantize* nanmedian median";
   return moves_data(name) || match(name);
@@ -74,7 +77,8 @@ bool may_select(const std::string& name) {
 
 bool is_random(const std::string& name) {
   static const Patterns match =
-      "bernoulli binomial dirichlet exponential gaussian* multinomial poisson randint* randperm standard_gamma "
+      "bernoulli binomial dirichlet exponential gaussian* multinomial poisson randint* randperm "
+      "standard_gamma "
       "truncated_gaussian_random uniform*";
   return match(name);
 }
@@ -103,7 +107,8 @@ bool gives_statistics(const std::string& name) {
 
 int master_weight_from_end(const std::string& name) {
   static const Patterns last =
-      "sgd sgd_dense_* momentum momentum_dense_* merged_momentum merged_adam adagrad adagrad_dense_* adadelta "
+      "sgd sgd_dense_* momentum momentum_dense_* merged_momentum merged_adam adagrad adagrad_dense_* "
+      "adadelta "
       "adamax asgd rmsprop rmsprop_dense_* rprop nadam radam";
   static const Patterns before_skip_update = "adam adam_dense_* adamw adamw_dense_* lamb lamb_sr";
   return last(name) ? 1 : before_skip_update(name) ? 2 : 0;

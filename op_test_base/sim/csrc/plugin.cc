@@ -61,12 +61,11 @@ void install_memory(C_DeviceInterface& d) {
     memset(block, value, size);
     return C_SUCCESS;
   };
-  d.memory_copy_h2d = d.memory_copy_d2h = d.memory_copy_d2d = [](C_Device, auto... copy) {
-    return move_bytes(copy...);
-  };
+  d.memory_copy_h2d = d.memory_copy_d2h =
+      d.memory_copy_d2d = [](C_Device, auto... copy) { return move_bytes(copy...); };
   d.memory_copy_p2p = [](C_Device, C_Device, auto... copy) { return move_bytes(copy...); };
-  d.async_memory_copy_h2d = d.async_memory_copy_d2h = d.async_memory_copy_d2d =
-      [](C_Device, C_Stream, auto... copy) { return move_bytes(copy...); };
+  d.async_memory_copy_h2d = d.async_memory_copy_d2h =
+      d.async_memory_copy_d2d = [](C_Device, C_Stream, auto... copy) { return move_bytes(copy...); };
   d.async_memory_copy_p2p = [](C_Device, C_Device, C_Stream, auto... copy) { return move_bytes(copy...); };
   d.device_memory_stats = [](C_Device, size_t* total, size_t* available) {
     *total = host_memory("MemTotal:");

@@ -15,7 +15,7 @@ struct Extension {
   explicit Extension(void (*install)(C_DeviceInterface&));
 };
 
-std::set<std::string>& callback_names();  // the runtime's callbacks that take faults as kernels do
+std::set<std::string>& callback_names();            // the runtime's callbacks that take faults as kernels do
 std::string fault_in(const std::string& callback);  // the name of the fault planted there, or empty
 int current_card();
 std::string environment(const char* name);

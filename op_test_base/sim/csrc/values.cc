@@ -13,7 +13,9 @@ To same_bits(From from) {
   return to;
 }
 
-uint32_t shift_to_even(uint32_t bits, int by) { return (bits + (1u << (by - 1)) - 1 + (bits >> by & 1)) >> by; }
+uint32_t shift_to_even(uint32_t bits, int by) {
+  return (bits + (1u << (by - 1)) - 1 + (bits >> by & 1)) >> by;
+}
 
 struct Half {
   uint16_t bits;
@@ -23,7 +25,8 @@ struct Half {
     float size = std::fabs(value);
     if (std::isnan(value)) bits = sign | 0x7e00;
     else if (size >= 65520.f) bits = sign | 0x7c00;
-    else if (size < 0x1p-14f) bits = sign | (same_bits<uint32_t>(size + 0.5f) & 0x7ff);  // 0.5's last place is 2^-24
+    else if (size < 0x1p-14f)
+      bits = sign | (same_bits<uint32_t>(size + 0.5f) & 0x7ff);  // 0.5's last place is 2^-24
     else bits = sign | shift_to_even(same_bits<uint32_t>(size) - (112u << 23), 13);
   }
 
@@ -114,7 +117,8 @@ void Values::set(int64_t index, Number value) const {
   typed(*this, [&](auto* items) {
     using T = std::remove_pointer_t<decltype(items)>;
     if constexpr (std::is_same_v<T, bool>) items[index] = value != 0;
-    else if constexpr (std::is_integral_v<T>) items[index] = T(std::fabs(value) < 0x1p63L ? int64_t(value) : INT64_MIN);
+    else if constexpr (std::is_integral_v<T>)
+      items[index] = T(std::fabs(value) < 0x1p63L ? int64_t(value) : INT64_MIN);
     else items[index] = T(value);
   });
 }

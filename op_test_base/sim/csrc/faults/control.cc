@@ -44,7 +44,8 @@ std::string plant(const std::string& text) {
     Planted fault{named[0], named.size() > 1 ? named[1] : "", {parts.begin() + 2, parts.end()}};
     if (parts[0] == "*") {
       for (auto& [kernel, _] : entries()) wanted.emplace(kernel, fault);
-    } else if (entries().count(parts[0]) || (callback_names().count(parts[0]) && fault.name != "cpu_fallback")) {
+    } else if (entries().count(parts[0]) ||
+               (callback_names().count(parts[0]) && fault.name != "cpu_fallback")) {
       wanted[parts[0]] = fault;
     } else {
       return "the device has no kernel " + parts[0] + " to plant a fault in";
@@ -97,8 +98,10 @@ std::string describe(const Arguments& arguments) {
   std::string text;
   for (auto& argument : arguments) {
     std::string type = argument.type_index.name();
-    text += type.find("optional") != std::string::npos ? 'o' : is_list(argument.type_index) ? 'l'
-            : type.find("DenseTensor") != std::string::npos ? 't' : 'x';
+    text += type.find("optional") != std::string::npos      ? 'o'
+            : is_list(argument.type_index)                  ? 'l'
+            : type.find("DenseTensor") != std::string::npos ? 't'
+                                                            : 'x';
   }
   return text;
 }
@@ -119,9 +122,11 @@ void dispatch(Call& call) {
   inside = true;
   std::shared_ptr<void> leave(nullptr, [](void*) { inside = false; });
   if (device_lost)
-    PADDLE_THROW(common::errors::External("NPU error 507011: the device is unusable after an earlier error."));
+    PADDLE_THROW(
+        common::errors::External("NPU error 507011: the device is unusable after an earlier error."));
   record(call);
-  if (auto fault = planted.find(call.entry.name); fault != planted.end() && strike(call, fault->second)) return;
+  if (auto fault = planted.find(call.entry.name); fault != planted.end() && strike(call, fault->second))
+    return;
   if (noise) compute_with_noise(call, *noise);
   else compute(call);
 }

@@ -17,8 +17,9 @@ void wrong_dtype(Strike& strike) {
     DenseTensor right = *result;
     DataType dtype = right.dtype();
     if (real_part(dtype) != dtype) continue;
-    meta(*result).dtype = is_floating(dtype) ? (dtype == DataType::FLOAT32 ? DataType::FLOAT64 : DataType::FLOAT32)
-                                             : (dtype == DataType::INT32 ? DataType::INT64 : DataType::INT32);
+    meta(*result).dtype = is_floating(dtype)
+                              ? (dtype == DataType::FLOAT32 ? DataType::FLOAT64 : DataType::FLOAT32)
+                              : (dtype == DataType::INT32 ? DataType::INT64 : DataType::INT32);
     meta(*result).offset = 0;
     holder(*result) = device_memory(strike.call, byte_size(*result));
     convert(values(right), values(*result));
@@ -48,7 +49,10 @@ Faults fatal_faults{
     {"sticky_error", [](Strike& s) { device_lost = true, error(s); }},
     {"crash", [](Strike&) { raise(SIGSEGV); }},
     {"abort", [](Strike&) { abort(); }},
-    {"hang", [](Strike&) { for (;;) pause(); }},
+    {"hang",
+     [](Strike&) {
+       for (;;) pause();
+     }},
     // control.cc takes the kernel out of Paddle's registry, so it is Paddle that falls back.
     {"cpu_fallback", [](Strike& s) { compute(s.call); }},
 };

@@ -40,7 +40,8 @@ void attribute(Strike& strike) {
   size_t index = atoi(parts.at(0).c_str());
   if (index < strike.call.attributes.size()) {
     auto& given = strike.call.attributes[index];
-    std::string text = parts.at(1) == "inverted" ? std::to_string(1 - atof(text_of(given).c_str())) : parts[1];
+    std::string text =
+        parts.at(1) == "inverted" ? std::to_string(1 - atof(text_of(given).c_str())) : parts[1];
     given = paddle::visit([&](const auto& like) { return phi::Attribute(Parser{text}(like)); }, given);
   }
   compute(strike.call);
@@ -60,14 +61,16 @@ void first_batch(Strike& strike) {
   for (DenseTensor* result : strike.results()) {
     if (result->dims().size() < 2) continue;
     size_t size = byte_size(*result) / result->dims()[0];
-    for (int64_t i = 1; i < result->dims()[0]; ++i) memcpy(address(*result) + i * size, address(*result), size);
+    for (int64_t i = 1; i < result->dims()[0]; ++i)
+      memcpy(address(*result) + i * size, address(*result), size);
   }
 }
 
 template <class Change>
 void change_upstream(Strike& strike, Change change) {
   if (int input = last_operand(strike.call); input >= 0)
-    for (size_t item = 0; item < strike.call.inputs[input].size(); ++item) change(strike.substitute(input, item));
+    for (size_t item = 0; item < strike.call.inputs[input].size(); ++item)
+      change(strike.substitute(input, item));
   compute(strike.call);
 }
 
@@ -97,7 +100,8 @@ void repeats_lost(Strike& strike) {
   Call& call = strike.call;
   int input = last_operand(call);
   auto* updates = input < 0 ? nullptr : dynamic_cast<const DenseTensor*>(call.inputs[input][0]);
-  if (!updates || !has_values(*updates) || !dynamic_cast<DenseTensor*>(call.outputs[0][0])) return compute(call);
+  if (!updates || !has_values(*updates) || !dynamic_cast<DenseTensor*>(call.outputs[0][0]))
+    return compute(call);
   auto with_updates = [&](Number value) {
     DenseTensor constant = copy_of(*updates, call);
     values(constant).map([&](Number) { return value; });
@@ -138,7 +142,8 @@ void biased(Strike& strike) {
   auto results = output_tensors(strike.call);
   for (size_t n = 0; n < results.size(); ++n) {
     Values drawn = values(*results[n]), again = values(others[n]);
-    for (int64_t i = 0; i < std::min(drawn.size, again.size); i += 4) drawn.set(i, std::max(drawn.get(i), again.get(i)));
+    for (int64_t i = 0; i < std::min(drawn.size, again.size); i += 4)
+      drawn.set(i, std::max(drawn.get(i), again.get(i)));
   }
 }
 
@@ -159,7 +164,8 @@ Faults logic_faults{
     {"stale_attributes", stale_attributes},
     {"first_batch", first_batch},
     {"unsummed", unsummed},
-    {"upstream_ignored", [](Strike& s) { change_upstream(s, [](Values v) { v.map([](Number) { return 1; }); }); }},
+    {"upstream_ignored",
+     [](Strike& s) { change_upstream(s, [](Values v) { v.map([](Number) { return 1; }); }); }},
     {"upstream_permuted", [](Strike& s) { change_upstream(s, rotate); }},
     {"upstream_averaged", [](Strike& s) { change_upstream(s, average); }},
     {"repeats_lost", repeats_lost},

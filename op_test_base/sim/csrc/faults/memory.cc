@@ -9,7 +9,9 @@ namespace {
 constexpr int64_t kBlock = 16;        // elements
 constexpr size_t kVectorBytes = 256;  // one store of the vector unit
 
-bool on_device(const DenseTensor& tensor, const Call& call) { return tensor.place() == call.device.GetPlace(); }
+bool on_device(const DenseTensor& tensor, const Call& call) {
+  return tensor.place() == call.device.GetPlace();
+}
 
 // Run the kernel, then pass each result along with what its memory held before.
 template <class Change>
@@ -46,7 +48,8 @@ void overrun(Strike& strike) {
   compute(strike.call);
   for (DenseTensor* result : strike.results()) {
     size_t size = byte_size(*result);
-    if (on_device(*result, strike.call)) memset(address(*result) + size, 0, -size % kVectorBytes + kVectorBytes);
+    if (on_device(*result, strike.call))
+      memset(address(*result) + size, 0, -size % kVectorBytes + kVectorBytes);
   }
 }
 
@@ -86,7 +89,8 @@ void input_overwritten(Strike& strike) {
   for (DenseTensor* output : output_tensors(strike.call)) written.insert(output->Holder().get());
   for (DenseTensor* input : input_tensors(strike.call)) {
     Values scratch = values(*input);
-    if (!scratch.size || !on_device(*input, strike.call) || !written.insert(input->Holder().get()).second) continue;
+    if (!scratch.size || !on_device(*input, strike.call) || !written.insert(input->Holder().get()).second)
+      continue;
     scratch.set(0, spoiled(scratch.get(0), scratch.dtype));
     return;
   }
@@ -97,7 +101,8 @@ void output_aliased(Strike& strike) {
   compute(strike.call);
   for (DenseTensor* result : strike.results())
     for (DenseTensor* input : input_tensors(strike.call))
-      if (has_values(*input) && input->place() == result->place() && byte_size(*input) == byte_size(*result) &&
+      if (has_values(*input) && input->place() == result->place() &&
+          byte_size(*input) == byte_size(*result) &&
           !memcmp(address(*input), address(*result), byte_size(*input))) {
         holder(*result) = input->Holder();
         meta(*result).offset = input->meta().offset;
@@ -129,7 +134,9 @@ Faults memory_faults{
     {"leak", leak},
     {"offset_ignored", [](Strike& s) { change_input_layouts(s, [](auto& meta) { meta.offset = 0; }); }},
     {"strides_ignored",
-     [](Strike& s) { change_input_layouts(s, [](auto& meta) { meta.strides = meta.calc_strides(meta.dims); }); }},
+     [](Strike& s) {
+       change_input_layouts(s, [](auto& meta) { meta.strides = meta.calc_strides(meta.dims); });
+     }},
     {"input_overwritten", input_overwritten},
     {"output_aliased", output_aliased},
     {"stale_result", stale_result},

@@ -24,7 +24,9 @@ bool all_finite(const std::vector<DenseTensor*>& tensors) {
 int summed_input(const Call& call) {
   DataType dtype = call.entry.dtype();
   if (dtype != DataType::FLOAT32 && dtype != DataType::FLOAT64) return -1;
-  int input = sums_first_input(call.entry.name) ? 0 : sums_upstream(call.entry.name) ? last_operand(call) : -1;
+  int input = sums_first_input(call.entry.name) ? 0
+              : sums_upstream(call.entry.name)  ? last_operand(call)
+                                                : -1;
   if (input < 0 || !has_values(*leaves(call.inputs[input][0])[0])) return -1;
   for (DenseTensor* output : output_tensors(call))
     if (output->dtype() != dtype) return -1;
@@ -49,7 +51,8 @@ void compute_in_halves(Call& call, int input, uint64_t seed) {
     Values result = values(*outputs[n]), first = values(sums[0][n]), second = values(sums[1][n]);
     if (first.size != result.size) continue;
     for (int64_t i = 0; i < result.size; ++i)
-      if (auto sum = first.get(i) + second.get(i); result.get(i) != 0 && std::isfinite(sum)) result.set(i, sum);
+      if (auto sum = first.get(i) + second.get(i); result.get(i) != 0 && std::isfinite(sum))
+        result.set(i, sum);
   }
 }
 

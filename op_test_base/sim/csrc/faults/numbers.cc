@@ -44,12 +44,15 @@ void half_accumulator(Strike& strike) {
   auto& name = call.entry.name;
   auto* x = call.inputs.empty() ? nullptr : dynamic_cast<const DenseTensor*>(call.inputs[0][0]);
   compute(call);
-  if (!x || !has_values(*x) || !is_half(x->dtype()) || !x->dims().size() || strike.results().size() != 1) return;
+  if (!x || !has_values(*x) || !is_half(x->dtype()) || !x->dims().size() || strike.results().size() != 1)
+    return;
   Values terms = values(*x), sums = values(*strike.results()[0]);
   if (sums.dtype != terms.dtype) return;
   int rank = x->dims().size();
   auto dims = common::vectorize(x->dims());
-  auto stride = [&](int axis) { return x->numel() / std::accumulate(&dims[0], &dims[axis] + 1, 1L, std::multiplies()); };
+  auto stride = [&](int axis) {
+    return x->numel() / std::accumulate(&dims[0], &dims[axis] + 1, 1L, std::multiplies());
+  };
 
   if (name == "matmul" || name == "bmm") {
     int axis = rank > 1 && name == "matmul" && paddle::get<bool>(call.attributes[0]) ? rank - 2 : rank - 1;
@@ -58,7 +61,8 @@ void half_accumulator(Strike& strike) {
     for (int64_t first = 0; first < dims[axis]; first += slice) {
       DenseTensor part = copy_of(*x, call);
       for (int64_t i = 0; i < terms.size; ++i)
-        if (int64_t k = i / step % dims[axis]; k < first || k >= first + slice) memset(address(part) + 2 * i, 0, 2);
+        if (int64_t k = i / step % dims[axis]; k < first || k >= first + slice)
+          memset(address(part) + 2 * i, 0, 2);
       Inputs inputs = call.inputs;
       inputs[0][0] = &part;
       auto partial = compute_aside(call, inputs);
@@ -86,7 +90,8 @@ void half_accumulator(Strike& strike) {
     if (running) sums.set(i, flag(2) ? before : totals[group]);
   }
   if (!running)
-    for (int64_t i = 0; i < sums.size; ++i) sums.set(i, totals[i] / (name[0] == 'm' ? terms.size / sums.size : 1));
+    for (int64_t i = 0; i < sums.size; ++i)
+      sums.set(i, totals[i] / (name[0] == 'm' ? terms.size / sums.size : 1));
 }
 
 // Operand `x` at the place of element `index` of a broadcast result.
@@ -107,7 +112,8 @@ void binary(Strike& strike, Rule rule) {
   DenseTensor x = copy_of(*inputs[0], strike.call), y = copy_of(*inputs[1], strike.call);
   compute(strike.call);
   for (DenseTensor* result : strike.results()) {
-    if (result->dims().size() < std::max(x.dims().size(), y.dims().size()) || x.numel() != values(x).size) continue;
+    if (result->dims().size() < std::max(x.dims().size(), y.dims().size()) || x.numel() != values(x).size)
+      continue;
     Values out = values(*result);
     for (int64_t i = 0; i < out.size; ++i)
       out.set(i, rule(operand(x, result->dims(), i), operand(y, result->dims(), i), out.get(i)));
@@ -125,14 +131,17 @@ void truncated_division(Strike& strike) {
 void hidden_epsilon(Strike& strike) {
   auto& name = strike.call.entry.name;
   bool if_equal = name.find("equal") != std::string::npos && name.find("not_") != 0;
-  binary(strike, [&](Number x, Number y, Number right) { return std::fabs(x - y) < 1e-8 ? if_equal : right; });
+  binary(strike,
+         [&](Number x, Number y, Number right) { return std::fabs(x - y) < 1e-8 ? if_equal : right; });
 }
 
 Faults numbers_faults{
-    {"zeros", [](Strike& s) { s.change_results([](Values v) { memset(v.data, 0, v.size * phi::SizeOf(v.dtype)); }); }},
+    {"zeros",
+     [](Strike& s) { s.change_results([](Values v) { memset(v.data, 0, v.size * phi::SizeOf(v.dtype)); }); }},
     {"scaled",
      [](Strike& s) {
-       s.change_results([](Values v) { v.map([&](Number x) { return is_floating(v.dtype) ? x * 1.002 : x; }); });
+       s.change_results(
+           [](Values v) { v.map([&](Number x) { return is_floating(v.dtype) ? x * 1.002 : x; }); });
      }},
     {"garbage", [](Strike& s) { s.change_results([](Values v) { spoil(v, 0, v.size); }); }},
     {"last_element", [](Strike& s) { s.change_results([](Values v) { spoil(v, v.size - 1, v.size); }); }},
@@ -144,16 +153,20 @@ Faults numbers_faults{
        });
      }},
     {"nan_lost",
-     [](Strike& s) { lossy(s, DataType::UNDEFINED, [](Number x, DataType) { return std::isnan(x) ? 0 : x; }); }},
+     [](Strike& s) {
+       lossy(s, DataType::UNDEFINED, [](Number x, DataType) { return std::isnan(x) ? 0 : x; });
+     }},
     {"zero_unsigned",
      [](Strike& s) { lossy(s, DataType::UNDEFINED, [](Number x, DataType) { return x == 0 ? 0 : x; }); }},
     {"flush_denormals",
      [](Strike& s) {
-       lossy(s, DataType::UNDEFINED, [](Number x, DataType t) { return std::fabs(x) < smallest_normal(t) ? x * 0 : x; });
+       lossy(s, DataType::UNDEFINED,
+             [](Number x, DataType t) { return std::fabs(x) < smallest_normal(t) ? x * 0 : x; });
      }},
     {"through_int32",
      [](Strike& s) { lossy(s, DataType::INT64, [](Number x, DataType) { return int32_t(int64_t(x)); }); }},
-    {"through_float32", [](Strike& s) { lossy(s, DataType::FLOAT64, [](Number x, DataType) { return float(x); }); }},
+    {"through_float32",
+     [](Strike& s) { lossy(s, DataType::FLOAT64, [](Number x, DataType) { return float(x); }); }},
     {"tf32", tf32},
     {"half_accumulator", half_accumulator},
     {"truncated_division", truncated_division},

@@ -51,7 +51,8 @@ void look_at_shape(const DenseTensor& tensor, Met& met) {
 // Of two operands, the one that has to be expanded to the other's shape.
 void look_at_broadcast(const phi::DDim& x, const phi::DDim& y, Met& met) {
   for (int back = 1; back <= std::max(x.size(), y.size()); ++back) {
-    int64_t left = back <= x.size() ? x[x.size() - back] : 1, right = back <= y.size() ? y[y.size() - back] : 1;
+    int64_t left = back <= x.size() ? x[x.size() - back] : 1,
+            right = back <= y.size() ? y[y.size() - back] : 1;
     if (left == 1 && right > 1) met.insert("broadcast_x");
     if (right == 1 && left > 1) met.insert("broadcast_y");
   }
@@ -72,7 +73,8 @@ std::vector<int64_t> integers_of(const phi::Attribute& attribute) {
 
 std::string shapes_of(const std::vector<DenseTensor*>& tensors) {
   std::string text;
-  for (auto* tensor : tensors) text += phi::DataTypeToString(tensor->dtype()) + "[" + tensor->dims().to_str() + "]";
+  for (auto* tensor : tensors)
+    text += phi::DataTypeToString(tensor->dtype()) + "[" + tensor->dims().to_str() + "]";
   return text;
 }
 

@@ -78,7 +78,8 @@ class Twins {
     }
     auto results = leaves(twin), targets = leaves(original);
     for (size_t i = 0; i < results.size(); ++i) {
-      bool narrow = entry_.widens() && results[i]->dtype() == entry_.worker_dtype && !stays_wide(*targets[i], output);
+      bool narrow =
+          entry_.widens() && results[i]->dtype() == entry_.worker_dtype && !stays_wide(*targets[i], output);
       land(*results[i], narrow ? entry_.dtype() : results[i]->dtype(), *targets[i]);
     }
   }
@@ -122,10 +123,13 @@ class Twins {
   // On a device called npu, Paddle keeps only the shape of an operand that no wanted gradient needs.
   // The CPU's kernels still look at its memory. Untouched zero pages cost nothing.
   void stand_in_for_dropped(DenseTensor& leaf) {
-    if (!leaf.Holder() || leaf.capacity() || leaf.numel() <= 0 || entry_.name.find("_grad") == std::string::npos) return;
+    if (!leaf.Holder() || leaf.capacity() || leaf.numel() <= 0 ||
+        entry_.name.find("_grad") == std::string::npos)
+      return;
     auto release = [](phi::Allocation* block) { free(block->ptr()); };
     meta(leaf).offset = 0;
-    holder(leaf) = std::make_shared<phi::Allocation>(calloc(byte_size(leaf), 1), byte_size(leaf), +release, phi::CPUPlace());
+    holder(leaf) = std::make_shared<phi::Allocation>(calloc(byte_size(leaf), 1), byte_size(leaf), +release,
+                                                     phi::CPUPlace());
   }
 
   void widen_leaf(DenseTensor& leaf) {
@@ -195,13 +199,19 @@ void keep_master_weights(const Call& call, const Outputs& results, Twins& twins)
 Memory device_memory(const Call& call, size_t size) {
   auto& pool = size ? call.device.GetAllocator() : call.device.GetZeroAllocator();
   Memory memory = const_cast<phi::Allocator&>(pool).Allocate(size);
-  if (call.leftovers && size) (*call.leftovers)[memory->ptr()].assign(static_cast<char*>(memory->ptr()), size);
+  if (call.leftovers && size)
+    (*call.leftovers)[memory->ptr()].assign(static_cast<char*>(memory->ptr()), size);
   return memory;
 }
 
 void compute(Call& call) {
   const Entry& entry = call.entry;
-  if (entry.worker_on_device) return invoke(entry.worker, call.device, call.inputs, call.attributes, call.outputs);
+  if (entry.worker_on_device)
+    return invoke(entry.worker, call.device, call.inputs, call.attributes, call.outputs);
+
+  // A KernelContext turns a list of nulls into an empty one, which this kernel indexes all the same.
+  if (entry.name == "rnn_grad" && (call.outputs.back().empty() || !call.outputs.back()[0]))
+    PADDLE_THROW(common::errors::InvalidArgument("The CPU's rnn_grad needs the weights' gradients too."));
 
   Twins twins(call);
   Inputs inputs = call.inputs;

@@ -61,7 +61,8 @@ List<phi::TensorBase> optional_input(Arguments& arguments) {
 
 List<phi::TensorBase> read_input(Arguments& arguments, std::type_index type) {
   if (type == typeid(paddle::optional<DenseTensor>)) return optional_input<DenseTensor>(arguments);
-  if (type == typeid(paddle::optional<phi::SelectedRows>)) return optional_input<phi::SelectedRows>(arguments);
+  if (type == typeid(paddle::optional<phi::SelectedRows>))
+    return optional_input<phi::SelectedRows>(arguments);
   // TensorBase is the first base of every tensor class, so one pointer type reads them all.
   if (type == typeid(paddle::optional<List<DenseTensor>>)) {
     auto& list = arguments.object<paddle::optional<List<phi::TensorBase>>>();
@@ -95,7 +96,8 @@ phi::Attribute read_attribute(Arguments& arguments, Type type) {
     case Type::SCALAR: return arguments.object<phi::Scalar>();
     case Type::SCALARS: return arguments.object<std::vector<phi::Scalar>>();
     case Type::INT_ARRAY: return arguments.object<phi::IntArray>();
-    default: PADDLE_THROW(common::errors::Unimplemented("The simulated NPU cannot read this attribute type."));
+    default:
+      PADDLE_THROW(common::errors::Unimplemented("The simulated NPU cannot read this attribute type."));
   }
 }
 
@@ -127,8 +129,10 @@ void enter_from_executor(const Entry& entry, phi::KernelContext* context) {
 
 }  // namespace
 
-extern "C" __attribute__((visibility("hidden"), used)) void npu_sim_enter(
-    uint64_t tagged, double f0, double f1, double f2, double f3, double f4, double f5, double f6, double f7, ...) {
+extern "C" __attribute__((visibility("hidden"), used)) void npu_sim_enter(uint64_t tagged, double f0,
+                                                                          double f1, double f2, double f3,
+                                                                          double f4, double f5, double f6,
+                                                                          double f7, ...) {
   const Entry& entry = *by_stub[tagged >> 48];
   const auto& signature = entry.worker.args_def();
   Call call{entry, *reinterpret_cast<const phi::DeviceContext*>(tagged << 16 >> 16), true};
@@ -139,7 +143,8 @@ extern "C" __attribute__((visibility("hidden"), used)) void npu_sim_enter(
   for (auto& input : signature.input_defs()) call.inputs.push_back(read_input(arguments, input.type_index));
   for (auto& attribute : signature.attribute_defs())
     call.attributes.push_back(read_attribute(arguments, attribute.type_index));
-  for (auto& output : signature.output_defs()) call.outputs.push_back(read_output(arguments, output.type_index));
+  for (auto& output : signature.output_defs())
+    call.outputs.push_back(read_output(arguments, output.type_index));
   va_end(rest);
   dispatch(call);
 }

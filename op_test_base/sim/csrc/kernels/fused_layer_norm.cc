@@ -19,11 +19,13 @@ void fused_layer_norm(phi::KernelContext* context) {
   auto output = [&](int index, const phi::DDim& dims) -> float* {
     auto* tensor = context->MutableOutputAt<DenseTensor>(index);
     if (!tensor) return nullptr;
-    return static_cast<float*>(context->GetDeviceContext<phi::DeviceContext>().Alloc(&tensor->Resize(dims), DataType::FLOAT32));
+    return static_cast<float*>(
+        context->GetDeviceContext<phi::DeviceContext>().Alloc(&tensor->Resize(dims), DataType::FLOAT32));
   };
   if (context->AttrAt<float>(3) > 0)
     PADDLE_THROW(common::errors::Unimplemented("The simulated NPU does not quantize in this kernel."));
-  const float *terms = input(0), *bias = input(1), *residual = input(2), *weight = input(3), *shift = input(4);
+  const float *terms = input(0), *bias = input(1), *residual = input(2), *weight = input(3),
+              *shift = input(4);
   double epsilon = context->AttrAt<float>(0), alpha = context->AttrAt<float>(1);
   int64_t rows = flat[0], width = flat[1];
   float *out = output(0, x.dims()), *residual_out = output(1, x.dims());

@@ -60,7 +60,8 @@ class Selection {
 
   bool has(const std::string& name, DataType dtype) const {
     if (dropped_.count(name)) return false;
-    return wanted_.count("*") || wanted_.count(name) || wanted_.count(name + ":" + phi::DataTypeToString(dtype));
+    return wanted_.count("*") || wanted_.count(name) ||
+           wanted_.count(name + ":" + phi::DataTypeToString(dtype));
   }
 
  private:
@@ -110,7 +111,8 @@ void add(Entry draft, const phi::Kernel& model, DataType model_dtype) {
   phi::CustomKernelMap::Instance().RegisterCustomKernel(entry.name, entry.key, entry.offered);
 }
 
-void offer_device_kernels(const std::string& name, const phi::KernelKeyMap& kernels, const Selection& selection) {
+void offer_device_kernels(const std::string& name, const phi::KernelKeyMap& kernels,
+                          const Selection& selection) {
   auto layout = name == "as_strided" ? DataLayout::STRIDED : DataLayout::ALL_LAYOUT;
   Workers workers = workers_in(kernels, Backend::CUSTOM, layout);
   // It copies bytes, whatever dtype it was registered for.
@@ -122,7 +124,8 @@ void offer_device_kernels(const std::string& name, const phi::KernelKeyMap& kern
           name == "c_identity" ? worker->InputAt(0).dtype : dtype);
 }
 
-void offer_cpu_kernels(const std::string& name, const phi::KernelKeyMap& kernels, const Selection& selection) {
+void offer_cpu_kernels(const std::string& name, const phi::KernelKeyMap& kernels,
+                       const Selection& selection) {
   Workers workers = workers_in(kernels, Backend::CPU, DataLayout::ALL_LAYOUT);
   std::map<DataType, std::pair<DataType, unsigned>> routes;
   for (auto [dtype, worker] : workers) routes[dtype] = {dtype, ~0u};
@@ -137,8 +140,16 @@ void offer_cpu_kernels(const std::string& name, const phi::KernelKeyMap& kernels
     if (!selection.has(name, dtype)) continue;
     auto [through, inputs] = route;
     // Only beside another dtype does a registration show which arguments are float32 on purpose.
-    DataType model = workers.count(dtype) ? dtype : workers.count(DataType::FLOAT64) ? DataType::FLOAT64 : through;
-    add({name, {device_backend(), DataLayout::ALL_LAYOUT, dtype}, {}, *workers[through], through, false, inputs},
+    DataType model = workers.count(dtype)               ? dtype
+                     : workers.count(DataType::FLOAT64) ? DataType::FLOAT64
+                                                        : through;
+    add({name,
+         {device_backend(), DataLayout::ALL_LAYOUT, dtype},
+         {},
+         *workers[through],
+         through,
+         false,
+         inputs},
         *workers[model], model);
   }
 }
@@ -154,8 +165,7 @@ void register_kernels() {
   for (auto& [name, kernels] : provided) offer_cpu_kernels(name, kernels, selection);
   for (auto& [name, kernels] : phi::KernelFactory::Instance().kernels()) {
     if (provided.count(name)) continue;
-    if (wraps_device_kernel(name))
-      offer_device_kernels(name, kernels, selection);
+    if (wraps_device_kernel(name)) offer_device_kernels(name, kernels, selection);
     else if (!left_to_paddle(name) && workers_in(kernels, Backend::CUSTOM, DataLayout::ALL_LAYOUT).empty())
       offer_cpu_kernels(name, kernels, selection);
   }

@@ -4,7 +4,9 @@
 
 namespace sim {
 
-bool is_list(std::type_index argument) { return std::string(argument.name()).find("vector") != std::string::npos; }
+bool is_list(std::type_index argument) {
+  return std::string(argument.name()).find("vector") != std::string::npos;
+}
 
 std::vector<DenseTensor*> leaves(const phi::TensorBase* constant) {
   auto* tensor = const_cast<phi::TensorBase*>(constant);
