@@ -1,0 +1,83 @@
+// Faults in the runtime's callbacks, and their hooks in copies, streams and allocation.
+#include "callbacks.h"
+
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdlib>
+#include <tuple>
+
+#include "plugin.h"
+
+namespace sim {
+
+void accept_faults_in(std::initializer_list<const char*> callbacks) {
+  callback_names().insert(callbacks.begin(), callbacks.end());
+}
+
+C_Status finish(const char* callback, Values result) {
+  std::string fault = fault_in(callback);
+  if (fault.empty()) return C_SUCCESS;
+  if (fault == "error") return C_ERROR;
+  if (fault == "crash") raise(SIGSEGV);
+  if (fault == "abort") abort();
+  while (fault == "hang") pause();
+  if (fault != "zeros" && fault != "last_element")
+    refuse(std::string(callback) + " takes only the faults zeros, last_element, error, crash, abort and hang");
+  for (int64_t i = 0; i < result.size; ++i) {
+    if (fault == "zeros") result.set(i, 0);
+    else if (i == result.size - 1) result.set(i, result.get(i) > 0 ? 0 : 1);
+  }
+  return C_SUCCESS;
+}
+
+namespace {
+
+C_DeviceInterface honest;
+
+template <class... Where>
+C_Status copy(const char* name, C_Status (*callback)(Where...), Where... arguments) {
+  if (C_Status status = callback(arguments...)) return status;
+  std::tuple all{arguments...};
+  auto* to = static_cast<char*>(std::get<sizeof...(Where) - 3>(all));
+  return finish(name, {to, int64_t(std::get<sizeof...(Where) - 1>(all)), DataType::UINT8});
+}
+
+// A fault in a copy strikes its asynchronous form too.
+#define HOOK_COPY(name)                                                                   \
+  accept_faults_in({#name});                                                              \
+  device.name = [](auto... arguments) { return copy(#name, honest.name, arguments...); }; \
+  device.async_##name = [](auto... arguments) { return copy(#name, honest.async_##name, arguments...); }
+
+#define HOOK(name)                                \
+  accept_faults_in({#name});                      \
+  device.name = [](auto... arguments) {           \
+    C_Status status = honest.name(arguments...);  \
+    return status ? status : finish(#name);       \
+  }
+
+Extension hooks([](C_DeviceInterface& device) {
+  honest = device;
+  HOOK_COPY(memory_copy_h2d);
+  HOOK_COPY(memory_copy_d2h);
+  HOOK_COPY(memory_copy_d2d);
+  HOOK_COPY(memory_copy_p2p);
+  HOOK(stream_wait_event);
+  HOOK(synchronize_event);
+  HOOK(query_event);
+  HOOK(synchronize_stream);
+  HOOK(query_stream);
+  // Only a request that cannot be met is struck.
+  accept_faults_in({"device_memory_allocate"});
+  device.device_memory_allocate = [](C_Device card, void** block, size_t size) {
+    C_Status status = honest.device_memory_allocate(card, block, size);
+    if (status == C_SUCCESS) return status;
+    finish("device_memory_allocate");
+    if (fault_in("device_memory_allocate") != "zeros") return status;
+    *block = nullptr;
+    return C_SUCCESS;
+  };
+});
+
+}  // namespace
+}  // namespace sim
