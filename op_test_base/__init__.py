@@ -17,12 +17,14 @@ if TYPE_CHECKING:
     from op_test_base.generate import device_test as device_test
     from op_test_base.modes.legacy import legacy_op as legacy_op
     from op_test_base.op_test import OpTest as OpTest
+    from op_test_base.ranks.base import RankTest as RankTest
     from op_test_base.sample import Sample as Sample
 
 _HOMES = {
     "CPUPlace": "device",
     "NPUPlace": "device",
     "OpTest": "op_test",
+    "RankTest": "ranks.base",
     "Sample": "sample",
     "Tolerance": "checks.tolerance",
     "Unspecified": "checks.tolerance",

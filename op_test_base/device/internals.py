@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -161,3 +162,23 @@ def legacy_attribute(value: Any) -> Any:
 def is_filled(tensor: Any) -> bool:
     """Whether a kernel gave this DenseTensor memory, or a shape that needs none."""
     return tensor._is_initialized() or 0 in tensor.shape()
+
+
+def connect_to_store() -> None:
+    """Join the store at PADDLE_MASTER. Rank 0 would open one itself, so it poses as another meanwhile."""
+    rank = os.environ["PADDLE_TRAINER_ID"]
+    os.environ["PADDLE_TRAINER_ID"] = "1"
+    try:
+        core.create_or_get_global_tcp_store()
+    finally:
+        os.environ["PADDLE_TRAINER_ID"] = rank
+
+
+def allocated_bytes(card: int) -> int:
+    """What live tensors hold on a card. `paddle.device.memory_allocated` came after Paddle 3.0."""
+    return core.device_memory_stat_current_value("Allocated", card)
+
+
+def copy_to(tensor: Any, place: Any, blocking: bool = True) -> Any:
+    """Always a new tensor of just these elements. `.numpy()` copies the whole buffer behind a view."""
+    return tensor._copy_to(place, blocking)

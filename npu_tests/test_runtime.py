@@ -1,0 +1,166 @@
+"""The plugin's runtime: copies, streams and events, and memory."""
+
+import gc
+
+import numpy as np
+
+from npu_tests.families.runtime import callback, computed, runtime_test
+from op_test_base import CPUPlace, NPUPlace, OpTest, device_test
+from op_test_base.device import current, internals
+
+import paddle
+
+# One element, just off a block, and more than a staging buffer is likely to hold.
+SIZES = [1, 1025, 2**20 + 3]
+
+
+class RuntimeTest(OpTest):
+    def setUp(self):
+        if current().is_cpu:
+            self.skipTest("the CPU has no plugin runtime")
+
+    def copy(self, tensor, place, blocking):
+        copied = internals.copy_to(tensor, place, blocking)
+        if not blocking:
+            for card in current().cards[:2]:
+                paddle.device.synchronize(f"{current().device_type}:{card}")
+        self.assertEqual(str(copied.place), str(place))
+        return copied
+
+
+class TestCopies(RuntimeTest):
+    def samples_and_ways(self, make):
+        for size in SIZES:
+            for blocking in (True, False):
+                yield make(size, low=1), blocking, f"the {'' if blocking else 'non-'}blocking copy"
+
+    @runtime_test("float16", "float32", "int64")
+    def test_to_device_and_back(self, make):
+        with callback(self, "memory_copy_h2d or memory_copy_d2h") as check:
+            for values, blocking, name in self.samples_and_ways(make):
+                on_card = self.copy(internals.eager_tensor(values, CPUPlace()), NPUPlace(), blocking)
+                check(on_card, values, f"{name} to the device")
+                # The copy has to wait for the kernel that is still writing its source.
+                check(self.copy(on_card + on_card, CPUPlace(), blocking), 2 * values, f"{name} to the host")
+
+    @runtime_test()
+    def test_blocking_copy_frees_its_source(self, make):
+        values = make(SIZES[-1], low=1)
+        with callback(self, "memory_copy_h2d") as check:
+            source = internals.eager_tensor(values, CPUPlace())
+            on_card = self.copy(source, NPUPlace(), True)
+            internals.overwrite(source, np.zeros_like(values), CPUPlace())
+            check(on_card + on_card, 2 * values, "the copy, after its source was cleared,")
+
+    @runtime_test()
+    def test_within_a_card(self, make):
+        with callback(self, "memory_copy_d2d") as check:
+            for values, blocking, name in self.samples_and_ways(make):
+                source, target = computed(self, values), self.tensor(-values)
+                target.copy_(source, blocking)
+                source.add_(source)
+                check(target, values, f"{name}, after its source was doubled,")
+
+    @runtime_test()
+    def test_between_cards(self, make):
+        if len(current().cards) < 2:
+            self.skipTest(f"needs 2 cards, and {current().name} has 1 in use")
+        with callback(self, "memory_copy_p2p") as check:
+            for values, blocking, name in self.samples_and_ways(make):
+                there = self.copy(computed(self, values), NPUPlace(1), blocking)
+                check(there, values, f"{name} to the second card")
+                back = self.copy(there, NPUPlace(0), blocking)
+                check(back + back, 2 * values, f"{name} back to the first card")
+
+
+class TestStreams(RuntimeTest):
+    """A chain of kernels keeps one stream busy, so whoever does not wait for it reads an early value."""
+
+    STEPS = 40
+
+    def start_chain(self, make):
+        """The stream, the tensor that it is still writing, and that tensor's final value."""
+        values = make(2**18, dtype="int32").astype(make.dtype)
+        total, step, stream = self.tensor(values), computed(self, values), paddle.device.Stream()
+        paddle.device.synchronize()
+        self.operand = step  # must outlive the chain
+        with paddle.device.stream_guard(stream):
+            for _ in range(self.STEPS):
+                total.add_(step)
+        return stream, total, (self.STEPS + 1) * values
+
+    @runtime_test()
+    def test_wait_for_event(self, make):
+        with callback(self, "stream_wait_event") as check:
+            stream, total, expected = self.start_chain(make)
+            paddle.device.current_stream().wait_event(stream.record_event())
+            check(total + total, 2 * expected, "a result read after wait_event")
+
+    @runtime_test()
+    def test_wait_for_stream(self, make):
+        with callback(self, "stream_wait_event") as check:
+            stream, total, expected = self.start_chain(make)
+            paddle.device.current_stream().wait_stream(stream)
+            check(total + total, 2 * expected, "a result read after wait_stream")
+
+    @runtime_test()
+    def test_synchronize_event(self, make):
+        with callback(self, "synchronize_event or query_event") as check:
+            stream, total, expected = self.start_chain(make)
+            event = stream.record_event()
+            event.synchronize()
+            check(np.array(event.query()), True, "query() of a synchronized event")
+            check(total + total, expected * 2, "a result read after Event.synchronize")
+
+    @runtime_test()
+    def test_synchronize_stream(self, make):
+        with callback(self, "synchronize_stream or query_stream") as check:
+            stream, total, expected = self.start_chain(make)
+            stream.synchronize()
+            check(np.array(stream.query()), True, "query() of a synchronized stream")
+            check(total + total, expected * 2, "a result read after Stream.synchronize")
+
+
+class TestMemory(RuntimeTest):
+    @runtime_test()
+    def test_failed_allocation_is_an_error(self, make):
+        values = make(1025)
+        with callback(self, "device_memory_allocate") as check:
+            held = computed(self, values)
+            try:
+                paddle.empty([2**50], "uint8")
+            except (MemoryError, OSError):
+                refused = True
+            else:
+                refused = False
+            check(np.array(refused), True, "whether a request for 1 PiB is refused")
+            check(held + computed(self, values), 2 * values, "a sum after the failed allocation")
+
+    def assert_no_growth(self, step):
+        """Only memory from Paddle's allocator is counted: a plugin cannot be asked about its own."""
+
+        def held_after(calls):
+            with self.on_device():
+                for _ in range(calls):
+                    step()
+                paddle.device.synchronize()
+            gc.collect(1)
+            return internals.allocated_bytes(current().cards[0])
+
+        # Caches fill in the first calls, and may be trimmed at any time. A leak grows in every round.
+        held = [held_after(20) for _ in range(3)]
+        growth = max(min(np.diff(held)), 0)
+        self.assert_close(
+            np.array(growth), np.array(0), "the growth of device memory, in bytes per 20 calls,"
+        )
+
+    @runtime_test()
+    def test_no_growth_over_copies_and_sums(self, make):
+        values = make(1025)
+        self.assert_no_growth(lambda: computed(self, values).cpu())
+
+    @device_test(["matmul", "matmul_grad"])
+    def test_no_growth_over_backward_passes(self, make):
+        x, y = (self.tensor(make(33, 33), requires_grad=True) for _ in range(2))
+        upstream = self.tensor(make(33, 33))
+        self.assert_no_growth(lambda: paddle.grad(x @ y, [x, y], upstream))

@@ -1,0 +1,1 @@
+"""Run a test's body in one process for each card."""
