@@ -27,12 +27,21 @@ class Launch(NamedTuple):
 
 # The C++ files that log each mode's choice of kernel, with the level at which they do.
 _LOGS = {
-    "dygraph": {"api": 6, "*_api": 6, "*_api_base": 6, "api_custom_impl": 6, "kernel_factory": 3},
+    "dygraph": {
+        "api": 6,
+        "*_api": 6,
+        "*_api_base": 6,
+        "api_custom_impl": 6,
+        "kernel_factory": 3,
+        "data_transform": 3,
+    },
     "legacy": {"operator": 6, "interpreter_util": 4},
     "static": {},
 }
 _DYGRAPH = re.compile(
-    r"API kernel key: \[(\w+), [^\n]*, (\w+)\]\n((?:[^\n]*\n){0,4}?)[^\n]*\] (\w+) kernel: \{([^}]*)\}"
+    r"API kernel key: \[(\w+), [^\n]*, (\w+)\]\n((?:[^\n]*\n){0,4}?)"
+    r"[^\n]*\] (\w+) (?:API )?kernel: \{([^}]*)\}"
+    r"([^\n]*\n[^\n]*\] Trans2Contiguous)?"
 )
 _LOWERED = re.compile(r'kernel_key:<backend:(\w+)\|[^|]*\|dtype:(\w+)>,kernel_name:"(\w+)"([^\n]*)')
 _LEGACY_KERNEL = re.compile(r"Kernel Signature - name: (\w+);")
@@ -106,8 +115,17 @@ def _log_file(process: int) -> IO[bytes]:
 
 
 def _dygraph_launches(log: str) -> Iterator[Launch]:
-    for backend, dtype, between, kernel, signature in _DYGRAPH.findall(log):
-        yield Launch(kernel, dtype, "CPU" if "fallbacking" in between else backend, "STRIDED" in signature)
+    for backend, dtype, between, kernel, signature, gathered in _DYGRAPH.findall(log):
+        is_view = "STRIDED" in signature
+        backend = "CPU" if "fallbacking" in between else backend
+        yield Launch(kernel, dtype, backend, is_view)
+        # Paddle does not log its choice of the next two kernels. It looks them up under the tensor's own
+        # place and dtype, and raises rather than fall back (PD_VISIT_KERNEL in phi/core/visit_type.h).
+        # So they follow from the two calls that always lead to them.
+        if is_view and kernel == "as_strided" and gathered:  # as_strided(...).contiguous()
+            yield Launch("contiguous", dtype, backend)
+        if is_view and kernel == "as_strided_grad":  # copies its upstream gradient into a view
+            yield Launch("strided_copy", dtype, backend)
 
 
 def _static_launches(log: str) -> Iterator[Launch]:
