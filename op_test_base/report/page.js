@@ -106,7 +106,7 @@ function detailView(test) {
 }
 
 function testView(test, open) {
-  const note = test.message.split("\n", 1)[0].slice(0, 140) || (test.units ? `${figure(test.units)} units` : "");
+  const note = test.message.split("\n", 1)[0].slice(0, 200) || (test.units ? `${figure(test.units)} units` : "");
   const summary = element("summary", {}, mark(test.status), element("code", {}, test.id), element("small", {}, note));
   const details = element("details", { className: "test", open }, summary);
   const fill = () => details.children.length === 1 && details.append(detailView(test));

@@ -126,8 +126,7 @@ class _Controller:
             return (yield)
         except (OSError, EOFError, execnet.HostNotFound, execnet.RemoteError) as error:
             where = ", ".join(self.machines.values()) or "this machine"
-            self.error = SetupError(f"cannot start workers on {where}: {error}")
-            pytest.exit("", pytest.ExitCode.USAGE_ERROR)
+            raise SetupError(f"cannot start workers on {where}: {error}") from None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:
@@ -140,7 +139,8 @@ class _Controller:
             return True
 
     def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
-        raise SetupError(f"a worker's pytest failed: {excinfo.value}")
+        error = excinfo.value
+        raise error if isinstance(error, SetupError) else SetupError(f"pytest itself failed: {error}")
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_make_scheduler(self) -> Any:

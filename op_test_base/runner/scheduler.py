@@ -120,7 +120,8 @@ class Scheduler:
         if operator := death.operator:
             result.message += f", last seen in {operator}"
             # A gradient test runs the forward kernel first, and must not take the blame for it.
-            if {operator, f"{operator}_grad", f"{operator}_double_grad"} & set(result.kernels):
+            stem = operator.removesuffix("_grad")
+            if {operator, f"{operator}_grad", f"{stem}_double_grad"} & set(result.kernels):
                 result.blamed = [operator]
         return result
 
