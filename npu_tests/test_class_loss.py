@@ -72,7 +72,8 @@ class TestCrossEntropyWithSoftmax(OpTest):
         far_from_zero = make.array(make(3, 17, dtype="float64") + [[100], [-120], [0]])
         yield Sample(far_from_zero, self.labels(make, (3, 17))).named("far from 0").wrt()
         yield Sample(make.array([[200, 0], [0, 1]]), np.array([[1], [0]])).named("far apart")
-        yield Sample(make.array([[0.5, -np.inf, 1]]), np.array([[0]])).named("masked")
+        yield Sample(make.array([[0.5, -np.inf, 1]]), np.array([[0]])).named("masked").on_kink()
+        yield Sample(make(0, 3), make.indices(3, 0, 1)).named("empty")
         yield Sample(with_nan(make(3, 5)), self.labels(make, (3, 5))).named("nan").on_kink()
 
     def random_sample(self, make):
@@ -132,6 +133,7 @@ class TestNllLoss(Weighted):
         yield self.sample(make, 1031, 3)
         yield self.sample(make, 2, 3, 1, 2, 5, reduction="none")
         yield self.sample(make, 1, 1)
+        yield self.sample(make, 0, 3, reduction="none").named("empty")
         x = make.array([[np.nan, -1], [-2, np.nan], [-np.inf, -3]])
         yield Sample(x, np.array([1, 1, 1]), reduction="none").named("nan").on_kink()
 
@@ -143,6 +145,24 @@ class TestNllLoss(Weighted):
     def invalid_samples(self, make):
         yield Sample(make(3, 5), make.indices(5, 4)).raises(ValueError)
         yield Sample(make(3, 5), make.indices(5, 3), make(4)).raises(ValueError)
+
+
+class TestNllLossTotalWeight(Weighted):
+    """The kernel's second output, by which the gradient of a mean is divided."""
+
+    kernels = ["nll_loss"]
+    modes = ["dygraph", "static"]  # at rank 4, Paddle refuses -1 beside a label of known size
+    dtypes = TestNllLoss.dtypes
+
+    def api(self, *args):
+        return paddle._C_ops.nll_loss(*args)
+
+    def reference(self, *args):
+        return super().reference(*args), self.weights(*args[:-1], "sum").sum()
+
+    def samples(self, make):
+        yield self.sample(make, 17, 5, weighted=True, ignore_index=2)
+        yield self.sample(make, 2, 5, 3, 7, ignore_index=-100)
 
 
 class TestCrossEntropy(Weighted):

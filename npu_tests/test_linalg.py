@@ -217,6 +217,7 @@ class TestEinsum(OpTest):
         yield Sample("iij->ji", make(5, 5, 3)).named("diagonal of a batch")
         yield Sample("ij,jk,kl->il", make(3, 5), make(5, 4), make(4, 2))
         yield Sample("i,i->", swamped(make, 4099), make.array(np.ones(4099))).named("long")
+        yield Sample("i,j->ij", make.array([np.inf, 2]), make.array([-1, 0, 3])).named("infinite")
         yield Sample(",i->i", make(), make(5)).named("0-D")
         yield Sample("ij,jk->ik", make(0, 3), make(3, 2)).named("empty result")
         yield Sample("ij,jk->ik", with_nan(make(3, 5)), make(5, 2)).named("nan")
@@ -245,6 +246,7 @@ class TestInverse(OpTest):
         yield Sample(make.array([[0, 2], [-4, 0]]))
         yield Sample(make.array(invertible(make, 5) * 2.0**-40)).named("determinant underflows").wrt()
         yield Sample(make(0, 3, 3)).named("empty")
+        yield Sample(make.array([np.inf, 2]).reshape(2, 1, 1)).named("infinite")
 
     def random_sample(self, make):
         return Sample(invertible(make, *make.shape(0, 2, elements=6), int(make.rng.integers(1, 12))))

@@ -92,7 +92,7 @@ class TestLogLoss(PairLoss):
     api = F.log_loss
     kernels = ["log_loss", "log_loss_grad"]
     dtypes = ["float32"]
-    shapes = [(17, 1), (256, 1), (1031, 1), (1, 1)]
+    shapes = [(17, 1), (256, 1), (1031, 1), (1, 1), (0, 1)]
 
     def reference(self, x, label, epsilon=1e-4):
         return -label * np.log(x + epsilon) - (1 - label) * np.log(1 - x + epsilon)
@@ -146,6 +146,7 @@ class TestSigmoidCrossEntropy(PairLoss):
         yield Sample(*self.pair(make, 3, 17), make(3, 17, low=1, high=3)).named("pos_weight")
         yield Sample(make.array([-800, -100, 100, 800] * 2), make.array([0] * 4 + [1] * 4)).named("saturated")
         yield Sample(make.array([0, 0, 1]), make.array([0, 1, 1])).named("logit of 0")
+        yield Sample(make.array([-np.inf, 1]), make.array([1, 1])).named("infinite").on_kink()
         yield self.nan_sample(make, 3, 5)
 
 
@@ -225,6 +226,7 @@ class TestKlDiv(PairLoss):
         yield Sample(make(3, 17, high=0), make(3, 17, high=0), log_target=True).named("log_target")
         yield Sample(make(4099, high=-1.5), make(4099, low=0.4, high=0.6), "sum").named("long")
         yield Sample(make(3), make.array([0, 1, 0.5])).named("target of 0")
+        yield Sample(make.array([-np.inf, -1]), make.array([0.5, 0.5])).named("infinite").on_kink()
         yield self.nan_sample(make, 3, 5)
 
 
@@ -249,6 +251,8 @@ class TestLabelSmooth(OpTest):
             yield Sample(make(*shape), epsilon=0.25)
         yield Sample(make(2, 3, 1, 2, 5), probabilities(make, 1, 5), epsilon=0.25)
         yield Sample(with_nan(make(3, 5)), epsilon=0.25).named("nan")
+        yield Sample(make.array([[np.inf, 1]]), epsilon=0.25).named("infinite")
+        yield Sample(make(0, 3), epsilon=0.25).named("empty")
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3), epsilon=1.5).raises(ValueError)

@@ -80,6 +80,8 @@ class Uniform(Random):
         for shape in SHAPES:
             yield Sample(shape, make.dtype, -8.5, -8.0)
         yield Sample(SHAPES[0], make.dtype, 1000.0, 1001.0)
+        if make.dtype == "float64":
+            yield Sample([1031], make.dtype, 2.0**30, 2.0**30 + 128)  # neighbours in float32
 
     def verify(self, outputs, shape, dtype, low, high):
         width = high - low
@@ -138,6 +140,8 @@ class TestGaussian(Random):
         for shape in SHAPES:
             yield Sample(shape, make.dtype, -8.0, 2.0**-10)
         yield Sample(SHAPES[0], make.dtype, 100.0, 0.25)
+        if make.dtype == "float64":
+            yield Sample([1031], make.dtype, 2.0**30, 1.0)  # float32 has no values between
 
     def verify(self, outputs, shape, dtype, mean, std):
         assert_distributed(
@@ -225,7 +229,7 @@ class TestRandperm(Random):
         return Unspecified([size], dtype)
 
     def samples(self, make):
-        for size in (4099, 256, 17, 2, 1):
+        for size in (4099, 256, 17, 2, 1, 0):
             yield Sample(size, make.dtype)
 
     def verify(self, outputs, size, dtype):
@@ -261,6 +265,8 @@ class TestMultinomial(Random):
         yield Sample(same_rows, 2, False)
         yield Sample(make(16, 16, low=0.1), 16, False)
         yield Sample(make.array([0, 2, 0, 1e-3, 5]), 3, False)
+        if make.dtype == "float64":
+            yield Sample(make.array([1e-60, 0, 3e-60]), 1031, True)
 
     def verify(self, outputs, weights, count, replacement):
         ids, chances = np.atleast_2d(outputs[0], weights / weights.sum(-1, keepdims=True))
@@ -342,7 +348,7 @@ class TestDropout(Random):
     def samples(self, make):
         yield Sample(make.array(np.ones(MANY)), make.dtype, 0.375, UPSCALE)
         yield Sample(make(MANY, avoid=[0]), make.dtype, 0.875, DOWNSCALE)
-        for shape in SHAPES[:-1]:
+        for shape in SHAPES:
             yield Sample(make(*shape, avoid=[0]), make.dtype, 0.125, UPSCALE)
 
     def verify(self, outputs, x, dtype, p, mode):
@@ -363,6 +369,15 @@ class TestDropout(Random):
                     factor = np.float64(self.scale(p, scaling)) * (seen.outputs[0] != 0)
                     self.assert_close(seen.outputs[0], x.astype(float) * factor, "the output")
                     self.assert_close(seen.gradients[0], upstream.astype(float) * factor, "the gradient")
+
+    @device_test(["dropout", "dropout_grad"])
+    def test_backward_keeps_the_mask(self, make):
+        with self.on_device():
+            x = self.tensor(make(3, 17, avoid=[0]), requires_grad=True)
+            out, upstream = F.dropout(x, 0.5), make(3, 17, avoid=[0])
+            for _ in range(2):
+                (gradient,) = paddle.grad(out, x, self.tensor(upstream), retain_graph=True)
+                self.assert_close(gradient, 2.0 * upstream * (out.numpy() != 0), "the gradient")
 
     def invalid_samples(self, make):
         yield Sample(make(3), make.dtype, 1.5, UPSCALE).raises(ValueError)

@@ -91,6 +91,7 @@ class ArgExtreme(OpTest):
         yield Sample(make.array(np.append(make(2050), [10, -10, 0])[[*range(2049), 2052, 2049, 2051, 2050]]))
         yield Sample(one_signed(make), axis=1)
         yield Sample(make(), axis=0)
+        yield Sample(make(0, 3), axis=1).named("empty")
         yield Sample(tied(make, 5, 33), axis=1).named("ties")
         for x in hard_to_order(make):
             yield Sample(x, axis=1)
@@ -231,8 +232,8 @@ class TestNonzero(OpTest):
     kernels = ["nonzero"]
     dtypes = ["float32", "float64", *INDEX_TYPES, "bool"]
 
-    def reference(self, x, as_tuple=False):
-        return np.nonzero(x) if as_tuple else np.argwhere(x)
+    def reference(self, x):
+        return np.argwhere(x)
 
     def sparse(self, make, *shape):
         return make.array(make(*shape) * make(*shape, dtype="bool"))

@@ -29,7 +29,7 @@ class Normalised(OpTest):
             Sample(make.array(make(3, 17, dtype="float64") + [[100], [-120], [0]])).named("far from 0").wrt()
         )
         yield Sample(make.array([[1000, 0, -1000], [-1000, -1000, -2000]])).named("far apart").wrt()
-        yield Sample(make.array([[0.5, -np.inf, 1], [-np.inf, 2, -np.inf]])).named("masked")
+        yield Sample(make.array([[0.5, -np.inf, 1], [-np.inf, 2, -np.inf]])).named("masked").on_kink()
         yield Sample(with_nan(make(3, 5))).named("nan").on_kink()
 
     def random_sample(self, make):

@@ -8,7 +8,7 @@ from op_test_base.dtypes import FLOATS
 
 import paddle
 
-SHAPES = [(3, 17), (16, 32), (2, 3, 1, 2, 5), (1,)]
+SHAPES = [(3, 17), (16, 32), (2, 3, 1, 2, 5), (1,), ()]
 
 
 def hard_to_square(make):
@@ -46,10 +46,11 @@ class TestPNorm(OpTest):
         yield Sample(make(1031, 2), 2.0, 1)
         yield Sample(make(2, 3, 1, 2, 5), 2.0, -4)
         yield Sample(make(0, 3), 2.0, 1).named("empty")
+        yield Sample(make(avoid=[0]), 2.0).named("0-D")
         for label, x in hard_to_square(make):
             yield Sample(x, 2.0, -1).named(label)
         yield Sample(with_nan(make(3, 5)), 2.0, 1).named("nan").on_kink()
-        yield Sample(make.array([[1, -np.inf], [3, 4]]), 2.0, 1).named("infinite")
+        yield Sample(make.array([[1, -np.inf], [3, 4]]), 2.0, 1).named("infinite").on_kink()
 
     def random_sample(self, make):
         shape = make.shape()
@@ -91,6 +92,8 @@ class TestNorm(OpTest):
         for label, x in hard_to_square(make):
             yield Sample(x, -1).named(label)
         yield Sample(with_nan(make(3, 5)), 1).named("nan").on_kink()
+        yield Sample(make.array([[1, -np.inf], [3, 4]]), 1).named("infinite").on_kink()
+        yield Sample(make(0, 3), 1).named("empty")
 
 
 class TestSquaredL2Norm(OpTest):
@@ -107,11 +110,12 @@ class TestSquaredL2Norm(OpTest):
         return 2 * x * upstream[0]
 
     def samples(self, make):
-        for shape in [*SHAPES, ()]:
+        for shape in SHAPES:
             yield Sample(make(*shape))
         yield Sample(make(4099, low=0.7, high=1)).named("long")
         yield Sample(with_nan(make(3, 5))).named("nan").on_kink()
-        yield Sample(make.array([1, -np.inf])).named("infinite")
+        yield Sample(make.array([1, -np.inf])).named("infinite").on_kink()
+        yield Sample(make(0, 3)).named("empty")
 
 
 class TestClipByNorm(OpTest):
@@ -131,6 +135,8 @@ class TestClipByNorm(OpTest):
         for label, x in hard_to_square(make):
             yield Sample(x, 2.0**-11 if label == "small" else 1.5).named(label)
         yield Sample(with_nan(make(3, 5)), 1.0).named("nan")
+        yield Sample(make.array([1, -np.inf]), 1.0).named("infinite")
+        yield Sample(make(0, 3), 1.0).named("empty")
 
     def invalid_samples(self, make):
         yield Sample(make(3), -1.0).raises(ValueError)
