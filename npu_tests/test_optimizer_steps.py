@@ -178,6 +178,8 @@ class Steps(OpTest):
         rate = float(make.limits.eps) / 8
         run = Run([make(1031, low=1, high=2)], [[make(1031, low=0.5, high=1)] for _ in range(3 * STEPS)])
         with self.on_device():
+            if paddle.get_device() == "cpu":
+                self.skipTest("Paddle's CPU kernels ignore master weights")
             param = paddle.create_parameter([1031], make.dtype, default_initializer=Constant(0))
             param.set_value(self.tensor(run.start[0]))
             optimizer = self.optimizer(learning_rate=rate, parameters=[param], multi_precision=True)

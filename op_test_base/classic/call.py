@@ -84,6 +84,15 @@ class Call:
         types = [tensor.array.dtype for tensor in (*self.inputs, *self.outputs)]
         return next((dtype for dtype in types if dtype.name in dtypes.HALVES), None)
 
+    def float_attributes(self) -> dict[str, np.dtype]:
+        """The attributes that name a float type."""
+        by_code = {dtype_code(name): np.dtype(name) for name in dtypes.FLOATS}
+        return {
+            key: by_code[int(value)]
+            for key, value in self.attributes.items()
+            if key.endswith("dtype") and hasattr(value, "__int__") and int(value) in by_code
+        }
+
     def with_arrays(self, arrays: Iterable[np.ndarray]) -> Call:
         return replace(self, inputs=[replace(tensor, array=a) for tensor, a in zip(self.inputs, arrays)])
 
@@ -110,6 +119,10 @@ def likely_kernels(op_type: str, gradient: bool) -> tuple[str, ...]:
     known = internals.registered_kernels()
     backward = [name + "_grad" for name in names if gradient and name + "_grad" in known]
     return tuple(backward or [name for name in names if name in known])
+
+
+def dtype_code(name: str) -> int:
+    return int(internals.legacy_attribute(getattr(paddle, name)))
 
 
 def as_array(value: Any) -> np.ndarray:

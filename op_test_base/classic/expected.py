@@ -128,18 +128,13 @@ class Outputs:
         if not dtypes.is_inexact(wide.dtype):
             return wide.dtype
         floats = [array.dtype for array in self._call.arrays if dtypes.is_inexact(array.dtype)]
-        if not floats:
-            return (
-                got
-                if any(key.endswith("dtype") for key in self._call.attributes) and got == stated
-                else wide.dtype
-            )
+        named = [dtype for key, dtype in self._call.float_attributes().items() if key != "in_dtype"]
+        if named or not floats:
+            return (named or [wide.dtype])[0] if got not in floats else got
         # The CPU ran wider, so it settles only whether the result is complex; the inputs give the width.
         widths = {dtypes.finfo(dtype).dtype for dtype in floats}
         if position and self._call.half:
             widths.add(np.dtype(np.float32))  # a statistic, such as a mean
-        if any(key.endswith("dtype") for key in self._call.attributes) and dtypes.is_inexact(stated):
-            widths.add(dtypes.finfo(stated).dtype)
         is_complex = wide.dtype.kind == "c"
         if dtypes.is_inexact(got) and (got.kind == "c") == is_complex and dtypes.finfo(got).dtype in widths:
             return got

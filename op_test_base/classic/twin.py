@@ -11,11 +11,9 @@ import numpy as np
 from op_test_base import dtypes
 from op_test_base.checks import gradient
 from op_test_base.checks.gradient import Arrays, Cotangents, NoGradient, TrueGradient
-from op_test_base.classic.call import Call
+from op_test_base.classic.call import Call, dtype_code
 from op_test_base.classic.program import Backward, Direct
-from op_test_base.device import CPUPlace, Device, internals
-
-import paddle
+from op_test_base.device import CPUPlace, Device
 
 _FLOAT32_EPS = float(np.finfo(np.float32).eps)
 _COARSE_STEPS = (1e-3, 1e-4, 1e-2)
@@ -136,27 +134,20 @@ def _wider_calls(call: Call, wrt: Sequence[int]) -> Iterator[Call]:
     single = [
         array.astype(np.float32) if array.dtype.name in dtypes.HALVES else array for array in call.arrays
     ]
-    yield _retyped(call, double, paddle.float64)
+    yield _retyped(call, double, "float64")
     is_setting = [
         position > 0 and position not in wrt and array.dtype == np.float32 and array.size <= _SETTING_SIZE
         for position, array in enumerate(call.arrays)
     ]
     if any(is_setting):
         mixed = [kept if keep else wide for keep, kept, wide in zip(is_setting, single, double)]
-        yield _retyped(call, mixed, paddle.float64)
-    yield _retyped(call, single, paddle.float32)
+        yield _retyped(call, mixed, "float64")
+    yield _retyped(call, single, "float32")
 
 
-def _retyped(call: Call, arrays: Arrays, dtype: Any) -> Call:
+def _retyped(call: Call, arrays: Arrays, dtype: str) -> Call:
     """Attributes that name a float type follow the inputs."""
-    narrow = [paddle.float16, paddle.bfloat16, paddle.float32]
-    codes = {int(internals.legacy_attribute(each)) for each in narrow}
-    attributes = {
-        key: int(internals.legacy_attribute(dtype))
-        if key.endswith("dtype") and hasattr(value, "__int__") and int(value) in codes
-        else value
-        for key, value in call.attributes.items()
-    }
+    attributes = {**call.attributes, **dict.fromkeys(call.float_attributes(), dtype_code(dtype))}
     return replace(call.with_arrays(arrays), attributes=attributes)
 
 

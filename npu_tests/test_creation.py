@@ -1,0 +1,342 @@
+"""Tensors made from numbers and sizes, and the encodings of an index."""
+
+import numpy as np
+
+from npu_tests.families.movement import NUMBERS_AND_BOOL, Movement, verbatim
+from op_test_base import OpTest, Sample, device_test
+from op_test_base.dtypes import FLOATS
+
+import paddle
+import paddle.nn.functional as F
+
+SHAPES = ([3, 17], [5, 257], [16, 16], [2, 1, 3, 2, 1, 2], [], [0, 3])
+
+
+def constants(make):
+    """The first is ordinary; the others are lost by a kernel that passes them through a narrower type."""
+    if make.dtype == "bool":
+        return [True, False]
+    if make.is_integer:
+        return [-7, 0, 2**24 + 1, min(2**53 + 1, int(make.limits.max))]
+    return [-1.375, 0.0, 0.1, np.inf, np.nan, float(make.limits.min)]
+
+
+def filled(shape, value, dtype):
+    return np.full(shape, value, "float64" if dtype in FLOATS else dtype)
+
+
+def shapes_and_constants(make):
+    ordinary, *hard = constants(make)
+    return [*((shape, ordinary) for shape in SHAPES), *((SHAPES[0], value) for value in hard)]
+
+
+class TestFull(Movement):
+    api = paddle.full
+    kernels = ["full"]
+    dtypes = NUMBERS_AND_BOOL
+    reference = filled
+
+    def samples(self, make):
+        for shape, value in shapes_and_constants(make):
+            yield Sample(shape, value, make.dtype)
+
+    def invalid_samples(self, make):
+        yield Sample([2, -3], 1.0, make.dtype).only_in("dygraph")
+
+
+class TestZerosAndOnes(Movement):
+    kernels = ["full"]
+    dtypes = ["float32", "int64"]
+
+    def api(self, shape, dtype):
+        return paddle.zeros(shape, dtype), paddle.ones(shape, dtype)
+
+    def reference(self, shape, dtype):
+        return filled(shape, 0, dtype), filled(shape, 1, dtype)
+
+    def samples(self, make):
+        for shape in SHAPES:
+            yield Sample(shape, make.dtype)
+
+
+class TestEmpty(OpTest):
+    """Paddle allocates by itself; the plugin's part is to fill what it was given."""
+
+    @device_test(["fill"], dtypes=["float16", "float32", "int64"])
+    def test_has_the_shape_and_dtype_and_can_be_filled(self, make):
+        for shape in SHAPES:
+            with self.on_device():
+                made = [paddle.empty(shape, make.dtype), paddle.empty_like(self.tensor(make(*shape)))]
+                for tensor in made:
+                    self.assertEqual((tensor.shape, tensor.dtype), (shape, getattr(paddle, make.dtype)))
+                    self.assert_close(tensor.fill_(3), filled(shape, 3, make.dtype), exact=True)
+
+
+class TestFullLike(Movement):
+    api = paddle.full_like
+    kernels = ["full_like"]
+    dtypes = NUMBERS_AND_BOOL
+
+    def reference(self, x, value, dtype):
+        return filled(x.shape, value, dtype)
+
+    def samples(self, make):
+        for shape, value in shapes_and_constants(make):
+            yield Sample(make(*shape), value, make.dtype)
+        yield Sample(make(3, 17, dtype="int8"), 1, make.dtype).named("from another dtype")
+        yield verbatim(make.extremes(), 0, make.dtype)
+
+
+class TestFullBatchSizeLike(Movement):
+    kernels = ["full_batch_size_like"]
+    dtypes = ["float16", "bfloat16", "float32", "int32"]
+
+    def api(self, x, shape, value, source=0, target=0):
+        place = paddle.framework._current_expected_place()
+        return paddle._C_ops.full_batch_size_like(x, shape, x.dtype, value, source, target, place)
+
+    def reference(self, x, shape, value, source=0, target=0):
+        return np.full([*shape[:target], x.shape[source], *shape[target + 1 :]], value, x.dtype)
+
+    def samples(self, make):
+        for value in constants(make):
+            yield Sample(make(3, 5), [-1, 17], value)
+        yield Sample(make(3, 5), [4, 17], 2, source=1)
+        yield Sample(make(257, 5), [5, 1], 2, target=1)
+        yield Sample(make(2, 1, 4, 2, 16), [2, 4, 2, 1, 1], 2, source=4, target=3)
+        yield Sample(make(0, 5), [-1, 3], 2).named("empty")
+        yield verbatim(make.extremes(), [-1, 3], 0)
+
+
+class TestFill(Movement):
+    api = paddle._C_ops.fill
+    inplace_api = paddle.Tensor.fill_
+    kernels = ["fill", "fill_grad"]
+    dtypes = grad_dtypes = NUMBERS_AND_BOOL
+
+    def reference(self, x, value):
+        return np.full_like(x, value)
+
+    def reference_grad(self, upstream, x, value):
+        return np.zeros_like(x)
+
+    def samples(self, make):
+        for shape, value in shapes_and_constants(make):
+            if not np.isnan(value):  # which Paddle refuses
+                sample = Sample(make(*shape), value)
+                yield sample if abs(value) < 10 else sample.wrt()  # differences would drown in it
+        yield verbatim(make.extremes(), 0)
+
+
+class TestEye(Movement):
+    api = paddle.eye
+    kernels = ["eye"]
+
+    def reference(self, rows, columns=None, dtype=None):
+        return np.eye(rows, columns, dtype="float64" if dtype in FLOATS else dtype)
+
+    def samples(self, make):
+        for sizes in ((3, 17), (17, 3), (33,), (16,), (1,), (0, 3), (3, 0)):
+            yield Sample(*sizes, dtype=make.dtype)
+
+    def invalid_samples(self, make):
+        yield Sample(-1, dtype=make.dtype)
+
+
+class Progression(Movement):
+    """Every step is exact in binary, so neither the elements nor their count depend on rounding."""
+
+    api = paddle.arange
+    dtypes = ["float16", "float32", "float64", "int32", "int64"]
+
+    def reference(self, start, end, step, dtype):
+        bounds = [np.asarray(bound).item() for bound in (start, end, step)]
+        return np.arange(*bounds, "float64" if dtype in FLOATS else dtype)
+
+    def samples(self, make):
+        ranges = [(-5, 46, 3), (9, -8, -2), (0, 1031, 1), (0, 256, 1), (4, 5, 7), (3, 3, 1)]
+        if make.is_float:
+            ranges += [(-1.25, 3, 0.375)]
+        if make.dtype in ("float64", "int32", "int64"):
+            ranges += [(2**24 + 1, 2**24 + 9, 3)]
+        if make.dtype == "int64":
+            ranges += [(2**53 + 1, 2**53 + 9, 3)]
+        for bounds in ranges:
+            yield Sample(*(make.array([bound]) for bound in bounds), make.dtype).named(f"{bounds}")
+        yield Sample(make.array(2), make.array(9), make.array(2), make.dtype)
+        yield Sample(-3, 14, 2, make.dtype)
+
+    def invalid_samples(self, make):
+        yield Sample(make.array([0]), make.array([5]), make.array([0]), make.dtype)
+
+
+class TestArange(Progression):
+    kernels = ["arange"]
+    modes = ["static"]
+
+
+class TestArangeTensor(Progression):
+    kernels = ["arange_tensor"]
+    modes = ["dygraph"]
+
+
+class TestLinspace(OpTest):
+    api = paddle.linspace
+    kernels = ["linspace"]
+    modes = ["dygraph", "static"]
+    dtypes = ["float32", "float64", "int32", "int64"]
+
+    def reference(self, start, stop, count, dtype):
+        return np.linspace(start.item(), stop.item(), count).astype(start.dtype)
+
+    def samples(self, make):
+        # The steps are whole numbers: how an integer result is rounded is left open.
+        ranges = [
+            (-7, 41, 17),
+            (9, -23, 17),
+            (-515, 1545, 1031),
+            (0, 255, 256),
+            (3, 9, 1),
+            (4, 4, 3),
+            (1, 8, 2),
+        ]
+        if make.is_float:
+            ranges += [(-1.3, 2.1, 33), (1000, 1000.5, 7)]
+        if make.dtype != "float32":
+            ranges += [(2**24 + 1, 2**24 + 9, 5)]
+        for start, stop, count in ranges:
+            yield Sample(make.array([start]), make.array([stop]), count, make.dtype).named(
+                f"{start} to {stop}"
+            )
+
+
+class Literal:
+    """An array that stays on the host, as an attribute of the operator."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __repr__(self):
+        return f"numpy {self.array.dtype}{list(self.array.shape)}"
+
+
+class TestAssignValue(Movement):
+    kernels = ["assign_value"]
+    dtypes = ["float32", "int32", "int64", "bool"]
+
+    def api(self, values):
+        return paddle.assign(values.array)
+
+    def reference(self, values):
+        return values.array
+
+    def samples(self, make):
+        for shape in (SHAPES[0], *SHAPES):
+            yield Sample(Literal(make(*shape)))
+        if make.dtype == "int64":
+            yield Sample(Literal(make.array([2**24 + 1, -(2**40) - 1])))
+            yield Sample(Literal(make.extremes())).named("past 2^53")
+        else:
+            yield verbatim(Literal(make.extremes())).only_in("dygraph")
+            # A program stores equal attributes once, and so has only one zero.
+            yield Sample(Literal(make.extremes())).only_in("static")
+
+
+class OneHot(Movement):
+    api = F.one_hot
+    dtypes = ["int32", "int64"]
+
+    def reference(self, x, depth):
+        return (x[..., None] == np.arange(depth)).astype("float32")
+
+    def samples(self, make):
+        for shape, depth in (
+            ((3, 7), 17),
+            ((3, 7), 5),
+            ((1031,), 3),
+            ((256,), 2),
+            ((2, 1, 3, 2, 2), 4),
+            ((), 3),
+        ):
+            yield Sample(make(*shape, low=0, high=depth - 1), depth)
+        yield Sample(make(2, low=2049, high=2052), 2053)
+        yield Sample(make(0, 2), 3).named("empty")
+
+
+class TestOneHot(OneHot):
+    kernels = ["one_hot"]
+
+
+class TestOneHotRaw(OneHot):
+    kernels = ["one_hot_raw"]
+    modes = ["legacy"]
+
+
+class SequenceMask(Movement):
+    api = F.sequence_mask
+    dtypes = ["float32", "float64", "int32", "int64"]
+
+    def reference(self, lengths, maxlen=None, dtype="int64"):
+        return (np.arange(maxlen or lengths.max()) < lengths[..., None]).astype(dtype)
+
+    def samples(self, make):
+        def lengths(*shape):
+            return make.array(make.indices(20, *shape))
+
+        for maxlen, dtype in ((17, "int64"), (17, "float32"), (33, "bool"), (None, "int32")):
+            yield Sample(lengths(3, 7), maxlen=maxlen, dtype=dtype)
+        yield Sample(lengths(1031), maxlen=4)
+        yield Sample(lengths(2, 4, 4, 4, 2), maxlen=8)
+        yield Sample(lengths(), maxlen=21).named("0-D")
+        yield Sample(lengths(0), maxlen=3).named("empty")
+        yield Sample(make.array([0, -1, min(2**32, make.limits.max)]), maxlen=3).named("out of range")
+
+
+class TestSequenceMask(SequenceMask):
+    kernels = ["sequence_mask"]
+    modes = ["legacy"]
+
+
+class TestSequenceMaskScalar(SequenceMask):
+    kernels = ["sequence_mask_scalar"]
+    dtypes = ["int64"]
+
+
+class TestShardIndex(Movement):
+    api = paddle.shard_index
+    kernels = ["shard_index"]
+    dtypes = ["int32", "int64"]
+
+    def reference(self, x, index_num, nshards, shard_id, ignore_value=-1):
+        shard, within = np.divmod(x, -(-index_num // nshards))
+        return np.where(shard == shard_id, within, ignore_value).astype(x.dtype)
+
+    def samples(self, make):
+        def ids(*shape):
+            return make(*shape, 1, low=0, high=19)
+
+        yield Sample(ids(33), 20, 3, 1)
+        yield Sample(ids(33), 20, 3, 2, ignore_value=-7)
+        yield Sample(ids(33), 23, 2, 0)
+        yield Sample(ids(1031), 20, 2, 1)
+        yield Sample(ids(4, 4, 4, 4), 20, 2, 1)
+        yield Sample(ids(0), 20, 2, 1).named("empty")
+        yield Sample(2**30 + 2**24 + ids(17), 2**31 - 4, 2, 1).named("past 2^24")
+
+    def invalid_samples(self, make):
+        yield Sample(make(3, 1, low=0), 20, 2, 2).raises(ValueError)
+        yield Sample(make(3, 2, low=0), 20, 2, 0)
+
+
+class TestIsEmpty(Movement):
+    api = paddle.is_empty
+    kernels = ["is_empty"]
+    dtypes = ["float16", "float32", "int64"]
+
+    def reference(self, x):
+        return np.array(x.size == 0)
+
+    def samples(self, make):
+        for shape in (*SHAPES, [2, 3, 1, 0, 2], [0]):
+            yield Sample(make(*shape))
+        yield Sample(make.extremes())

@@ -1,0 +1,151 @@
+"""Arrays of tensors, which the loops of a static graph keep their steps in."""
+
+import numpy as np
+
+from npu_tests.families.movement import NUMBERS_AND_BOOL, Movement, verbatim
+from op_test_base import Sample
+from op_test_base.dtypes import ALL
+
+import paddle
+
+
+def apply(op_type, inputs, out, **attributes):
+    block = paddle.static.default_main_program().current_block()
+    block.append_op(type=op_type, inputs=inputs, outputs={"Out": out}, attrs=attributes)
+    return out
+
+
+def new_array(dtype):
+    array = paddle.tensor.create_array(dtype)
+    array.stop_gradient = False
+    return array
+
+
+def new_tensor(dtype):
+    return paddle.static.default_main_program().current_block().create_var(dtype=dtype)
+
+
+def array_of(tensors):
+    array = new_array(tensors[0].dtype)
+    for position, tensor in enumerate(tensors):
+        apply("write_to_array", {"X": tensor, "I": paddle.full([1], position, "int64")}, array)
+    return array
+
+
+def contents(array, like):
+    """The array's tensors, which should have the shapes of those in `like`, and then its length."""
+    tensors = []
+    for position, model in enumerate(like):
+        index = paddle.full([1], position, "int64")
+        tensors.append(apply("read_from_array", {"X": array, "I": index}, new_tensor(model.dtype)))
+        tensors[-1].desc.set_shape(model.shape)  # an array declares one shape for all its tensors
+    return [*tensors, paddle.tensor.array_length(array)]
+
+
+def tensor_lists(make):
+    """Each has four tensors, of any shapes. None is empty: Paddle does not write those into an array."""
+    yield [make(3, 17) for _ in range(4)]
+    yield [make(2), make(5, 257), make(16, 16), make(2, 1, 3, 2, 2)]
+    yield [make(2), make(), make(2, 2, 1, 3), make(1)]
+
+
+class Selection(Movement):
+    """The operator picks `tensors[window]`."""
+
+    modes = ["legacy"]
+    dtypes = grad_dtypes = NUMBERS_AND_BOOL
+
+    def reference(self, tensors, window):
+        return [*tensors[window], np.array([len(tensors[window])])]
+
+    def reference_grad(self, upstream, tensors, window):
+        gradients = [np.zeros_like(tensor) for tensor in tensors]
+        gradients[window] = upstream[:-1]
+        return gradients
+
+    def samples(self, make):
+        for tensors in tensor_lists(make):
+            yield Sample(tensors, self.windows[0])
+        for window in self.windows[1:]:
+            yield Sample([make(3) for _ in range(4)], window)
+        yield Sample([make(7)], slice(0, 1, 1)).named("a list of one")
+        yield verbatim([make.extremes(), make.extremes()], slice(0, 2, 1))
+
+
+class TestSliceArray(Selection):
+    kernels = ["slice_array", "slice_array_grad"]
+    dtypes = grad_dtypes = (*NUMBERS_AND_BOOL, "int16")
+    windows = [slice(1, 4), slice(-3, -1), slice(0, 1)]
+
+    def api(self, tensors, window):
+        bounds = {"axes": [0], "starts": [window.start], "ends": [window.stop], "infer_flags": [1]}
+        part = apply("slice", {"Input": array_of(tensors)}, new_array(tensors[0].dtype), **bounds)
+        return contents(part, tensors[window])
+
+
+class TestStridedSliceArray(Selection):
+    kernels = ["strided_slice_array", "strided_slice_array_grad"]
+    dtypes = grad_dtypes = ["float16", "float32", "float64", "int32", "int64", "bool"]
+    windows = [slice(1, 4, 2), slice(3, 0, -2), slice(-4, -1, 1)]
+
+    def api(self, tensors, window):
+        bounds = {"axes": [0], "starts": [window.start], "ends": [window.stop], "strides": [window.step]}
+        part = new_array(tensors[0].dtype)
+        apply("strided_slice", {"Input": array_of(tensors)}, part, infer_flags=[1], **bounds)
+        return contents(part, tensors[window])
+
+
+class TestSliceArrayDense(Movement):
+    kernels = ["slice_array_dense", "slice_array_dense_grad"]
+    modes = ["legacy"]
+    dtypes = grad_dtypes = (*NUMBERS_AND_BOOL, "int16")
+
+    def api(self, tensors, position):
+        bounds = {"axes": [0], "starts": [position], "ends": [position + 1], "infer_flags": [1]}
+        out = new_tensor(tensors[0].dtype)
+        apply("slice", {"Input": array_of(tensors)}, out, decrease_axis=[0], **bounds)
+        out.desc.set_shape(tensors[position].shape)
+        return out
+
+    def reference(self, tensors, position):
+        return tensors[position]
+
+    def reference_grad(self, upstream, tensors, position):
+        gradients = [np.zeros_like(tensor) for tensor in tensors]
+        gradients[position] = upstream
+        return gradients
+
+    def samples(self, make):
+        for tensors in tensor_lists(make):
+            yield Sample(tensors, 1)
+        yield Sample([make(3, 17) for _ in range(4)], -2)
+        yield Sample([make(2, 4, 4, 4, 2)], 0).named("a list of one")
+        yield verbatim([make(2), make.extremes()], 1)
+
+
+class ArrayCopy(Movement):
+    modes = ["legacy"]
+
+    def api(self, tensors):
+        copy = apply(self.op_type, {"X": array_of(tensors)}, new_array(tensors[0].dtype), **self.attributes)
+        return contents(copy, tensors)
+
+    def reference(self, tensors):
+        return [*tensors, np.array([len(tensors)])]
+
+    def samples(self, make):
+        for tensors in tensor_lists(make):
+            yield Sample(tensors)
+        yield verbatim([make.extremes()])
+
+
+class TestAssignArray(ArrayCopy):
+    op_type, attributes = "assign", {}
+    kernels = ["assign_array"]
+    dtypes = ["float32", "float64", "int32", "int64", "bool"]
+
+
+class TestArrayToHost(ArrayCopy):
+    op_type, attributes = "memcpy_d2h", {"dst_place_type": 0}
+    kernels = ["memcpy_d2h_multi_io"]
+    dtypes = ALL

@@ -1,0 +1,34 @@
+"""Each test of the runtime catches a fault in the callback that it is about."""
+
+import pytest
+
+from npu_tests import test_runtime as suite
+
+
+@pytest.mark.parametrize(
+    ("test_class", "method", "fault"),
+    [
+        ("TestCopies", "test_to_device_and_back_float16", "memory_copy_h2d:last_element"),
+        ("TestCopies", "test_to_device_and_back_int64", "memory_copy_d2h:last_element"),
+        ("TestCopies", "test_blocking_copy_frees_its_source_float32", "memory_copy_h2d:zeros"),
+        ("TestCopies", "test_within_a_card_float32", "memory_copy_d2d:last_element"),
+        ("TestCopies", "test_between_cards_float32", "memory_copy_p2p:last_element"),
+        ("TestStreams", "test_wait_for_event_float32", "stream_wait_event:error"),
+        ("TestStreams", "test_wait_for_stream_float32", "stream_wait_event:error"),
+        ("TestStreams", "test_synchronize_event_float32", "query_event:error"),
+        ("TestStreams", "test_synchronize_stream_float32", "query_stream:error"),
+        ("TestMemory", "test_failed_allocation_is_an_error_float32", "device_memory_allocate:zeros"),
+        ("TestMemory", "test_no_growth_over_copies_and_sums_float32", "add:leak"),
+        ("TestMemory", "test_no_growth_over_backward_passes_float32", "matmul_grad:leak"),
+    ],
+)
+def test_fault_is_caught_and_blamed(verdict, test_class, method, fault):
+    honest = verdict(getattr(suite, test_class), method)
+    assert (honest.status, honest.evidence.samples > 0) == ("pass", True), honest.message
+    faulty = verdict(getattr(suite, test_class), method, fault)
+    assert faulty.status == "fail", faulty.message
+    assert fault.partition(":")[0] in " ".join(faulty.evidence.blamed)
+
+
+def test_wrong_kernel_is_not_blamed_on_the_runtime(verdict):
+    assert verdict(suite.TestCopies, "test_between_cards_float32", "add:garbage").evidence.blamed == ["add"]
