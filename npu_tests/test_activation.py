@@ -7,10 +7,7 @@ from npu_tests.families.elementwise import (
     ALIGNED,
     FLOATS,
     LARGE,
-    NARROW,
-    NARROW_BF16,
     USUAL,
-    WIDE,
     Unary,
     sum_to,
 )
@@ -21,7 +18,6 @@ import paddle.nn.functional as F
 
 
 class Piecewise(Unary):
-    dtypes = NARROW
     kinks = (0,)
     nan_gradient = False
 
@@ -29,7 +25,6 @@ class Piecewise(Unary):
 class TestRelu(Piecewise):
     api, inplace_api = F.relu, F.relu_
     kernels = ["relu", "relu_grad", "relu_double_grad"]
-    dtypes = WIDE
     exact = True
     stated_kinks = (0,)
 
@@ -43,7 +38,6 @@ class TestRelu(Piecewise):
 class TestRelu6(Piecewise):
     api = F.relu6
     kernels = ["relu6", "relu6_grad"]
-    dtypes = WIDE
     exact = True
     domain = (-3, 9)
     kinks = stated_kinks = (0, 6)
@@ -62,7 +56,6 @@ class TestRelu6(Piecewise):
 class TestLeakyRelu(Piecewise):
     api, inplace_api = F.leaky_relu, F.leaky_relu_
     kernels = ["leaky_relu", "leaky_relu_grad", "leaky_relu_double_grad"]
-    dtypes = WIDE
     variants = [{"negative_slope": 0.375}, {"negative_slope": 1.5}, {"negative_slope": 2.0**-7}]
 
     def reference(self, x, negative_slope):
@@ -109,7 +102,7 @@ class TestSelu(Piecewise):
     variants = [{}, {"scale": 1.5, "alpha": 0.375}]
     magnitudes = [(90, 200)]
     saturated = [(-100, -5)]
-    SCALE, ALPHA = 1.0507009873554805, 1.6732632423543772
+    SCALE, ALPHA = map(float, np.float32([1.0507009873554805, 1.6732632423543772]))
 
     def reference(self, x, scale=SCALE, alpha=ALPHA):
         return scale * np.where(x > 0, x, alpha * np.expm1(x))
@@ -173,10 +166,12 @@ class TestHardSigmoid(Piecewise):
     # The gradient is read off the output, which must not be within rounding of 1.
     kinks = (-3, -1.5, 2.35, 2.5, 2.85, 3)
 
-    def reference(self, x, slope=0.1666667, offset=0.5):
+    SLOPE = float(np.float32(0.1666667))
+
+    def reference(self, x, slope=SLOPE, offset=0.5):
         return np.clip(slope * x + offset, 0, 1)
 
-    def derivative(self, x, slope=0.1666667, offset=0.5):
+    def derivative(self, x, slope=SLOPE, offset=0.5):
         return slope * (np.abs(slope * x + offset - 0.5) < 0.5)
 
 
@@ -198,7 +193,6 @@ class TestHardSwish(Piecewise):
 class TestSigmoid(Unary):
     api, inplace_api = F.sigmoid, paddle.Tensor.sigmoid_
     kernels = ["sigmoid", "sigmoid_grad", "sigmoid_double_grad"]
-    dtypes = FLOATS
     domain = (-3, 1)
     magnitudes = [(-9, -6)]
     saturated = [(1, 8), (-200, 200)]
@@ -211,7 +205,6 @@ class TestSigmoid(Unary):
 class TestTanh(Unary):
     api, inplace_api = F.tanh, F.tanh_
     kernels = ["tanh", "tanh_grad", "tanh_double_grad"]
-    dtypes = NARROW
     domain = (-1, 1)
     magnitudes = [(-1e-3, 1e-3)]
     saturated = [(-5, 5), (-200, 200)]
@@ -224,10 +217,13 @@ class TestTanh(Unary):
 class Gate(Unary):
     """x times a function that rises from 0 to 1."""
 
-    dtypes = NARROW
     domain = (-4, 4)
     magnitudes = [(-1e-2, 1e-2), (-200, 200)]
     undefined = ("infinite",)  # -inf times 0
+
+    def values(self, make, *shape, domain=None):
+        # The gate cancels in the negative tail, so a sample must have larger results to set its scale.
+        return super().values(make, *shape, domain=(-0.5, 4) if np.prod(shape) < 16 else domain)
 
 
 class Silu(Gate):
@@ -241,7 +237,6 @@ class Silu(Gate):
 class TestSilu(Silu):
     api = F.silu
     kernels = ["silu", "silu_grad"]
-    dtypes = NARROW_BF16
 
 
 class TestSwish(Silu):
@@ -252,12 +247,11 @@ class TestSwish(Silu):
 class TestGelu(Gate):
     api = F.gelu
     kernels = ["gelu", "gelu_grad"]
-    dtypes = NARROW_BF16
     variants = [{}, {"approximate": True}]
     tolerance = Tolerance(
         reason="near |x| = 5 the approximation's 1 - tanh^2 cancels, and is then multiplied by about 8",
         floor=4,
-        dtypes=["float32"],
+        dtypes=["float32", "float64"],
         gradient=True,
     )
 
@@ -290,7 +284,6 @@ class TestMish(Gate):
 class TestLogSigmoid(Unary):
     api = F.log_sigmoid
     kernels = ["logsigmoid", "logsigmoid_grad"]
-    dtypes = NARROW_BF16
     domain = (-4, 4)
     magnitudes = [(-200, 200)]
 
@@ -304,7 +297,6 @@ class TestLogSigmoid(Unary):
 class TestSoftplus(Unary):
     api = F.softplus
     kernels = ["softplus", "softplus_grad", "softplus_double_grad"]
-    dtypes = NARROW
     domain = (-4, 4)
     variants = [{}, {"beta": 0.375}, {"beta": 2, "threshold": 1.5}]
     kinks = (0.75,)
@@ -319,7 +311,7 @@ class TestSoftplus(Unary):
 
 class TestPrelu(OpTest):
     kernels = ["prelu", "prelu_grad"]
-    dtypes = NARROW
+    dtypes = FLOATS
 
     def api(self, x, weight, data_format="NCHW", constant_x=False):
         if not (weight.stop_gradient or constant_x):
@@ -368,7 +360,7 @@ class TestPrelu(OpTest):
 class TestSwiglu(OpTest):
     kernels = ["swiglu", "swiglu_grad"]
     modes = ["dygraph", "static"]  # it refuses -1 in x beside a number in y
-    dtypes = NARROW_BF16
+    dtypes = FLOATS
 
     def api(self, x, y=None):
         return paddle._C_ops.swiglu(x, y)  # the public function has moved between versions

@@ -4,7 +4,7 @@ import numpy as np
 
 from npu_tests.families.movement import NUMBERS_AND_BOOL, Movement, verbatim
 from op_test_base import OpTest, Sample, device_test
-from op_test_base.dtypes import FLOATS
+from op_test_base.dtypes import FLOATS, narrow
 
 import paddle
 import paddle.nn.functional as F
@@ -17,7 +17,7 @@ def constants(make):
     if make.dtype == "bool":
         return [True, False]
     if make.is_integer:
-        return [-7, 0, 2**24 + 1, min(2**53 + 1, int(make.limits.max))]
+        return [-7, 0, 2**24 + 1, min(2**53 - 1, int(make.limits.max))]  # Paddle passes it as a float64
     return [-1.375, 0.0, 0.1, np.inf, np.nan, float(make.limits.min)]
 
 
@@ -30,6 +30,13 @@ def shapes_and_constants(make):
     return [*((shape, ordinary) for shape in SHAPES), *((SHAPES[0], value) for value in hard)]
 
 
+def where_it_arrives(sample, value):
+    """A program hands the value of full_like and fill to the kernel in a float32 tensor."""
+    return (
+        sample if np.isnan(value) or float(narrow(value, "float32")) == value else sample.only_in("dygraph")
+    )
+
+
 class TestFull(Movement):
     api = paddle.full
     kernels = ["full"]
@@ -39,6 +46,8 @@ class TestFull(Movement):
     def samples(self, make):
         for shape, value in shapes_and_constants(make):
             yield Sample(shape, value, make.dtype)
+        if make.dtype == "int64":
+            yield Sample([3], 2**53 + 1, make.dtype).only_in("dygraph")
 
     def invalid_samples(self, make):
         yield Sample([2, -3], 1.0, make.dtype).only_in("dygraph")
@@ -82,7 +91,7 @@ class TestFullLike(Movement):
 
     def samples(self, make):
         for shape, value in shapes_and_constants(make):
-            yield Sample(make(*shape), value, make.dtype)
+            yield where_it_arrives(Sample(make(*shape), value, make.dtype), value)
         yield Sample(make(3, 17, dtype="int8"), 1, make.dtype).named("from another dtype")
         yield verbatim(make.extremes(), 0, make.dtype)
 
@@ -123,7 +132,7 @@ class TestFill(Movement):
     def samples(self, make):
         for shape, value in shapes_and_constants(make):
             if not np.isnan(value):  # which Paddle refuses
-                sample = Sample(make(*shape), value)
+                sample = where_it_arrives(Sample(make(*shape), value), value)
                 yield sample if abs(value) < 10 else sample.wrt()  # differences would drown in it
         yield verbatim(make.extremes(), 0)
 
@@ -329,7 +338,7 @@ class TestShardIndex(Movement):
 
 
 class TestIsEmpty(Movement):
-    api = paddle.is_empty
+    api = paddle._C_ops.is_empty  # paddle.is_empty refuses float16 in a program
     kernels = ["is_empty"]
     dtypes = ["float16", "float32", "int64"]
 

@@ -164,6 +164,9 @@ class TestFillDiagonalTensor(Movement):
         np.moveaxis(result, (dim1, dim2), (-2, -1))[..., steps + max(-offset, 0), steps + max(offset, 0)] = y
         return result
 
+    def reference_grad(self, upstream, x, y, **diagonal):
+        return self.reference(upstream, np.zeros(y.shape), **diagonal), None
+
     def samples(self, make):
         yield Sample(make(5, 17), make(5), offset=2)
         yield Sample(make(5, 17), make(3), offset=-2)

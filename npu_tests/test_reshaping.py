@@ -240,11 +240,14 @@ class TestExpandAs(Expansion):
 
 
 class TestTile(Movement):
-    api = paddle.tile
     kernels = ["tile", "tile_grad"]
     dtypes = grad_dtypes = NUMBERS_AND_BOOL
     second_order = True
     reference = np.tile
+
+    def api(self, x, repeats):
+        # In a program, paddle.tile refuses the gradient of a bool tensor, which plugins have a kernel for.
+        return (paddle._C_ops.tile if x.dtype == paddle.bool else paddle.tile)(x, repeats)
 
     def samples(self, make):
         for repeats in ([2, 3], [3], [2, 1, 2], [1, 1]):

@@ -88,7 +88,11 @@ class ArgExtreme(OpTest):
         yield Sample(make.distinct(1031, 2), axis=1)
         yield Sample(make.distinct(2, 3, 1, 2, 5, 3), axis=-5)
         # An index past 2,048 does not survive float16.
-        yield Sample(make.array(np.append(make(2050), [10, -10, 0])[[*range(2049), 2052, 2049, 2051, 2050]]))
+        yield Sample(
+            make.array(
+                np.append(make(2050), make.array([10, -10, 0]))[[*range(2049), 2052, 2049, 2051, 2050]]
+            )
+        )
         yield Sample(one_signed(make), axis=1)
         yield Sample(make(), axis=0)
         yield Sample(make(0, 3), axis=1).named("empty")

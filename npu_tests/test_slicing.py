@@ -144,7 +144,8 @@ class TestSetValue(Assignment):
         return paddle._C_ops.set_value_(x, starts, ends, steps, axes, list(decrease_axes), [], [1], [value])
 
     def value(self, make, *shape):
-        return True if make.dtype == "bool" else 2**53 + 1 if make.is_integer else len(shape) - 11.375
+        # Paddle passes a number as a float64.
+        return True if make.dtype == "bool" else 2**53 - 1 if make.is_integer else len(shape) - 11.375
 
 
 class TestSetValueWithTensor(Assignment):

@@ -62,6 +62,7 @@ class TestReadWithSteps(Reading):
 
 
 class AdvancedReading(Reading):
+    modes = ["dygraph"]
     differentiable = [0]
 
     def api(self, x, index):
@@ -70,7 +71,7 @@ class AdvancedReading(Reading):
 
 
 class TestReadByIndexArrays(AdvancedReading):
-    kernels = ["gather_nd", "gather_nd_grad"]
+    kernels = ["index_elementwise_get", "index_elementwise_get_grad"]
 
     def indices(self, make):
         yield at[make.indices(4, 6), make.indices(5, 6)]
@@ -87,7 +88,7 @@ class TestReadByIndexArrays(AdvancedReading):
 
 
 class TestReadByMask(AdvancedReading):
-    kernels = ["gather_nd", "gather_nd_grad"]
+    kernels = ["index_elementwise_get", "index_elementwise_get_grad"]
 
     def indices(self, make):
         yield mask(make, 4, 5)
@@ -96,6 +97,16 @@ class TestReadByMask(AdvancedReading):
         yield at[[True, False, False, True], 1:3]
         yield at[True]
         yield at[False]
+
+
+class TestReadByIndexArraysInAGraph(TestReadByIndexArrays):
+    kernels = ["gather_nd", "gather_nd_grad"]
+    modes = ["static"]
+
+
+class TestReadByMaskInAGraph(TestReadByMask):
+    kernels = ["gather_nd", "gather_nd_grad"]
+    modes = ["static"]
 
 
 class Writing(Movement):
@@ -116,7 +127,7 @@ class Writing(Movement):
 
 
 class TestWriteANumber(Writing):
-    kernels = ["set_value", "set_value_grad"]
+    kernels = ["set_value", "set_value_with_scalar_grad"]
 
     def samples(self, make):
         for index in (at[1], at[-1, 2, -3], at[1:3, :, -9::2], at[..., ::-3], at[None, 1, ..., 3:100]):

@@ -3,7 +3,7 @@
 import numpy as np
 import scipy.special
 
-from npu_tests.families.elementwise import FLOATS, INTEGERS, LARGE, NARROW, NARROW_BF16, USUAL, WIDE, Unary
+from npu_tests.families.elementwise import FLOATS, INTEGERS, LARGE, USUAL, Unary
 from op_test_base import OpTest, Sample
 
 import paddle
@@ -30,7 +30,6 @@ class TestAbs(Unary):
 class TestSign(Unary):
     api = paddle.sign
     kernels = ["sign"]
-    dtypes = WIDE
     exact = True
     undefined = ("nan",)
     reference = np.sign
@@ -39,7 +38,6 @@ class TestSign(Unary):
 class TestSin(Unary):
     api, inplace_api = paddle.sin, paddle.sin_
     kernels = ["sin", "sin_grad", "sin_double_grad"]
-    dtypes = FLOATS
     domain = (-4, 4)
     magnitudes = [(-1e-3, 1e-3), (50, 100)]
     reference = np.sin
@@ -49,7 +47,6 @@ class TestSin(Unary):
 class TestCos(Unary):
     api, inplace_api = paddle.cos, paddle.cos_
     kernels = ["cos", "cos_grad", "cos_double_grad"]
-    dtypes = FLOATS
     domain = (-4, 4)
     magnitudes = [(-100, -50)]
     reference = np.cos
@@ -61,7 +58,6 @@ class TestCos(Unary):
 class TestAtan(Unary):
     api, inplace_api = paddle.atan, paddle.atan_
     kernels = ["atan", "atan_grad"]
-    dtypes = WIDE
     magnitudes = [(-1e-3, 1e-3), (-100, -10)]
     reference = np.arctan
 
@@ -72,7 +68,6 @@ class TestAtan(Unary):
 class TestExp(Unary):
     api, inplace_api = paddle.exp, paddle.Tensor.exp_
     kernels = ["exp", "exp_grad"]
-    dtypes = FLOATS
     magnitudes = [(-9, -7), (8, 10)]
     undefined = ("largest",)
     reference = derivative = np.exp
@@ -86,7 +81,6 @@ class TestExp(Unary):
 class Positive(Unary):
     """Defined above zero. Below it the result is NaN."""
 
-    dtypes = WIDE
     domain = (0.125, 4)
     magnitudes = [(2e-3, 1e-2), (1e3, 1e4)]
 
@@ -106,7 +100,6 @@ class TestLog(Positive):
 class TestLog2(Positive):
     api, inplace_api = paddle.log2, paddle.log2_
     kernels = ["log2", "log2_grad"]
-    dtypes = NARROW
     reference = np.log2
 
     def derivative(self, x):
@@ -116,7 +109,6 @@ class TestLog2(Positive):
 class TestSqrt(Positive):
     api, inplace_api = paddle.sqrt, paddle.Tensor.sqrt_
     kernels = ["sqrt", "sqrt_grad", "sqrt_double_grad"]
-    dtypes = FLOATS
     reference = np.sqrt
 
     def derivative(self, x):
@@ -126,7 +118,6 @@ class TestSqrt(Positive):
 class TestRsqrt(Positive):
     api, inplace_api = paddle.rsqrt, paddle.Tensor.rsqrt_
     kernels = ["rsqrt", "rsqrt_grad", "rsqrt_double_grad"]
-    dtypes = FLOATS
 
     def reference(self, x):
         return 1 / np.sqrt(x)
@@ -138,7 +129,6 @@ class TestRsqrt(Positive):
 class TestSquare(Unary):
     api, inplace_api = paddle.square, paddle.square_
     kernels = ["square", "square_grad", "square_double_grad"]
-    dtypes = FLOATS
     magnitudes = [(-250, -100)]
     reference = np.square
 
@@ -149,7 +139,6 @@ class TestSquare(Unary):
 class TestReciprocal(Unary):
     api, inplace_api = paddle.reciprocal, paddle.Tensor.reciprocal_
     kernels = ["reciprocal", "reciprocal_grad"]
-    dtypes = WIDE
     domain = (0.25, 4)
     magnitudes = [(-4, -0.25), (0.01, 0.05), (-100, -50)]
     reference = np.reciprocal
@@ -159,7 +148,6 @@ class TestReciprocal(Unary):
 
 
 class Staircase(Unary):
-    dtypes = WIDE
     domain = (-4, 4)
     nan_gradient = False
 
@@ -204,7 +192,6 @@ class TestPow(Unary):
 
     api, inplace_api = paddle.pow, paddle.pow_
     kernels = ["pow", "pow_grad"]
-    dtypes = NARROW_BF16
     variants = [{"y": 3}, {"y": 2}, {"y": 1}, {"y": 0}]
     kinks = (0,)
 
@@ -275,7 +262,7 @@ class TestIncrement(OpTest):
 class TestClip(Unary):
     api = paddle.clip
     kernels = ["clip", "clip_grad"]
-    dtypes = [*WIDE, *INTEGERS]
+    dtypes = [*FLOATS, *INTEGERS]
     exact = True
     domain = (-4, 4)
     kinks = (-1, 2)
@@ -310,8 +297,6 @@ class TestClip(Unary):
 
 
 class Classification(Unary):
-    dtypes = WIDE
-
     def values(self, make, *shape, domain=None):
         return make.rng.choice(make.extremes(), shape) if shape else make.array(np.inf)
 
@@ -341,7 +326,6 @@ class TestIsNan(Classification):
 class TestErf(Unary):
     api, inplace_api = paddle.erf, paddle.erf_
     kernels = ["erf", "erf_grad"]
-    dtypes = ["float32", "float16"]
     magnitudes = [(-1e-3, 1e-3)]
     saturated = [(2, 6)]
     reference = scipy.special.erf

@@ -87,10 +87,10 @@ class Examiner:
             self._ledger.fail_on(error, mode, trial.description)
         self._ledger.record("dygraph", launches)
         self._judge(trial, seen, mode)
-        if seen.aliases and not self._aliases_by_design(trial.case):
+        if seen.aliases and not self._aliases_by_design(trial.case, options.get("view_step", 0)):
             self._ledger.fail(seen.aliases[0], mode, trial.description)
 
-    def _aliases_by_design(self, case: Case) -> bool:
+    def _aliases_by_design(self, case: Case, view_step: int) -> bool:
         """Views and no-ops return their input's memory on the CPU as well."""
         if self._device.is_cpu:
             return True
@@ -101,7 +101,7 @@ class Examiner:
                 cotangents=[None if array is None else retype(array) for array in case.cotangents],
             )
             with contextlib.suppress(Exception), dygraph_on(cpu()):  # the CPU may lack the dtype
-                return bool(dygraph.run(twin, cpu(), views=self._views).aliases)
+                return bool(dygraph.run(twin, cpu(), views=self._views, view_step=view_step).aliases)
         return False
 
     def _jobs(self, trials: Sequence[Trial], mode: str) -> list[tuple[Trial, str]]:

@@ -45,6 +45,7 @@ def without_gaps(value):
 class Unary(OpTest):
     """A subclass gives `reference` and, if there is a gradient, `derivative(self, x, **attributes)`."""
 
+    dtypes = FLOATS
     domain = (-2, 2)
     kinks = ()  # or jumps, under any of the variants; they get a sample of their own
     stated_kinks = ()  # those at which frameworks agree on the gradient, which `derivative` gives

@@ -39,7 +39,7 @@ _LOGS = {
     "static": {},
 }
 _DYGRAPH = re.compile(
-    r"API kernel key: \[(\w+), [^\n]*, (\w+)\]\n((?:[^\n]*\n){0,4}?)"
+    r"API (?:dist branch: )?kernel key: \[(\w+), [^\n]*, (\w+)\]\n((?:[^\n]*\n){0,4}?)"
     r"[^\n]*\] (\w+) (?:API )?kernel: \{([^}]*)\}"
     r"([^\n]*\n[^\n]*\] Trans2Contiguous)?"
 )
