@@ -6,7 +6,6 @@ import contextlib
 import inspect
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 from os import environ
 from typing import Any, ClassVar
 
@@ -14,11 +13,11 @@ import numpy as np
 
 from op_test_base import dtypes as known_dtypes
 from op_test_base import generate, settings
+from op_test_base.accuracy import Accuracy
 from op_test_base.case import Case, Observation, flatten
 from op_test_base.checks.compare import Difference, Expected
 from op_test_base.checks.tolerance import Tolerance
 from op_test_base.classic.methods import ClassicChecks
-from op_test_base.declared import Accuracy
 from op_test_base.device import current, witness
 from op_test_base.device.tensors import to_device, to_host
 from op_test_base.evidence import Evidence, Mismatch
@@ -63,10 +62,6 @@ class OpTest(ClassicChecks):
 
     def samples(self, make: Make) -> Iterable[Sample]:
         return ()
-
-    @cached_property
-    def evidence(self) -> Evidence:
-        return Evidence()
 
     def run(self, result: Any = None) -> Any:
         self.evidence = Evidence()  # a test may be run more than once

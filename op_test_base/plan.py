@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from op_test_base import defects, settings
-from op_test_base.declared import BUILDERS, Accuracy, Call
+from op_test_base.accuracy import Accuracy
+from op_test_base.differentiated import BUILDERS, DifferentiatedCall
 from op_test_base.make import Make, seed_of
 from op_test_base.sample import Sample
 from op_test_base.trial import Trial
@@ -92,7 +93,7 @@ def _plan(
         ):
             if not any(is_wanted(sample.label, mode) for mode in sample.modes or test.modes):
                 continue
-            call = Call(test, sample, dtype, accuracy, rng, decoy)
+            call = DifferentiatedCall(test, sample, dtype, accuracy, rng, decoy)
             for trial in itertools.chain(
                 BUILDERS[check](call), call.overflow_trials() if needs_overflow else ()
             ):

@@ -100,7 +100,7 @@ def time_in_paddle_and_references() -> tuple[float, float, float]:
     Guard tensors, witnessing, samples, comparisons, start-up and reports count as the harness's.
     """
     from op_test_base import OpTest  # noqa: F401  (loads the simulator)  # isort: skip
-    from op_test_base import declared, generated
+    from op_test_base import differentiated, generated
     from op_test_base.device import internals
     from op_test_base.modes import dygraph, static
 
@@ -112,7 +112,7 @@ def time_in_paddle_and_references() -> tuple[float, float, float]:
     stopwatch.watch(static._Program, "add", "differentiate")
     stopwatch.watch(paddle.static.Executor, "__init__", "run")
     stopwatch.watch(paddle, "as_strided", "seed")
-    stopwatch.watch(declared.Call, "_reference", "_stated_gradient")
+    stopwatch.watch(differentiated.DifferentiatedCall, "_reference", "_stated_gradient")
     stopwatch.watch(generated, "run_hand_written")
     tests = list(leaves(unittest.defaultTestLoader.discover("npu_tests")))
     sizes, result = [], unittest.TestResult()

@@ -19,7 +19,7 @@ LAYERS = [
     ["modes"],
     ["checks"],
     ["sample", "make", "trial", "ledger", "examine"],
-    ["defects", "declared", "plan", "generated", "generate", "classic"],
+    ["defects", "accuracy", "declared", "differentiated", "plan", "generated", "generate", "classic"],
     ["op_test"],
     ["ranks", "compat", "repro"],
 ]
@@ -101,6 +101,7 @@ def test_every_public_name_is_in_the_manual():
 def test_importing_the_base_class_patches_nothing():
     program = (
         "import sys; from op_test_base import OpTest; import paddle; "
-        "assert not hasattr(paddle, 'NPUPlace') and not {'paddle.fluid', 'op_test', 'tests'} & set(sys.modules)"
+        "assert not hasattr(paddle, 'NPUPlace'); "
+        "assert not {'paddle.fluid', 'op_test', 'tests'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == 0

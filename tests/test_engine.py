@@ -154,7 +154,8 @@ def test_a_failure_says_where_and_how_to_rerun(verdict):
     assert re.search(
         r"tanh on sim, float16, dygraph: output 0 is wrong in 1 of 51 elements; the worst is \[2, 16\]: "
         r"got \S+, expected \S+, allowed ±.*\n  call:  tanh\(float16\[3, 17\]\)\n"
-        r"  rerun: npu-qualify run \S+test_engine.py::Tanh::test_output_float16 --device sim --level full --seed 0",
+        r"  rerun: npu-qualify run \S+test_engine.py::Tanh::test_output_float16 "
+        r"--device sim --level full --seed 0",
         test.message,
     )
     assert np.argwhere(test.evidence.mismatch.error_map).tolist() == [[2, 16]]

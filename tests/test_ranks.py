@@ -1,4 +1,4 @@
-"""RankTest brings back what went wrong on any rank and leaves no process; its tests catch wrong collectives."""
+"""RankTest brings back any rank's failure and leaves no process; its tests catch wrong collectives."""
 
 import os
 import signal

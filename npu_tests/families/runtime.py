@@ -16,7 +16,7 @@ _NO_CALLBACK = re.compile(r"\(Unimplemented\).*?(\w+) is not implemented on")
 
 
 def runtime_test(*dtypes):
-    """Operands come from the device's `add`: the runtime has to wait for a kernel, and serve a working card."""
+    """Operands come from the device's `add`: the runtime has to wait for a kernel on a working card."""
     return device_test(["add"], dtypes or ["float32"])
 
 
@@ -30,7 +30,7 @@ def computed(test, array):
 
 @contextlib.contextmanager
 def callback(test, name):
-    """Run a block on the device and give it an exact `assert_close`. Whatever goes wrong is blamed on `name`."""
+    """Run a block on the device, with an exact `assert_close`. Whatever goes wrong is blamed on `name`."""
     try:
         with test.on_device():
             yield functools.partial(test.assert_close, blamed=[name], exact=True)

@@ -68,7 +68,7 @@ class Layout:
         return tensor
 
     def compare(self, tensor, tall, judge):
-        """Call `judge(got, expected, start)` on every piece, but for exact repeats of one that it accepted."""
+        """Call `judge(got, expected, start)` on every piece, but for exact repeats of an accepted one."""
         accepted = None
         for start, row, count in self.pieces(tall):
             window = internals.elements(tensor, start, start + row.size * count)

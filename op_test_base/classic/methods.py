@@ -8,6 +8,7 @@ import random
 import unittest
 import zlib
 from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -61,11 +62,14 @@ def seed_everything(name: str) -> int:
 class ClassicChecks(unittest.TestCase):
     """Set `op_type`, `inputs`, `attrs` and `outputs` in `setUp`, and call a `check_` method in each test."""
 
-    evidence: Evidence
     _rerun_command: Callable[[], str]
     _classic_seed = 0
     _has_scalars = True  # files of the fluid era write the shape [1] where Paddle now has []
     _kernels_are_guessed = False
+
+    @cached_property
+    def evidence(self) -> Evidence:
+        return Evidence()
 
     def _callSetUp(self) -> None:
         is_classic = not hasattr(getattr(self, self._testMethodName), "subject")

@@ -14,7 +14,7 @@ from op_test_base.classic.call import Call, Named
 from op_test_base.device import Device, internals, witness
 from op_test_base.device.memory import Fence
 from op_test_base.device.tensors import to_host, to_paddle
-from op_test_base.modes.static import _short_stacks
+from op_test_base.modes.static import short_stacks
 
 import paddle
 
@@ -103,7 +103,7 @@ class Program:
         first = call.arrays[:1]
         with_free &= any(array.ndim and array.size for array in first)
         with_free &= sum(tensor.array.size for tensor in (*call.inputs, *call.outputs)) <= _LARGEST_FREE
-        with internals.legacy_programs(), _short_stacks():
+        with internals.legacy_programs(), short_stacks():
             try:
                 self._build([FIXED, FREE] if with_free else [FIXED])
             except Exception:
@@ -140,7 +140,7 @@ class Program:
         sizes = [call.inputs[position].array.nbytes for position in wrt]
         sizes += [call.outputs[position].array.nbytes for position in wanted]
         fence = Fence([size for size in sizes if size <= _LARGEST_FENCED and not device.is_cpu], device.place)
-        with internals.legacy_programs(), _short_stacks(), witness.watch(launches, "legacy"):
+        with internals.legacy_programs(), short_stacks(), witness.watch(launches, "legacy"):
             paddle.static.Executor(device.place).run(self._main, scope=scope)
         results = {mode: self._read(graph, scope, wanted, wrt) for mode, graph in self._graphs.items()}
         if not fence.is_intact():
@@ -166,7 +166,7 @@ class Direct:
 
     def __init__(self, call: Call, place: Any, backward: Backward | None = None) -> None:
         self._call, self._place, self._wrt = call, place, backward.wrt if backward else ()
-        with internals.legacy_programs(), _short_stacks():
+        with internals.legacy_programs(), short_stacks():
             self._program = paddle.static.Program()  # owns the descriptions
             self._graph = Graph(self._program.global_block(), call, backward)
         descriptions = [self._graph.operator.desc, *self._graph.backward]
@@ -218,7 +218,7 @@ def _set(scope: Any, name: str, array: np.ndarray, lod: Sequence[Sequence[int]],
 def _holds(tensor: Any, array: np.ndarray) -> bool:
     """Bit for bit. A kernel may take over an input's memory, which leaves nothing to compare."""
     held = _array(tensor)
-    return held is None or np.array_equal(*(np.ravel(each).view(np.uint8) for each in (held, array)))
+    return held is None or held.tobytes() == array.tobytes()
 
 
 def _array(tensor: Any) -> np.ndarray | None:

@@ -119,7 +119,7 @@ def _cotangents(case: Case, device: Device, at_offset: bool = False) -> list[Any
 def _call(
     case: Case, inputs: list[Any], cotangents: list[Any], hand_over: bool = False
 ) -> tuple[list[Any], dict[int, Any]]:
-    """`paddle.grad` copies the cotangents; with `hand_over` a hook gives the kernel the tensors themselves."""
+    """`paddle.grad` copies the cotangents; with `hand_over` a hook gives the kernel the originals."""
     for position in case.wrt:
         inputs[position].stop_gradient = False
     outputs = case.function(inputs)

@@ -30,7 +30,7 @@ def run(
     """Where `dynamic` is set for a Case, the leading dimension of its first input is declared as -1."""
     with static_on(device), internals.legacy_programs() if legacy else contextlib.nullcontext():
         program = _Program(device)
-        with paddle.static.program_guard(program.main, paddle.static.Program()), _short_stacks():
+        with paddle.static.program_guard(program.main, paddle.static.Program()), short_stacks():
             graphs = [program.add(case, free) for case, free in zip(cases, dynamic or [False] * len(cases))]
             program.differentiate(graphs)
         wanted = [value for graph in graphs for value in graph.results() if value is not None]
@@ -57,7 +57,7 @@ def gradients(outputs: list[Any], inputs: list[Any], cotangents: list[Any]) -> l
 
 
 @contextlib.contextmanager
-def _short_stacks() -> Iterator[None]:
+def short_stacks() -> Iterator[None]:
     """Paddle stores the Python stack with every operator, which takes longer than the rest of the build."""
     before = getattr(sys, "tracebacklimit", None)
     sys.tracebacklimit = 1

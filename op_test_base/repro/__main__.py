@@ -8,7 +8,7 @@ import unittest
 from pathlib import Path
 
 from op_test_base import OpTest
-from op_test_base.declared import BUILDERS
+from op_test_base.differentiated import BUILDERS
 from op_test_base.errors import SetupError
 from op_test_base.repro.script import script
 from op_test_base.repro.shrink import Shrinker

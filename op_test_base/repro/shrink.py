@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from op_test_base.declared import BUILDERS, Accuracy, Call
+from op_test_base.accuracy import Accuracy
 from op_test_base.device import Device, cpu, current
+from op_test_base.differentiated import BUILDERS, DifferentiatedCall
 from op_test_base.evidence import Evidence
 from op_test_base.examine import Examiner
 from op_test_base.ledger import KernelFailure, Ledger
@@ -58,10 +59,14 @@ class Shrinker:
 
     def _fails_alike(self, sample: Sample, decoy: Sample | None, original: Finding) -> Finding | None:
         accuracy = Accuracy(kernels_of(self._class, "output") + self._kernels, self._dtype)
-        call = Call(self._class(), sample, self._dtype, accuracy, np.random.default_rng(0), decoy)
+        call = DifferentiatedCall(
+            self._class(), sample, self._dtype, accuracy, np.random.default_rng(0), decoy
+        )
         try:
-            build = Call.overflow_trials if original.trial.form == "overflow" else BUILDERS[self._check]
-            trial = next(trial for trial in build(call) if trial.form == original.trial.form)
+            built = (
+                call.overflow_trials() if original.trial.form == "overflow" else BUILDERS[self._check](call)
+            )
+            trial = next(trial for trial in built if trial.form == original.trial.form)
             trial.modes = original.trial.modes
             found = self._failure(trial, current())
         except Exception:  # the cut arguments no longer fit together
@@ -92,13 +97,13 @@ def _cuts(trial: Trial) -> Iterator[tuple[Sample, Sample | None]]:
     assert trial.sample
     sample = trial.sample
     arrays = [array for _, _, array in sample.arrays()]
+    others = list(trial.decoy.inputs[: len(arrays)]) if trial.decoy else []
     axes = [(index, axis) for index, array in enumerate(arrays) for axis in range(array.ndim)]
     for length in sorted({size for array in arrays for size in array.shape if size > 1}, reverse=True):
         alike = [(index, axis) for index, axis in axes if arrays[index].shape[axis] == length]
         for group in [alike] + [[one] for one in alike] * (len(alike) > 1):
             for part in (slice(1), slice(length // 2), slice(length // 2, None), slice(length - 1)):
-                decoy = trial.decoy and _cut(sample, list(trial.decoy.inputs[: len(arrays)]), group, part)
-                yield _cut(sample, arrays, group, part), decoy
+                yield _cut(sample, arrays, group, part), _cut(sample, others, group, part) if others else None
 
 
 def _cut(sample: Sample, arrays: list[np.ndarray], axes: list[tuple[int, int]], part: slice) -> Sample:

@@ -157,7 +157,7 @@ class _Pool:
         self, files: Sequence[Target], work: Callable[[FileRun], None], title: str, mutants: int = 0
     ) -> None:
         waiting = deque(files)
-        running: dict[multiprocessing.process.BaseProcess, Target] = {}
+        running: dict[multiprocessing.context.ForkProcess, Target] = {}
         tqdm.monitor_interval = 0  # no thread in a process that forks
         progress = tqdm(desc=title, total=mutants or len(files), leave=False, disable=None)
         try:
