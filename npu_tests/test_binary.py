@@ -3,7 +3,7 @@
 import numpy as np
 
 from npu_tests.families.elementwise import ALIGNED, FLOATS, INTEGERS, LARGE, USUAL, WIDE, Binary
-from op_test_base import OpTest, Sample, legacy_op
+from op_test_base import OpTest, Sample, device_test, legacy_op
 
 import paddle
 
@@ -112,6 +112,16 @@ class Extremum(Arithmetic):
             close = make.array(1 + make(33, low=0, high=2, dtype="int32") * float(make.limits.eps))
             yield Sample(close, close[::-1].copy()).named("ties and neighbours")
 
+    def check_tie(self, make):
+        """Paddle's versions differ in how they share the gradient out, but none loses any or draws lots."""
+        x, upstream = make(*USUAL), make(*USUAL)
+        first, second = (
+            self.observe(type(self).api, Sample(x, x).wrt(0, 1), upstream=[upstream]).gradients
+            for _ in range(2)
+        )
+        self.assert_close(first[0] + first[1], upstream, "the sum of both gradients")
+        self.assert_close(second[0], first[0], "the gradient of x on the second call", exact=True)
+
 
 class Maximum(Extremum):
     reference = np.maximum
@@ -138,6 +148,7 @@ class Quotient(Arithmetic):
             yield Sample(*self.large_integers(make)).named("large")
             return
         yield Sample(make.array([np.nan, 1, 5, 0]), make.array([2, np.nan, -2, 3])).named("nan")
+        yield Sample(make.array([1, -3, 5]), make.array([np.inf, -np.inf, 2])).named("infinite divisor")
         last = 1 / float(make.limits.eps) - 1
         yield Sample(make.array([last, -last, last]), make.array([2, 4, -4])).named("every digit")
 
@@ -188,11 +199,13 @@ class TestIntegerPowGradient(Power):
 class TestMaximum(Maximum):
     api = paddle.maximum
     kernels = ["maximum", "maximum_grad"]
+    test_tie = device_test(["maximum_grad"])(Extremum.check_tie)
 
 
 class TestMinimum(Minimum):
     api = paddle.minimum
     kernels = ["minimum", "minimum_grad"]
+    test_tie = device_test(["minimum_grad"])(Extremum.check_tie)
     dtypes = grad_dtypes = [*WIDE, *INTEGERS]
 
 

@@ -53,6 +53,7 @@ class TestConv2d(OpTest):
             {"dilation": [2, 1]},
             {"padding": [0, 2, 1, 3]},
             {"padding": "SAME", "stride": 2},
+            {"padding": "SAME"},
             {"padding": "VALID", "stride": 2},
             {"data_format": "NHWC", "padding": 1},
         ):

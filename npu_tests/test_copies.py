@@ -140,6 +140,7 @@ class TestCoalesceTensor(Movement):
         for options in ({}, {"constant": 3.0}, {"constant": -5.0}, {"align_size": 256}):
             yield Sample([make(3, 17), make(5), make(2, 3)], **options)
         yield Sample([make(5, 257), make(2, 4, 4, 4, 2), make()])
+        yield Sample([make(), make(3)])
         yield Sample([make(7)]).named("a list of one")
         yield verbatim([make.extremes(), make.extremes()])
 

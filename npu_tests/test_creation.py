@@ -173,7 +173,8 @@ class Progression(Movement):
         for bounds in ranges:
             yield Sample(*(make.array([bound]) for bound in bounds), make.dtype).named(f"{bounds}")
         yield Sample(make.array(2), make.array(9), make.array(2), make.dtype)
-        yield Sample(-3, 14, 2, make.dtype)
+        for bounds in ((-3, 14, 2), (0, 1031, 1), (3, 3, 1)):
+            yield Sample(*bounds, make.dtype)
 
     def invalid_samples(self, make):
         yield Sample(make.array([0]), make.array([5]), make.array([0]), make.dtype)
@@ -213,6 +214,10 @@ class TestLinspace(OpTest):
             ranges += [(-1.3, 2.1, 33), (1000, 1000.5, 7)]
         if make.dtype != "float32":
             ranges += [(2**24 + 1, 2**24 + 9, 5)]
+        if make.dtype == "int64":
+            ranges += [(2**40, 2**40 + 8, 5)]
+        yield Sample(make.array(-7), make.array(41), 17, make.dtype)
+        yield Sample(make.array([1]), make.array([5]), 0, make.dtype).named("empty")
         for start, stop, count in ranges:
             yield Sample(make.array([start]), make.array([stop]), count, make.dtype).named(
                 f"{start} to {stop}"

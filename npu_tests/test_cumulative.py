@@ -122,3 +122,12 @@ class TestCumprod(Scan):
         yield Sample(make(33, 3), 1)
         if make.is_integer:
             yield Sample(make.array([make.limits.max // 8, -7, 1]), 0)
+
+
+class TestCumprodInPlace(TestCumprod):
+    """Its gradient needs the input, which is gone."""
+
+    kernels, dtypes = ["cumprod"], ["float32"]
+
+    def inplace_api(self, x, axis, exclusive=False, reverse=False):
+        return paddle._C_ops.cumprod_(x, axis, exclusive, reverse)

@@ -194,6 +194,9 @@ class TestPriorBox(OpTest):
             yield Sample(make(1, 2, 3, 5), make(1, 1, 11, 19), [2.0, 8.0], **attributes)
         yield Sample(make(2, 1, 17, 19), make(2, 1, 33, 35), [4.0])
         yield Sample(make(1, 4, 8, 8), make(1, 1, 16, 16), [4.0])
+        yield Sample(make.extremes(1, 1, 3, 3), make.extremes(1, 1, 4, 4), [2.0]).named(
+            "only the sizes count"
+        )
 
     def invalid_samples(self, make):
         yield Sample(make(1, 2, 3, 5), make(1, 1, 11, 19), [4.0], [2.0]).raises(ValueError)

@@ -99,6 +99,7 @@ class TestDiagonal(Movement):
 
     def samples(self, make):
         yield Sample(make(5, 17), offset=2)
+        yield from (Sample(make(5, 5), offset=offset) for offset in (1, -1))  # results of one shape
         for offset, axis1, axis2 in ((0, 0, 1), (-1, 0, 2), (1, -1, -2)):
             yield Sample(make(4, 3, 5), offset=offset, axis1=axis1, axis2=axis2)
         yield Sample(make(2, 521, 3), axis2=2)
@@ -146,6 +147,7 @@ class TestFillDiagonal(Movement):
         yield Sample(make(11, 3), 11.0).named("tall")
         yield Sample(make(33, 33), 11.0, offset=1)
         yield Sample(make(4, 4, 4, 4), 11.0).named("rank 4")
+        yield Sample(make(2, 2, 2, 2, 2), 11.0)
         yield Sample(make(0, 3), 11.0).named("empty")
         yield verbatim(make.extremes(4, 7), 11.0)
 

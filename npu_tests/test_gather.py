@@ -80,6 +80,7 @@ class TestGatherNd(Gathering):
         yield Sample(make(3, 4), make.indices(3, 5, 2) - 3).named("negative indices")
         yield Sample(make(3, 4), make.indices(3, 2, 0)).named("no coordinates")
         yield Sample(make(3, 4), make.indices(3, 0, 1)).named("no indices")
+        yield Sample(make(3, 0), make.indices(3, 2, 1)).named("empty")
         yield verbatim(make.extremes(11), np.arange(11)[::-1, None])
         if make.gradient and make.is_float:
             yield Sample(make(2, 3), make.indices(1, MANY // 2, 1)).named("a long sum")
@@ -134,6 +135,7 @@ class TestTakeAlongAxis(Gathering):
         yield Sample(make(5, 257), make.indices(257, 5, 259), 1, broadcast=False)
         yield Sample(make(2, 4, 1, 4, 4, 2), make.indices(4, 2, 4, 1, 4, 4, 2), -3, broadcast=False)
         yield Sample(make(3, 4), make.indices(4, 3, 0), 1, broadcast=False).named("no indices")
+        yield Sample(make(0, 4), make.indices(4, 0, 2), 1, broadcast=False).named("empty")
         yield verbatim(make.extremes(11), np.arange(11)[::-1], 0)
         if make.gradient and make.is_float:
             yield Sample(make(2, 2), make.indices(1, 2, MANY), 1).named("a long sum")

@@ -165,6 +165,22 @@ class TestLogicalNot(Negation):
     values = staticmethod(truths)
 
 
+class TestLogicalAndInPlace(TestLogicalAnd):
+    inplace_api, dtypes = paddle.logical_and_, ["bool"]
+
+
+class TestLogicalOrInPlace(TestLogicalOr):
+    inplace_api, dtypes = paddle.logical_or_, ["bool"]
+
+
+class TestLogicalXorInPlace(TestLogicalXor):
+    inplace_api, dtypes = paddle.logical_xor_, ["bool"]
+
+
+class TestLogicalNotInPlace(TestLogicalNot):
+    inplace_api, dtypes = paddle.logical_not_, ["bool"]
+
+
 class TestBitwiseNot(Negation):
     api, inplace_api, reference = paddle.bitwise_not, paddle.bitwise_not_, np.invert
     kernels = ["bitwise_not"]

@@ -106,6 +106,7 @@ class TestLogLoss(PairLoss):
         yield Sample(make.array([[0], [0], [1], [1]]), make.array([[0], [1], [0], [1]]), epsilon=2.0**-6)
         yield Sample(make.array([[-0.125], [1.125]]), make.array([[1], [0.5]]), epsilon=0.25)
         yield Sample(make.array([[0.5], [np.nan]]), make.array([[1], [0]])).named("nan").on_kink()
+        yield Sample(make.array([[0.5], [np.inf]]), make.array([[1], [0]])).named("infinite")
 
     def random_sample(self, make):
         return Sample(*self.pair(make, *make.shape(1, 1), 1), epsilon=make.choice([0.0, 2.0**-10]))

@@ -27,7 +27,7 @@ class TestCheckFiniteAndUnscale(OpTest):
         def scale():
             return make(1, low=3, high=100, dtype="float32" if make.dtype in dtypes.HALVES else None)
 
-        for shapes in ([USUAL, (1,), (33,)], [LARGE, ALIGNED], [ALIGNED], [(), (2,)]):
+        for shapes in ([USUAL, (1,), (33,)], [LARGE, ALIGNED], [ALIGNED], [(), (2,)], [(0, 3), (2,)]):
             yield Sample([make(*shape) for shape in shapes], scale())
         for value, tensor, element in [(np.nan, 0, 0), (np.inf, 1, -1), (-np.inf, 2, 17), (np.nan, 2, -1)]:
             grads = [make(*USUAL), make(*LARGE), make(33)]
@@ -79,4 +79,6 @@ class TestUpdateLossScaling(OpTest):
         yield self.sample(make, True, 0, 2, frozen=True).named("frozen")
         for overflow in (True, False):
             yield self.sample(make, overflow, 4, 2, shapes=[LARGE, ALIGNED, ()])
-        yield self.sample(make, True, 1, 0, shapes=[ALIGNED])
+        for shapes in ([ALIGNED], [(), (2,)]):
+            yield self.sample(make, True, 1, 0, shapes=shapes)
+        yield self.sample(make, False, 1, 0, shapes=[(0, 3), (2,)]).named("empty")

@@ -62,11 +62,12 @@ class Update(OpTest):
     def samples(self, make):
         for attributes in self.variants:
             yield self.sample(make, USUAL, **attributes).named(" ".join(attributes))
-        for shape in (LARGE, ALIGNED, ()):
+        for shape in (LARGE, ALIGNED, (), (0, 3)):
             yield self.sample(make, shape, **self.variants[0])
-        sample = self.sample(make, (19,), **self.variants[0])
-        sample.kwargs["grad"][[0, 5, 18]] = make.array([np.nan, 0, np.nan])
-        yield sample.named("nan")
+        for special in (np.nan, np.inf):
+            sample = self.sample(make, (19,), **self.variants[0])
+            sample.kwargs["grad"][[0, 5, 18]] = make.array([special, 0, -special])
+            yield sample.named(str(special))
 
     def random_sample(self, make):
         return self.sample(make, make.shape(), **self.variants[0])
@@ -124,7 +125,7 @@ class TestMergedMomentumKernel(OpTest):
     def reference(self, params, grads, velocities, rates, masters, mu, decays=(), **attributes):
         steps = [
             update_rules.momentum(
-                param, grads[i], rates[i % len(rates)], velocities[i], mu,
+                param, grads[i], rates[i % len(rates)][0], velocities[i], mu,
                 decay=decays[i] if decays else 0, **attributes,
             )
             for i, param in enumerate(masters or params)
@@ -150,9 +151,12 @@ class TestMergedMomentumKernel(OpTest):
         yield self.sample(make, shapes, rates=3, mu=0.875, decays=(0.375, 0.0, 0.125))
         yield self.sample(make, shapes, mu=0.875, rescale=0.25).named("rescale")
         yield self.sample(make, [LARGE, ALIGNED], mu=0.875)
-        sample = self.sample(make, [ALIGNED], mu=0.875)
-        sample.args[1][0].flat[-1] = np.nan
-        yield sample.named("nan")
+        yield self.sample(make, [(), (2,)], mu=0.875)
+        yield self.sample(make, [(0, 3), (2,)], mu=0.875).named("empty")
+        for special in (np.nan, np.inf):
+            sample = self.sample(make, [ALIGNED], mu=0.875)
+            sample.args[1][0].flat[-1] = special
+            yield sample.named(str(special))
 
 
 class TestAdagradKernel(Update):

@@ -265,11 +265,14 @@ class TestMultinomial(Random):
         yield Sample(same_rows, 2, False)
         yield Sample(make(16, 16, low=0.1), 16, False)
         yield Sample(make.array([0, 2, 0, 1e-3, 5]), 3, False)
+        yield Sample(make(0, 3), 2, True).named("empty")
         if make.dtype == "float64":
             yield Sample(make.array([1e-60, 0, 3e-60]), 1031, True)
 
     def verify(self, outputs, weights, count, replacement):
         ids, chances = np.atleast_2d(outputs[0], weights / weights.sum(-1, keepdims=True))
+        if not ids.size:
+            return
         size = chances.shape[1]
         assert_within(ids, 0, size)
         assert np.take_along_axis(chances, ids, 1).all(), "drew a category whose weight is 0"

@@ -112,6 +112,24 @@ def reflect(positions, low, high):
     return high - np.abs(np.mod(positions - low, 2 * span) - span)
 
 
+class TestNearestInterpOfVolumes(OpTest):
+    kernels = ["nearest_interp", "nearest_interp_grad"]
+    dtypes = ["float32"]
+    exact = True
+
+    def api(self, x, size):
+        return F.interpolate(x, size, mode="nearest", data_format="NCDHW")
+
+    def reference(self, x, size):
+        for axis, new in enumerate(size, 2):
+            x = x.take(np.arange(new) * x.shape[axis] // new, axis)
+        return x
+
+    def samples(self, make):
+        for size in ([4, 8, 9], [2, 3, 4]):
+            yield Sample(make(2, 3, 3, 5, 7), size)
+
+
 class TestGridSample(OpTest):
     api = F.grid_sample
     kernels = ["grid_sample", "grid_sample_grad"]

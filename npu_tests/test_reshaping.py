@@ -88,6 +88,10 @@ class TestSqueezeWithXShape(WithXShape):
     dtypes = (*NUMBERS_AND_BOOL, *BYTES)
     reference = squeezed
 
+    def samples(self, make):
+        yield from super().samples(make)
+        yield Sample(make(3, 1, 17, 1), [])
+
 
 class TestUnsqueezeWithXShape(WithXShape):
     op_type = "unsqueeze2"

@@ -49,6 +49,7 @@ class TestScatter(OpTest):
         yield Sample(make(4, 2, 1, 3, 2), unrepeated(make, 4, 2), make(2, 2, 1, 3, 2)).exactly()
         yield Sample(make(5), make.indices(5), make()).exactly().named("a 0-D index")
         yield Sample(make(5, 3), make.indices(5, 0), make(0, 3)).named("no indices")
+        yield Sample(make(5, 0), unrepeated(make, 5, 2), make(2, 0)).named("empty")
         yield verbatim(make.extremes(2, 11), np.array([1]), make.extremes(1, 11)[:, ::-1])
         if make.is_float and not make.gradient:
             yield Sample(make(2), make.indices(1, MANY), make(MANY, low=0.5), overwrite=False).named(
@@ -76,6 +77,7 @@ class TestScatterNdAdd(OpTest):
         yield Sample(make(2, 3, 2, 2, 1, 2), make.indices(2, 2, 3, 3), make(2, 3, 2, 1, 2))
         yield Sample(make(3, 4), make.indices(3, 2), make()).named("a 0-D update")
         yield Sample(make(3, 4), make.indices(3, 0, 1), make(0, 4)).named("no indices")
+        yield Sample(make(3, 0), make.indices(3, 2, 1), make(2, 0)).named("empty")
         x = np.concatenate([make.extremes(1, 11), make.array(np.zeros((1, 11)))])
         yield Sample(x, np.array([[1]]), make.extremes(1, 11)).named("extremes")
         if make.is_float and not make.gradient:

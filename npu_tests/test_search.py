@@ -16,6 +16,7 @@ def hard_to_order(make):
     steps = np.array([[1, 3, 0, 2], [2, 0, 3, 1]])
     if make.is_integer:
         yield make.array(make.limits.max - steps)
+        yield make.array(steps * (make.limits.max // 4 + 1) - steps)
         yield make.array(make.limits.min + steps)
     else:
         yield make.array((1 + float(make.limits.eps) * steps) * [[1], [-1]])
@@ -246,6 +247,8 @@ class TestNonzero(OpTest):
         for shape in [(3, 17), (16, 32), (2053,), (2, 3, 1, 2, 5, 3)]:
             yield Sample(self.sparse(make, *shape))
         yield Sample(make.array(np.ones((8, 16))))
+        # As many hits in other places: the result's shape says nothing about its values.
+        yield from (Sample(make.array(np.roll(np.eye(3, 17), shift))) for shift in (0, 5))
         yield Sample(make.array(np.zeros((3, 17)))).named("empty result")
         yield Sample(make(0, 3)).named("empty")
         yield Sample(make.extremes()).named("extremes")
@@ -302,12 +305,13 @@ class TestAccuracy(OpTest):
 
     def reference(self, scores, indices, labels):
         correct = (indices == labels).any(axis=1).sum()
-        return np.float32(correct / len(labels)), np.int32(correct), np.int32(len(labels))
+        return np.float32(correct / max(len(labels), 1)), np.int32(correct), np.int32(len(labels))
 
     def samples(self, make):
         for rows, k in [(17, 3), (33, 1), (256, 2), (2053, 5), (1, 4)]:
             indices = np.argsort(make.rng.random((rows, 6)))[:, :k].copy()
             yield Sample(make(rows, k), indices, make.indices(6, rows, 1))
+        yield Sample(make(0, 2), make.indices(6, 0, 2), make.indices(6, 0, 1)).named("empty")
         # Classes that float32 cannot tell apart; the last index of the last row is a hit.
         indices = 2**24 + np.arange(6).reshape(3, 2) * 4
         yield Sample(make.extremes(3, 2), indices, indices[:, 1:] + [[1], [1], [0]])

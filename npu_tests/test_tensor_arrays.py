@@ -42,26 +42,30 @@ def contents(array, like):
     return [*tensors, paddle.tensor.array_length(array)]
 
 
+def held(tensors):
+    """What `contents` should find."""
+    return [*tensors, np.array([len(tensors)])]
+
+
 def tensor_lists(make):
     """Each has four tensors, of any shapes. None is empty: Paddle does not write those into an array."""
     yield [make(3, 17) for _ in range(4)]
     yield [make(2), make(5, 257), make(16, 16), make(2, 1, 3, 2, 2)]
-    yield [make(2), make(), make(2, 2, 1, 3), make(1)]
+    yield [make(), make(), make(2, 2, 1, 3), make(1)]
 
 
 class Selection(Movement):
-    """The operator picks `tensors[window]`."""
+    """The operator picks `tensors[window]`, and leaves its input as it was."""
 
     modes = ["legacy"]
-    dtypes = grad_dtypes = NUMBERS_AND_BOOL
+
+    def api(self, tensors, window):
+        source, part = array_of(tensors), new_array(tensors[0].dtype)
+        apply(self.op_type, {"Input": source}, part, **self.bounds(window))
+        return contents(part, tensors[window]), contents(source, tensors)
 
     def reference(self, tensors, window):
-        return [*tensors[window], np.array([len(tensors[window])])]
-
-    def reference_grad(self, upstream, tensors, window):
-        gradients = [np.zeros_like(tensor) for tensor in tensors]
-        gradients[window] = upstream[:-1]
-        return gradients
+        return held(tensors[window]), held(tensors)
 
     def samples(self, make):
         for tensors in tensor_lists(make):
@@ -72,27 +76,65 @@ class Selection(Movement):
         yield verbatim([make.extremes(), make.extremes()], slice(0, 2, 1))
 
 
+class SelectionGradient:
+    """Called directly: a backward pass would add arrays up, for which few plugins have a kernel."""
+
+    def api(self, tensors, window, upstream):
+        inputs = {"Input": array_of(tensors), "Out@GRAD": array_of(upstream)}
+        gradients, block = new_array(tensors[0].dtype), paddle.static.default_main_program().current_block()
+        operator = block.desc.append_op()
+        operator.set_type(f"{self.op_type}_grad")
+        for slot, array in inputs.items():
+            operator.set_input(slot, [array.name])
+        operator.set_output("Input@GRAD", [gradients.name])
+        for name, value in self.bounds(window).items():
+            operator._set_attr(name, value)
+        block._sync_with_cpp()
+        return contents(gradients, tensors)
+
+    def reference(self, tensors, window, upstream):
+        gradients = [np.zeros_like(tensor) for tensor in tensors]
+        gradients[window] = upstream
+        return held(gradients)
+
+    def samples(self, make):
+        for sample in super().samples(make):
+            tensors, window = sample.args
+            draw = make.extremes if sample.label == "extremes" else make
+            sample.args += ([draw(*tensor.shape) for tensor in tensors[window]],)
+            yield sample
+
+
 class TestSliceArray(Selection):
-    kernels = ["slice_array", "slice_array_grad"]
-    dtypes = grad_dtypes = (*NUMBERS_AND_BOOL, "int16")
+    op_type, kernels = "slice", ["slice_array"]
+    dtypes = (*NUMBERS_AND_BOOL, "int16")
     windows = [slice(1, 4), slice(-3, -1), slice(0, 1)]
 
-    def api(self, tensors, window):
-        bounds = {"axes": [0], "starts": [window.start], "ends": [window.stop], "infer_flags": [1]}
-        part = apply("slice", {"Input": array_of(tensors)}, new_array(tensors[0].dtype), **bounds)
-        return contents(part, tensors[window])
+    def bounds(self, window):
+        return {
+            "axes": [0],
+            "starts": [window.start],
+            "ends": [window.stop],
+            "infer_flags": [1],
+            "decrease_axis": [],
+        }
 
 
-class TestStridedSliceArray(Selection):
-    kernels = ["strided_slice_array", "strided_slice_array_grad"]
-    dtypes = grad_dtypes = ["float16", "float32", "float64", "int32", "int64", "bool"]
+class TestStridedSliceArray(TestSliceArray):
+    op_type, kernels = "strided_slice", ["strided_slice_array"]
+    dtypes = ["float16", "float32", "float64", "int32", "int64", "bool"]
     windows = [slice(1, 4, 2), slice(3, 0, -2), slice(-4, -1, 1)]
 
-    def api(self, tensors, window):
-        bounds = {"axes": [0], "starts": [window.start], "ends": [window.stop], "strides": [window.step]}
-        part = new_array(tensors[0].dtype)
-        apply("strided_slice", {"Input": array_of(tensors)}, part, infer_flags=[1], **bounds)
-        return contents(part, tensors[window])
+    def bounds(self, window):
+        return super().bounds(window) | {"strides": [window.step]}
+
+
+class TestSliceArrayGrad(SelectionGradient, TestSliceArray):
+    kernels = ["slice_array_grad"]
+
+
+class TestStridedSliceArrayGrad(SelectionGradient, TestStridedSliceArray):
+    kernels = ["strided_slice_array_grad"]
 
 
 class TestSliceArrayDense(Movement):
@@ -127,11 +169,12 @@ class ArrayCopy(Movement):
     modes = ["legacy"]
 
     def api(self, tensors):
-        copy = apply(self.op_type, {"X": array_of(tensors)}, new_array(tensors[0].dtype), **self.attributes)
-        return contents(copy, tensors)
+        source = array_of(tensors)
+        copy = apply(self.op_type, {"X": source}, new_array(tensors[0].dtype), **self.attributes)
+        return contents(copy, tensors), contents(source, tensors)
 
     def reference(self, tensors):
-        return [*tensors, np.array([len(tensors)])]
+        return held(tensors), held(tensors)
 
     def samples(self, make):
         for tensors in tensor_lists(make):

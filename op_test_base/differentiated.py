@@ -12,7 +12,7 @@ import numpy as np
 from op_test_base import dtypes
 from op_test_base.case import Case, flatten
 from op_test_base.checks import gradient
-from op_test_base.checks.compare import Expected, NotFinite
+from op_test_base.checks.compare import Expected, Overflowed
 from op_test_base.checks.tolerance import Sensitivity
 from op_test_base.declared import Call, as_real, declared_function, draw_cotangent, read_only
 from op_test_base.device import cpu
@@ -52,16 +52,9 @@ class DifferentiatedCall(Call):
             weights = [np.abs(found) for found in self._truth.backward(self._real_inputs, unit)]
             if any(weight.any() for weight in weights):
                 break
-        else:
-            return
-        gradients: dict[int, Expected] = {
-            position: NotFinite(
-                weight.shape,
-                self._inputs[position].dtype,
-                np.full(weight.shape, np.nan),
-                undecided=np.asarray(weight <= max(1e-2 * weight.max(initial=0), 1e-6)),
-            )
-            for position, weight in zip(self._wrt, weights)
+        usual = self._expected_gradients(self._truth, self._real_inputs, self._wrt, self._cotangents)
+        gradients = {
+            position: _overflowed(usual[position], weight) for position, weight in zip(self._wrt, weights)
         }
         for value in (np.nan, np.inf):
             cotangents = list(self._cotangents)
@@ -248,6 +241,15 @@ class DifferentiatedCall(Call):
                 )
             gradients[position] = Expected(values.shape, dtype, values, rule, spread, undecided)
         return gradients
+
+
+def _overflowed(usual: Expected, weight: np.ndarray) -> Expected:
+    """`weight` is how much each element depends on the spoiled one. A slight dependence may underflow."""
+    reaches = np.asarray(weight > max(1e-2 * weight.max(initial=0), 1e-6))
+    undecided = np.asarray((weight > 0) | (False if usual.undecided is None else usual.undecided))
+    return Overflowed(
+        usual.shape, usual.dtype, usual.values, usual.rule, usual.spread, undecided, reaches=reaches
+    )
 
 
 def _on_cpu(

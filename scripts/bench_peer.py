@@ -31,23 +31,26 @@ CONV2D = """
 import numpy as np, paddle
 from op_test import OpTest
 
-class TestConv2d(OpTest):
-    use_custom_device = True
+class TestConv2dFirst(OpTest):  # pays for what a process does once
+    use_custom_device, size = True, 4
 
     def setUp(self):
         self.op_type = "conv2d"
         self.inputs = {{
-            "Input": np.random.rand(2, 8, 25, 25).astype("float32"),
-            "Filter": np.random.rand(8, 8, 3, 3).astype("float32"),
+            "Input": np.random.rand(2, 8, self.size, self.size),
+            "Filter": np.random.rand(8, 8, 3, 3),
         }}
         self.attrs = {{"strides": [1, 1], "paddings": [0, 0], "dilations": [1, 1], "groups": 1}}
-        self.outputs = {{"Output": np.zeros((2, 8, 23, 23), "float32")}}
+        self.outputs = {{"Output": np.zeros((2, 8, self.size - 2, self.size - 2))}}
 
     def test_check_grad(self):
         place = paddle.CustomPlace({device_type!r}, 0)
         self.check_grad_with_place(
             place, ["Input"], "Output", max_relative_error=0.03, numeric_place=paddle.CPUPlace()
         )
+
+class TestConv2dTimed(TestConv2dFirst):
+    size = 25
 """
 
 
@@ -148,7 +151,9 @@ def compare_suite(files: list[Path], peer: Path, limit: int, record: Path, scrat
 def compare_conv2d(device_type: str, peer: Path, scratch: Path) -> None:
     file = scratch / "test_conv2d_benchmark.py"
     file.write_text(CONV2D.format(device_type=device_type))
-    (theirs,), (ours,) = (measure(file, side, 3600, scratch / str(bool(side)))[1] for side in (peer, None))
+    (_, theirs), (_, ours) = (
+        measure(file, side, 3600, scratch / str(bool(side)))[1] for side in (peer, None)
+    )
     print(
         f"conv2d gradient, 10,000 elements: peer {theirs['cpu']:.2f} s ({theirs['status']}), "
         f"ours {ours['cpu']:.3f} s ({ours['status']}): {theirs['cpu'] / ours['cpu']:.0f} times as fast"

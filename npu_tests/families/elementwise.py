@@ -23,6 +23,7 @@ def special_values(make):
     limits = make.limits
     return {
         "nan": [np.nan, 0.75, np.nan],
+        "overflowed": [np.inf, 0.75],
         "infinite": [np.inf, 0.75, -np.inf],
         "zeros": [0.0, -0.0, float(limits.smallest_subnormal), -float(limits.smallest_subnormal)],
         "largest": [float(limits.max), float(limits.min)],

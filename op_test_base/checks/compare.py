@@ -110,17 +110,30 @@ class Expected:
         raise _difference(wide, values, units, unit, self.rule.allowed)
 
 
-class NotFinite(Expected):
-    """The elements that are not `undecided` must be NaN or infinite."""
+@dataclass
+class Overflowed(Expected):
+    """A gradient whose upstream holds one NaN or infinity.
+
+    The elements that it `reaches` must not be finite. The others may be lost too, since 0 * NaN is NaN, but
+    a finite one must be right.
+    """
+
+    reaches: np.ndarray | bool = False
 
     def judge(self, got: np.ndarray | None) -> float:
         if got is not None and (got.shape, got.dtype) == (self.shape, self.dtype):
-            got = np.where(np.isfinite(got), got, np.asarray(np.nan, got.dtype))
+            assert self.values is not None
+            is_finite, nan = np.isfinite(got), np.full(self.shape, np.nan)
+            lost = Expected(self.shape, self.dtype, nan, undecided=~np.asarray(self.reaches))
+            lost.judge(np.where(is_finite, got, dtypes.narrow(nan, self.dtype)))
+            got = np.where(is_finite, got, dtypes.narrow(self.values, self.dtype))
         return super().judge(got)
 
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """A bound of NaN asks for a result that is not finite; a negative one allows that as well."""
         values, allowed = super().bounds()
-        return values, np.where(allowed == np.inf, np.inf, np.nan)
+        either = np.where(allowed == np.inf, np.inf, -allowed)
+        return np.where(self.reaches, np.nan, values), np.where(self.reaches, np.nan, either)
 
 
 def _difference(

@@ -68,6 +68,8 @@ class Outputs:
 
     def _judge(self, position: int, got: np.ndarray | None) -> float:
         stated = self._call.outputs[position].array
+        if got is None and not stated.size:
+            return 0.0  # how files say that the operator leaves an output alone
         if got is None or stated.dtype.kind in "OUS":
             raise Difference("is missing" if got is None else "has no array in self.outputs to compare with")
         if not self._has_scalars and stated.size == got.size == 1:

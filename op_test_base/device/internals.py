@@ -80,6 +80,14 @@ def dense_tensor(array: np.ndarray, place: Any) -> Any:
     return tensor
 
 
+def allocate(size: int, place: Any) -> Any:
+    """So many bytes, left as they are."""
+    tensor = core.DenseTensor()
+    tensor._set_dims([size])
+    tensor._mutable_data(place, core.VarDesc.VarType.UINT8)
+    return tensor
+
+
 def pir_gradients(outputs: list[Any], inputs: list[Any], cotangents: list[Any]) -> list[Any]:
     return paddle.autograd.ir_backward.grad(outputs, inputs, cotangents, allow_unused=True)
 

@@ -78,7 +78,7 @@ class Fence:
 def _defragment(place: Any) -> None:
     """Leave the allocator one large free chunk to cut from: separate chunks are never neighbours."""
     internals.release_free_memory()
-    internals.dense_tensor(np.zeros(_ARENA, np.uint8), place)
+    internals.allocate(_ARENA, place)
 
 
 class Embedded:

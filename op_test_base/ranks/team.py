@@ -21,7 +21,6 @@ from op_test_base.device import Device
 from op_test_base.ranks import member
 from op_test_base.ranks.member import Reply, Request
 from op_test_base.ranks.store import HOST, Store
-from op_test_base.runner import startup
 
 import paddle
 
@@ -142,6 +141,5 @@ def _spawn(device: Device, size: int, port: int, arguments: tuple[object, ...]) 
     with mock.patch.dict(os.environ, environment), warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # of the options that keep it on this host
         os.environ.pop(f"FLAGS_selected_{device.device_type}s", None)
-        startup.prepare()
         options = {"backend": "xccl", "ips": HOST, "started_port": port, "use_paddlecloud": False}
         return paddle.distributed.spawn(member.serve, arguments, size, join=False, daemon=True, **options)

@@ -42,9 +42,10 @@ class Journal:
         with self._path.open("rb") as stream:
             stream.seek(self._position)
             for line in stream:
-                if line.endswith(b"\n"):
-                    self._position += len(line)
-                    self._apply(**json.loads(line))
+                if not line.endswith(b"\n"):
+                    break  # still being written
+                self._position += len(line)
+                self._apply(**json.loads(line))
 
     def _apply(self, event: str, file: str, test: str = "", mutant: str = "", **fields: Any) -> None:
         self.step.pop(file, None)
