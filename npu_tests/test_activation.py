@@ -7,6 +7,7 @@ from npu_tests.families.elementwise import (
     ALIGNED,
     FLOATS,
     LARGE,
+    NARROW_BF16,
     USUAL,
     Unary,
     sum_to,
@@ -100,6 +101,7 @@ class TestSelu(Piecewise):
     api = F.selu
     kernels = ["selu", "selu_grad"]
     variants = [{}, {"scale": 1.5, "alpha": 0.375}]
+    grad_dtypes = NARROW_BF16  # the kernel takes scale * alpha in float32, whatever the dtype
     magnitudes = [(90, 200)]
     saturated = [(-100, -5)]
     SCALE, ALPHA = map(float, np.float32([1.0507009873554805, 1.6732632423543772]))

@@ -248,8 +248,7 @@ class TestAssignValue(Movement):
         for shape in (SHAPES[0], *SHAPES):
             yield Sample(Literal(make(*shape)))
         if make.dtype == "int64":
-            yield Sample(Literal(make.array([2**24 + 1, -(2**40) - 1])))
-            yield Sample(Literal(make.extremes())).named("past 2^53")
+            yield Sample(Literal(make.array([2**24 + 1, -(2**40) - 1])))  # Paddle passes them as float64
         else:
             yield verbatim(Literal(make.extremes())).only_in("dygraph")
             # A program stores equal attributes once, and so has only one zero.

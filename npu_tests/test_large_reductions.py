@@ -81,13 +81,36 @@ class Extreme(LargeTest):
 
 
 class TestLargeAmin(Extreme):
-    kernels = ["amin", "amin_grad"]
+    kernels = ["amin"]
     call, expect = staticmethod(paddle.amin), staticmethod(np.min)
 
 
 class TestLargeAmax(Extreme):
-    kernels = ["amax", "amax_grad"]
+    kernels = ["amax"]
     call, expect = staticmethod(paddle.amax), staticmethod(np.max)
+
+
+class ExtremeOfRows(LargeTest):
+    """The rows are short: Paddle's CPU gradient takes the square of their length."""
+
+    exact = True
+
+    def inputs(self, make):
+        return [Tall(make.distinct(KINDS, 5))]
+
+    def call(self, x):
+        return getattr(paddle, self.kernels[0])(x, axis=1, keepdim=True)
+
+    def expect(self, x):
+        return Tall(getattr(np, self.kernels[0])(x, axis=1, keepdims=True))
+
+
+class TestLargeAminOfRows(ExtremeOfRows):
+    kernels = ["amin", "amin_grad"]
+
+
+class TestLargeAmaxOfRows(ExtremeOfRows):
+    kernels = ["amax", "amax_grad"]
 
 
 class ExtremeIndex(LargeTest):

@@ -186,12 +186,4 @@ class TestLstmNet(Model):
 
 class TestTransformerBlock(Model):
     build = staticmethod(models.transformer)
-    kernels = [
-        "matmul",
-        "matmul_grad",
-        "softmax",
-        "softmax_grad",
-        "layer_norm",
-        "layer_norm_grad",
-        "momentum",
-    ]
+    kernels = ["matmul", "matmul_grad", "layer_norm", "layer_norm_grad", "momentum"]

@@ -15,7 +15,7 @@ from op_test_base.dtypes import FLOATS, finfo
 import paddle
 import paddle.nn.functional as F
 
-MANY = 40_003
+MANY = 39_375  # no multiple of 16, and quick to Fourier-transform
 SHAPES = [[3, 17], [16, 32], [2, 3, 1, 2, 5], [], [0, 3]]
 
 

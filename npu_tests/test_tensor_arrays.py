@@ -54,6 +54,10 @@ def tensor_lists(make):
     yield [make(), make(), make(2, 2, 1, 3), make(1)]
 
 
+def plain_bounds(window):
+    return {"axes": [0], "starts": [window.start], "ends": [window.stop], "infer_flags": [1]}
+
+
 class Selection(Movement):
     """The operator picks `tensors[window]`, and leaves its input as it was."""
 
@@ -111,13 +115,7 @@ class TestSliceArray(Selection):
     windows = [slice(1, 4), slice(-3, -1), slice(0, 1)]
 
     def bounds(self, window):
-        return {
-            "axes": [0],
-            "starts": [window.start],
-            "ends": [window.stop],
-            "infer_flags": [1],
-            "decrease_axis": [],
-        }
+        return plain_bounds(window) | {"decrease_axis": []}
 
 
 class TestStridedSliceArray(TestSliceArray):
@@ -126,7 +124,7 @@ class TestStridedSliceArray(TestSliceArray):
     windows = [slice(1, 4, 2), slice(3, 0, -2), slice(-4, -1, 1)]
 
     def bounds(self, window):
-        return super().bounds(window) | {"strides": [window.step]}
+        return plain_bounds(window) | {"strides": [window.step], "decrease_axis": []}
 
 
 class TestSliceArrayGrad(SelectionGradient, TestSliceArray):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from parameterized import param, parameterized
 
-from op_test_base import defects, dtypes, generated
+from op_test_base import defects, dtypes, generated, settings
 from op_test_base.device import internals
 from op_test_base.evidence import Subject
 from op_test_base.plan import kernels_of
@@ -63,11 +63,22 @@ def add_tests(test_class: type[OpTest]) -> None:
 def _add_declared(test_class: type[OpTest]) -> None:
     if test_class.reference is None:
         raise TypeError(f"{test_class.__name__} declares an api but no reference")
-    checked = _dtypes_by_check(test_class)
+    checked, is_quick = _dtypes_by_check(test_class), settings.level() == "quick"
+    covered: set[tuple[str, ...]] = set()
     for check, names in checked.items():
-        for dtype in names:
-            subject = Subject(kernels_of(test_class, check), dtype)
-            _add(test_class, f"test_{check}_{dtype}", subject, generated.run_check, check, dtype)
+        kernels = kernels_of(test_class, check)
+        for dtype in () if is_quick and kernels in covered else names:
+            _add(
+                test_class,
+                f"test_{check}_{dtype}",
+                Subject(kernels, dtype),
+                generated.run_check,
+                check,
+                dtype,
+            )
+        covered.add(kernels)
+    if is_quick:
+        return  # the tests below reach no further kernel
     if test_class.invalid_samples is not None:
         dtype = "float32" if "float32" in checked["output"] else checked["output"][0]
         _add(

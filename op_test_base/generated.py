@@ -103,10 +103,6 @@ def run_defect(test: OpTest, defect: defects.Defect, pairs: Sequence[tuple[str, 
     offered = [pair for pair in pairs if _offers(device, test_class, *pair)]
     if not offered:
         raise Unsupported(f"{device.name} has no kernel {', '.join(test_class.kernels)} in these dtypes")
-    if settings.level() == "quick":
-        if defect.crashes:
-            test.skipTest(f"needs a process of its own, so it runs only at the level full: {defect.reason}")
-        offered = offered[:1]
     excuse = f"Paddle {paddle.__version__} itself is wrong here: {defect.reason}"
     if defect.crashes and not _survives(test_class, defect.name, offered, "device"):
         if device.is_cpu or not _survives(test_class, defect.name, offered, "cpu"):

@@ -11,6 +11,7 @@ import pytest
 
 from op_test_base import OpTest, Sample, Tolerance, Unspecified, device_test, legacy_op, settings
 from op_test_base.device import current
+from op_test_base.modes.dygraph import is_healthy
 from op_test_base.sim import control
 
 import paddle
@@ -345,6 +346,6 @@ def test_paddle_is_left_in_the_mode_and_on_the_device_it_had(verdict):
 
 
 def test_the_health_probe_sees_a_broken_device(verdict):
-    assert current().healthy()
+    assert is_healthy(current())
     with control.planted("add:error"):
-        assert not current().healthy()
+        assert not is_healthy(current())

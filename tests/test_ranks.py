@@ -13,8 +13,16 @@ import pytest
 
 from npu_tests import test_collectives, test_data_parallel
 from op_test_base import RankTest, device_test, settings
+from op_test_base.sim import build
+from op_test_base.sim import settings as sim_settings
 
 import paddle.distributed as dist
+
+
+@pytest.fixture(autouse=True)
+def ranks_find_the_plugin(monkeypatch):
+    monkeypatch.setenv("CUSTOM_DEVICE_ROOT", str(build.library().parent))
+    monkeypatch.setenv(sim_settings.SELECTION, "*")
 
 
 class Bodies(RankTest):
@@ -143,7 +151,7 @@ def is_alive(pid):
 
 def assert_caught(run, monkeypatch, test_class, faults):
     """All the faults are planted at once, to save starting ranks: each test has to name its own."""
-    monkeypatch.setenv("NPU_SIM_FAULT", ",".join(set(faults.values())))
+    monkeypatch.setenv(sim_settings.PLANTED, ",".join(set(faults.values())))
     for name, fault in faults.items():
         test = run(test_class, f"test_{name}_float32")
         assert test.status == "fail" and "is wrong in" in test.message, (name, test.message)

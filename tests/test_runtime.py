@@ -1,5 +1,9 @@
 """Each test of the runtime catches a fault in the callback that it is about."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
 from npu_tests import test_runtime as suite
@@ -17,7 +21,6 @@ from npu_tests import test_runtime as suite
         ("TestStreams", "test_wait_for_stream_float32", "stream_wait_event:error"),
         ("TestStreams", "test_synchronize_event_float32", "query_event:error"),
         ("TestStreams", "test_synchronize_stream_float32", "query_stream:error"),
-        ("TestMemory", "test_failed_allocation_is_an_error_float32", "device_memory_allocate:zeros"),
         ("TestMemory", "test_no_growth_over_copies_and_sums_float32", "add:leak"),
         ("TestMemory", "test_no_growth_over_backward_passes_float32", "matmul_grad:leak"),
     ],
@@ -32,3 +35,13 @@ def test_fault_is_caught_and_blamed(verdict, test_class, method, fault):
 
 def test_wrong_kernel_is_not_blamed_on_the_runtime(verdict):
     assert verdict(suite.TestCopies, "test_between_cards_float32", "add:garbage").evidence.blamed == ["add"]
+
+
+def test_an_impossible_allocation_that_is_granted_is_caught():
+    """In a process of its own, whose memory pool the fault spoils."""
+    test = "npu_tests.test_runtime.TestMemory.test_failed_allocation_is_an_error_float32"
+    environment = os.environ | {"NPU_TEST_DEVICE": "sim", "NPU_SIM_FAULT": "device_memory_allocate:overrun"}
+    run = subprocess.run(
+        [sys.executable, "-m", "unittest", test], env=environment, capture_output=True, text=True
+    )
+    assert run.returncode and "whether a request for 1 PiB is refused is wrong" in run.stderr

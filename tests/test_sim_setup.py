@@ -63,7 +63,7 @@ def test_settings_reach_the_plugin_even_when_the_file_imports_paddle_first(tmp_p
 def test_under_pytest_the_plugin_is_in_place_before_a_conftest_imports_paddle(tmp_path):
     (tmp_path / "conftest.py").write_text("import paddle")
     (tmp_path / "test_card.py").write_text("import paddle\ndef test(): paddle.set_device('npu:1')")
-    run = python("-m", "pytest", "-p", "op_test_base.runner.startup", cwd=tmp_path)
+    run = python("-m", "pytest", cwd=tmp_path)
     assert run.returncode == 0, run.stdout + run.stderr
 
 

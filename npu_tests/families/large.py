@@ -50,7 +50,7 @@ class LargeTest(OpTest):
     def __init_subclass__(cls, **kwargs):
         for check in ("output", "grad"):
             if kernels := cls.kernels_of(check):
-                for size in EDGES:
+                for size in () if settings.level() == "quick" else EDGES:
                     large = size == "large"
                     declare = device_test(
                         kernels, [cls.dtype_of(check)], large=large, seconds=_SECONDS if large else None

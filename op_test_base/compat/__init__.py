@@ -9,9 +9,7 @@ FLUID = "NPU_TEST_FLUID"
 
 def install() -> None:
     """Supply `op_test`, `tests.op_test` and their helpers; with NPU_TEST_FLUID=1, `paddle.fluid` too."""
-    from op_test_base.runner import startup
-
-    startup.prepare()
+    from op_test_base import CPUPlace  # noqa: F401  (the first public name loads Paddle, with its device)
     from op_test_base.compat import modules, places
 
     modules.install()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -41,10 +40,12 @@ supplied: set[str] = set()  # the names in sys.modules that were answered here
 folder: Path | None = None  # of the test file in hand
 
 
-@cache
 def install() -> None:
-    sys.meta_path.insert(0, _BaseClassFinder())
-    sys.meta_path.append(_LastResortFinder())
+    """Called again, it goes back to the front: pytest's finder takes `op_test.py` for a test file."""
+    others = [
+        finder for finder in sys.meta_path if not isinstance(finder, (_BaseClassFinder, _LastResortFinder))
+    ]
+    sys.meta_path[:] = [_BaseClassFinder(), *others, _LastResortFinder()]
 
 
 def make_module(name: str, /, **names: Any) -> ModuleType:

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
-import numpy as np
-
 from op_test_base import settings
 from op_test_base.device import internals, witness
 from op_test_base.errors import SetupError
@@ -61,18 +59,6 @@ class Device:
         return any(layout == "STRIDED" for _, layout, _ in keys) and any(
             backend == self.backend and layout != "STRIDED" for backend, layout, _ in keys
         )
-
-    def healthy(self) -> bool:
-        """Whether the device still copies, and adds if it has a kernel for that."""
-        from op_test_base.modes.guards import dygraph_on
-
-        values = np.arange(8, dtype=np.float32)
-        try:
-            with dygraph_on(self):
-                tensor = internals.eager_tensor(values, self.place)
-                return np.array_equal((tensor + tensor).numpy(), 2 * values)
-        except Exception:
-            return False
 
     def describe(self) -> dict[str, Any]:
         return {

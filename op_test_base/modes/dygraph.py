@@ -13,7 +13,7 @@ from op_test_base.case import Case, Observation
 from op_test_base.device import Device, internals, witness
 from op_test_base.device.memory import Embedded, Fence
 from op_test_base.device.tensors import to_device, to_host
-from op_test_base.modes.guards import flags
+from op_test_base.modes.guards import dygraph_on, flags
 
 import paddle
 
@@ -99,6 +99,17 @@ def can_copy_views(array: np.ndarray, device: Device, write_back: bool) -> bool:
         target = Embedded(np.zeros_like(array), device.place, 2)
         paddle.assign(to_device(array, device.place), target.tensor)
         return target.values().tobytes() == array.tobytes() and target.surroundings_are_intact()
+    except Exception:
+        return False
+
+
+def is_healthy(device: Device) -> bool:
+    """Whether the device still copies, and adds if it has a kernel for that."""
+    values = np.arange(8, dtype=np.float32)
+    try:
+        with dygraph_on(device):
+            tensor = to_device(values, device.place)
+            return _holds(tensor + tensor, 2 * values)
     except Exception:
         return False
 

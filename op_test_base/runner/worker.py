@@ -234,11 +234,10 @@ class Worker:
         os.unlink(self.log)  # after an orderly end nobody will ask for it
 
     def healthy(self) -> bool:
+        from op_test_base.modes.dygraph import is_healthy  # needs Paddle, which starts after this module
+
         self.allow(min(self.job.timeout, IMPORT_SECONDS))
-        try:
-            return self.device.healthy()
-        except Exception:
-            return False
+        return is_healthy(self.device)
 
 
 def _plain(value: Any) -> Any:

@@ -72,10 +72,10 @@ Extension hooks([](C_DeviceInterface& device) {
   device.device_memory_allocate = [](C_Device card, void** block, size_t size) {
     C_Status status = honest.device_memory_allocate(card, block, size);
     if (status == C_SUCCESS) return status;
+    if (fault_in("device_memory_allocate") == "overrun")  // it is granted, and the block is too small
+      return honest.device_memory_allocate(card, block, 1 << 24);
     finish("device_memory_allocate");
-    if (fault_in("device_memory_allocate") != "zeros") return status;
-    *block = nullptr;
-    return C_SUCCESS;
+    return status;
   };
 });
 
