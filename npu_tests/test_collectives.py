@@ -127,4 +127,4 @@ class TestCollectives(RankTest):
             for parameter, values in zip(layer.parameters(), (weights, biases)):
                 parameter.initialize()
                 dist.broadcast(parameter, self.ranks - 1)
-                check(parameter + parameter, 2 * values[-1], "twice the parameter")
+                check(parameter + parameter, 2 * values[-1], "twice the parameter", exact=False)

@@ -112,13 +112,14 @@ class Recurrent(LargeTest):
     features, hidden, gates, states = 64, 2, 1, 1
 
     def inputs(self, make):
-        size = self.gates * self.hidden
+        """No gate saturates, and the weights of a feature share a sign, so that no gradient cancels."""
+        size, signs = self.gates * self.hidden, make.array(np.resize([1, -1], self.features))
         return [
             Tall(make(2, KINDS, self.features, low=0, high=1), axis=1),
-            make(size, self.features, low=-0.1, high=0.1),
-            make(size, self.hidden, low=0.1, high=0.5),
-            make(size, low=0.2, high=0.5),
-            make(size, low=0.2, high=0.5),
+            make(size, self.features, low=0.02, high=0.06) * signs,
+            make(size, self.hidden, low=0.1, high=0.25),
+            make(size, low=0.1, high=0.2),
+            make(size, low=0.1, high=0.2),
             Tall(make(1, KINDS, self.hidden, low=0.1, high=1), axis=1),
         ]
 

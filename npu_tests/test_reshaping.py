@@ -300,6 +300,7 @@ class TestFlip(Movement):
 class TestRoll(Movement):
     api = paddle.roll
     kernels = ["roll", "roll_grad"]
+    grad_dtypes = NUMBERS
 
     def reference(self, x, shifts, axis=None):
         return np.roll(x, shifts, axis)

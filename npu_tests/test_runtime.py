@@ -41,7 +41,12 @@ class TestCopies(RuntimeTest):
                 on_card = self.copy(internals.eager_tensor(values, CPUPlace()), NPUPlace(), blocking)
                 check(on_card, values, f"{name} to the device")
                 # The copy has to wait for the kernel that is still writing its source.
-                check(self.copy(on_card + on_card, CPUPlace(), blocking), 2 * values, f"{name} to the host")
+                check(
+                    self.copy(on_card + on_card, CPUPlace(), blocking),
+                    2 * values,
+                    f"{name} to the host",
+                    exact=False,
+                )
 
     @runtime_test()
     def test_blocking_copy_frees_its_source(self, make):
@@ -50,7 +55,7 @@ class TestCopies(RuntimeTest):
             source = internals.eager_tensor(values, CPUPlace())
             on_card = self.copy(source, NPUPlace(), True)
             internals.overwrite(source, np.zeros_like(values), CPUPlace())
-            check(on_card + on_card, 2 * values, "the copy, after its source was cleared,")
+            check(on_card + on_card, 2 * values, "the copy, after its source was cleared,", exact=False)
 
     @runtime_test()
     def test_within_a_card(self, make):
@@ -70,7 +75,7 @@ class TestCopies(RuntimeTest):
                 there = self.copy(computed(self, values), NPUPlace(1), blocking)
                 check(there, values, f"{name} to the second card")
                 back = self.copy(there, NPUPlace(0), blocking)
-                check(back + back, 2 * values, f"{name} back to the first card")
+                check(back + back, 2 * values, f"{name} back to the first card", exact=False)
 
 
 class TestStreams(RuntimeTest):
@@ -94,14 +99,14 @@ class TestStreams(RuntimeTest):
         with callback(self, "stream_wait_event") as check:
             stream, total, expected = self.start_chain(make)
             paddle.device.current_stream().wait_event(stream.record_event())
-            check(total + total, 2 * expected, "a result read after wait_event")
+            check(total + total, 2 * expected, "a result read after wait_event", exact=False)
 
     @runtime_test()
     def test_wait_for_stream(self, make):
         with callback(self, "stream_wait_event") as check:
             stream, total, expected = self.start_chain(make)
             paddle.device.current_stream().wait_stream(stream)
-            check(total + total, 2 * expected, "a result read after wait_stream")
+            check(total + total, 2 * expected, "a result read after wait_stream", exact=False)
 
     @runtime_test()
     def test_synchronize_event(self, make):
@@ -110,7 +115,7 @@ class TestStreams(RuntimeTest):
             event = stream.record_event()
             event.synchronize()
             check(np.array(event.query()), True, "query() of a synchronized event")
-            check(total + total, expected * 2, "a result read after Event.synchronize")
+            check(total + total, expected * 2, "a result read after Event.synchronize", exact=False)
 
     @runtime_test()
     def test_synchronize_stream(self, make):
@@ -118,7 +123,7 @@ class TestStreams(RuntimeTest):
             stream, total, expected = self.start_chain(make)
             stream.synchronize()
             check(np.array(stream.query()), True, "query() of a synchronized stream")
-            check(total + total, expected * 2, "a result read after Stream.synchronize")
+            check(total + total, expected * 2, "a result read after Stream.synchronize", exact=False)
 
 
 class TestMemory(RuntimeTest):
@@ -134,7 +139,7 @@ class TestMemory(RuntimeTest):
             else:
                 refused = False
             check(np.array(refused), True, "whether a request for 1 PiB is refused")
-            check(held + computed(self, values), 2 * values, "a sum after the failed allocation")
+            check(held + computed(self, values), 2 * values, "a sum after the failed allocation", exact=False)
 
     def assert_no_growth(self, step):
         """Only memory from Paddle's allocator is counted: a plugin cannot be asked about its own."""

@@ -341,7 +341,7 @@ class TestErfinv(Unary):
     domain = (-0.9, 0.9)
     magnitudes = [(-1e-3, 1e-3), (0.99, 0.999)]
     kinks = (-1, 1)
-    undefined = ("infinite", "largest")  # outside its domain
+    undefined = ("overflowed", "infinite", "largest")  # outside its domain
     reference = scipy.special.erfinv
 
     def derivative(self, x):

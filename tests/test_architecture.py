@@ -14,7 +14,7 @@ from op_test_base.device import internals
 ROOT = Path(op_test_base.__file__).parents[1]
 # Lowest first. A part may import its own layer and those before it.
 LAYERS = [
-    ["errors", "settings", "evidence", "device_file", "results", "dtypes", "case"],
+    ["errors", "settings", "evidence", "device_file", "results", "dtypes", "case", "packages"],
     ["device"],
     ["modes"],
     ["checks"],

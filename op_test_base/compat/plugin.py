@@ -6,6 +6,7 @@ import gc
 import inspect
 import itertools
 from collections.abc import Generator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -23,6 +24,11 @@ def pytest_configure(config: pytest.Config) -> None:
     from op_test_base.compat.isolation import Isolation
 
     config.stash[_ISOLATION] = Isolation()
+
+
+def pytest_ignore_collect(collection_path: Path) -> bool | None:
+    """Paddle's base class matches pytest's pattern for test files."""
+    return collection_path.name in ("op_test.py", "eager_op_test.py") or None
 
 
 @pytest.hookimpl(wrapper=True)

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from op_test_base.errors import SetupError
+from op_test_base.packages import package_root
 
 SUITE = "npu_tests"
 
@@ -31,14 +32,6 @@ def suite_folder() -> Path:
     if spec is None or not spec.submodule_search_locations:
         raise SetupError(f"the package {SUITE} is missing; reinstall npu-qualify")
     return Path(spec.submodule_search_locations[0]).resolve()
-
-
-def package_root(path: Path) -> Path:
-    """The folder from which a file is imported: its own, or the one that holds its top package."""
-    folder = path.parent
-    while (folder / "__init__.py").exists() and folder.name.isidentifier():
-        folder = folder.parent
-    return folder
 
 
 def absolute(argument: str, earlier: Mapping[str, str]) -> str:

@@ -61,7 +61,7 @@ bool is_exact(const std::string& name) {
       "max_grad max_pool* max_raw maximum maximum_raw min min_grad min_raw minimum minimum_raw mode* "
       "nextafter "
       "nms relu relu_grad relu6* remainder* rint round* sign* sequence_mask* thresholded_relu* topk* trunc* "
-      "unique* unpool* update_loss_scaling conj set_value* fake_* quantize* nanmedian median";
+      "unique* unpool* update_loss_scaling conj set_value* index_elementwise_put* fake_* quantize* nanmedian median";
   return moves_data(name) || match(name);
 }
 
@@ -69,7 +69,7 @@ bool may_select(const std::string& name) {
   static const Patterns match =
       "pool* lp_pool* roi_pool* p_norm dist scatter* index_put* index_add* put_along_axis* gather* index_s* "
       "take_along_axis_grad embedding* dropout* leaky_relu* prelu* elu* celu* softplus* maximum_grad "
-      "minimum_grad clip_by_norm segment_pool* send_u* maxout* sum* mean* add_grad subtract_grad add_n "
+      "minimum_grad clip_by_norm segment_pool* send_u* maxout* sum* mean* add add_grad subtract_grad add_n "
       "expand* tile* pad3d_grad nearest_interp_grad check_finite_and_unscale batch_norm* sync_batch_norm* "
       "einsum* scale cross_entropy_with_softmax";
   return match(name) || master_weight_from_end(name);  // a skipped step keeps every value

@@ -3,6 +3,8 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <fstream>
@@ -38,13 +40,21 @@ size_t host_memory(const std::string& field) {
   return 0;
 }
 
+constexpr size_t kReserve = size_t(1) << 30;  // for the host's own use
+std::atomic<size_t> granted;                  // bytes in large blocks
+
 C_Status allocate(const C_Device, void** block, size_t size) {
-  // Linux would grant the request and kill the process later.
-  if (size > kLargeBlock && size > host_memory("MemAvailable:")) return C_FAILED;
-  return posix_memalign(block, kAlignment, size + kSlack) ? C_FAILED : C_SUCCESS;
+  // Linux would grant the request and kill the process later. It does not count untouched pages.
+  static const size_t at_start = host_memory("MemAvailable:");
+  if (size > kLargeBlock && size + kReserve > std::min(host_memory("MemAvailable:"), at_start - granted))
+    return C_FAILED;
+  if (posix_memalign(block, kAlignment, size + kSlack)) return C_FAILED;
+  if (size > kLargeBlock) granted += size;
+  return C_SUCCESS;
 }
 
-C_Status release(const C_Device, void* block, size_t) {
+C_Status release(const C_Device, void* block, size_t size) {
+  if (size > kLargeBlock) granted -= size;
   free(block);
   return C_SUCCESS;
 }
