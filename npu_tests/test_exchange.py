@@ -49,6 +49,8 @@ class TestToTensor(Exchange):
 class TestSaveAndLoad(Exchange):
     @device_test(["assign"], dtypes=DTYPES)
     def test_pickle(self, make):
+        if "__reduce_ex__" not in vars(paddle.Tensor):
+            self.skipTest(f"Paddle {paddle.__version__} cannot pickle a tensor, on any device")
         for x in (make(5, 257), make.extremes(), make()):
             with self.on_device():
                 tensor = pickle.loads(pickle.dumps(self.tensor(x).clone()))

@@ -61,6 +61,10 @@ class Call:
 
             yield self._trial(replace(case, function=function, updated=frozenset({0})), in_place=True)
 
+    def has_empty_tensor(self) -> bool:
+        shapes = [array.shape for array in self._inputs] + [out.shape for out in self._outputs if out]
+        return any(0 in shape for shape in shapes)
+
     def _case(self, api_name: str) -> Case:
         api = declared_function(self.test, api_name)
         updated = frozenset(

@@ -128,7 +128,7 @@ class DifferentiatedCall(Call):
         yield Trial(
             case,
             description,
-            self._modes(),
+            tuple(mode for mode in self._modes() if mode != "dynamic"),  # the inner upstream has fixed sizes
             [None] * len(self._wrt),
             gradients,
             sample=self.sample,

@@ -14,6 +14,7 @@ import numpy as np
 
 from op_test_base import defects, settings
 from op_test_base.accuracy import Accuracy
+from op_test_base.device.tensors import handles_empty_tensors
 from op_test_base.differentiated import BUILDERS, DifferentiatedCall
 from op_test_base.make import Make, seed_of
 from op_test_base.sample import Sample
@@ -94,6 +95,8 @@ def _plan(
             if not any(is_wanted(sample.label, mode) for mode in sample.modes or test.modes):
                 continue
             call = DifferentiatedCall(test, sample, dtype, accuracy, rng, decoy)
+            if not handles_empty_tensors() and call.has_empty_tensor():
+                continue
             for trial in itertools.chain(
                 BUILDERS[check](call), call.overflow_trials() if needs_overflow else ()
             ):

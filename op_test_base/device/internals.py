@@ -98,6 +98,10 @@ def legacy_programs() -> Iterator[None]:
         yield
 
 
+def eagerly_on_cpu() -> Any:
+    return paddle.base.dygraph.guard(paddle.CPUPlace())
+
+
 def has_memory(tensor: Any) -> bool:
     return tensor._is_initialized()
 

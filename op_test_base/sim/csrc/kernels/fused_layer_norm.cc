@@ -10,7 +10,7 @@ namespace {
 
 void fused_layer_norm(phi::KernelContext* context) {
   auto input = [&](int index) -> const float* {
-    auto* tensor = static_cast<const DenseTensor*>(context->MutableInputAt(index));
+    auto tensor = context->OptionalInputAt<DenseTensor>(index);
     return tensor && has_values(*tensor) ? tensor->data<float>() : nullptr;
   };
   auto& x = context->InputAt<DenseTensor>(0);
