@@ -10,6 +10,8 @@ import numpy as np
 from op_test_base.device import internals
 from op_test_base.dtypes import BFLOAT16
 
+import paddle
+
 
 def to_paddle(array: np.ndarray) -> np.ndarray:
     """bfloat16 crosses into Paddle as uint16."""
