@@ -140,6 +140,12 @@ class TestLayers(unittest.TestCase):
         losses = [executor.run(main, feed, [loss])[0][0] for _ in range(5)]
         self.assertEqual(losses, sorted(set(losses), reverse=True))
 
+    def test_item_assignment(self):
+        with fluid.program_guard(main := fluid.Program()):
+            x = paddle.ones([3])
+            x[1:] = 4
+        self.assertEqual(np.product(fluid.Executor(core.NPUPlace(0)).run(main, {}, [x])[0]), 16)
+
     def test_dygraph(self):
         with fluid.dygraph.guard(fluid.NPUPlace(0)):
             x = fluid.dygraph.to_variable(np.ones((2, 3), "float32"))
@@ -195,7 +201,7 @@ def test_the_fluid_layer(folder, tmp_path):
     found = qualify(folder, tmp_path, "old", "--fluid")
     removed = found.pop("TestRemoved::test_check_output")
     assert removed.status == "skipped" and "no operator sampling_id" in removed.message
-    assert [(result.status, result.message) for result in found.values()] == 3 * [("pass", "")]
+    assert [(result.status, result.message) for result in found.values()] == 4 * [("pass", "")]
 
 
 def test_a_file_runs_as_a_script(folder):

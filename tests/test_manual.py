@@ -8,6 +8,7 @@ import unittest
 from pathlib import Path
 
 import pytest
+import tomli
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
@@ -50,3 +51,13 @@ def test_every_required_behaviour_is_mapped_to_tests_that_exist():
         for file, test_class in names:
             module = importlib.import_module(f"npu_tests.{file}") if file else module
             assert file or hasattr(module, test_class), (row, test_class)
+
+
+def test_every_defect_of_paddle_is_listed():
+    entries = {
+        name
+        for path in ROOT.glob("npu_tests/paddle_defects/*.toml")
+        for name in tomli.loads(path.read_text("utf-8"))
+    }
+    listed = re.findall(r"^\| \w+ \| `(\w+)` \|", (ROOT / "docs/paddle-defects.md").read_text("utf-8"), re.M)
+    assert set(listed) == entries

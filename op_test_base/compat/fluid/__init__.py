@@ -59,6 +59,7 @@ def install() -> None:
     core.ops = paddle._legacy_C_ops
     OpTest._has_scalars = False
     _restore_numpy_aliases()
+    _allow_item_assignment()
     _skip_removed_operators()
     _accept_selected_npus()
     _add_modules()
@@ -67,6 +68,16 @@ def install() -> None:
 def _restore_numpy_aliases() -> None:
     for builtin in (bool, float, int, object, str):
         vars(np).setdefault(builtin.__name__, builtin)
+    vars(np).setdefault("product", np.prod)
+
+
+def _allow_item_assignment() -> None:
+    """In a program, `x[index] = value` used to change x."""
+
+    def assign_item(variable: Any, index: Any, value: Any) -> None:
+        paddle.assign(paddle.static.setitem(variable, index, value), variable)
+
+    framework.Variable.__setitem__ = assign_item
 
 
 def _skip_removed_operators() -> None:
