@@ -49,6 +49,8 @@ def load(path: Path) -> list[Defect]:
     except (ValueError, TypeError) as error:
         raise SetupError(f"{path}: {error}") from None
     for defect in defects:
+        if not str(defect.reason).strip():
+            raise SetupError(f"{path}: [{defect.name}] needs a reason")
         for key in ("paddle", "tests", "samples", "checks", "dtypes", "modes"):
             if isinstance(getattr(defect, key), str):
                 raise SetupError(f"{path}: {key} of [{defect.name}] must be a list, in square brackets")

@@ -65,7 +65,15 @@ def test_a_crash_of_the_device_alone_is_not_excused(verdict, load, monkeypatch):
     assert test.status == "fail" and "but not on the CPU" in test.message
 
 
-@pytest.mark.parametrize("mistake", ["[x]\nreason = 'alone'", "[x", ENTRY.format("x") + "dtypes = 'float32'"])
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        "[x]\nreason = 'alone'",
+        "[x",
+        ENTRY.format("x") + "dtypes = 'float32'",
+        "[x]\nreason = ''\npaddle = []\ntests = []\nsamples = []",
+    ],
+)
 def test_a_bad_listing_is_refused_with_its_file_name(load, mistake):
     with pytest.raises(SetupError, match="test_defective.toml"):
         load(mistake)

@@ -159,7 +159,8 @@ class _Verdict(unittest.TestResult):
         self.passed = True
 
     def addError(self, test: unittest.TestCase, err: object) -> None:
-        self.spoiled = True
+        # Not for tearDownClass, where Paddle's base class complains if only one of the class's tests ran.
+        self.spoiled |= isinstance(test, unittest.TestCase)
 
     addFailure = addError
 

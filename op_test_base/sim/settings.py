@@ -65,7 +65,7 @@ def read_kernel_list(path: Path) -> dict[str, list[str]]:
     listed: dict[str, list[str]] = {}
     for number, line in enumerate(lines, 1):
         name, *words = line.partition("#")[0].split() or [""]
-        if name in ("", "kernel"):
+        if name.lower() in ("", "kernel"):
             continue
         dtypes = [word for word in words if word not in ("yes", "no")]
         if not name.isidentifier() or set(dtypes) - set(faults.DTYPES):

@@ -43,11 +43,15 @@ size_t host_memory(const std::string& field) {
 constexpr size_t kReserve = size_t(1) << 30;  // for the host's own use
 std::atomic<size_t> granted;                  // bytes in large blocks
 
-C_Status allocate(const C_Device, void** block, size_t size) {
-  // Linux would grant the request and kill the process later. It does not count untouched pages.
+// Linux does not count the pages that nobody has touched yet.
+size_t free_memory() {
   static const size_t at_start = host_memory("MemAvailable:");
-  if (size > kLargeBlock && size + kReserve > std::min(host_memory("MemAvailable:"), at_start - granted))
-    return C_FAILED;
+  return std::max(std::min(host_memory("MemAvailable:"), at_start - granted), kReserve) - kReserve;
+}
+
+C_Status allocate(const C_Device, void** block, size_t size) {
+  // Linux would grant the request and kill the process later.
+  if (size > kLargeBlock && size > free_memory()) return C_FAILED;
   if (posix_memalign(block, kAlignment, size + kSlack)) return C_FAILED;
   if (size > kLargeBlock) granted += size;
   return C_SUCCESS;
@@ -79,7 +83,7 @@ void install_memory(C_DeviceInterface& d) {
   d.async_memory_copy_p2p = [](C_Device, C_Device, C_Stream, auto... copy) { return move_bytes(copy...); };
   d.device_memory_stats = [](C_Device, size_t* total, size_t* available) {
     *total = host_memory("MemTotal:");
-    *available = host_memory("MemAvailable:");
+    *available = free_memory();
     return C_SUCCESS;
   };
   d.device_min_chunk_size = [](C_Device, size_t* size) {
