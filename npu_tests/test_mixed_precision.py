@@ -4,7 +4,7 @@ from unittest import mock
 
 import numpy as np
 
-from op_test_base import OpTest, device_test
+from op_test_base import OpTest, Tolerance, device_test
 
 import paddle
 
@@ -12,6 +12,7 @@ RATE = 0.125
 OVERFLOW = 2  # the step
 # Doubled after two good steps in a row, and quartered by an overflow.
 SCALES = [256, 512, 128, 128, 256]
+SUMMED = Tolerance(reason="the weight is a sum of four gradients, each allowed 4 units of float16", units=16)
 
 
 class Projection(paddle.nn.Layer):
@@ -69,7 +70,8 @@ class TestLossScalingThroughAnOverflow(OpTest):
                 self.assert_close(weight, before, "the weight after the overflow", exact=True)
             else:
                 expected = expected - RATE * x.T.astype("float64") @ upstream
-                self.assert_close(weight, expected, f"the weight after step {step + 1}", dtype="float32")
+                name = f"the weight after step {step + 1}"
+                self.assert_close(weight, expected, name, dtype="float32", tolerance=SUMMED)
             before = weight
 
     @device_test(["matmul", "matmul_grad"], ["float16"])

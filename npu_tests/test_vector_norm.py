@@ -3,7 +3,7 @@
 import numpy as np
 
 from npu_tests.families.reduction import random_axis, spread, with_nan
-from op_test_base import OpTest, Sample
+from op_test_base import OpTest, Sample, Tolerance
 from op_test_base.dtypes import FLOATS
 
 import paddle
@@ -67,6 +67,12 @@ class TestNorm(OpTest):
     kernels = ["norm", "norm_grad"]
     dtypes = ["float16", "float32"]
     differentiable_outputs = [0]
+    tolerance = Tolerance(
+        reason="two terms of size 1 cancel, and one is divided by the cube of the rounded norm",
+        floor=1,
+        dtypes=["float16"],
+        gradient=True,
+    )
 
     def api(self, x, axis, epsilon=2.0**-40, is_test=False):
         out, norm = paddle._C_ops.norm(x, axis, epsilon, is_test)

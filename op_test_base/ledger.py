@@ -16,6 +16,8 @@ __unittest = __tracebackhide__ = True
 _MISSING_KERNEL = re.compile(
     r"kernel `(\w+)` is not registered|not found kernel for \[(\w+)\]|\((\w+)\) does not have kernel for"
     r"|no kernels which are registered in the (\w+) operator"
+    # Registered for the CPU, but only to refuse.
+    r"|Do not support (\w+) for cpu kernel|float16 can only be used on [\s\S]*\[operator < (\w+)"
 )
 # Paddle's own plumbing around every program.
 _PLUMBING = re.compile(r"data|feed|fetch(_v2)?|shadow_\w+|memcpy\w*|full_int_array|shape(64)?")
