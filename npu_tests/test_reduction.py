@@ -117,7 +117,7 @@ class TestMeanAll(RawReduction, Mean):
     def samples(self, make):
         for sample in super().samples(make):
             sample.kwargs.clear()
-            yield sample
+            yield sample.named("long") if sample.args[0].size > 100 else sample
 
 
 class TestWeightedAverage(OpTest):
