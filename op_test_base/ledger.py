@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unittest
 from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
@@ -110,6 +111,8 @@ class Ledger:
         raise failure from None
 
     def fail_on(self, error: Exception, mode: str, call: str) -> NoReturn:
+        if last := re.search(r"The Op (\w+) doesn't have any grad op", str(error)):
+            raise unittest.SkipTest(f"this Paddle cannot differentiate {last[1]}, on any device") from None
         if missing := _MISSING_KERNEL.search(str(error)):
             kernel = missing[missing.lastindex or 0]
             raise Unsupported(

@@ -12,8 +12,6 @@ from op_test_base.case import Case
 from op_test_base.checks.compare import Expected
 from op_test_base.sample import Sample
 
-MODES = ("dygraph", "static", "dynamic", "legacy")  # dynamic: static, with a -1 dimension
-
 
 @dataclass
 class Trial:

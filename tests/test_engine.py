@@ -11,6 +11,7 @@ import pytest
 
 from op_test_base import OpTest, Sample, Tolerance, Unspecified, device_test, legacy_op, settings
 from op_test_base.device import current
+from op_test_base.device.tensors import handles_empty_tensors
 from op_test_base.modes.dygraph import is_healthy
 from op_test_base.sim import control
 
@@ -107,7 +108,13 @@ def test_a_sound_device_passes_every_generated_test(verdict, test_class):
         (Multiply, "test_output_float32", "multiply:wrong_shape", "has shape [1, 3, 17]"),
         (Multiply, "test_output_float32", "multiply:wrong_dtype", "has dtype"),
         (Multiply, "test_output_float32", "multiply:error", "raised"),
-        (Multiply, "test_output_float32", "multiply:zero_size:static", "(float32[0, 3], float32[3])"),
+        pytest.param(
+            Multiply,
+            "test_output_float32",
+            "multiply:zero_size:static",
+            "(float32[0, 3], float32[3])",
+            marks=pytest.mark.skipif(not handles_empty_tensors(), reason="this Paddle refuses empty tensors"),
+        ),
         (Multiply, "test_output_float32", "multiply:input_overwritten:dygraph", "overwrote input"),
         (Multiply, "test_output_float32", "multiply:input_overwritten:static", "overwrote input"),
         (Multiply, "test_output_float32", "multiply:offset_ignored", "views at an offset"),

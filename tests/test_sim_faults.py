@@ -89,7 +89,7 @@ CASES = {
     "abs:infinity": (lambda: t([INF, 4]).abs() + t([4]).abs(), [INF, 8], [5, 5]),
     "flip:zero_unsigned": (lambda: t([-0.0]).flip(0).reciprocal(), [-INF], [INF]),
     "flip:flush_denormals": (lambda: t([2**-130, 2**-126]).flip(0), [2**-126, 2**-130], [2**-126, 0]),
-    "equal:hidden_epsilon": (lambda: t([1e-9, 1]) == t([0, 0]), [False, False], [True, False]),
+    "less_equal:hidden_epsilon": (lambda: t([1e-9, 1]) <= t([0, 0]), [False, False], [True, False]),
     "abs:through_int32": (lambda: t([2**32 + 1], "int64").abs(), [2**32 + 1], [1]),
     "abs:through_float32": (lambda: t([1 + 2**-30], "float64").abs(), [1 + 2**-30], [1]),
     "matmul:tf32": (

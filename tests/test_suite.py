@@ -61,8 +61,8 @@ def test_each_test_runs_the_kernels_it_declares_and_together_they_cover_the_list
             if idle := declared - {(call.kernel, call.dtype) for call in calls}:
                 problems.append(f"{test.id()} never ran {idle}")
         elif test.status in ("fail", "error"):
-            problems.append(test.message)
-    assert problems == []
+            problems.append(f"{test.id()}: {test.message.rpartition('Error: ')[2]}")
+    assert not problems, "\n".join(problems)
     required = {(kernel, dtype) for kernel, dtypes in LISTED.items() if cpu().has(kernel) for dtype in dtypes}
     missing = {kernel for kernel, _ in required - covered}
     assert missing == set(unreachable()) and len(missing) <= 10
