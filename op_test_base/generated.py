@@ -50,7 +50,8 @@ def _examine(
     except NoGradient as error:
         raise AssertionError(f"This test proves nothing: {error}.") from None
     ledger.note_relaxed(chosen.relaxed)
-    paddle.seed(class_seed(test_class, check, dtype) % 2**31)
+    with dygraph_on(ledger.device):
+        paddle.seed(class_seed(test_class, check, dtype) % 2**31)
     forward = kernels_of(test_class, "output") if check.endswith("grad") else ()
     Examiner(ledger, forward, thorough=settings.level() != "quick").examine(chosen.trials)
     return bool(chosen.trials)
@@ -62,8 +63,9 @@ def run_hand_written(test: OpTest, body: Callable[..., None], subject: Subject) 
         test.skipTest("runs only at the level large")
     ledger = test._open_ledger(subject.kernels, subject.dtype)
     seed = class_seed(type(test), test._testMethodName)
-    paddle.seed(seed % 2**31)
-    body(test, Make(subject.dtype, seed))
+    with dygraph_on(ledger.device):  # paddle.seed reaches only the current device
+        paddle.seed(seed % 2**31)
+        body(test, Make(subject.dtype, seed))
     ledger.conclude()
 
 

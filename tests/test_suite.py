@@ -17,6 +17,7 @@ from op_test_base.case import flatten
 from op_test_base.checks.compare import Difference
 from op_test_base.declared import declared_function
 from op_test_base.device import cpu
+from op_test_base.modes.guards import dygraph_on
 from op_test_base.plan import plan
 from op_test_base.sim import control
 from op_test_base.sim.settings import read_kernel_list
@@ -66,6 +67,11 @@ def test_each_test_runs_the_kernels_it_declares_and_together_they_cover_the_list
     required = {(kernel, dtype) for kernel, dtypes in LISTED.items() if cpu().has(kernel) for dtype in dtypes}
     missing = {kernel for kernel, _ in required - covered}
     assert missing == set(unreachable()) and len(missing) <= 10
+
+
+def test_seeds_reach_the_device_whichever_is_current(verdict):
+    with dygraph_on(cpu()):
+        assert verdict(CLASSES["TestUniform"], "test_seeds_float32").status == "pass"
 
 
 def test_kernels_without_a_cpu_version_have_tests_waiting():
