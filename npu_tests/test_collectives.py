@@ -1,5 +1,7 @@
 """Collective communication. All ranks draw the same arrays, and rank r gives the r-th of them."""
 
+import unittest
+
 import numpy as np
 
 from npu_tests.families.runtime import callback, computed, runtime_test
@@ -8,12 +10,13 @@ from op_test_base import RankTest, dtypes, settings
 import paddle
 import paddle.distributed as dist
 
-DTYPES = ["float32"] if settings.level() == "quick" else ["float16", "bfloat16", "float32", "int32", "int64"]
+DTYPES = ["float16", "bfloat16", "float32", "int32", "int64"]
 SHAPES = [(1,), (3, 17), (2, 5, 257)]
 LONG = (2**18 + 3,)  # more than a library is likely to send in one piece
 REDUCTIONS = {"SUM": np.sum, "MAX": np.max, "MIN": np.min, "PROD": np.prod}
 
 
+@unittest.skipIf(settings.level() == "quick", "collectives are no kernels, and run at the level full")
 class TestCollectives(RankTest):
     def batches(self, make, *parts):
         """Arrays with a leading axis over the ranks."""

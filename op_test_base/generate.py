@@ -95,10 +95,12 @@ def _add_declared(test_class: type[OpTest]) -> None:
             for dtype in names
             if defect.concerns(check, dtype)
         ]
-        kernels = dict.fromkeys(kernel for check, _ in pairs for kernel in kernels_of(test_class, check))
+        kernels = tuple(
+            dict.fromkeys(kernel for check, _ in pairs for kernel in kernels_of(test_class, check))
+        )
         if pairs:
             name = "test_paddle_defect_" + re.sub(r"\W", "_", defect.name)
-            _add(test_class, name, Subject(tuple(kernels)), generated.run_defect, defect, pairs)
+            _add(test_class, name, Subject(kernels), generated.run_defect, defect, pairs)
 
 
 def _dtypes_by_check(test_class: type[OpTest]) -> dict[str, Sequence[str]]:

@@ -22,6 +22,7 @@ from op_test_base.device import Device
 # Paddle's op_test.py raises a file's tolerances to these, and files are written to that: (atol, rtol).
 _LEAST = {"float16": (1e-3, 1e-3), "bfloat16": (1e-2, 1e-2)}
 _LEAST_RTOL = 1e-5
+_PLAIN_FLOATS = {np.dtype(np.float32), np.dtype(np.float64)}
 _BFLOAT16_OUTPUT_ATOL = 0.03
 _SMALL_GRADIENT = 1e-3  # below it, that file holds max_relative_error as an absolute bound
 HALF_REFERENCE = "the file's 16-bit outputs were not met; the same operator in higher precision was"
@@ -45,7 +46,7 @@ def _bounded(values: np.ndarray, dtype: np.dtype, bound: np.ndarray | float) -> 
 
 def _size(values: np.ndarray) -> np.ndarray:
     size = np.abs(dtypes.widen(values) if dtypes.is_inexact(values.dtype) else values.astype(np.float64))
-    return np.where(np.isfinite(size), size, 0.0)
+    return size if np.isfinite(size.sum()) else np.where(np.isfinite(size), size, 0.0)
 
 
 class Outputs:
@@ -77,6 +78,8 @@ class Outputs:
         dtype = self._right_dtype(position, got.dtype)
         if got.dtype == stated.dtype == dtype and np.array_equal(got, stated):
             return 0.0
+        if got.dtype == dtype and (share := self._plainly_within(got, stated)) is not None:
+            return share
         expected = self._within_tolerance(stated, dtype)
         try:
             return expected.judge(got)
@@ -95,15 +98,32 @@ class Outputs:
         self.relaxed.append(CONDITIONING)
         return share
 
-    def _within_tolerance(self, values: np.ndarray, dtype: np.dtype) -> Bounded:
+    def _plainly_within(self, got: np.ndarray, stated: np.ndarray) -> float | None:
+        """The usual case, without copies in float64: finite floats that use at most half of the tolerance."""
+        if got.shape != stated.shape or not got.size or {got.dtype, stated.dtype} - _PLAIN_FLOATS:
+            return None
+        atol, rtol = self._bounds(got.dtype)
+        got, stated = got.ravel(), stated.ravel()
+        with np.errstate(all="ignore"):
+            error, bound = np.subtract(got, stated), np.abs(stated)
+            np.abs(error, out=error)
+            bound *= rtol
+            bound += max(atol, float(np.finfo(bound.dtype).smallest_subnormal))
+            share = float(np.divide(error, bound, out=error).max())
+        return share if share <= 0.5 else None
+
+    def _bounds(self, dtype: np.dtype) -> tuple[float, float]:
         half = self._call.half
         least_atol = _LEAST[half.name][0] if half else 0.0
         if dtype == dtypes.BFLOAT16:
             least_atol = _BFLOAT16_OUTPUT_ATOL
-        rtol = max(self._rtol, _LEAST.get(dtype.name, (0.0, _LEAST_RTOL))[1])
+        return max(self._atol, least_atol), max(self._rtol, _LEAST.get(dtype.name, (0.0, _LEAST_RTOL))[1])
+
+    def _within_tolerance(self, values: np.ndarray, dtype: np.dtype) -> Bounded:
+        atol, rtol = self._bounds(dtype)
         if not dtypes.is_inexact(dtype) and not dtypes.is_inexact(values.dtype):
             rtol = 0.0  # an integer that is off by one is wrong, however large
-        return _bounded(values, dtype, max(self._atol, least_atol) + rtol * _size(values))
+        return _bounded(values, dtype, atol + rtol * _size(values))
 
     def _allowing_rounding(self, expected: Bounded, position: int) -> Bounded:
         """Where terms cancel, a tolerance that held for one seed's data need not hold for another's."""

@@ -218,7 +218,11 @@ def _set(scope: Any, name: str, array: np.ndarray, lod: Sequence[Sequence[int]],
 def _holds(tensor: Any, array: np.ndarray) -> bool:
     """Bit for bit. A kernel may take over an input's memory, which leaves nothing to compare."""
     held = _array(tensor)
-    return held is None or held.tobytes() == array.tobytes()
+    return held is None or (held.nbytes == array.nbytes and np.array_equal(_words(held), _words(array)))
+
+
+def _words(array: np.ndarray) -> np.ndarray:
+    return np.ravel(array).view(np.uint8 if array.nbytes % 8 else np.uint64)
 
 
 def _array(tensor: Any) -> np.ndarray | None:
