@@ -1,5 +1,6 @@
 """Every check of the engine, shown to clear the sound simulated NPU and to catch a wrong kernel."""
 
+import gc
 import os
 import re
 import subprocess
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 from op_test_base import OpTest, Sample, Tolerance, Unspecified, device_test, legacy_op, settings
-from op_test_base.device import current
+from op_test_base.device import current, internals
 from op_test_base.device.tensors import handles_empty_tensors
 from op_test_base.modes.dygraph import is_healthy
 from op_test_base.sim import control
@@ -356,3 +357,12 @@ def test_the_health_probe_sees_a_broken_device(verdict):
     assert is_healthy(current())
     with control.planted("add:error"):
         assert not is_healthy(current())
+
+
+def test_a_program_leaves_nothing_on_the_device(verdict):
+    def held_after_a_test():
+        assert verdict(Tanh, "test_grad_float32").status == "pass"
+        gc.collect()
+        return internals.allocated_bytes(0)
+
+    assert held_after_a_test() == held_after_a_test()

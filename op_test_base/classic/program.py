@@ -129,9 +129,14 @@ class Program:
 
     def run(self, device: Device, launches: list[witness.Launch], wanted: Sequence[int]) -> dict[str, Result]:
         """The outputs at the `wanted` positions and the gradients, for each mode."""
+        with internals.scope() as scope:
+            return self._run_in(scope, device, launches, wanted)
+
+    def _run_in(
+        self, scope: Any, device: Device, launches: list[witness.Launch], wanted: Sequence[int]
+    ) -> dict[str, Result]:
         call, wrt = self._call, self._backward.wrt if self._backward else ()
         # Variables that persist in the scope spare the executor a feed or fetch operator for each.
-        scope = paddle.static.Scope()
         for name, array in self._upstream.items():
             _set(scope, name, array, (), device.place)
         for graph in self._graphs.values():
@@ -174,29 +179,29 @@ class Direct:
         self._forward, *self._backward = map(internals.runnable, descriptions)
 
     def forward(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray | None]:
-        scope = self._run_forward(arrays)
-        return [_array(_tensor(scope, name)) for name in self._graph.output_names]
+        with internals.scope() as scope:
+            self._run_forward(scope, arrays)
+            return [_array(_tensor(scope, name)) for name in self._graph.output_names]
 
     def gradients(
         self, arrays: Sequence[np.ndarray], upstream: Sequence[np.ndarray | None]
     ) -> list[np.ndarray | None]:
-        scope = self._run_forward(arrays)
-        for name, array in zip(self._graph.output_names, upstream):
-            if array is not None:
-                _set(scope, name + _GRAD, array, (), self._place)
-        for operator in self._backward:
-            operator.run(scope, self._place)
-        names = self._graph.gradient_names(self._wrt)
-        return [_array(_tensor(scope, name)) for name in names]
+        with internals.scope() as scope:
+            self._run_forward(scope, arrays)
+            for name, array in zip(self._graph.output_names, upstream):
+                if array is not None:
+                    _set(scope, name + _GRAD, array, (), self._place)
+            for operator in self._backward:
+                operator.run(scope, self._place)
+            names = self._graph.gradient_names(self._wrt)
+            return [_array(_tensor(scope, name)) for name in names]
 
-    def _run_forward(self, arrays: Sequence[np.ndarray]) -> Any:
-        scope = paddle.static.Scope()
+    def _run_forward(self, scope: Any, arrays: Sequence[np.ndarray]) -> None:
         for name in self._names:
             scope.var(name).get_tensor()
         for tensor, array in zip(self._call.inputs, arrays):
             _set(scope, tensor.name, array, tensor.lod, self._place)
         self._forward.run(scope, self._place)
-        return scope
 
 
 def _variables(description: Any) -> list[str]:

@@ -18,6 +18,7 @@ from paddle.base import core, libpaddle
 _NAMES = (
     "base.core._get_registered_phi_kernels",
     "base.core.DenseTensor._ptr",
+    "base.core._Scope._remove_from_pool",
     "base.core.eager.Tensor",
     "base.core.get_custom_device_count",
     "_pir_ops.data",
@@ -96,6 +97,17 @@ def pir_gradients(outputs: list[Any], inputs: list[Any], cotangents: list[Any]) 
 def legacy_programs() -> Iterator[None]:
     with paddle.pir_utils.OldIrGuard():
         yield
+
+
+@contextlib.contextmanager
+def scope() -> Iterator[Any]:
+    """Paddle keeps every scope, with its tensors, until told otherwise.
+
+    After an error it stays: the traceback holds an executor that still points into it.
+    """
+    variables = core.Scope()
+    yield variables
+    variables._remove_from_pool()
 
 
 def eagerly_on_cpu() -> Any:

@@ -36,11 +36,13 @@ def run(
         wanted = [value for graph in graphs for value in graph.results() if value is not None]
         # Else an unwritten result could hold the right answer that an earlier run left behind.
         fence = Fence(() if device.is_cpu else result_sizes, device.place)
-        with witness.watch(launches, "legacy" if legacy else "static"):
-            executor = paddle.static.Executor(device.place)
-            fetched = iter(
-                executor.run(program.main, dict(program.feed), wanted, scope=paddle.static.Scope())
-            )
+        with (
+            internals.scope() as scope,
+            short_stacks(),
+            witness.watch(launches, "legacy" if legacy else "static"),
+        ):
+            feed = dict(program.feed)
+            fetched = iter(paddle.static.Executor(device.place).run(program.main, feed, wanted, scope=scope))
     observations = [graph.read(fetched, program.feed) for graph in graphs]
     if not fence.is_intact():
         observations[0].damaged.append("a tensor next to a result of this program in memory")
@@ -58,7 +60,7 @@ def gradients(outputs: list[Any], inputs: list[Any], cotangents: list[Any]) -> l
 
 @contextlib.contextmanager
 def short_stacks() -> Iterator[None]:
-    """Paddle stores the Python stack with every operator, which takes longer than the rest of the build."""
+    """Paddle stores the Python stack with every operator, which is slow, and never frees it."""
     before = getattr(sys, "tracebacklimit", None)
     sys.tracebacklimit = 1
     try:
