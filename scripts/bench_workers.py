@@ -1,6 +1,6 @@
 """How much faster two workers on two cards are than one, and how quickly `run --kernel` answers.
 
-    python scripts/bench_workers.py [--device sim] [--level full] [--repeat 1] [workers] [startup]
+    python scripts/bench_workers.py [--device sim] [--level full] [--shard 1/1] [--repeat 1] [workers] [startup]
 
 Both figures are ratios of wall times taken in this one run. It needs two idle cores.
 """
@@ -32,10 +32,10 @@ def fastest(commands: list[list[str]], repeat: int) -> list[float]:
     return [min(times) for times in zip(*rounds)]
 
 
-def workers(device: str, level: str, repeat: int, folder: str) -> None:
-    commands = [
-        [*RUN, "--level", level, "--device", f"{device}:{c}", "--out", f"{folder}/{c}"] for c in ("0", "0,1")
-    ]
+def workers(device: str, level: str, shard: str, repeat: int, folder: str) -> None:
+    # Tests on several cards would run on one side only.
+    run = [*RUN, "--level", level, "--shard", shard, "-k", "not (collectives or parallel or between_cards)"]
+    commands = [[*run, "--device", f"{device}:{c}", "--out", f"{folder}/{c}"] for c in ("0", "0,1")]
     one, two = fastest(commands, repeat)
     alone, shared = ({r.id: r.status for r in results.read(command[-1]).results} for command in commands)
     if alone != shared:
@@ -50,6 +50,7 @@ def main() -> None:
     parser.add_argument("figures", nargs="*", metavar="workers|startup", help="default: both")
     parser.add_argument("--device", default="sim", help="a device type with two cards")
     parser.add_argument("--level", default="full", help="for the two-worker figure")
+    parser.add_argument("--shard", default="1/1", help="for the two-worker figure")
     parser.add_argument("--repeat", type=int, default=1, help="for the two-worker figure")
     args = parser.parse_args()
     if set(args.figures) - {"workers", "startup"}:
@@ -61,7 +62,7 @@ def main() -> None:
             bare, run = fastest([[sys.executable, "-c", "import paddle"], one_kernel], repeat=5)
             print(f"import paddle {bare:.2f} s, run --kernel {run:.2f} s: {run / bare:.2f}x (at most 2.5)")
         if args.figures != ["startup"]:
-            workers(args.device, args.level, args.repeat, folder)
+            workers(args.device, args.level, args.shard, args.repeat, folder)
 
 
 if __name__ == "__main__":
