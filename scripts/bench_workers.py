@@ -1,6 +1,6 @@
 """How much faster two workers on two cards are than one, and how quickly `run --kernel` answers.
 
-    python scripts/bench_workers.py [--device sim] [--level full] [--shard 1/1] [--repeat 1] [workers] [startup]
+    python scripts/bench_workers.py [--device sim] [--level full] [--shard 1/1] [workers] [startup]
 
 Both figures are ratios of wall times taken in this one run. It needs two idle cores.
 """
