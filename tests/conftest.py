@@ -16,10 +16,19 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 with mock.patch.dict(os.environ, {settings.DEVICE: "sim"}):
     startup.prepare()
-    import paddle  # noqa: F401
+    import paddle
 
     with control.trace():  # finds the library while the environment still names it
         pass
+
+
+@pytest.fixture
+def on_the_npu():
+    before = paddle.get_device()
+    paddle.disable_static()
+    paddle.set_device("npu:0")
+    yield
+    paddle.set_device(before)
 
 
 @pytest.fixture

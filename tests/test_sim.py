@@ -12,15 +12,7 @@ from paddle.nn import functional
 
 PLACE = paddle.CustomPlace("npu", 0)
 RNG = np.random.default_rng(0)
-
-
-@pytest.fixture(autouse=True)
-def on_the_npu():
-    before = paddle.get_device()
-    paddle.disable_static()
-    paddle.set_device("npu:0")
-    yield
-    paddle.set_device(before)
+pytestmark = pytest.mark.usefixtures("on_the_npu")
 
 
 def tensor(array, gradient=False):

@@ -12,15 +12,7 @@ import paddle
 from paddle import _C_ops
 
 NAN, INF = float("nan"), float("inf")
-
-
-@pytest.fixture(autouse=True)
-def on_the_npu():
-    before = paddle.get_device()
-    paddle.disable_static()
-    paddle.set_device("npu:0")
-    yield
-    paddle.set_device(before)
+pytestmark = pytest.mark.usefixtures("on_the_npu")
 
 
 def t(values, dtype="float32"):
