@@ -146,7 +146,7 @@ class Program:
         sizes += [call.outputs[position].array.nbytes for position in wanted]
         fence = Fence([size for size in sizes if size <= _LARGEST_FENCED and not device.is_cpu], device.place)
         with internals.legacy_programs(), short_stacks(), witness.watch(launches, "legacy"):
-            paddle.static.Executor(device.place).run(self._main, scope=scope)
+            internals.execute(self._main, device.place, scope)
         results = {mode: self._read(graph, scope, wanted, wrt) for mode, graph in self._graphs.items()}
         if not fence.is_intact():
             results[FIXED].damaged.append("a tensor next to its result in memory")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import random
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -24,9 +25,15 @@ def _programs() -> tuple[Any, ...]:
     return framework._main_program_, framework._startup_program_, pir._main_program_, pir._startup_program_
 
 
+@cache
+def _flag_names() -> list[str]:
+    flags = core.globals()
+    return list(filter(flags.is_public, flags.keys()))
+
+
 def _flags() -> dict[str, Any]:
     flags = core.globals()
-    return {name: flags[name] for name in flags.keys() if flags.is_public(name)}  # noqa: SIM118
+    return {name: flags[name] for name in _flag_names()}
 
 
 def use_pir(wanted: bool) -> None:

@@ -19,6 +19,7 @@ _NAMES = (
     "base.core._get_registered_phi_kernels",
     "base.core.DenseTensor._ptr",
     "base.core._Scope._remove_from_pool",
+    "base.core.StandaloneExecutor",
     "base.core.eager.Tensor",
     "base.core.get_custom_device_count",
     "_pir_ops.data",
@@ -164,6 +165,15 @@ def append_description(block: Any, description: Any) -> None:
     copy = block.desc.append_op()
     copy.copy_from(description)
     block._sync_with_cpp()
+
+
+def execute(program: Any, place: Any, variables: Any) -> None:
+    """Run a legacy program once. `Executor.run` would first hash it and copy it twice, for a cache."""
+    description = paddle.base.framework.process_type_promotion(program).desc
+    where = core.Place()
+    where.set_place(place)
+    plan = core.Plan([core.Job("default")], {"default": description})
+    core.StandaloneExecutor(where, plan, variables).run([], False)
 
 
 def runnable(description: Any) -> Any:
