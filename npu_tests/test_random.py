@@ -3,7 +3,7 @@
 import numpy as np
 import scipy.special
 
-from op_test_base import OpTest, Sample, Unspecified, device_test, legacy_op, settings
+from op_test_base import OpTest, Sample, Unspecified, device_test, legacy_op
 from op_test_base.checks.distribution import (
     assert_distributed,
     assert_frequencies,
@@ -50,7 +50,7 @@ def seed_test(kernels, dtypes):
                 self.assert_close(again, first, "a draw with the same seed attribute", **same(first))
                 assert_unrelated(first, unrelated, f"{mode}, two seed attributes")
 
-    return None if settings.level() == "quick" else device_test(kernels, dtypes)(test)
+    return device_test(kernels, dtypes, quick=False)(test)
 
 
 def same(array):

@@ -15,6 +15,7 @@ from op_test_base.accuracy import Accuracy
 from op_test_base.case import Case, flatten
 from op_test_base.checks import gradient
 from op_test_base.checks.compare import Expected
+from op_test_base.checks.gradient import draw_cotangent
 from op_test_base.checks.tolerance import Sensitivity, Unspecified
 from op_test_base.sample import Sample
 from op_test_base.trial import Trial
@@ -156,17 +157,6 @@ class Call:
         if computed == np.complex128:
             return np.result_type(np.complex64, tested if tested.kind in "fc" else np.float32)
         return computed
-
-
-def draw_cotangent(shape: tuple[int, ...], dtype: np.dtype, rng: np.random.Generator) -> np.ndarray:
-    """Random, so that a kernel which ignores, permutes or averages it shows; never near zero."""
-    if dtype.kind == "b":
-        return np.asarray(rng.random(shape) < 0.7)
-    signs = 1 if dtype.kind == "u" else 2 * rng.integers(0, 2, shape) - 1
-    if not dtypes.is_inexact(dtype):
-        return np.asarray(signs * rng.integers(1, 6, shape)).astype(dtype)
-    values = signs * rng.uniform(0.25, 1.5, shape)
-    return dtypes.narrow(values + 1j * rng.uniform(-1, 1, shape) if dtype.kind == "c" else values, dtype)
 
 
 def as_real(arrays: Sequence[Any], integers_too: bool = True) -> list[Any]:

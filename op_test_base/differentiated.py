@@ -13,8 +13,9 @@ from op_test_base import dtypes
 from op_test_base.case import Case, flatten
 from op_test_base.checks import gradient
 from op_test_base.checks.compare import Expected, Overflowed
+from op_test_base.checks.gradient import draw_cotangent
 from op_test_base.checks.tolerance import Sensitivity
-from op_test_base.declared import Call, as_real, declared_function, draw_cotangent, read_only
+from op_test_base.declared import Call, as_real, declared_function, read_only
 from op_test_base.device import cpu
 from op_test_base.modes import dygraph, static
 from op_test_base.modes.guards import dygraph_on

@@ -31,12 +31,14 @@ def device_test(
     *,
     large: bool = False,
     seconds: float | None = None,
+    quick: bool = True,
 ) -> Callable[[Callable[..., None]], Any]:
     """Make `def test_x(self, make)` a test of these kernels, one for each dtype: `test_x_float32`.
 
     It is unsupported if the device lacks one of them, and cannot pass unless each is seen to run there,
-    inside `self.on_device()` or `self.observe()`.
+    inside `self.on_device()` or `self.observe()`. Without `quick`, the level of that name leaves it out.
     """
+    dtypes = dtypes if quick or settings.level() != "quick" else ()
     return lambda body: _HandWritten(body, Subject(tuple(kernels), None, large, seconds), dtypes)
 
 

@@ -14,9 +14,9 @@ import numpy as np
 
 from op_test_base import defects, settings
 from op_test_base.accuracy import Accuracy
-from op_test_base.device.tensors import handles_empty_tensors
 from op_test_base.differentiated import BUILDERS, DifferentiatedCall
 from op_test_base.make import Make, seed_of
+from op_test_base.modes.dygraph import handles_empty_tensors
 from op_test_base.sample import Sample
 from op_test_base.trial import Trial
 

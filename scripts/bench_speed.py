@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
-import gc
 import os
 import statistics
 import subprocess
@@ -15,6 +15,7 @@ import unittest
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -46,9 +47,10 @@ def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def one_kernel() -> None:
-    qualify("--kernel", "softmax_grad")  # builds the simulator and the index of kernels
-    pairs = [(qualify("--kernel", "softmax_grad"), seconds_of("-c", "import paddle")) for _ in range(5)]
+def one_kernel(device: str = "sim") -> None:
+    arguments = ("--kernel", "softmax_grad", "--device", device)
+    qualify(*arguments)  # builds the simulator and the index of kernels
+    pairs = [(qualify(*arguments), seconds_of("-c", "import paddle")) for _ in range(5)]
     run, bare = (statistics.median(times) for times in zip(*pairs))
     show("run --kernel softmax_grad / import paddle", run, bare, 2.5)
 
@@ -56,9 +58,24 @@ def one_kernel() -> None:
 def whole_suite() -> None:
     full = qualify()
     show("quick / full", qualify("--level", "quick"), full, 0.2)
-    needed, early, late = in_fresh_process(time_in_paddle_and_references)
-    show("full / its Paddle calls and references", full, needed, 1.5)
-    show("memory after all tests / after a quarter", late, early, 1.1, "MiB")
+    show("full / its Paddle calls and references", full, in_fresh_process(time_in_paddle_and_references), 1.5)
+
+
+def memory() -> None:
+    """The worker's resident size as each result arrives. Medians, since some tests need more meanwhile."""
+    sizes: list[float] = []
+    with tempfile.TemporaryDirectory() as out:
+        command = [sys.executable, "-m", "op_test_base", "run", "--out", out, "--device", "sim:0"]
+        run, file = psutil.Popen(command, stdout=subprocess.DEVNULL), Path(out, "results.jsonl")
+        while run.poll() is None:
+            time.sleep(0.2)
+            with contextlib.suppress(FileNotFoundError, psutil.NoSuchProcess):
+                size = max((child.memory_info().rss for child in run.children(recursive=True)), default=0)
+                sizes += [size / 2**20] * (file.read_bytes().count(b"\n") - len(sizes))
+    tenth = len(sizes) // 10
+    levels = [statistics.median(sizes[part * tenth : (part + 1) * tenth]) for part in range(10)]
+    print("the worker's MiB in each tenth of the tests:", *(f"{level:.0f}" for level in levels))
+    show("its highest level in the second half / in the first", max(levels[5:]), max(levels[:5]), 1.1, "MiB")
 
 
 class Stopwatch:
@@ -86,15 +103,7 @@ class Stopwatch:
         return timed
 
 
-def leaves(suite: Any) -> Iterator[unittest.TestCase]:
-    if isinstance(suite, unittest.TestSuite):
-        for member in suite:
-            yield from leaves(member)
-    else:
-        yield suite
-
-
-def time_in_paddle_and_references() -> tuple[float, float, float]:
+def time_in_paddle_and_references() -> float:
     """Operators, graph building, executors, copies of inputs and results, references, hand-written tests.
 
     Guard tensors, witnessing, samples, comparisons, start-up and reports count as the harness's.
@@ -111,18 +120,12 @@ def time_in_paddle_and_references() -> tuple[float, float, float]:
     stopwatch.watch(internals, "eager_tensor")
     stopwatch.watch(static._Program, "add", "differentiate")
     stopwatch.watch(paddle.static.Executor, "__init__", "run")
+    stopwatch.watch(internals, "execute")
     stopwatch.watch(paddle, "as_strided", "seed")
     stopwatch.watch(differentiated.DifferentiatedCall, "_reference", "_stated_gradient")
     stopwatch.watch(generated, "run_hand_written")
-    tests = list(leaves(unittest.defaultTestLoader.discover("npu_tests")))
-    sizes, result = [], unittest.TestResult()
-    quarter = len(tests) // 4
-    while tests:
-        tests.pop().run(result)
-        if len(tests) in (3 * quarter, 0):
-            gc.collect()
-            sizes.append(psutil.Process().memory_info().rss / 2**20)
-    return stopwatch.total, sizes[0], sizes[-1]
+    unittest.defaultTestLoader.discover("npu_tests").run(unittest.TestResult())
+    return stopwatch.total
 
 
 def cost_of_a_gradient_check(elements: int) -> tuple[float, float]:
@@ -166,7 +169,12 @@ def scaling() -> None:
     )
 
 
-BENCHMARKS = {"kernel": one_kernel, "scaling": scaling, "suite": whole_suite}
+BENCHMARKS: dict[str, Callable[[], None]] = {
+    "kernel": one_kernel,
+    "scaling": scaling,
+    "suite": whole_suite,
+    "memory": memory,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -13,6 +13,8 @@ import sys
 import tempfile
 import time
 
+from bench_speed import one_kernel
+
 from op_test_base import results
 
 RUN = [sys.executable, "-m", "op_test_base", "run"]
@@ -55,13 +57,11 @@ def main() -> None:
     args = parser.parse_args()
     if set(args.figures) - {"workers", "startup"}:
         parser.error("the figures are workers and startup")
-    with tempfile.TemporaryDirectory() as folder:
-        one_kernel = [*RUN, "--kernel", "softmax_grad", "--device", args.device, "--out", folder]
-        seconds(one_kernel)  # builds the simulator and the kernel index, if need be
-        if args.figures != ["workers"]:
-            bare, run = fastest([[sys.executable, "-c", "import paddle"], one_kernel], repeat=5)
-            print(f"import paddle {bare:.2f} s, run --kernel {run:.2f} s: {run / bare:.2f}x (at most 2.5)")
-        if args.figures != ["startup"]:
+    if args.figures != ["workers"]:
+        one_kernel(args.device)
+    if args.figures != ["startup"]:
+        with tempfile.TemporaryDirectory() as folder:
+            seconds([*RUN, "--kernel", "softmax_grad", "--device", args.device, "--out", folder])  # a warm-up
             workers(args.device, args.level, args.shard, args.repeat, folder)
 
 

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,7 @@ import pytest
 
 from op_test_base import OpTest, Sample, Tolerance, Unspecified, device_test, legacy_op, settings
 from op_test_base.device import current, internals
-from op_test_base.device.tensors import handles_empty_tensors
-from op_test_base.modes.dygraph import is_healthy
+from op_test_base.modes.dygraph import handles_empty_tensors, is_healthy
 from op_test_base.sim import control
 
 import paddle
@@ -359,10 +359,12 @@ def test_the_health_probe_sees_a_broken_device(verdict):
         assert not is_healthy(current())
 
 
-def test_a_program_leaves_nothing_on_the_device(verdict):
+@pytest.mark.parametrize(("fault", "status"), [("", "pass"), ("tanh_grad:error:static", "fail")])
+def test_a_program_leaves_nothing_behind(verdict, fault, status):
     def held_after_a_test():
-        assert verdict(Tanh, "test_grad_float32").status == "pass"
+        assert verdict(Tanh, "test_grad_float32", fault).status == status
         gc.collect()
-        return internals.allocated_bytes(0)
+        stacks = sum(type(thing) is traceback.StackSummary for thing in gc.get_objects())
+        return internals.allocated_bytes(0), stacks
 
     assert held_after_a_test() == held_after_a_test()

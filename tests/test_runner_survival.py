@@ -240,3 +240,36 @@ def test_a_gradient_test_is_not_blamed_for_its_forward_kernels_crash(tmp_path):
     crash = records(tmp_path / "npu-results")[test]
     assert (crash["status"], crash["kernels"], crash["blamed"]) == ("crash", ["softmax_grad"], ["softmax"])
     assert "Segmentation fault" in crash["output"] and "backend" not in crash["output"]
+
+
+LEAKING = """
+KEPT = []
+
+def add(number):
+    class Test(Witnessed):
+        @classmethod
+        def tearDownClass(cls):
+            open("torn_down", "a").write(f"{number} ")
+
+    for repeat in range(100):
+        @about(["abs"], "float32")
+        def test(self):
+            KEPT.append(os.urandom(int(os.environ["NPU_TEST_LEAK"])))
+            open("pids", "a").write(f"{os.getpid()} ")
+        setattr(Test, f"test_{repeat:02}", test)
+    globals()[f"Test{number}"] = Test
+
+for number in range(6):
+    add(number)
+"""
+
+
+@pytest.mark.parametrize(("leak", "processes"), [(1, 1), (1 << 20, 2)])
+def test_only_a_worker_that_has_grown_is_replaced_and_no_test_is_lost(tmp_path, leak, processes):
+    write(tmp_path / "test_leaking.py", LEAKING)
+    done = qualify(tmp_path, "run", "test_leaking.py", "--device=cpu", "--out=out", NPU_TEST_LEAK=str(leak))
+    assert done.returncode == 0, done.stdout
+    assert [record["status"] for record in records(tmp_path / "out").values()] == ["pass"] * 600
+    pids = (tmp_path / "pids").read_text().split()
+    assert (len(pids), len(set(pids))) == (600, processes)
+    assert (tmp_path / "torn_down").read_text().split() == list("012345")

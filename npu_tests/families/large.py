@@ -50,10 +50,14 @@ class LargeTest(OpTest):
     def __init_subclass__(cls, **kwargs):
         for check in ("output", "grad"):
             if kernels := cls.kernels_of(check):
-                for size in () if settings.level() == "quick" else EDGES:
+                for size in EDGES:
                     large = size == "large"
                     declare = device_test(
-                        kernels, [cls.dtype_of(check)], large=large, seconds=_SECONDS if large else None
+                        kernels,
+                        [cls.dtype_of(check)],
+                        large=large,
+                        seconds=_SECONDS if large else None,
+                        quick=False,
                     )
                     setattr(cls, f"test_{check}_{size}", declare(_body(check, size)))
         super().__init_subclass__(**kwargs)

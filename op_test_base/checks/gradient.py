@@ -12,19 +12,31 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from op_test_base import dtypes
+
 Arrays = Sequence[np.ndarray]
 Cotangents = Sequence["np.ndarray | None"]
 Forward = Callable[[Arrays], Sequence["np.ndarray | None"]]
 Backward = Callable[[Arrays, Cotangents], list[np.ndarray]]
 
-_STEPS = (1e-6, 1e-7, 1e-5)  # relative; the later ones get past a nearby kink, or past rounding
-_DIRECTIONS = 2
-_AGREEMENT = 2e-6
-_ROUNDING = 16 * float(np.finfo(np.float64).eps)
 _NUDGE = 1e-4
 _NUDGES = 4
 _JUMP = 1e-2
 _MOST_ELEMENTS = 20_000
+
+
+@dataclass(frozen=True)
+class Differences:
+    """How central differences are taken, and how near to them a gradient must be."""
+
+    steps: tuple[float, ...]  # relative; the later ones get past a nearby kink, or past rounding
+    directions: int
+    agreement: float
+    rounding: float  # of a result, relative
+
+
+DOUBLE = Differences((1e-6, 1e-7, 1e-5), 2, 2e-6, 16 * float(np.finfo(np.float64).eps))
+SINGLE = Differences((1e-3, 1e-4, 1e-2), 3, 2e-2, 4 * float(np.finfo(np.float32).eps))
 
 
 class NoGradient(Exception):
@@ -37,6 +49,17 @@ class TrueGradient:
     backward: Backward | None  # the verified function, if there is one
     undecided: list[np.ndarray] = field(default_factory=list)  # elements on a kink or in a tie
     eps: float = 0.0  # the accuracy of `values`, where that is less than float64's
+
+
+def draw_cotangent(shape: tuple[int, ...], dtype: np.dtype, rng: np.random.Generator) -> np.ndarray:
+    """Random, so that a kernel which ignores, permutes or averages it shows; never near zero."""
+    if dtype.kind == "b":
+        return np.asarray(rng.random(shape) < 0.7)
+    signs = 1 if dtype.kind == "u" else 2 * rng.integers(0, 2, shape) - 1
+    if not dtypes.is_inexact(dtype):
+        return np.asarray(signs * rng.integers(1, 6, shape)).astype(dtype)
+    values = signs * rng.uniform(0.25, 1.5, shape)
+    return dtypes.narrow(values + 1j * rng.uniform(-1, 1, shape) if dtype.kind == "c" else values, dtype)
 
 
 def true_gradient(
@@ -75,20 +98,22 @@ def agrees(
     cotangents: Cotangents,
     gradients: Arrays,
     rng: np.random.Generator,
+    differences: Differences = DOUBLE,
 ) -> bool:
     def along_a_direction(position: int, gradient: np.ndarray, step: float) -> bool:
         direction = _direction(inputs[position], rng)
         above, below = (forward(_moved(inputs, [position], [sign * step * direction])) for sign in (1, -1))
-        slope, noise = _slope(above, below, cotangents, 2 * step)
+        slope, size = _slope(above, below, cotangents, 2 * step)
         terms = (np.conj(gradient) * direction).real
-        return bool(abs(slope - terms.sum()) <= _AGREEMENT * np.linalg.norm(terms.ravel()) + noise)
+        allowed = differences.agreement * np.linalg.norm(terms.ravel()) + differences.rounding * size
+        return bool(abs(slope - terms.sum()) <= allowed)
 
     with np.errstate(all="ignore"):
         return all(
             gradient.shape == inputs[position].shape
             and any(
-                all(along_a_direction(position, gradient, step) for _ in range(_DIRECTIONS))
-                for step in _STEPS
+                all(along_a_direction(position, gradient, step) for _ in range(differences.directions))
+                for step in differences.steps
             )
             for position, gradient in zip(wrt, gradients)
         )
@@ -105,7 +130,7 @@ def kinks(
     """The elements whose gradient jumps when the inputs barely move."""
     jumps = [np.zeros(gradient.shape, bool) for gradient in gradients]
     for _ in range(_NUDGES):
-        offsets = [_STEPS[0] * _direction(inputs[position], rng) for position in wrt]
+        offsets = [DOUBLE.steps[0] * _direction(inputs[position], rng) for position in wrt]
         for sign in (1, -1):
             nearby = backward(_moved(inputs, wrt, [sign * offset for offset in offsets]), cotangents)
             jumps = [jump | _differ(here, there) for jump, here, there in zip(jumps, gradients, nearby)]
@@ -130,15 +155,15 @@ def by_element(
 
 
 def _slope(above: Cotangents, below: Cotangents, cotangents: Cotangents, width: float) -> tuple[float, float]:
-    """The difference quotient of cotangent . output, and how much of it may be rounding."""
-    rise = noise = 0.0
+    """The difference quotient of cotangent . output, and the size of its terms, which were rounded."""
+    rise = size = 0.0
     for high, low, cotangent in zip(above, below, cotangents):
         if cotangent is not None:
             if high is None or low is None or not high.shape == low.shape == cotangent.shape:
                 return np.nan, 0.0
             rise += float(np.vdot(cotangent, high - low).real)
-            noise += float(np.linalg.norm((cotangent * high).ravel()))
-    return rise / width, _ROUNDING * noise / width
+            size += float(np.linalg.norm((cotangent * high).ravel()))
+    return rise / width, size / width
 
 
 def _differ(one: np.ndarray, other: np.ndarray) -> np.ndarray:

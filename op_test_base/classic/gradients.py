@@ -9,7 +9,7 @@ import numpy as np
 
 from op_test_base import dtypes
 from op_test_base.checks.compare import Difference, Expected
-from op_test_base.checks.gradient import NoGradient
+from op_test_base.checks.gradient import NoGradient, draw_cotangent
 from op_test_base.classic import expected
 from op_test_base.classic.examiner import CallExaminer
 from op_test_base.classic.program import FIXED, Backward, Direct, Result
@@ -73,7 +73,8 @@ class GradientCheck:
 
     def by_two_links(self, relative: float, rng: np.random.Generator) -> tuple[Trial, Backward]:
         """Raises NoGradient if link 1 fails."""
-        backward = self._with([_draw(self._output(head), rng) for head in self._heads])
+        heads = map(self._output, self._heads)
+        backward = self._with([draw_cotangent(head.shape, head.dtype, rng) for head in heads])
         results = self.observe(backward)
         twin = Twin.find(self._call, self._examiner.device, backward)
         if twin is None:
@@ -122,10 +123,3 @@ class GradientCheck:
             shaped = array.reshape(output.shape) if array.size == output.size else array
             given[head] = dtypes.narrow(shaped, output.dtype)
         return replace(self._backward, upstream=with_zeros(given, self._outputs))
-
-
-def _draw(like: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Never near zero, so that every element's share of the gradient shows."""
-    values = rng.uniform(-0.75, 0.75, like.shape)
-    values = np.asarray(values + np.copysign(0.25, values))
-    return values + 1j * _draw(like.real, rng) if like.dtype.kind == "c" else values

@@ -14,7 +14,6 @@ from op_test_base.classic.call import Call, Named
 from op_test_base.device import Device, internals, witness
 from op_test_base.device.memory import Fence
 from op_test_base.device.tensors import to_host, to_paddle
-from op_test_base.modes.static import short_stacks
 
 import paddle
 
@@ -103,7 +102,7 @@ class Program:
         first = call.arrays[:1]
         with_free &= any(array.ndim and array.size for array in first)
         with_free &= sum(tensor.array.size for tensor in (*call.inputs, *call.outputs)) <= _LARGEST_FREE
-        with internals.legacy_programs(), short_stacks():
+        with internals.legacy_programs(), internals.without_stacks():
             try:
                 self._build([FIXED, FREE] if with_free else [FIXED])
             except Exception:
@@ -145,7 +144,7 @@ class Program:
         sizes = [call.inputs[position].array.nbytes for position in wrt]
         sizes += [call.outputs[position].array.nbytes for position in wanted]
         fence = Fence([size for size in sizes if size <= _LARGEST_FENCED and not device.is_cpu], device.place)
-        with internals.legacy_programs(), short_stacks(), witness.watch(launches, "legacy"):
+        with internals.legacy_programs(), witness.watch(launches, "legacy"):
             internals.execute(self._main, device.place, scope)
         results = {mode: self._read(graph, scope, wanted, wrt) for mode, graph in self._graphs.items()}
         if not fence.is_intact():
@@ -171,7 +170,7 @@ class Direct:
 
     def __init__(self, call: Call, place: Any, backward: Backward | None = None) -> None:
         self._call, self._place, self._wrt = call, place, backward.wrt if backward else ()
-        with internals.legacy_programs(), short_stacks():
+        with internals.legacy_programs(), internals.without_stacks():
             self._program = paddle.static.Program()  # owns the descriptions
             self._graph = Graph(self._program.global_block(), call, backward)
         descriptions = [self._graph.operator.desc, *self._graph.backward]

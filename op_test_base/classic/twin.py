@@ -16,8 +16,6 @@ from op_test_base.classic.program import Backward, Direct
 from op_test_base.device import CPUPlace, Device
 
 _FLOAT32_EPS = float(np.finfo(np.float32).eps)
-_COARSE_STEPS = (1e-3, 1e-4, 1e-2)
-_COARSE_AGREEMENT = 2e-2
 _SETTING_SIZE = 4  # a float tensor this small may be a setting, such as a scale, that has to stay float32
 
 
@@ -76,7 +74,7 @@ class Twin:
         if is_double and gradient.agrees(self.forward, self.inputs, self._wrt, cotangents, values, rng):
             return TrueGradient(values, self.backward)
         # Some float64 kernels hold a float32 inside, which drowns a fine step.
-        if self._roughly_agrees(cotangents, values, rng):
+        if gradient.agrees(self.forward, self.inputs, self._wrt, cotangents, values, rng, gradient.SINGLE):
             return TrueGradient(values, self.backward, eps=_FLOAT32_EPS)
         if not is_double:
             where = "the CPU" if self.on_cpu else "the device"
@@ -89,31 +87,6 @@ class Twin:
 
     def with_zeros(self, cotangents: Cotangents) -> list[np.ndarray | None]:
         return with_zeros(cotangents, self.outputs)
-
-    def _roughly_agrees(self, cotangents: Cotangents, values: Arrays, rng: np.random.Generator) -> bool:
-        def along_a_direction(position: int, analytic: np.ndarray, step: float) -> bool:
-            centre = self.inputs[position]
-            direction = rng.uniform(-1, 1, centre.shape) * np.where(centre == 0, 1, np.abs(centre))
-            above, below = (
-                self.forward([*self.inputs[:position], np.asarray(moved), *self.inputs[position + 1 :]])
-                for moved in (centre + step * direction, centre - step * direction)
-            )
-            rise = noise = 0.0
-            for cotangent, high, low in zip(cotangents, above, below):
-                if cotangent is not None:
-                    if high is None or low is None or high.size != low.size:
-                        return False
-                    rise += np.vdot(cotangent, high - low).real
-                    noise += 4 * _FLOAT32_EPS * float(np.linalg.norm(cotangent.ravel() * high.ravel()))
-            terms = (analytic * direction).real.ravel()
-            allowed = _COARSE_AGREEMENT * np.linalg.norm(terms) + noise / (2 * step)
-            return bool(abs(rise / (2 * step) - terms.sum()) <= allowed)
-
-        with np.errstate(all="ignore"):
-            return all(
-                any(all(along_a_direction(*pair, step) for _ in range(3)) for step in _COARSE_STEPS)
-                for pair in zip(self._wrt, values)
-            )
 
     def _typed(self, arrays: Arrays) -> list[np.ndarray]:
         return [np.asarray(array).astype(dtype, copy=False) for array, dtype in zip(arrays, self._types)]

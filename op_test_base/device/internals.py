@@ -7,6 +7,7 @@ import ctypes
 import functools
 import os
 import re
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ _NAMES = (
     "base.core.DenseTensor._ptr",
     "base.core._Scope._remove_from_pool",
     "base.core.StandaloneExecutor",
+    "base.core.clear_executor_cache",
     "base.core.eager.Tensor",
     "base.core.get_custom_device_count",
     "_pir_ops.data",
@@ -31,6 +33,7 @@ _NAMES = (
 _SET_LOG_LEVEL = "_ZN6google12SetVLOGLevelEPKci"
 _LEAST_SEVERITY = "_ZN3fLI17FLAGS_minloglevelE"
 _DEFAULT_LOG_LEVEL = "_ZN3fLI7FLAGS_vE"
+_NO_STACK = traceback.StackSummary()
 _library = ctypes.CDLL(libpaddle.__file__)
 
 
@@ -72,7 +75,8 @@ def default_log_level() -> ctypes.c_int:
 
 def eager_tensor(array: np.ndarray, place: Any) -> Any:
     """A plain copy to the place: `paddle.to_tensor` runs a cast kernel for some dtypes."""
-    return core.eager.Tensor(value=array, place=place, persistable=False, zero_copy=False, stop_gradient=True)
+    # Not persistable, copied, unnamed, without a gradient. Given by keyword, these leak.
+    return core.eager.Tensor(array, place, False, False, None, True)
 
 
 def dense_tensor(array: np.ndarray, place: Any) -> Any:
@@ -101,18 +105,42 @@ def legacy_programs() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def without_stacks() -> Iterator[None]:
+    """Paddle records the Python stack with every operator, which is slow, and never frees the record."""
+    original, traceback.extract_stack = traceback.extract_stack, lambda *_, **__: _NO_STACK
+    try:
+        yield
+    finally:
+        traceback.extract_stack = original
+
+
+@contextlib.contextmanager
 def scope() -> Iterator[Any]:
-    """Paddle keeps every scope, with its tensors, until told otherwise.
-
-    After an error it stays: the traceback holds an executor that still points into it.
-    """
+    """Paddle keeps every scope, with its tensors, until told otherwise. No executor may outlive it."""
     variables = core.Scope()
-    yield variables
-    variables._remove_from_pool()
+    try:
+        yield variables
+    finally:
+        variables._remove_from_pool()
 
 
-def eagerly_on_cpu() -> Any:
-    return paddle.base.dygraph.guard(paddle.CPUPlace())
+def fetch(program: Any, place: Any, feed: dict[str, Any], wanted: list[Any]) -> list[Any]:
+    """Run a program once, and keep nothing. Paddle's own executor would stay, threads and all, in a cycle."""
+    with scope() as variables:
+        executor = paddle.static.Executor(place)
+        try:
+            return executor.run(program, dict(feed), wanted, scope=variables)
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they hold it too
+            raise
+        finally:
+            executor._executor_cache._get_cached_program_and_executor_pir_mode.cache_clear()
+            executor._executor_cache.clear()
+
+
+def release_executors() -> None:
+    """Those behind `to_static`, which Paddle keeps until the process ends."""
+    core.clear_executor_cache()
 
 
 def has_memory(tensor: Any) -> bool:

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from op_test_base.device import internals
 from op_test_base.dtypes import BFLOAT16
-
-import paddle
 
 
 def to_paddle(array: np.ndarray) -> np.ndarray:
@@ -27,14 +24,3 @@ def to_host(value: Any) -> np.ndarray:
     """A tensor, or what an executor fetched, as an array of its true dtype."""
     array = value.numpy() if hasattr(value, "numpy") else np.asarray(value)
     return array.view(BFLOAT16) if array.dtype == np.uint16 else array
-
-
-@cache
-def handles_empty_tensors() -> bool:
-    """Paddle 3.0 refuses tensors without elements in most operators, or crashes, whatever the device."""
-    try:
-        with internals.eagerly_on_cpu():
-            paddle.maximum(paddle.zeros([0, 1]), paddle.zeros([2]))
-    except ValueError:
-        return False
-    return True

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from op_test_base import dtypes
 from op_test_base.case import Case, Observation
-from op_test_base.device import Device, internals, witness
+from op_test_base.device import Device, cpu, internals, witness
 from op_test_base.device.memory import Embedded, Fence
 from op_test_base.device.tensors import to_device, to_host
 from op_test_base.modes.guards import dygraph_on, flags
@@ -112,6 +113,17 @@ def is_healthy(device: Device) -> bool:
             return _holds(tensor + tensor, 2 * values)
     except Exception:
         return False
+
+
+@cache
+def handles_empty_tensors() -> bool:
+    """Paddle 3.0 refuses tensors without elements in most operators, or crashes, whatever the device."""
+    try:
+        with dygraph_on(cpu()):
+            paddle.maximum(paddle.zeros([0, 1]), paddle.zeros([2]))
+    except ValueError:
+        return False
+    return True
 
 
 def _holds(tensor: Any, array: np.ndarray) -> bool:

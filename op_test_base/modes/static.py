@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -30,19 +29,14 @@ def run(
     """Where `dynamic` is set for a Case, the leading dimension of its first input is declared as -1."""
     with static_on(device), internals.legacy_programs() if legacy else contextlib.nullcontext():
         program = _Program(device)
-        with paddle.static.program_guard(program.main, paddle.static.Program()), short_stacks():
+        with paddle.static.program_guard(program.main, paddle.static.Program()), internals.without_stacks():
             graphs = [program.add(case, free) for case, free in zip(cases, dynamic or [False] * len(cases))]
             program.differentiate(graphs)
         wanted = [value for graph in graphs for value in graph.results() if value is not None]
         # Else an unwritten result could hold the right answer that an earlier run left behind.
         fence = Fence(() if device.is_cpu else result_sizes, device.place)
-        with (
-            internals.scope() as scope,
-            short_stacks(),
-            witness.watch(launches, "legacy" if legacy else "static"),
-        ):
-            feed = dict(program.feed)
-            fetched = iter(paddle.static.Executor(device.place).run(program.main, feed, wanted, scope=scope))
+        with internals.without_stacks(), witness.watch(launches, "legacy" if legacy else "static"):
+            fetched = iter(internals.fetch(program.main, device.place, program.feed, wanted))
     observations = [graph.read(fetched, program.feed) for graph in graphs]
     if not fence.is_intact():
         observations[0].damaged.append("a tensor next to a result of this program in memory")
@@ -56,20 +50,6 @@ def gradients(outputs: list[Any], inputs: list[Any], cotangents: list[Any]) -> l
     if paddle.framework.in_pir_mode():
         return internals.pir_gradients(outputs, inputs, cotangents)
     return paddle.static.gradients(outputs, inputs, cotangents)
-
-
-@contextlib.contextmanager
-def short_stacks() -> Iterator[None]:
-    """Paddle stores the Python stack with every operator, which is slow, and never frees it."""
-    before = getattr(sys, "tracebacklimit", None)
-    sys.tracebacklimit = 1
-    try:
-        yield
-    finally:
-        if before is None:
-            del sys.tracebacklimit
-        else:
-            sys.tracebacklimit = before
 
 
 class _Graph:

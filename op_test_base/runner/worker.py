@@ -23,6 +23,7 @@ from op_test_base.errors import SetupError
 from op_test_base.evidence import Subject
 from op_test_base.results import Result
 from op_test_base.runner import keeper, kernel_index
+from op_test_base.runner.footprint import Footprint
 from op_test_base.runner.job import IMPORT_SECONDS, NOT_FOUND, START_SECONDS, Job
 from op_test_base.runner.nodes import AwaitedNode, FileNode, TestNode
 from op_test_base.runner.outcome import Outcome, explain
@@ -44,6 +45,7 @@ class Worker:
         fields = json.loads(orders["job"])
         self.job = Job(**{**fields, "targets": [Target(**target) for target in fields["targets"]]})
         self.files: dict[str, dict[str, TestNode]] = {}
+        self.footprint = Footprint()
         self.slot: int = orders["slot"]
         self.channel = orders["events"]
         folder, self.clock = os.environ.pop(keeper.FOLDER), int(os.environ.pop(keeper.CLOCK))
@@ -195,8 +197,14 @@ class Worker:
         target = next(target for target in self.job.targets if target.name == name)
         tests = self.files[name] if name in self.files else self.load(target, item.nodeid)
         if tests is not None and item.nodeid in tests:
-            # With no next test in this file, pytest tears all of it down.
-            self.run(tests[item.nodeid], tests.get(nextitem.nodeid) if nextitem else None)
+            test, following = tests[item.nodeid], tests.get(nextitem.nodeid) if nextitem else None
+            is_due = self.footprint.count_test()
+            # Only a declared test is sure to need nothing that the one before it has left.
+            if is_due and following and following.subject.kernels and following.cls is not test.cls:
+                following = None
+            self.run(test, following)  # with none following, pytest tears all of the file down
+            if nextitem and not following and not self.footprint.settle():
+                os._exit(0)  # the controller starts a fresh worker
         elif tests is not None:
             self.send("result", id=item.nodeid, status="fail", message=NOT_FOUND)
         self.allow(float("inf") if nextitem else IMPORT_SECONDS)
