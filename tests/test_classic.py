@@ -5,7 +5,9 @@ import pytest
 
 from op_test_base import CPUPlace, NPUPlace, OpTest
 from op_test_base.classic import expected
+from op_test_base.classic.call import dtype_code
 from op_test_base.compat.op_test import convert_float_to_uint16
+from op_test_base.device import internals
 
 import paddle
 
@@ -238,3 +240,16 @@ def test_kernels_are_probed_without_running():
     test_class = classic("softmax", softmax, output(), test_check_grad=grad())
     assert test_class.probe_kernels("test_it") == ("softmax",)
     assert test_class.probe_kernels("test_check_grad") == ("softmax_grad",)
+
+
+@pytest.mark.parametrize("copied", [True, False])
+def test_memory_that_nothing_wrote_is_wrong_whatever_earlier_tests_left_in_it(verdict, copied):
+    def make():
+        zeros = [(name, np.zeros((3, 5), "float32")) for name in ("a", "b", "c")]
+        attrs = {"copy_data": copied, "dtype": dtype_code("float32")}
+        return {"Input": zeros}, attrs, {"Output": zeros, "FusedOutput": np.zeros(1, "float32")}
+
+    internals.release_free_memory()
+    internals.dense_tensor(np.zeros(1 << 20, np.uint8), paddle.CustomPlace("npu", 0))
+    test = verdict(classic("coalesce_tensor", make, output(no_check_set=["FusedOutput"])), "test_it")
+    assert test.status == ("pass" if copied else "fail"), test.message

@@ -12,7 +12,7 @@ from op_test_base import dtypes
 from op_test_base.case import Observation
 from op_test_base.classic.call import Call, Named
 from op_test_base.device import Device, internals, witness
-from op_test_base.device.memory import Fence
+from op_test_base.device.memory import Fence, poison_free_memory
 from op_test_base.device.tensors import to_host, to_paddle
 
 import paddle
@@ -128,6 +128,8 @@ class Program:
 
     def run(self, device: Device, launches: list[witness.Launch], wanted: Sequence[int]) -> dict[str, Result]:
         """The outputs at the `wanted` positions and the gradients, for each mode."""
+        if not device.is_cpu:
+            poison_free_memory(device.place)
         with internals.scope() as scope:
             return self._run_in(scope, device, launches, wanted)
 

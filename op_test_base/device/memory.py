@@ -75,6 +75,12 @@ class Fence:
         )
 
 
+def poison_free_memory(place: Any) -> None:
+    """For results whose size cannot be foreseen. Else what earlier tests left would decide their verdict."""
+    internals.release_free_memory()
+    internals.dense_tensor(_poison(_LARGEST_FENCED), place)
+
+
 def _defragment(place: Any) -> None:
     """Leave the allocator one large free chunk to cut from: separate chunks are never neighbours."""
     internals.release_free_memory()
