@@ -45,9 +45,10 @@ class TestCast(OpTest):
             if not is_complex:
                 values = np.concatenate([values, self.edges(make, target)])
             yield Sample(values, target).returns(target).named(f"to {target}")
-        target = targets[0] if is_complex or make.dtype == "float32" else "float32"
-        for shape in (LARGE, ALIGNED, (), (2, 0, 3)):
-            yield Sample(self.values(make, target, *shape), target).returns(target)
+        usual = targets[:1] if is_complex else ["float32"]
+        for target in ("float16", "float64") if make.dtype == "float32" else usual:
+            for shape in (LARGE, ALIGNED, (), (2, 0, 3)):
+                yield Sample(self.values(make, target, *shape), target).returns(target).named(f"to {target}")
 
 
 class Quantization(OpTest):

@@ -24,10 +24,12 @@ class AlongOneAxis(Gathering):
     def samples(self, make):
         yield Sample(make(5, 17), make.indices(5, 9))
         for axis in (0, 1, -1):
-            yield Sample(make(4, 4, 4), make.indices(4, 7, dtype="int32"), axis=axis)
-        yield Sample(make(2, 1031), make.indices(1031, 1029), axis=1)
+            yield Sample(make(4, 4, 4), make.indices(4, 7, dtype="int32"), axis=axis).named(
+                "later axis" if axis else ""
+            )
+        yield Sample(make(2, 1031), make.indices(1031, 1029), axis=1).named("later axis")
         yield Sample(make(8, 32), make.indices(8, 8))
-        yield Sample(make(2, 1, 3, 4, 2, 2), make.indices(4, 5), axis=-3)
+        yield Sample(make(2, 1, 3, 4, 2, 2), make.indices(4, 5), axis=-3).named("later axis")
         yield Sample(make(5, 3), make.indices(5, 0)).named("no indices")
         yield Sample(make(0, 3), make.indices(3, 2), axis=1).named("empty")
         yield verbatim(make.extremes(11), np.arange(11)[::-1])

@@ -145,7 +145,7 @@ class TestLinearSecondOrder(OpTest):
 
     def samples(self, make):
         yield Sample(make(5, 17), make(17, 9), make(9))
-        yield Sample(make(2, 3, 7), make(7, 4), make(4))
+        yield Sample(make(2, 3, 7), make(7, 4), make(4)).named("batch")
 
 
 class TestBmm(Product):

@@ -258,6 +258,7 @@ class TestGroupNorm(OpTest):
         yield self.sample(make, make(0, 4, 3, 3), 2).together().named("empty batch")
         for label, x in hard_inputs(make, 2, 4, 3, 5):
             yield self.sample(make, x, 2).named(label)
+        yield self.sample(make, make(2, 6, 3, 6), 3).together().named("all gradients at once")
 
     def random_sample(self, make):
         groups = make.choice([1, 2, 3])

@@ -17,6 +17,8 @@ import tomli
 
 from op_test_base.errors import SetupError
 
+import paddle
+
 
 @dataclass(frozen=True, kw_only=True)
 class Defect:
@@ -28,6 +30,7 @@ class Defect:
     checks: Sequence[str] = ("output", "inplace", "grad", "second_grad")
     dtypes: Sequence[str] = ()  # default: all
     modes: Sequence[str] = ()  # default: all
+    not_in: Sequence[str] = ()  # versions that were seen to be right: there the samples stay in their tests
     crashes: bool = False  # the sample kills the process, so it runs in one of its own
 
     def concerns(self, check: str, dtype: str) -> bool:
@@ -51,7 +54,7 @@ def load(path: Path) -> list[Defect]:
     for defect in defects:
         if not str(defect.reason).strip():
             raise SetupError(f"{path}: [{defect.name}] needs a reason")
-        for key in ("paddle", "tests", "samples", "checks", "dtypes", "modes"):
+        for key in ("paddle", "not_in", "tests", "samples", "checks", "dtypes", "modes"):
             if isinstance(getattr(defect, key), str):
                 raise SetupError(f"{path}: {key} of [{defect.name}] must be a list, in square brackets")
     return defects
@@ -66,4 +69,5 @@ def of_class(test_class: type) -> list[Defect]:
         defect
         for defect in load(source.parent / "paddle_defects" / f"{source.stem}.toml")
         if any(fnmatchcase(test_class.__name__, glob) for glob in defect.tests)
+        and paddle.__version__ not in defect.not_in
     ]

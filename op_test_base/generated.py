@@ -128,6 +128,8 @@ def run_defect(test: OpTest, defect: defects.Defect, pairs: Sequence[tuple[str, 
         test.skipTest(excuse)
     test.evidence.dtype = None
     if not test.evidence.samples:
+        if any(plan(test_class, *pair, defect.name).refused for pair in offered):
+            test.skipTest(f"Paddle {paddle.__version__} refuses tensors without elements, on any device")
         test.fail(f"This test proves nothing: no sample has a label among {list(defect.samples)}.")
 
 

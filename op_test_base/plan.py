@@ -32,6 +32,7 @@ _PLANS_KEPT = 48  # running a test again, as mutation testing does, then needs n
 class Plan:
     trials: list[Trial]
     relaxed: list[str]
+    refused: list[str]  # labels of the samples that were left out since this Paddle takes no empty tensors
 
 
 def kernels_of(test_class: type[OpTest], check: str) -> tuple[str, ...]:
@@ -83,6 +84,8 @@ def _plan(
     rng = np.random.default_rng(class_seed(test_class, check, dtype, "cotangents"))
     decoys = () if quick else samples_of(test, check, dtype, "decoys")
 
+    refused: list[str] = []
+
     def is_wanted(label: str, mode: str) -> bool:
         covering = [entry.name for entry in listed if entry.covers(label, mode)]
         return defect in covering if defect else not covering
@@ -96,6 +99,7 @@ def _plan(
                 continue
             call = DifferentiatedCall(test, sample, dtype, accuracy, rng, decoy)
             if not handles_empty_tensors() and call.has_empty_tensor():
+                refused.append(sample.label)
                 continue
             for trial in itertools.chain(
                 BUILDERS[check](call), call.overflow_trials() if needs_overflow else ()
@@ -105,4 +109,4 @@ def _plan(
                     yield replace(trial, modes=modes)
 
     chosen = list(itertools.islice(trials(), len(kernels_of(test_class, check)) if quick else None))
-    return Plan(chosen, list(dict.fromkeys(accuracy.reasons)))
+    return Plan(chosen, list(dict.fromkeys(accuracy.reasons)), refused)

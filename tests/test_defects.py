@@ -7,6 +7,8 @@ import pytest
 
 from op_test_base.errors import SetupError
 
+import paddle
+
 SOURCE = """
 import numpy as np
 from op_test_base import OpTest, Sample
@@ -56,6 +58,12 @@ def test_a_listed_sample_moves_to_a_test_of_its_own(verdict, load):
     assert verdict(test_class, "test_paddle_defect_four").status == "pass"
     assert verdict(test_class, "test_paddle_defect_four", "abs:zeros").status == "fail"
     assert "no sample has a label" in verdict(test_class, "test_paddle_defect_typo").message
+
+
+def test_a_sample_stays_in_its_test_under_a_paddle_that_is_known_to_be_right(verdict, load):
+    test_class = load(ENTRY.format("three") + f'not_in = ["{paddle.__version__}"]\n')
+    assert verdict(test_class, "test_output_float32").status == "fail"
+    assert not hasattr(test_class, "test_paddle_defect_three")
 
 
 def test_a_crash_of_the_device_alone_is_not_excused(verdict, load, monkeypatch):
