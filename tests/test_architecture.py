@@ -7,9 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from runner_support import qualify
 
 import op_test_base
 from op_test_base.device import internals
+from op_test_base.runner import keeper
 
 ROOT = Path(op_test_base.__file__).parents[1]
 # Lowest first. A part may import its own layer and those before it.
@@ -23,6 +25,7 @@ LAYERS = [
     ["op_test"],
     ["ranks", "compat", "repro"],
 ]
+PRIVATE = re.compile(r"paddle\.(base\b|pir\.core|pir_utils|autograd\.ir_backward|(\w+\.)*_[a-zA-Z])")
 RANK = {part: rank for rank, parts in enumerate(LAYERS) for part in parts}
 
 
@@ -73,24 +76,42 @@ def test_reports_and_the_simulator_stand_apart_from_the_engine(part):
         assert parts_imported(path) <= {part, *LAYERS[0]}, path
 
 
+def attributes(path):
+    return [node for node in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(node, ast.Attribute)]
+
+
 def test_private_names_of_paddle_sit_in_one_module():
-    private = re.compile(
-        r"paddle\.(base\b|_[a-zA-Z]|pir_utils|autograd\.ir_backward)|\blibpaddle\.[A-Za-z_]\w*\("
-    )
+    """The fluid layer stands apart: its job is to hand those names out."""
     for path in (ROOT / "op_test_base").rglob("*.py"):
-        if path.name != "internals.py" and "compat" not in path.parts:
-            code = [
-                ast.unparse(node)
-                for node in ast.walk(ast.parse(path.read_text("utf-8")))
-                if isinstance(node, ast.Attribute)
-            ]
-            assert not [name for name in [*code, *imports(path)] if private.match(name)], path
+        if path.name != "internals.py" and "fluid" not in path.parts:
+            code = [*map(ast.unparse, attributes(path)), *imports(path)]
+            assert not [name for name in code if PRIVATE.match(name)], path
 
 
-def test_a_missing_private_name_is_reported(monkeypatch):
+def test_every_private_name_in_use_is_one_that_the_doctor_looks_for():
+    tables = [*internals._NEEDED.items(), *internals._WANTED.items()]
+    listed = {word for entry in tables for word in re.findall(r"\w+", " ".join(entry))}
+    used = {
+        node.attr
+        for node in attributes(Path(internals.__file__))
+        if re.match("_[^_]", node.attr)
+        or PRIVATE.match(ast.unparse(node))
+        or ast.unparse(node.value) in ("core", "executor", "framework", "unique_name")
+    }
+    # One that only an executor has, and one that is used only where it exists.
+    assert used - listed == {"_executor_cache", "device_empty_cache"}
+
+
+@pytest.mark.parametrize(
+    ("name", "status"), [("pir_utils._switch_to_pir_", 2), ("base.core.create_or_get_global_tcp_store", 0)]
+)
+def test_the_doctor_names_what_this_paddle_lacks(tmp_path, name, status):
     assert internals.missing() == []
-    monkeypatch.delattr("paddle.pir_utils.OldIrGuard")
-    assert internals.missing() == ["paddle.pir_utils.OldIrGuard"]
+    # In the worker alone, which is the process that has a folder of its own.
+    site = f"import os\nif '{keeper.FOLDER}' in os.environ:\n    import paddle\n    del paddle.{name}\n"
+    (tmp_path / "sitecustomize.py").write_text(site)
+    done = qualify(tmp_path, "doctor", "--device=cpu", PYTHONPATH=str(tmp_path))
+    assert done.returncode == status and f"paddle.{name}" in done.stdout + done.stderr
 
 
 def test_every_public_name_is_in_the_manual():

@@ -11,7 +11,9 @@ def install() -> None:
     """Supply `op_test`, `tests.op_test` and their helpers; with NPU_TEST_FLUID=1, `paddle.fluid` too."""
     from op_test_base import CPUPlace  # noqa: F401  (the first public name loads Paddle, with its device)
     from op_test_base.compat import modules, places
+    from op_test_base.device import internals
 
+    internals.require()
     modules.install()
     places.install()
     if os.environ.get(FLUID, "").strip() not in ("", "0"):

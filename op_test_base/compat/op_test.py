@@ -21,7 +21,6 @@ from op_test_base.device import current, internals
 from op_test_base.device.tensors import to_paddle
 
 import paddle
-from paddle.base import core
 
 __unittest = __tracebackhide__ = True
 
@@ -119,7 +118,7 @@ class OpTestTool:
     @staticmethod
     def skip_if_not_cpu_bf16() -> Callable[[Any], Any]:
         return unittest.skipUnless(
-            current().is_cpu and core.supports_bfloat16(), "a test of the CPU's bfloat16"
+            current().is_cpu and internals.cpu_has_bfloat16(), "a test of the CPU's bfloat16"
         )
 
 
@@ -186,7 +185,7 @@ def check_out_dtype(
                 )
                 for at, (shape, *rest) in enumerate(in_specs)
             ]
-            inferred = paddle.base.data_feeder.convert_dtype(api_fn(*inputs, **configs).dtype)
+            inferred = internals.dtype_name(api_fn(*inputs, **configs).dtype)
         if inferred != dtype:
             raise ValueError(f"{api_fn.__name__} infers {inferred} for an input of {dtype}")
 

@@ -8,11 +8,10 @@ from typing import Any
 from op_test_base.device import internals
 
 import paddle
-from paddle.base import core, framework
 
 
 def get_all_op_protos() -> list[Any]:
-    return framework.get_all_op_protos()
+    return internals.operator_protos()
 
 
 def _proto(op_type: str) -> Any:
@@ -26,28 +25,9 @@ class OperatorFactory:
     def __call__(self, op_type: str | None = None, /, **arguments: Any) -> Any:
         """Slots take the names of variables in a scope; all other keywords are attributes."""
         op_type = op_type or arguments.pop("type")
-        proto = _proto(op_type)
-        with internals.legacy_programs():
-            program = framework.Program()
-            description = program.global_block().desc.append_op()
-        description.set_type(op_type)
-        for slots, connect in (
-            (proto.inputs, description.set_input),
-            (proto.outputs, description.set_output),
-        ):
-            for slot in slots:
-                names = arguments.get(slot.name, [])
-                connect(slot.name, [names] if isinstance(names, str) else list(names))
         known = {*self.get_op_attr_names(op_type), *self.get_op_extra_attr_names(op_type)}
         attributes = {key: value for key, value in arguments.items() if key in known and value is not None}
-        types = {attribute.name: attribute.type for attribute in proto.attrs}
-        for key, value in framework.canonicalize_attrs(attributes, proto).items():
-            value = internals.legacy_attribute(value)
-            if types.get(key) == int(core.AttrType.FLOAT):
-                description._set_float32_attr(key, value)
-            else:
-                description._set_attr(key, value.tolist() if hasattr(value, "tolist") else value)
-        return internals.runnable(description)
+        return internals.loose_operator(op_type, arguments, attributes)
 
     def types(self) -> list[str]:
         return [proto.type for proto in get_all_op_protos()]
@@ -68,7 +48,7 @@ class OperatorFactory:
         return [attribute.name for attribute in _proto(op_type).attrs]
 
     def get_op_extra_attr_names(self, op_type: str) -> list[str]:
-        return list(core.get_op_extra_attrs(op_type))
+        return internals.extra_attributes(op_type)
 
 
 Operator = OperatorFactory()

@@ -7,7 +7,7 @@ import re
 import unittest
 from typing import Any
 
-from op_test_base.device import current
+from op_test_base.device import current, internals
 
 import paddle
 
@@ -18,7 +18,7 @@ _BUILT_IN = ("cpu", "gpu", "cuda", "xpu", "ipu", "dcu", "gpu_pinned", "xpu_pinne
 def install() -> None:
     """Paddle would end the process at a device type that it does not know."""
     plugins = paddle.device.get_all_custom_device_type() or []
-    make_place, parse_place = paddle.CustomPlace.__init__, paddle.device._convert_to_place
+    make_place = paddle.CustomPlace.__init__
 
     def chosen(device_type: str, card: int) -> tuple[str, int]:
         """An unknown type means the chosen device; a card not in use, the chosen card of that number."""
@@ -34,11 +34,11 @@ def install() -> None:
         is_usual = len(args) == 2 and isinstance(args[0], str)
         make_place(self, *(chosen(*args) if is_usual else args))
 
-    def place_from_name(name: Any) -> Any:
+    def chosen_name(name: Any) -> Any:
         match = re.fullmatch(r"(\w+)(?::(\d+))?", name) if isinstance(name, str) else None
         if match and match[1].lower() not in _BUILT_IN:
             name = "{}:{}".format(*chosen(match[1], int(match[2] or 0)))
-        return parse_place(name)
+        return name
 
     paddle.CustomPlace.__init__ = custom_place
-    paddle.device._convert_to_place = place_from_name
+    internals.rename_places(chosen_name)

@@ -5,55 +5,22 @@ from __future__ import annotations
 import os
 import random
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from op_test_base.compat.op_test import OpTest
+from op_test_base.device import internals
 
-import paddle
-from paddle.base import core, executor, framework, unique_name
-
-_PIR = "FLAGS_enable_pir_api"
 # Files assign to these, as in `OpTest._get_places = ...`.
 _PATCHED_CLASSES = (OpTest,)
-
-
-def _programs() -> tuple[Any, ...]:
-    pir = paddle.pir.core
-    return framework._main_program_, framework._startup_program_, pir._main_program_, pir._startup_program_
-
-
-@cache
-def _flag_names() -> list[str]:
-    flags = core.globals()
-    return list(filter(flags.is_public, flags.keys()))
-
-
-def _flags() -> dict[str, Any]:
-    flags = core.globals()
-    return {name: flags[name] for name in _flag_names()}
-
-
-def use_pir(wanted: bool) -> None:
-    if paddle.get_flags(_PIR)[_PIR] != wanted:
-        paddle.set_flags({_PIR: wanted})
-        (paddle.pir_utils._switch_to_pir_ if wanted else paddle.pir_utils._switch_to_old_ir_)()
 
 
 @dataclass(frozen=True)
 class State:
     """`State()` takes a snapshot."""
 
-    is_dynamic: bool = field(default_factory=paddle.in_dynamic_mode)
-    place: Any = field(default_factory=framework._current_expected_place_)
-    dtype: str = field(default_factory=paddle.get_default_dtype)
-    has_grad: bool = field(default_factory=paddle.is_grad_enabled)
-    flags: dict[str, Any] = field(default_factory=_flags)
-    programs: tuple[Any, ...] = field(default_factory=_programs)
-    scope: Any = field(default_factory=executor.global_scope)
-    names: Any = field(default_factory=lambda: unique_name.generator)
+    paddle: internals.Globals = field(default_factory=internals.Globals)
     environment: dict[str, str] = field(default_factory=os.environ.copy)
     folder: str = field(default_factory=os.getcwd)
     numpy_errors: Any = field(default_factory=np.geterr)
@@ -64,30 +31,10 @@ class State:
 
     def emptied(self) -> State:
         """The same settings, with programs, variables and names of its own."""
-        legacy = type(self.programs[0])
-        return replace(
-            self,
-            programs=(legacy(), legacy(), paddle.pir.Program(), paddle.pir.Program()),
-            scope=core.Scope(),
-            names=unique_name.UniqueNameGenerator(),
-        )
+        return replace(self, paddle=self.paddle.emptied())
 
     def restore(self) -> None:
-        use_pir(self.flags[_PIR])
-        changed = {
-            name: self.flags[name] for name, value in _flags().items() if self.flags.get(name, value) != value
-        }
-        for name, value in changed.items():
-            core.globals()[name] = value
-        (paddle.disable_static if self.is_dynamic else paddle.enable_static)()
-        framework._set_expected_place(self.place)
-        paddle.set_default_dtype(self.dtype)
-        core._set_has_grad(self.has_grad)
-        framework._main_program_, framework._startup_program_, main, startup = self.programs
-        paddle.pir.core.switch_main_program(main)
-        paddle.pir.core.switch_startup_program(startup)
-        executor._switch_scope(self.scope)
-        unique_name.switch(self.names)
+        self.paddle.restore()
         for name in os.environ.keys() - self.environment.keys():
             del os.environ[name]
         os.environ.update(

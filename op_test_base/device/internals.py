@@ -8,41 +8,68 @@ import functools
 import os
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-import paddle
-from paddle.base import core, libpaddle
+from op_test_base.errors import SetupError
 
-_NAMES = (
-    "base.core._get_registered_phi_kernels",
-    "base.core.DenseTensor._ptr",
-    "base.core._Scope._remove_from_pool",
-    "base.core.StandaloneExecutor",
-    "base.core.clear_executor_cache",
-    "base.core.eager.Tensor",
-    "base.core.get_custom_device_count",
-    "_pir_ops.data",
-    "Tensor._is_initialized",
-    "autograd.ir_backward.grad",
-    "pir_utils.OldIrGuard",
-)
+import paddle
+from paddle.base import core, executor, framework, libpaddle, unique_name
+
+# By their owner under `paddle`. Most tests need these, so nothing runs without them.
+_NEEDED = {
+    "base.core": """AttrType DataType Job Operator Place Plan Scope StandaloneExecutor VarDesc
+        _get_phi_kernel_name _get_registered_phi_kernels _set_has_grad clear_executor_cache
+        get_custom_device_count get_grad_op_desc globals eager.Tensor _Scope._remove_from_pool""",
+    "base.core.DenseTensor": "_is_initialized _mutable_data _ptr _set_dims",
+    "base.executor": "_ExecutorCache()._get_cached_program_and_executor_pir_mode _switch_scope global_scope",
+    "base.framework": """Block._sync_with_cpp OpProtoHolder Program _current_expected_place_ _dygraph_tracer
+        _main_program_ _set_expected_place _startup_program_ canonicalize_attrs process_type_promotion""",
+    "base.unique_name": "UniqueNameGenerator generator switch",
+    "pir.core": """_main_program_ _startup_program_ convert_np_dtype_to_dtype_ datatype_to_vartype
+        switch_main_program switch_startup_program""",
+    "pir_utils": "OldIrGuard _switch_to_old_ir_ _switch_to_pir_",
+    "Tensor": "_is_initialized",
+    "_pir_ops": "data",
+    "autograd.ir_backward": "grad",
+    "device": "_convert_to_place",
+}
+# Without one of these, only the tests that use it go wrong.
+_WANTED = {
+    "base.core": """OpDesc._set_attr OpDesc._set_float32_attr Tracer._get_kernel_signature supports_bfloat16
+        create_or_get_global_tcp_store device_memory_stat_current_value get_op_extra_attrs""",
+    "base": "data_feeder.convert_dtype framework.get_all_op_protos",
+    "Tensor": "_copy_to _slice",
+}
 # Paddle 3.0 has no Python call for these, but every build exports glog's own.
 _SET_LOG_LEVEL = "_ZN6google12SetVLOGLevelEPKci"
 _LEAST_SEVERITY = "_ZN3fLI17FLAGS_minloglevelE"
 _DEFAULT_LOG_LEVEL = "_ZN3fLI7FLAGS_vE"
+_PIR = "FLAGS_enable_pir_api"
 _NO_STACK = traceback.StackSummary()
 _library = ctypes.CDLL(libpaddle.__file__)
 
 
 def missing() -> list[str]:
-    absent = [f"glog's {name}" for name in (_SET_LOG_LEVEL, _LEAST_SEVERITY) if not hasattr(_library, name)]
-    for name in _NAMES:
-        if functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), paddle) is None:
-            absent.append(f"paddle.{name}")
-    return absent
+    return _absent(_NEEDED) + _absent(_WANTED)
+
+
+def require() -> None:
+    glog = (_SET_LOG_LEVEL, _LEAST_SEVERITY, _DEFAULT_LOG_LEVEL)
+    if absent := [f"glog's {name}" for name in glog if not hasattr(_library, name)] + _absent(_NEEDED):
+        raise SetupError(f"Paddle {paddle.__version__} lacks what the checks need: {', '.join(absent)}")
+
+
+def _absent(table: dict[str, str]) -> list[str]:
+    def step(owner: Any, part: str) -> Any:
+        found = getattr(owner, part.removesuffix("()"), None)
+        return found() if found and part.endswith("()") else found
+
+    names = [f"{owner}.{name}" for owner, members in table.items() for name in members.split()]
+    return [f"paddle.{name}" for name in names if functools.reduce(step, name.split("."), paddle) is None]
 
 
 @functools.cache
@@ -127,15 +154,15 @@ def scope() -> Iterator[Any]:
 def fetch(program: Any, place: Any, feed: dict[str, Any], wanted: list[Any]) -> list[Any]:
     """Run a program once, and keep nothing. Paddle's own executor would stay, threads and all, in a cycle."""
     with scope() as variables:
-        executor = paddle.static.Executor(place)
+        runner = paddle.static.Executor(place)
         try:
-            return executor.run(program, dict(feed), wanted, scope=variables)
+            return runner.run(program, dict(feed), wanted, scope=variables)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold it too
             raise
         finally:
-            executor._executor_cache._get_cached_program_and_executor_pir_mode.cache_clear()
-            executor._executor_cache.clear()
+            runner._executor_cache._get_cached_program_and_executor_pir_mode.cache_clear()
+            runner._executor_cache.clear()
 
 
 def release_executors() -> None:
@@ -177,7 +204,7 @@ def overwrite(tensor: Any, array: np.ndarray, place: Any) -> None:
 
 def operator_proto(op_type: str) -> Any:
     """The slots and attributes of a legacy operator; None if this Paddle has no such operator."""
-    return paddle.base.framework.OpProtoHolder.instance().op_proto_map.get(op_type)
+    return framework.OpProtoHolder.instance().op_proto_map.get(op_type)
 
 
 def kernel_name(op_type: str) -> str:
@@ -197,7 +224,7 @@ def append_description(block: Any, description: Any) -> None:
 
 def execute(program: Any, place: Any, variables: Any) -> None:
     """Run a legacy program once. `Executor.run` would first hash it and copy it twice, for a cache."""
-    description = paddle.base.framework.process_type_promotion(program).desc
+    description = framework.process_type_promotion(program).desc
     where = core.Place()
     where.set_place(place)
     plan = core.Plan([core.Job("default")], {"default": description})
@@ -209,9 +236,35 @@ def runnable(description: Any) -> Any:
     return core.Operator.create(description.serialize_to_string())
 
 
+def loose_operator(op_type: str, slots: dict[str, Any], attributes: dict[str, Any]) -> Any:
+    """A runnable operator outside any program. `slots` gives the names of variables in a scope."""
+    proto, program = operator_proto(op_type), framework.Program()
+    description = program.global_block().desc.append_op()
+    description.set_type(op_type)
+    for own, connect in ((proto.inputs, description.set_input), (proto.outputs, description.set_output)):
+        for slot in own:
+            names = slots.get(slot.name, [])
+            connect(slot.name, [names] if isinstance(names, str) else list(names))
+    types = {attribute.name: attribute.type for attribute in proto.attrs}
+    for key, value in framework.canonicalize_attrs(attributes, proto).items():
+        value = legacy_attribute(value)
+        if types.get(key) == int(core.AttrType.FLOAT):
+            description._set_float32_attr(key, value)
+        else:
+            description._set_attr(key, value.tolist() if hasattr(value, "tolist") else value)
+    return runnable(description)
+
+
+def operator_protos() -> list[Any]:
+    return framework.get_all_op_protos()
+
+
+def extra_attributes(op_type: str) -> list[str]:
+    return list(core.get_op_extra_attrs(op_type))
+
+
 def kernel_signature(op_type: str, inputs: Any, outputs: Any, attributes: Any) -> list[list[str]]:
     """The slots and attributes in the order of the kernel's arguments: inputs, attributes, outputs."""
-    framework = paddle.base.framework
     attributes = framework.canonicalize_attrs(attributes, operator_proto(op_type))
     return framework._dygraph_tracer()._get_kernel_signature(op_type, inputs, outputs, attributes)
 
@@ -244,3 +297,73 @@ def allocated_bytes(card: int) -> int:
 def copy_to(tensor: Any, place: Any, blocking: bool = True) -> Any:
     """Always a new tensor of just these elements. `.numpy()` copies the whole buffer behind a view."""
     return tensor._copy_to(place, blocking)
+
+
+def dtype_name(dtype: Any) -> str:
+    return paddle.base.data_feeder.convert_dtype(dtype)
+
+
+def cpu_has_bfloat16() -> bool:
+    return core.supports_bfloat16()
+
+
+def rename_places(rename: Callable[[Any], Any]) -> None:
+    """Pass through `rename` every device name that Paddle is given from now on."""
+    parse = paddle.device._convert_to_place
+    paddle.device._convert_to_place = lambda name: parse(rename(name))
+
+
+def use_pir(wanted: bool) -> None:
+    if paddle.get_flags(_PIR)[_PIR] != wanted:
+        paddle.set_flags({_PIR: wanted})
+        (paddle.pir_utils._switch_to_pir_ if wanted else paddle.pir_utils._switch_to_old_ir_)()
+
+
+@functools.cache
+def _flag_names() -> list[str]:
+    flags = core.globals()
+    return list(filter(flags.is_public, flags.keys()))
+
+
+def _flags() -> dict[str, Any]:
+    flags = core.globals()
+    return {name: flags[name] for name in _flag_names()}
+
+
+def _programs() -> tuple[Any, ...]:
+    legacy = framework._main_program_, framework._startup_program_
+    return *legacy, paddle.pir.core._main_program_, paddle.pir.core._startup_program_
+
+
+@dataclass(frozen=True)
+class Globals:
+    """`Globals()` takes a snapshot of Paddle's modes, flags and defaults."""
+
+    is_dynamic: bool = field(default_factory=paddle.in_dynamic_mode)
+    place: Any = field(default_factory=lambda: framework._current_expected_place_())
+    dtype: str = field(default_factory=paddle.get_default_dtype)
+    has_grad: bool = field(default_factory=paddle.is_grad_enabled)
+    flags: dict[str, Any] = field(default_factory=_flags)
+    programs: tuple[Any, ...] = field(default_factory=_programs)
+    scope: Any = field(default_factory=lambda: executor.global_scope())
+    names: Any = field(default_factory=lambda: unique_name.generator)
+
+    def emptied(self) -> Globals:
+        """The same settings, with programs, variables and names of its own."""
+        programs = framework.Program(), framework.Program(), paddle.pir.Program(), paddle.pir.Program()
+        return replace(self, programs=programs, scope=core.Scope(), names=unique_name.UniqueNameGenerator())
+
+    def restore(self) -> None:
+        use_pir(self.flags[_PIR])
+        for name, value in _flags().items():
+            if self.flags[name] != value:
+                core.globals()[name] = self.flags[name]
+        (paddle.disable_static if self.is_dynamic else paddle.enable_static)()
+        framework._set_expected_place(self.place)
+        paddle.set_default_dtype(self.dtype)
+        core._set_has_grad(self.has_grad)
+        framework._main_program_, framework._startup_program_, main, startup = self.programs
+        paddle.pir.core.switch_main_program(main)
+        paddle.pir.core.switch_startup_program(startup)
+        executor._switch_scope(self.scope)
+        unique_name.switch(self.names)

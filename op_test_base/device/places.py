@@ -67,6 +67,7 @@ class Device:
             "cards": list(self.cards),
             "notice": self.notice,
             "paddle": paddle.__version__,
+            "missing_internals": internals.missing(),
             "plugins": _plugins(),
             "plugin_root": os.environ.get("CUSTOM_DEVICE_ROOT", ""),
             "kernels": {name: sorted(dtypes) for name, dtypes in sorted(self.kernels.items())},
@@ -89,8 +90,7 @@ def current() -> Device:
 
 @cache
 def _resolve(spec: settings.DeviceSpec | None) -> Device:
-    if absent := internals.missing():
-        raise SetupError(f"Paddle {paddle.__version__} lacks what the checks need: {', '.join(absent)}")
+    internals.require()
     witness.install()
     plugins = _plugins()
     if spec is None:

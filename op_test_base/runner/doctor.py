@@ -27,8 +27,10 @@ def main(args: argparse.Namespace) -> int:
         compiler = shlex.join(build.compiler())
     except SetupError:
         compiler = "none found; only --device sim needs one"
-    # A worker refuses to start, and names them, if any of Paddle's internals is missing.
-    rows = [*environment_rows(header), ("C++ compiler", compiler), ("Paddle internals", "all present")]
+    # Without one that most tests need, a worker refuses to start, and names it.
+    absent = ", ".join(environment["missing_internals"])
+    internals = f"missing, so that some tests will go wrong: {absent}" if absent else "all present"
+    rows = [*environment_rows(header), ("C++ compiler", compiler), ("Paddle internals", internals)]
     for name, value in rows:
         display.say(f"{name:18}{value}")
     if warning := device_warning(header):
