@@ -21,7 +21,7 @@ from op_test_base.errors import SetupError
 
 FORMAT = 1
 DTYPES = (
-    *("bool", "uint8", "int8", "int16", "int32", "int64"),
+    *("bool", "int8", "uint8", "int16", "int32", "int64"),
     *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
 )
 

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -17,18 +14,6 @@ class Subject:
     dtype: str | None = None
     large: bool = False  # runs only at level `large`: one at a time, each in a fresh process
     seconds: float | None = None  # the least timeout that the test needs
-
-
-def about(
-    kernels: Iterable[str], dtype: str | None = None, *, large: bool = False, seconds: float | None = None
-) -> Callable[[Function], Function]:
-    """Mark a test method with its Subject."""
-
-    def mark(method: Function) -> Function:
-        method.subject = Subject(tuple(kernels), dtype, large, seconds)  # type: ignore[attr-defined]
-        return method
-
-    return mark
 
 
 @dataclass

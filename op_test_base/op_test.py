@@ -172,4 +172,4 @@ class OpTest(ClassicChecks):
         words += ["--device", current().name, "--level", settings.level(), "--seed", str(settings.seed())]
         if environ.get(settings.DEVICE_FILE):
             words += ["--device-file", environ[settings.DEVICE_FILE]]
-        return shlex.join(words)
+        return shlex.join(words + ["--fluid"] * settings.fluid())

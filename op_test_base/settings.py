@@ -12,6 +12,7 @@ DEVICE = "NPU_TEST_DEVICE"
 LEVEL = "NPU_TEST_LEVEL"
 SEED = "NPU_TEST_SEED"
 DEVICE_FILE = "NPU_TEST_DEVICE_FILE"
+FLUID = "NPU_TEST_FLUID"
 WITNESS_FOLDER = "NPU_TEST_WITNESS_FOLDER"  # set by the runner, to read what a dying worker last wrote
 LEVELS = ("quick", "full", "large")
 
@@ -52,6 +53,10 @@ def level() -> str:
     if text not in LEVELS:
         raise SetupError(f"{LEVEL} is {text!r}; it must be one of {', '.join(LEVELS)}")
     return text
+
+
+def fluid() -> bool:
+    return os.environ.get(FLUID, "").strip() not in ("", "0")
 
 
 def seed() -> int:

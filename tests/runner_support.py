@@ -14,7 +14,13 @@ COMMAND = [sys.executable, "-m", "op_test_base"]
 WITNESSED = """
 import ctypes, os, signal, subprocess, sys, time, unittest
 from op_test_base.errors import SetupError, Unsupported
-from op_test_base.evidence import Evidence, about
+from op_test_base.evidence import Evidence, Subject
+
+def about(kernels, dtype=None, **more):
+    def mark(method):
+        method.subject = Subject(tuple(kernels), dtype, **more)
+        return method
+    return mark
 
 class Witnessed(unittest.TestCase):
     def setUp(self):

@@ -71,6 +71,12 @@ def test_a_wrong_forward_kernel_is_not_blamed_on_the_backward_one(verdict):
     assert test.status == "fail" and test.evidence.blamed == ["softmax"]
 
 
+def test_the_command_to_rerun_a_file_of_the_fluid_era_asks_for_that_layer(verdict, monkeypatch):
+    monkeypatch.setenv("NPU_TEST_FLUID", "1")
+    test = verdict(classic("softmax", softmax, output()), "test_it", "softmax:zeros")
+    assert test.message.rstrip().endswith("--seed 0 --fluid")
+
+
 def test_the_files_tolerances_hold(verdict):
     def status(check, fault):
         return verdict(classic("matmul_v2", matmul, check), "test_it", fault).status

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
-
-FLUID = "NPU_TEST_FLUID"
+from op_test_base import settings
 
 
 def install() -> None:
@@ -16,7 +14,7 @@ def install() -> None:
     internals.require()
     modules.install()
     places.install()
-    if os.environ.get(FLUID, "").strip() not in ("", "0"):
+    if settings.fluid():
         from op_test_base.compat import fluid
 
         fluid.install()

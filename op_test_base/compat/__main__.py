@@ -8,7 +8,7 @@ import runpy
 import sys
 from pathlib import Path
 
-from op_test_base import compat
+from op_test_base import compat, settings
 from op_test_base.errors import SetupError
 
 
@@ -22,7 +22,7 @@ def main() -> None:
     if not is_runner and not Path(options.program).is_file():
         parser.error(f"{options.program} is not a file, unittest or pytest")
     if options.fluid:
-        os.environ[compat.FLUID] = "1"
+        os.environ[settings.FLUID] = "1"
     try:
         compat.install()
     except SetupError as error:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import platformdirs
 
-from op_test_base import compat, settings
+from op_test_base import settings
 from op_test_base.runner.job import Collection, Job
 from op_test_base.runner.targets import SUITE, Target
 
@@ -46,7 +46,7 @@ class KernelIndex:
     def __init__(self, job: Job) -> None:
         self.job = job
         context = [[target.path for target in job.targets], sys.prefix]
-        context += [job.variables.get(name, "") for name in (settings.DEVICE, settings.LEVEL, compat.FLUID)]
+        context += [job.variables.get(name, "") for name in (settings.DEVICE, settings.LEVEL, settings.FLUID)]
         key = hashlib.sha256(json.dumps(context).encode()).hexdigest()[:24]
         self.path = platformdirs.user_cache_path("npu-qualify") / "index" / f"{key}.json"
         self.file_kernels: dict[str, list[str]] = {}

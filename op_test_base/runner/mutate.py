@@ -43,18 +43,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("paths", nargs="*", metavar="PATH", help="test files or folders (default: the shipped suite)")
     add("--kernel", action="append", default=[], metavar="NAME", help="only this kernel; may be repeated")
     add("--fault", action="append", default=[], help="only this fault, fault:trigger or row; may be repeated")
-    add("--sample", type=_positive, metavar="N", help="only N mutants, drawn at random")
+    add("--sample", type=options.whole(1), metavar="N", help="only N mutants, drawn at random")
     add("--seed", type=int, default=0, help="decides the sample, and which faults take turns (default: 0)")
-    add("-n", dest="workers", type=_positive, help="processes (default: one for each core)")
+    add("-n", dest="workers", type=options.whole(1), help="processes (default: one for each core)")
     add("--timeout", type=options.seconds, default=300.0, metavar="S", help="for a test without a fault")
     add("--keep-base-class", action="store_true", help="let `import op_test` find the files' own, not ours")
     add("--out", type=Path, metavar="JSON", help="write every mutant's verdict to this file")
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 1 or more")
-    return int(text)
 
 
 def main(args: argparse.Namespace) -> int:

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from op_test_base import settings
-from op_test_base.compat import FLUID
 from op_test_base.errors import SetupError
 from op_test_base.runner import folder, targets
 
@@ -46,11 +45,11 @@ class Options:
             settings.LEVEL: self.level,
             settings.SEED: str(self.seed),
             settings.DEVICE_FILE: self.device_file,
-            FLUID: "1" if self.fluid else "",
+            settings.FLUID: "1" if self.fluid else "",
         }
 
 
-def _whole(least: int) -> Any:
+def whole(least: int) -> Any:
     def parse(text: str) -> int:
         if not text.isdecimal() or int(text) < least:
             raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, {least} or more")
@@ -84,10 +83,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", metavar="D", help=DEVICE_HELP)
     add("--kernel", dest="kernels", action="append", metavar="NAME", help="run what exercises this kernel")
     add("-k", dest="keyword", metavar="EXPR", help="run the tests whose names match, as in pytest")
-    add("-n", dest="workers", type=_whole(1), help="workers on each machine (default: one per named card)")
+    add("-n", dest="workers", type=whole(1), help="workers on each machine (default: one per named card)")
     add("--timeout", type=seconds, metavar="S", help="seconds that a test may take (default: 300)")
     add("--level", choices=settings.LEVELS, help="how many samples, and how large (default: full)")
-    add("--seed", type=_whole(0), metavar="N", help="the seed of all inputs (default: 0)")
+    add("--seed", type=whole(0), metavar="N", help="the seed of all inputs (default: 0)")
     add("--known-failures", type=path, metavar="FILE", help="failures to record as `known`")
     add("--device-file", type=path, metavar="FILE", help="promised kernels and relaxed tolerances")
     add("--fluid", action="store_const", const=True, help="supply paddle.fluid for files of Paddle 2")
@@ -123,6 +122,6 @@ def _from_environment(given: dict[str, Any]) -> dict[str, Any]:
         "level": settings.level,
         "seed": settings.seed,
         "device_file": lambda: (path := os.environ.get(settings.DEVICE_FILE, "")) and os.path.abspath(path),
-        "fluid": lambda: os.environ.get(FLUID, "").strip() not in ("", "0"),
+        "fluid": settings.fluid,
     }
     return {name: read() for name, read in readers.items() if name not in given}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+from op_test_base.device_file import DTYPES
 from op_test_base.errors import SetupError
 
 # Kinds of fault, from the fix history of public plugins. E0 is any plainly wrong result.
@@ -110,10 +111,6 @@ FAULTS = {
     "cpu_fallback": Fault("E15", "the kernel is not registered, so Paddle runs it on the CPU", fatal=True),
 }
 
-DTYPES = (
-    "bool", "int8", "uint8", "int16", "int32", "int64",
-    "float16", "bfloat16", "float32", "float64", "complex64", "complex128",
-)  # fmt: skip
 # Each with the row under which a mutant with that trigger is counted. A dtype's is E9, outputN's E7.
 TRIGGERS = {
     "rank4": "E3",

@@ -1,0 +1,37 @@
+"""Files of a release, with neutral paths. They are never edited: a new format adds a folder."""
+
+import json
+from pathlib import Path
+
+from runner_support import qualify
+
+from op_test_base import device_file, results
+from op_test_base.runner import known
+
+FORMAT_1 = Path(__file__).parent / "released/format1"
+
+
+def test_results_open_with_every_field():
+    run = results.read(FORMAT_1)
+    stored = map(json.loads, (FORMAT_1 / "results.jsonl").read_text().splitlines())
+    for record, fields in zip([run.header, *run.results], stored, strict=True):
+        assert {name: getattr(record, name) for name in fields} == fields
+
+
+def test_results_still_make_a_report(tmp_path):
+    done = qualify(tmp_path, "report", FORMAT_1, "--out", "out")
+    assert done.returncode == 1 and "2 of 6 tests went wrong, in abs, sin" in done.stdout
+    assert "TestSin" in (tmp_path / "out/report.html").read_text("utf-8")
+
+
+def test_known_failures_open():
+    (entry,) = known.load(FORMAT_1 / "known.txt").matches(
+        "npu_tests/test_unary.py::TestCos::test_output_float32"
+    )
+    assert entry.run and entry.reason.startswith("fail: cos on sim")
+
+
+def test_a_device_file_opens():
+    relaxation = device_file.Relaxation(("exp*",), ("float32",), "a lookup table", 10, 8, True)
+    expected = device_file.DeviceFile({"abs": ("float32",)}, (relaxation,))
+    assert device_file.load(FORMAT_1 / "device.toml") == expected
