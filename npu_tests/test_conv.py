@@ -52,6 +52,7 @@ class TestConv2d(OpTest):
             {"stride": [1, 3]},
             {"dilation": [2, 1]},
             {"padding": [0, 2, 1, 3]},
+            {"padding": [2, 0, 3, 1]},  # every shape as before, for a cache that is keyed on shapes alone
             {"padding": "SAME", "stride": 2},
             {"padding": "SAME"},
             {"padding": "VALID", "stride": 2},
@@ -92,6 +93,7 @@ class TestConv3d(OpTest):
             {},
             {"dilation": [2, 1, 3]},
             {"padding": [0, 1, 2, 0, 1, 2]},
+            {"padding": [1, 0, 0, 2, 2, 1]},
             {"padding": "SAME", "stride": 2},
             {"data_format": "NDHWC"},
         ):
@@ -126,7 +128,9 @@ class TestDepthwiseConv2d(OpTest):
             {"stride": [1, 3]},
             {"dilation": [2, 1]},
             {"padding": [0, 2, 1, 3]},
+            {"padding": [2, 0, 3, 1]},
             {"padding": "SAME", "stride": 2},
+            {"padding": "SAME"},
             {"data_format": "NHWC"},
         ):
             yield Sample(make(2, 4, 8, 4), make(4, 1, 3, 2), groups=4, **attributes)
@@ -268,6 +272,7 @@ class TestDeformableConv(OpTest):
             {"masked": False},
             {"stride": [2, 1]},
             {"dilation": [1, 2]},
+            {"dilation": [3, 2], "padding": 1},
             {"groups": 2},
             {"deformable_groups": 2},
         ):

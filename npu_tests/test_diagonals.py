@@ -171,6 +171,7 @@ class TestFillDiagonalTensor(Movement):
 
     def samples(self, make):
         yield Sample(make(5, 17), make(5), offset=2)
+        yield Sample(make(5, 17), make(5), offset=7)
         yield Sample(make(5, 17), make(3), offset=-2)
         yield Sample(make(4, 3, 5), make(3, 4), dim1=0, dim2=2)
         yield Sample(make(4, 3, 5), make(4, 2), offset=1, dim1=-1, dim2=1)

@@ -196,6 +196,7 @@ class TestRmspropKernel(Update):
     variants = [
         {"rho": 0.875, "mu": 0.375, "epsilon": 0.25, "mean_grad": True},
         {"rho": 0.25, "mu": 0.0, "epsilon": 2.0**-20},
+        {"rho": 0.5, "mu": 0.625, "epsilon": 0.125},
     ]
     rule = staticmethod(update_rules.rmsprop)
 

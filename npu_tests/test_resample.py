@@ -41,6 +41,7 @@ class Resize(OpTest):
             {"size": [3, 4]},
             {"size": [5, 7]},
             {"size": [8, 4], "align_corners": True},
+            {"size": [8, 4]},
             {"scale_factor": [2.0, 0.5]},
             {"size": [3, 8], "data_format": "NHWC"},
         ):
