@@ -115,6 +115,19 @@ def test_a_fault_that_changes_nothing_is_never_caught(tmp_path):
     assert report["caught"] == 4 and found["softmax:index32"]["reason"] == "it struck, and every test passed"
 
 
+def test_a_test_that_fails_in_any_fork_catches_nothing(tmp_path):
+    source = WEAK.partition("class")[0] + (
+        "HOME = os.getpid()\n"
+        "class Test(unittest.TestCase):\n"
+        "    def test_looks_at_no_result(self):\n"
+        "        x().sqrt()\n"
+        "        self.assertEqual(os.getpid(), HOME)\n"
+    )
+    (tmp_path / "test_threaded.py").write_text(source)
+    _, _, found = mutate("test_threaded.py", "--kernel=sqrt", "--fault=wrong_shape", cwd=tmp_path)
+    assert found["sqrt:wrong_shape"]["status"] == "missed"
+
+
 def test_a_wrong_call_needs_no_paddle(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "op_test_base", "mutate", "--fault", "zero"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

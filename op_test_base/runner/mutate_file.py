@@ -115,21 +115,28 @@ class FileRun:
             self._begin(name, str(mutant), seconds)
             with control.planted(str(mutant)):
                 return self._run(name)[0]
+        # A fork has none of this process's threads, which alone can break a test.
+        return self._passes_in_fork(str(mutant), name, seconds) or not self._passes_in_fork("", name, seconds)
+
+    def _passes_in_fork(self, fault: str, name: str, seconds: float) -> bool:
         signal.setitimer(signal.ITIMER_REAL, 0)
         child = os.fork()
         if not child:
-            self._in_child(mutant, name, seconds)
-        while mutant.name == "hang" and not os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            self._in_child(fault, name, seconds)
+        while "hang" in fault.split(":") and not os.waitid(
+            os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT
+        ):
             time.sleep(_POLL_SECONDS)
             if self._strikes.value:
                 os.kill(child, signal.SIGKILL)
         return os.waitpid(child, 0)[1] == 0
 
-    def _in_child(self, mutant: Mutant, name: str, seconds: float) -> NoReturn:
+    def _in_child(self, fault: str, name: str, seconds: float) -> NoReturn:
         passed = False
         try:
+            gc.disable()  # an earlier test's executor would wait for its threads as it is freed
             signal.setitimer(signal.ITIMER_REAL, seconds)
-            with control.planted(str(mutant)):
+            with control.planted(fault):
                 passed = self._run(name)[0]
         finally:
             os._exit(not passed)
