@@ -32,6 +32,7 @@ class FileRun:
     def __init__(self, target: Target, journal: Journal, timeout: float) -> None:
         self._file, self._journal, self._timeout = target.name, journal, timeout
         self._strikes = control.strike_counter()
+        self._forkable: dict[str, bool] = {}
         self._begin("", "", max(timeout, 300))
         isolation = Isolation()
         with isolation.importing(Path(target.path)):
@@ -115,8 +116,11 @@ class FileRun:
             self._begin(name, str(mutant), seconds)
             with control.planted(str(mutant)):
                 return self._run(name)[0]
-        # A fork has none of this process's threads, which alone can break a test.
-        return self._passes_in_fork(str(mutant), name, seconds) or not self._passes_in_fork("", name, seconds)
+        if self._passes_in_fork(str(mutant), name, seconds):
+            return True
+        if name not in self._forkable:  # a fork lacks this process's threads, which alone can break a test
+            self._forkable[name] = self._passes_in_fork("", name, seconds)
+        return not self._forkable[name]
 
     def _passes_in_fork(self, fault: str, name: str, seconds: float) -> bool:
         signal.setitimer(signal.ITIMER_REAL, 0)
