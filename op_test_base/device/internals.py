@@ -24,7 +24,8 @@ _NEEDED = {
     "base.core": """AttrType DataType Job Operator Place Plan Scope StandaloneExecutor VarDesc
         _get_phi_kernel_name _get_registered_phi_kernels _set_has_grad clear_executor_cache
         get_custom_device_count get_grad_op_desc globals eager.Tensor _Scope._remove_from_pool""",
-    "base.core.DenseTensor": "_is_initialized _mutable_data _ptr _set_dims",
+    "base.core.DenseTensor": "_clear _is_initialized _mutable_data _ptr _set_dims _share_data_with",
+    "base.dygraph": "guard",
     "base.executor": "_ExecutorCache()._get_cached_program_and_executor_pir_mode _switch_scope global_scope",
     "base.framework": """Block._sync_with_cpp OpProtoHolder Program _current_expected_place_ _dygraph_tracer
         _main_program_ _set_expected_place _startup_program_ canonicalize_attrs process_type_promotion""",
@@ -111,6 +112,23 @@ def dense_tensor(array: np.ndarray, place: Any) -> Any:
     tensor = core.DenseTensor()
     tensor.set(array, place)
     return tensor
+
+
+def dense_bytes(tensor: Any) -> bytes:
+    """Through an eager tensor, since `np.array` adds some 60 µs to each copy from a device."""
+    window, dense = _window()
+    dense._share_data_with(tensor)
+    try:
+        return window.numpy().tobytes()
+    finally:
+        dense._clear()
+
+
+@functools.cache
+def _window() -> tuple[Any, Any]:
+    with paddle.base.dygraph.guard(paddle.CPUPlace()):  # making one in static mode crashes
+        window = eager_tensor(np.empty(1), paddle.CPUPlace())
+    return window, window.get_tensor()
 
 
 def allocate(size: int, place: Any) -> Any:

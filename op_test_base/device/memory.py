@@ -70,9 +70,7 @@ class Fence:
         return len(row) > 2 * holes
 
     def is_intact(self) -> bool:
-        return all(
-            (held := np.array(guard)).tobytes() == _poison(held.size).tobytes() for guard in self._guards
-        )
+        return all(held == _poison(len(held)).tobytes() for held in map(internals.dense_bytes, self._guards))
 
 
 def poison_free_memory(place: Any) -> None:

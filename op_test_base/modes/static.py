@@ -74,7 +74,7 @@ class _Graph:
         damaged = [
             label
             for name, (label, array) in self.read_only.items()
-            if array.size and to_host(feed[name]).tobytes() != array.tobytes()
+            if array.size and internals.dense_bytes(feed[name]) != array.tobytes()
         ]
         count = len(self.outputs)
         return Observation(arrays[:count], dict(zip(self.gradients, arrays[count:])), damaged)
