@@ -7,7 +7,9 @@ import subprocess
 import sys
 import unittest
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
@@ -106,12 +108,17 @@ def run_defect(test: OpTest, defect: defects.Defect, pairs: Sequence[tuple[str, 
     if not offered:
         raise Unsupported(f"{device.name} has no kernel {', '.join(test_class.kernels)} in these dtypes")
     excuse = f"Paddle {paddle.__version__} itself is wrong here: {defect.reason}"
-    if defect.crashes and not _survives(test_class, defect.name, offered, "device"):
-        if device.is_cpu or not _survives(test_class, defect.name, offered, "cpu"):
+    if defect.crashes:
+        places = ["device"] if device.is_cpu else ["device", "cpu"]
+        with ThreadPoolExecutor() as pool:  # side by side, since each spends its time importing Paddle
+            survived = list(pool.map(partial(_survives, test_class, defect.name, offered), places))
+        if not any(survived):
             test.skipTest(excuse)
-        test.fail(
-            f"The samples of the defect {defect.name} kill the process on {device.name}, but not on the CPU."
-        )
+        if not survived[0]:
+            test.fail(
+                f"The samples of the defect {defect.name} kill the process on {device.name}, "
+                "but not on the CPU."
+            )
     is_excused = False
     for check, dtype in offered:
         ledger = test._open_ledger(kernels_of(test_class, check), dtype)
@@ -161,6 +168,8 @@ def _survives(test_class: type[OpTest], defect: str, pairs: Sequence[tuple[str, 
     ]
     command += [target, defect, where, *map(":".join, pairs)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    if where == "cpu":  # no plugin, so that it takes none of the card's memory
+        environment |= {settings.DEVICE: "cpu", "CUSTOM_DEVICE_ROOT": ""}
     return subprocess.run(command, env=environment, capture_output=True).returncode >= 0
 
 

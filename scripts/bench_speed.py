@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import functools
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-import unittest
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 import psutil
+import stopwatch
 
 os.environ.update(NPU_TEST_DEVICE="sim", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
@@ -29,9 +28,9 @@ def seconds_of(*arguments: str) -> float:
     return time.perf_counter() - start
 
 
-def qualify(*arguments: str) -> float:
+def qualify(*arguments: str, program: Sequence[str] = ("-m", "op_test_base")) -> float:
     with tempfile.TemporaryDirectory() as out:
-        return seconds_of("-m", "op_test_base", "run", "--out", out, "-n", "1", *arguments)
+        return seconds_of(*program, "run", "--out", out, "-n", "1", *arguments)
 
 
 def show(name: str, value: float, base: float, limit: float, unit: str = "s") -> None:
@@ -56,9 +55,12 @@ def one_kernel(device: str = "sim") -> None:
 
 
 def whole_suite() -> None:
-    full = qualify()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ[stopwatch.FOLDER] = folder
+        full = qualify(program=(stopwatch.__file__,))
+        in_calls = sum(float(file.read_text().split()[-1]) for file in Path(folder).iterdir())
+    show("full / its Paddle calls and references", full, in_calls, 1.5)
     show("quick / full", qualify("--level", "quick"), full, 0.2)
-    show("full / its Paddle calls and references", full, in_fresh_process(time_in_paddle_and_references), 1.5)
 
 
 def memory() -> None:
@@ -76,56 +78,6 @@ def memory() -> None:
     levels = [statistics.median(sizes[part * tenth : (part + 1) * tenth]) for part in range(10)]
     print("the worker's MiB in each tenth of the tests:", *(f"{level:.0f}" for level in levels))
     show("its highest level in the second half / in the first", max(levels[5:]), max(levels[:5]), 1.1, "MiB")
-
-
-class Stopwatch:
-    """Adds up the time spent in some functions, counting nested calls once."""
-
-    def __init__(self) -> None:
-        self.total, self._running = 0.0, False
-
-    def watch(self, owner: Any, *names: str) -> None:
-        for name in names:
-            setattr(owner, name, self._timed(getattr(owner, name)))
-
-    def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            if self._running:
-                return function(*args, **kwargs)
-            self._running, start = True, time.perf_counter()
-            try:
-                return function(*args, **kwargs)
-            finally:
-                self.total += time.perf_counter() - start
-                self._running = False
-
-        return timed
-
-
-def time_in_paddle_and_references() -> float:
-    """Operators, graph building, executors, copies of inputs and results, references, hand-written tests.
-
-    Guard tensors, witnessing, samples, comparisons, start-up and reports count as the harness's.
-    """
-    from op_test_base import OpTest  # noqa: F401  (loads the simulator)  # isort: skip
-    from op_test_base import differentiated, generated
-    from op_test_base.device import internals
-    from op_test_base.modes import dygraph, static
-
-    import paddle
-
-    stopwatch = Stopwatch()
-    stopwatch.watch(dygraph, "_call", "_read")
-    stopwatch.watch(internals, "eager_tensor")
-    stopwatch.watch(static._Program, "add", "differentiate")
-    stopwatch.watch(paddle.static.Executor, "__init__", "run")
-    stopwatch.watch(internals, "execute")
-    stopwatch.watch(paddle, "as_strided", "seed")
-    stopwatch.watch(differentiated.DifferentiatedCall, "_reference", "_stated_gradient")
-    stopwatch.watch(generated, "run_hand_written")
-    unittest.defaultTestLoader.discover("npu_tests").run(unittest.TestResult())
-    return stopwatch.total
 
 
 def cost_of_a_gradient_check(elements: int) -> tuple[float, float]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import math
 import os
 import re
 import traceback
@@ -211,7 +212,7 @@ def release_free_memory() -> None:
 def elements(tensor: Any, start: int, stop: int) -> Any:
     """A flat window on a contiguous tensor's memory. No kernel runs, so none can get the offset wrong."""
     flat = tensor._slice(0, tensor.shape[0])
-    flat.get_tensor()._set_dims([int(np.prod(tensor.shape, dtype=np.int64))])
+    flat.get_tensor()._set_dims([math.prod(tensor.shape)])
     return flat._slice(start, stop)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
@@ -95,7 +96,7 @@ class Embedded:
         self._before = filler.view(array.dtype)
         self._before[self._own] = array.reshape(-1)
         self._buffer = to_device(self._before, place)
-        strides = [step * int(np.prod(array.shape[axis + 1 :])) for axis in range(array.ndim)]
+        strides = [step * math.prod(array.shape[axis + 1 :]) for axis in range(array.ndim)]
         self.tensor = paddle.as_strided(self._buffer, array.shape, strides, _MARGIN * array.itemsize).detach()
 
     def surroundings_are_intact(self) -> bool:

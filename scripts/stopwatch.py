@@ -1,0 +1,76 @@
+"""A pytest plugin that times Paddle's calls and the references in each worker of a real run.
+
+Operators, graph building, executors, copies of inputs and results, references and hand-written tests count.
+Guard tensors, witnessing, samples, comparisons, other processes, start-up and reports are the harness's.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+FOLDER = "STOPWATCH_FOLDER"  # gets a file of seconds for each worker
+
+
+class Stopwatch:
+    """Adds up the time spent in some functions, counting nested calls once."""
+
+    def __init__(self) -> None:
+        self.total, self._running = 0.0, False
+
+    def watch(self, owner: Any, *names: str) -> None:
+        for name in names:
+            setattr(owner, name, self._timed(getattr(owner, name)))
+
+    def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            if self._running:
+                return function(*args, **kwargs)
+            self._running, start = True, time.perf_counter()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.total += time.perf_counter() - start
+                self._running = False
+
+        return timed
+
+
+_stopwatch = Stopwatch()
+
+
+def pytest_plugin_registered(plugin_name: str) -> None:
+    if plugin_name != "op_test_base.compat.plugin":  # a worker loads it after Paddle, before any test file
+        return
+    from op_test_base import differentiated, generated
+    from op_test_base.device import internals
+    from op_test_base.modes import dygraph, static
+
+    import paddle
+
+    _stopwatch.watch(dygraph, "_call", "_read")
+    _stopwatch.watch(internals, "eager_tensor", "execute")
+    _stopwatch.watch(static._Program, "add", "differentiate")
+    _stopwatch.watch(paddle.static.Executor, "__init__", "run")
+    _stopwatch.watch(paddle, "as_strided", "seed")
+    _stopwatch.watch(differentiated.DifferentiatedCall, "_reference", "_stated_gradient")
+    _stopwatch.watch(generated, "run_hand_written")
+
+
+def pytest_runtest_teardown() -> None:
+    """After every test, since a worker that is replaced ends without notice."""
+    with Path(os.environ[FOLDER], str(os.getpid())).open("a") as file:
+        print(_stopwatch.total, file=file)
+
+
+if __name__ == "__main__":
+    from op_test_base.runner import cli, pool
+
+    pool.PYTEST_VARIABLES["PYTEST_PLUGINS"] = "stopwatch"
+    os.environ["PYTHONPATH"] = str(Path(__file__).parent)
+    raise SystemExit(cli.main())
