@@ -168,8 +168,6 @@ def _survives(test_class: type[OpTest], defect: str, pairs: Sequence[tuple[str, 
     ]
     command += [target, defect, where, *map(":".join, pairs)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    if where == "cpu":  # no plugin, so that it takes none of the card's memory
-        environment |= {settings.DEVICE: "cpu", "CUSTOM_DEVICE_ROOT": ""}
     return subprocess.run(command, env=environment, capture_output=True).returncode >= 0
 
 
