@@ -221,6 +221,19 @@ print([reason for _, reason in result.skipped])
     ], child.stderr
 
 
+def test_native_output_is_written_by_the_line_even_in_an_unbuffered_python():
+    code = """
+import ctypes, os
+from op_test_base import OpTest
+from op_test_base.device import current
+current()
+ctypes.CDLL(None).printf(b"a whole line\\nhalf a")
+os._exit(0)
+"""
+    child = subprocess.run([sys.executable, "-u", "-c", code], capture_output=True, text=True)
+    assert child.stdout.endswith("a whole line\n"), child.stderr
+
+
 def test_a_dtype_that_the_device_lacks_is_unsupported(verdict):
     assert verdict(variant(Clip, dtypes=["complex64"]), "test_output_complex64").status == "unsupported"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import re
 import sys
@@ -66,6 +67,15 @@ def install() -> None:
     # Executors announce themselves at every start.
     if "GLOG_minloglevel" not in os.environ and "GLOG_v" not in os.environ:
         internals.least_log_severity().value = 1
+    _buffer_native_lines()
+
+
+def _buffer_native_lines() -> None:
+    """Under `python -u`, as in a worker, printing a program would take a system call for every token."""
+    libc, size, by_line = ctypes.CDLL(None), 1 << 13, 1
+    libc.malloc.restype = ctypes.c_void_p
+    buffer = ctypes.c_void_p(libc.malloc(size))  # C's, since it is still used after Python has ended
+    libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), buffer, by_line, ctypes.c_size_t(size))
 
 
 @contextlib.contextmanager
@@ -97,10 +107,8 @@ def watch(launches: list[Launch], *modes: str) -> Iterator[None]:
         for descriptor, original in zip(descriptors, saved):
             os.dup2(original, descriptor)
             os.close(original)
-        log.seek(0)
-        text = log.read().decode(errors="replace")
-        log.seek(0)
-        log.truncate()
+        text = os.pread(log.fileno(), log.tell(), 0).decode(errors="replace")
+        log.truncate(log.seek(0))
         for mode in modes:
             launches.extend(_PARSERS[mode](text))
 
