@@ -78,15 +78,17 @@ class Call:
     def _describe(self, api_name: str) -> str:
         name = getattr(declared_function(self.test, api_name), "__name__", "").lstrip("_")
         is_telling = name.isidentifier() and name != api_name
-        return f"{name if is_telling else f'{type(self.test).__name__}.{api_name}'}{self.sample!r}"
+        return f"{name if is_telling else f'{type(self.test).__name__}.{api_name}'}{self._signature}"
+
+    @cached_property
+    def _signature(self) -> str:
+        return repr(self.sample)
 
     def _modes(self) -> tuple[str, ...]:
         return self.sample.modes or tuple(self.test.modes)
 
     def _trial(self, case: Case, in_place: bool = False) -> Trial:
-        others = [array for _, _, array in self.decoy.arrays()] if self.decoy else []
-        # Its indices and bounds are valid for this call only if all else about the two is the same.
-        is_twin = bool(others) and repr(self.decoy) == repr(self.sample)
+        others = self._decoy_inputs
         upstream = [
             None if array is None else draw_cotangent(array.shape, array.dtype, self.rng)
             for array in case.cotangents
@@ -99,10 +101,17 @@ class Call:
             self._outputs[:1] if in_place else self._outputs,
             sample=self.sample,
             form="in place" if in_place else "plain",
-            decoy=replace(case, inputs=others, cotangents=upstream) if is_twin else None,
+            decoy=replace(case, inputs=others, cotangents=upstream) if others else None,
             verify=verify
             and (lambda outputs: self.sample.call(partial(verify, as_real(outputs, False)), self._wide)),
         )
+
+    @cached_property
+    def _decoy_inputs(self) -> list[np.ndarray]:
+        """Its indices and bounds are valid for this call only if all else about the two is the same."""
+        if self.decoy is None or repr(self.decoy) != self._signature:
+            return []
+        return [array for _, _, array in self.decoy.arrays()]
 
     def _fits_in_place(self) -> bool:
         if self.test.inplace_api is None or not self._inputs or "dygraph" not in self._modes():

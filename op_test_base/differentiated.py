@@ -29,7 +29,7 @@ class DifferentiatedCall(Call):
     def grad_trials(self) -> Iterator[Trial]:
         if not self._wrt:
             return
-        gradients = self._expected_gradients(self._truth, self._real_inputs, self._wrt, self._cotangents)
+        gradients = self._gradients
         case = replace(self._case("api"), wrt=self._wrt, cotangents=self._cotangents)
         yield replace(self._trial(case), gradients=gradients)
         if self._fits_in_place() and 0 in self._wrt:
@@ -53,9 +53,9 @@ class DifferentiatedCall(Call):
             weights = [np.abs(found) for found in self._truth.backward(self._real_inputs, unit)]
             if any(weight.any() for weight in weights):
                 break
-        usual = self._expected_gradients(self._truth, self._real_inputs, self._wrt, self._cotangents)
         gradients = {
-            position: _overflowed(usual[position], weight) for position, weight in zip(self._wrt, weights)
+            position: _overflowed(self._gradients[position], weight)
+            for position, weight in zip(self._wrt, weights)
         }
         for value in (np.nan, np.inf):
             cotangents = list(self._cotangents)
@@ -193,6 +193,10 @@ class DifferentiatedCall(Call):
         return gradient.true_gradient(
             self._forward, backward, self._real_inputs, self._wrt, cotangents, self.rng
         )
+
+    @cached_property
+    def _gradients(self) -> dict[int, Expected]:
+        return self._expected_gradients(self._truth, self._real_inputs, self._wrt, self._cotangents)
 
     def _stated_gradient(self, arrays: gradient.Arrays, cotangents: gradient.Cotangents) -> list[np.ndarray]:
         upstream = cotangents[0] if len(cotangents) == 1 else list(cotangents)

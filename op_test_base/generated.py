@@ -161,12 +161,11 @@ def _is_wrong_on_cpu(test_class: type[OpTest], check: str, dtype: str, defect: s
 
 def _survives(test_class: type[OpTest], defect: str, pairs: Sequence[tuple[str, str]], where: str) -> bool:
     target = f"{test_class.__module__}:{test_class.__qualname__}"
-    command = [
-        sys.executable,
-        "-c",
-        f"from op_test_base import OpTest; import {__name__} as m; m._try_defect()",
-    ]
-    command += [target, defect, where, *map(":".join, pairs)]
+    # Collections take a quarter of Paddle's import, and this process is short-lived.
+    code = (
+        f"import gc; gc.disable(); from op_test_base import OpTest; import {__name__} as m; m._try_defect()"
+    )
+    command = [sys.executable, "-c", code, target, defect, where, *map(":".join, pairs)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     return subprocess.run(command, env=environment, capture_output=True).returncode >= 0
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -91,12 +92,15 @@ class Sample:
         return f"({shown})" + (f" [{self.label}]" if self.label else "")
 
 
+_dtype_name = cache(str)  # NumPy works it out anew each time
+
+
 class _Shown:
     def __init__(self, array: np.ndarray) -> None:
         self.array = array
 
     def __repr__(self) -> str:
-        return f"{self.array.dtype}{list(self.array.shape)}"
+        return f"{_dtype_name(self.array.dtype)}{list(self.array.shape)}"
 
 
 def _arrays(value: Any) -> Iterator[tuple[str, np.ndarray]]:

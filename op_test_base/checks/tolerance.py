@@ -69,9 +69,14 @@ class Rule:
         return replace(self, allowed=max(self.allowed, units or 0), floor=max(self.floor, floor))
 
     def unit(self, reference: np.ndarray) -> np.ndarray:
-        size = np.abs(reference)
-        size = np.where(np.isfinite(size), size, 0.0)
+        size = _finite_size(reference)
         return self.eps * size + (self.eps * (rms(size) + self.floor) + self.smallest)
+
+
+def _finite_size(values: np.ndarray) -> np.ndarray:
+    size = np.asarray(np.abs(values))
+    size[~np.isfinite(size)] = 0
+    return size
 
 
 def rms(size: np.ndarray) -> float:
@@ -113,9 +118,10 @@ class Sensitivity:
         return self._largest[draws][result]
 
     def _draw(self, rng: np.random.Generator) -> dict[int, np.ndarray]:
+        factors = np.array([1 - self._eps, 1 + self._eps])
         with np.errstate(all="ignore"):
             moved = [
-                np.asarray(array * (1 + self._eps * (2.0 * rng.integers(0, 2, array.shape) - 1)))
+                np.asarray(array * factors[rng.integers(0, 2, array.shape)])
                 if array.dtype.kind in "fc" and position not in self._held
                 else array
                 for position, array in enumerate(self._inputs)
@@ -124,12 +130,11 @@ class Sensitivity:
                 results = self._function(moved)
             except (ValueError, ArithmeticError):  # moved out of the operator's domain
                 return {}
-            changes = {
-                index: np.abs(after - before)
+            return {
+                index: _finite_size(after - before)
                 for index, (before, after) in enumerate(zip(self._results, results))
                 if before is not None
                 and after is not None
                 and before.dtype.kind in "fc"
                 and after.shape == before.shape
             }
-        return {index: np.where(np.isfinite(change), change, 0.0) for index, change in changes.items()}

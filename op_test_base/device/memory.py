@@ -16,7 +16,7 @@ from op_test_base.device.tensors import to_device, to_host
 import paddle
 
 # NaN in every float type when a word is filled with it, and an unlikely integer.
-_POISON = np.array([0xF5, 0xFF], np.uint8)
+_POISON = 0xFFF5
 _MOST_PADDING = 512 + 64  # bytes that a plugin's alignment and padding add to a block
 _LARGEST_FENCED = 1 << 20
 _SPARE_HOLES = 1  # for a temporary of the same size as a result
@@ -26,9 +26,11 @@ _PATIENCE = 50  # defragmentations in vain, after which the allocator must be of
 _MARGIN = 16  # elements before and after a view
 
 
-@lru_cache(maxsize=64)
-def _poison(size: int) -> np.ndarray:
-    return np.tile(_POISON, size // 2 + 1)[:size]
+def _fresh_poison(size: int) -> np.ndarray:
+    return np.full(size // 2 + 1, _POISON, np.uint16).view(np.uint8)[:size]
+
+
+_poison = lru_cache(maxsize=64)(_fresh_poison)
 
 
 class Fence:
@@ -46,7 +48,7 @@ class Fence:
         self._holes: list[Any] = []
         for size, count in Counter(size for size in sizes if size).items():
             if size > _LARGEST_FENCED:
-                self._holes.append(internals.dense_tensor(np.tile(_POISON, size // 2 + 1), place))
+                self._holes.append(internals.dense_tensor(_fresh_poison(size), place))
             elif not self._lay_row(size, count + _SPARE_HOLES, place) and Fence._patience:
                 _defragment(place)
                 helped = self._lay_row(size, count + _SPARE_HOLES, place)
@@ -92,7 +94,7 @@ class Embedded:
     def __init__(self, array: np.ndarray, place: Any, step: int) -> None:
         self._own = slice(_MARGIN, _MARGIN + array.size * step, step)
         size = (array.size * step + 2 * _MARGIN) * array.itemsize
-        filler = np.ones(size, np.uint8) if array.dtype == bool else np.tile(_POISON, size // 2 + 1)[:size]
+        filler = np.ones(size, np.uint8) if array.dtype == bool else _fresh_poison(size)
         self._before = filler.view(array.dtype)
         self._before[self._own] = array.reshape(-1)
         self._buffer = to_device(self._before, place)
