@@ -59,7 +59,9 @@ def whole_suite() -> None:
         os.environ[stopwatch.FOLDER] = folder
         full = qualify(program=(stopwatch.__file__,))
         in_calls = sum(float(file.read_text().split()[-1]) for file in Path(folder).iterdir())
-    show("full / its Paddle calls and references", full, in_calls, 1.5)
+    share = in_fresh_process(stopwatch.share_without_logs)
+    print(f"of {in_calls:.2f} s in Paddle's calls and references, the witness's logs take {1 - share:.1%}")
+    show("full / its Paddle calls and references", full, in_calls * share, 1.5)
     show("quick / full", qualify("--level", "quick"), full, 0.2)
 
 
@@ -109,8 +111,13 @@ def cost_of_a_gradient_check(elements: int) -> tuple[float, float]:
 
 def scaling() -> None:
     elements = 3_000_000
-    small, _ = in_fresh_process(cost_of_a_gradient_check, elements // 10)
-    large, peak = in_fresh_process(cost_of_a_gradient_check, elements)
+    # Medians, as for one kernel: half of the time goes to page faults, whose cost varies from run to run.
+    pairs = [
+        [in_fresh_process(cost_of_a_gradient_check, size) for size in (elements // 10, elements)]
+        for _ in range(5)
+    ]
+    small, large = (statistics.median(seconds for seconds, _ in costs) for costs in zip(*pairs))
+    peak = max(memory for _, (_, memory) in pairs)
     show("gradient check of 3,000,000 / 300,000 elements", large, small, 12)
     show(
         "its peak memory / input, output and both gradients in float64",

@@ -2,6 +2,7 @@
 
 Operators, graph building, executors, copies of inputs and results, references and hand-written tests count.
 Guard tensors, witnessing, samples, comparisons, other processes, start-up and reports are the harness's.
+So are the logs that the witness has Paddle write inside its calls: `share_without_logs` takes them out.
 """
 
 from __future__ import annotations
@@ -9,11 +10,15 @@ from __future__ import annotations
 import functools
 import os
 import time
+import unittest
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 FOLDER = "STOPWATCH_FOLDER"  # gets a file of seconds for each worker
+_DECLARED = ("test_output_", "test_inplace_", "test_grad_", "test_second_grad_")
 
 
 class Stopwatch:
@@ -45,8 +50,11 @@ _stopwatch = Stopwatch()
 
 
 def pytest_plugin_registered(plugin_name: str) -> None:
-    if plugin_name != "op_test_base.compat.plugin":  # a worker loads it after Paddle, before any test file
-        return
+    if plugin_name == "op_test_base.compat.plugin":  # a worker loads it after Paddle, before any test file
+        _start()
+
+
+def _start() -> None:
     from op_test_base import differentiated, generated
     from op_test_base.device import internals
     from op_test_base.modes import dygraph, static
@@ -54,7 +62,7 @@ def pytest_plugin_registered(plugin_name: str) -> None:
     import paddle
 
     _stopwatch.watch(dygraph, "_call", "_read")
-    _stopwatch.watch(internals, "eager_tensor", "execute")
+    _stopwatch.watch(internals, "eager_tensor", "execute", "fetch")
     _stopwatch.watch(static._Program, "add", "differentiate")
     _stopwatch.watch(paddle.static.Executor, "__init__", "run")
     _stopwatch.watch(paddle, "as_strided", "seed")
@@ -66,6 +74,32 @@ def pytest_runtest_teardown() -> None:
     """After every test, since a worker that is replaced ends without notice."""
     with Path(os.environ[FOLDER], str(os.getpid())).open("a") as file:
         print(_stopwatch.total, file=file)
+
+
+def share_without_logs(every: int = 10) -> float:
+    """How much of the timed seconds is left without the witness. Tests take turns, so drift cancels."""
+    from op_test_base import OpTest  # noqa: F401  (loads the simulator)  # isort: skip
+    from op_test_base.device import witness
+
+    _start()
+    files: Any = unittest.defaultTestLoader.discover("npu_tests")
+    tests: list[Any] = [test for file in files for cls in file for test in cls]
+    tests = [test for test in tests if test._testMethodName.startswith(_DECLARED)]
+
+    def seconds_of(test: Any) -> float:
+        before = _stopwatch.total
+        type(test)(test._testMethodName).run(unittest.TestResult())
+        return _stopwatch.total - before
+
+    with_logs = without = 0.0
+    for test in tests[::every]:
+        first = seconds_of(test)
+        again = seconds_of(test)
+        with mock.patch.object(witness, "watch", lambda *_: nullcontext()):
+            bare = seconds_of(test)
+        # Only the first run computes the references, which write no logs.
+        with_logs, without = with_logs + first, without + first - (again - bare)
+    return without / with_logs
 
 
 if __name__ == "__main__":
