@@ -69,11 +69,11 @@ class Rule:
         return replace(self, allowed=max(self.allowed, units or 0), floor=max(self.floor, floor))
 
     def unit(self, reference: np.ndarray) -> np.ndarray:
-        size = _finite_size(reference)
+        size = finite_size(reference)
         return self.eps * size + (self.eps * (rms(size) + self.floor) + self.smallest)
 
 
-def _finite_size(values: np.ndarray) -> np.ndarray:
+def finite_size(values: np.ndarray) -> np.ndarray:
     size = np.asarray(np.abs(values))
     size[~np.isfinite(size)] = 0
     return size
@@ -131,7 +131,7 @@ class Sensitivity:
             except (ValueError, ArithmeticError):  # moved out of the operator's domain
                 return {}
             return {
-                index: _finite_size(after - before)
+                index: finite_size(after - before)
                 for index, (before, after) in enumerate(zip(self._results, results))
                 if before is not None
                 and after is not None

@@ -13,7 +13,7 @@ from op_test_base import dtypes
 from op_test_base.checks import gradient
 from op_test_base.checks.compare import Difference, Expected
 from op_test_base.checks.gradient import Cotangents, TrueGradient
-from op_test_base.checks.tolerance import Rule, Sensitivity, rms
+from op_test_base.checks.tolerance import Rule, Sensitivity, finite_size, rms
 from op_test_base.classic.call import Call
 from op_test_base.classic.program import Backward
 from op_test_base.classic.twin import Twin
@@ -45,8 +45,7 @@ def _bounded(values: np.ndarray, dtype: np.dtype, bound: np.ndarray | float) -> 
 
 
 def _size(values: np.ndarray) -> np.ndarray:
-    size = np.abs(dtypes.widen(values) if dtypes.is_inexact(values.dtype) else values.astype(np.float64))
-    return size if np.isfinite(size.sum()) else np.where(np.isfinite(size), size, 0.0)
+    return finite_size(dtypes.widen(values) if dtypes.is_inexact(values.dtype) else values.astype(np.float64))
 
 
 class Outputs:

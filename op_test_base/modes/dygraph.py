@@ -52,7 +52,7 @@ def run(
     ]
     # Upstream gradients arrive at an offset whenever they are a slice of a larger gradient.
     cotangents = _cotangents(case, device, at_offset=view_step == 1)
-    fence = Fence(result_sizes, device.place) if result_sizes and not device.is_cpu else None
+    fence = Fence(() if device.is_cpu else result_sizes, device.place)
     with contextlib.ExitStack() as stack:
         if not views:
             stack.enter_context(flags(FLAGS_use_stride_kernel=False))
@@ -77,7 +77,7 @@ def run(
         for position, view in embedded.items()
         if not view.surroundings_are_intact()
     ]
-    if fence and not fence.is_intact():
+    if not fence.is_intact():
         seen.damaged.append("a tensor next to its result in memory")
     owners = {tensor.data_ptr(): name for name, (tensor, array) in read_only.items() if array.size}
     results = [(f"output {position}", tensor) for position, tensor in enumerate(outputs)]
