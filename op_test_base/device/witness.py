@@ -71,7 +71,7 @@ def install() -> None:
 
 
 def _buffer_native_lines() -> None:
-    """Under `python -u`, as in a worker, printing a program would take a system call for every token."""
+    """Under `python -u` or PYTHONUNBUFFERED, printing a program would take a system call for every token."""
     libc, size, by_line = ctypes.CDLL(None), 1 << 13, 1
     libc.malloc.restype = ctypes.c_void_p
     buffer = ctypes.c_void_p(libc.malloc(size))  # C's, since it is still used after Python has ended
