@@ -17,6 +17,9 @@ from op_test_base.checks import gradient
 from op_test_base.checks.compare import Expected
 from op_test_base.checks.gradient import draw_cotangent
 from op_test_base.checks.tolerance import Sensitivity, Unspecified
+from op_test_base.device import cpu
+from op_test_base.modes import dygraph
+from op_test_base.modes.guards import dygraph_on
 from op_test_base.sample import Sample
 from op_test_base.trial import Trial
 
@@ -120,6 +123,9 @@ class Call:
         return bool(result and (result.shape, result.dtype) == (self._inputs[0].shape, self._inputs[0].dtype))
 
     def _reference(self, arrays: gradient.Arrays) -> list[Any]:
+        if self.test.reference is None:
+            with dygraph_on(cpu()):
+                return dygraph.evaluate(replace(self._case("api"), inputs=arrays), cpu()).outputs
         with np.errstate(all="ignore"):
             results = flatten(self.sample.call(declared_function(self.test, "reference"), read_only(arrays)))
         return [

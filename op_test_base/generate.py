@@ -63,8 +63,6 @@ def add_tests(test_class: type[OpTest]) -> None:
 
 
 def _add_declared(test_class: type[OpTest]) -> None:
-    if test_class.reference is None:
-        raise TypeError(f"{test_class.__name__} declares an api but no reference")
     checked, is_quick = _dtypes_by_check(test_class), settings.level() == "quick"
     covered: set[tuple[str, ...]] = set()
     for check, names in checked.items():
