@@ -120,7 +120,7 @@ class DifferentiatedCall(Call):
         case = Case(
             function, inputs, [*self._names, *(f"upstream {head}" for head in heads)], wrt, cotangents
         )
-        wide = [dtypes.widen(array) for array in inputs]
+        wide = [*self._real_inputs, *as_real(inputs[count:])]
         truth = gradient.true_gradient(
             forward, partial(_on_cpu, case), wide, wrt, as_real(cotangents), self.rng
         )

@@ -22,12 +22,12 @@ if TYPE_CHECKING:
 class _HandWritten:
     body: Callable[..., None]
     subject: Subject
-    dtypes: Sequence[str]
+    dtypes: Sequence[Any]
 
 
 def device_test(
     kernels: Sequence[str],
-    dtypes: Sequence[str] = ("float32",),
+    dtypes: Sequence[Any] = ("float32",),
     *,
     large: bool = False,
     seconds: float | None = None,
@@ -51,7 +51,7 @@ def add_tests(test_class: type[OpTest]) -> None:
     for name in dir(test_class):
         written = getattr(test_class, name)
         if isinstance(written, _HandWritten):
-            for dtype in written.dtypes:
+            for dtype in _spelled_out(written.dtypes, written.subject.kernels):
                 subject = Subject(
                     written.subject.kernels, dtype, written.subject.large, written.subject.seconds
                 )
@@ -104,19 +104,36 @@ def _add_declared(test_class: type[OpTest]) -> None:
 
 
 def _dtypes_by_check(test_class: type[OpTest]) -> dict[str, Sequence[str]]:
-    forward = test_class.dtypes or _registered_dtypes(kernels_of(test_class, "output"))
+    follows_device = not test_class.dtypes or ... in test_class.dtypes
+    forward = _spelled_out(test_class.dtypes or [...], kernels_of(test_class, "output"))
     if unknown := {*forward, *(test_class.grad_dtypes or ())}.difference(dtypes.ALL):
         raise TypeError(f"{test_class.__name__}: {sorted(unknown)} are not among the dtypes {dtypes.ALL}")
     backward = test_class.grad_dtypes
     if backward is None:
-        backward = [dtype for dtype in forward if dtype in dtypes.FLOATS + dtypes.COMPLEX]
+        offered = _registered_dtypes(kernels_of(test_class, "grad") or kernels_of(test_class, "second_grad"))
+        usual = offered if follows_device else dtypes.FLOATS + dtypes.COMPLEX
+        backward = [dtype for dtype in forward if dtype in usual]
+    second = kernels_of(test_class, "second_grad")
+    has_own_kernel = follows_device and second != kernels_of(test_class, "grad")
+    twice = _registered_dtypes(second) if has_own_kernel else ("float32", "float64")
     checked = {
         "output": forward,
         "inplace": forward if test_class.inplace_api is not None else (),
         "grad": backward,
-        "second_grad": [dtype for dtype in backward if dtype in ("float32", "float64")],
+        "second_grad": [dtype for dtype in backward if dtype in twice],
     }
-    return {check: names for check, names in checked.items() if kernels_of(test_class, check)}
+    left_out = test_class.except_dtypes
+    return {
+        check: [name for name in names if name not in (*left_out.get("all", ()), *left_out.get(check, ()))]
+        for check, names in checked.items()
+        if kernels_of(test_class, check)
+    }
+
+
+def _spelled_out(names: Sequence[Any], kernels: Sequence[str]) -> list[str]:
+    """`...` among the names stands for the registered dtypes."""
+    parts = [_registered_dtypes(kernels) if name is ... else [name] for name in names]
+    return list(dict.fromkeys(name for part in parts for name in part))
 
 
 def _registered_dtypes(kernels: Sequence[str]) -> list[str]:
@@ -125,7 +142,7 @@ def _registered_dtypes(kernels: Sequence[str]) -> list[str]:
         dtype
         for kernel in kernels
         for backend, layout, dtype in internals.registered_kernels().get(kernel, ())
-        if backend not in ("ONEDNN", "CUSTOM") and layout != "STRIDED"
+        if backend not in ("ONEDNN", "CUSTOM") and (layout != "STRIDED" or kernel == "as_strided")
     } or {"float32"}
     return [
         dtype for dtype in dtypes.ALL if dtype in found or (dtype in dtypes.HALVES and "float32" in found)

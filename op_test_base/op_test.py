@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import environ
 from typing import Any, ClassVar
 
@@ -41,8 +41,9 @@ class OpTest(ClassicChecks):
     api: ClassVar[Any] = None
     kernels: ClassVar[Sequence[str]] = ()
     reference: ClassVar[Any] = None  # (*args, **kwargs) -> arrays, from float64 inputs
-    dtypes: ClassVar[Sequence[str]] = ()
+    dtypes: ClassVar[Sequence[Any]] = ()  # names; `...` stands for the registered ones
     grad_dtypes: ClassVar[Sequence[str] | None] = None
+    except_dtypes: ClassVar[Mapping[str, Sequence[str]]] = {}  # by check, or under "all"
     modes: ClassVar[Sequence[str]] = ("dygraph", "static", "dynamic")
     second_order: ClassVar[bool] = False
     exact: ClassVar[bool] = False
