@@ -101,15 +101,14 @@ bool sums_upstream(const std::string& name) {
 bool gives_statistics(const std::string& name) {
   static const Patterns match =
       "batch_norm batch_norm_infer sync_batch_norm layer_norm group_norm instance_norm rms_norm* "
-      "fused_bias_residual_layernorm";
+      "fused_bias_residual_layernorm check_numerics";
   return match(name);
 }
 
 int master_weight_from_end(const std::string& name) {
   static const Patterns last =
       "sgd sgd_dense_* momentum momentum_dense_* merged_momentum merged_adam adagrad adagrad_dense_* "
-      "adadelta "
-      "adamax asgd rmsprop rmsprop_dense_* rprop nadam radam";
+      "adamax asgd rmsprop rmsprop_dense_* nadam radam";
   static const Patterns before_skip_update = "adam adam_dense_* adamw adamw_dense_* lamb lamb_sr";
   return last(name) ? 1 : before_skip_update(name) ? 2 : 0;
 }

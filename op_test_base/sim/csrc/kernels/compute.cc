@@ -137,7 +137,10 @@ class Twins {
     meta(leaf).dtype = entry_.worker_dtype;
     meta(leaf).offset = 0;
     if (!has_values(narrow)) {
-      if (leaf.Holder()) holder(leaf) = std::make_shared<Disguised>(device_memory(call_, 0));
+      if (!leaf.Holder()) return;
+      Memory& known = widened_[{reinterpret_cast<const char*>(leaf.Holder().get()), 0}];
+      if (!known) known = std::make_shared<Disguised>(device_memory(call_, 0));
+      holder(leaf) = known;
       return;
     }
     Memory& known = widened_[{address(narrow), narrow.numel()}];
@@ -156,6 +159,7 @@ class Twins {
       if (auto* asked = paddle::get_if<DataType>(&attribute); asked && *asked == wide) return true;
     if (target.dtype() != wide || output == 0) return false;
     if (gives_statistics(entry_.name)) return true;
+    if (entry_.name == "instance_norm_double_grad" && output == 2) return false;
     for (DenseTensor* input : input_tensors(call_))
       if (input->dtype() == wide) return true;
     return false;

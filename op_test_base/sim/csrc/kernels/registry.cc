@@ -132,8 +132,10 @@ void offer_cpu_kernels(const std::string& name, const phi::KernelKeyMap& kernels
   // The CPU's own half-precision kernels accumulate in half precision; honest hardware does not.
   // The attributes of index_elementwise_* count in bytes, so these cannot work in a wider type.
   bool keeps_dtype = moves_data(name) || name.rfind("index_elementwise_", 0) == 0;
+  // A step to the next float32 is lost when the result is rounded, and an update of a widened input too.
+  bool can_widen = workers.count(DataType::FLOAT32) && name != "nextafter" && name != "pyramid_hash_grad";
   for (DataType half : {DataType::FLOAT16, DataType::BFLOAT16})
-    if (workers.count(DataType::FLOAT32) && !(workers.count(half) && keeps_dtype))
+    if (can_widen && !(workers.count(half) && keeps_dtype))
       routes[half] = {DataType::FLOAT32, ~0u};
   for (auto& extra : kWidened)
     if (name == extra.name && workers.count(extra.through))
