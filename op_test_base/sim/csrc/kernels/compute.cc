@@ -57,6 +57,7 @@ class Twins {
     } else if (auto* rows = dynamic_cast<const phi::SelectedRows*>(original)) {
       twin = std::make_unique<phi::SelectedRows>(rows->rows(), rows->height());
       *leaves(twin.get())[0] = rows->value();
+      static_cast<phi::SelectedRows*>(twin.get())->SyncIndex();
     } else {
       twin = std::make_unique<phi::TensorArray>(dynamic_cast<const phi::TensorArray&>(*original));
     }
