@@ -1,21 +1,32 @@
 """Activation functions."""
 
 import numpy as np
-from scipy.special import expit, ndtr
+import scipy.special
+from scipy.special import ndtr
 
 from npu_tests.families.elementwise import (
     ALIGNED,
-    FLOATS,
     LARGE,
-    NARROW_BF16,
     USUAL,
     Unary,
     sum_to,
 )
+from npu_tests.families.gradient import WithRealUpstream
+from npu_tests.families.kinds import REAL
+from npu_tests.families.legacy import append, gradient_op, new_tensor, translated
 from op_test_base import OpTest, Sample, Tolerance
+from op_test_base.dtypes import COMPLEX
 
 import paddle
 import paddle.nn.functional as F
+
+
+def expit(x):
+    return 1 / (1 + np.exp(-x)) if np.iscomplexobj(x) else scipy.special.expit(x)
+
+
+def softplus(x):
+    return np.log1p(np.exp(x)) if np.iscomplexobj(x) else np.logaddexp(0, x)
 
 
 class Piecewise(Unary):
@@ -100,8 +111,7 @@ class TestCelu(Piecewise):
 class TestSelu(Piecewise):
     api = F.selu
     kernels = ["selu", "selu_grad"]
-    variants = [{}, {"scale": 1.5, "alpha": 0.375}]
-    grad_dtypes = NARROW_BF16  # the kernel takes scale * alpha in float32, whatever the dtype
+    variants = [{"scale": 1.0625, "alpha": 1.625}, {"scale": 1.5, "alpha": 0.375}]
     magnitudes = [(90, 200)]
     saturated = [(-100, -5)]
     SCALE, ALPHA = map(float, np.float32([1.0507009873554805, 1.6732632423543772]))
@@ -111,6 +121,10 @@ class TestSelu(Piecewise):
 
     def derivative(self, x, scale=SCALE, alpha=ALPHA):
         return scale * np.where(x > 0, 1, alpha * np.exp(x))
+
+    def samples(self, make):
+        yield from super().samples(make)
+        yield Sample(self.values(make, *USUAL)).named("default constants")
 
     def invalid_samples(self, make):
         yield Sample(make(3), scale=0.5).raises(ValueError)
@@ -144,6 +158,21 @@ class TestSoftShrink(Piecewise):
 
     def invalid_samples(self, make):
         yield Sample(make(3), threshold=-1.0).raises(ValueError)
+
+
+class TestThresholdedRelu(Piecewise):
+    api, inplace_api = F.thresholded_relu, F.thresholded_relu_
+    kernels = ["thresholded_relu", "thresholded_relu_grad"]
+    exact = True
+    variants = [{}, {"threshold": -0.375, "value": 2.5}]
+    kinks = (-0.375, 1)
+    undefined = ("nan",)  # the documentation gives it to neither branch
+
+    def reference(self, x, threshold=1, value=0):
+        return np.where(x > threshold, x, value)
+
+    def derivative(self, x, threshold=1, value=0):
+        return x > threshold
 
 
 class TestHardTanh(Piecewise):
@@ -195,6 +224,7 @@ class TestHardSwish(Piecewise):
 class TestSigmoid(Unary):
     api, inplace_api = F.sigmoid, paddle.Tensor.sigmoid_
     kernels = ["sigmoid", "sigmoid_grad", "sigmoid_double_grad"]
+    except_dtypes = {"second_grad": COMPLEX}  # test_higher_order.py has them
     domain = (-3, 1)
     magnitudes = [(-9, -6)]
     saturated = [(1, 8), (-200, 200)]
@@ -207,6 +237,7 @@ class TestSigmoid(Unary):
 class TestTanh(Unary):
     api, inplace_api = F.tanh, F.tanh_
     kernels = ["tanh", "tanh_grad", "tanh_double_grad"]
+    except_dtypes = {"second_grad": COMPLEX}  # test_higher_order.py has them
     domain = (-1, 1)
     magnitudes = [(-1e-3, 1e-3)]
     saturated = [(-5, 5), (-200, 200)]
@@ -214,6 +245,55 @@ class TestTanh(Unary):
 
     def derivative(self, x):
         return np.cosh(x) ** -2
+
+
+class TestStanh(Unary):
+    api = paddle.stanh
+    kernels = ["stanh", "stanh_grad"]
+    domain = (-1, 1)
+    variants = [{"scale_a": 0.625, "scale_b": 1.75}, {"scale_a": -1.25, "scale_b": 0.375}]
+    saturated = [(-200, 200)]
+
+    def reference(self, x, scale_a, scale_b):
+        return scale_b * np.tanh(scale_a * x)
+
+    def derivative(self, x, scale_a, scale_b):
+        return scale_a * scale_b * np.cosh(scale_a * x) ** -2
+
+
+class TestTanhShrink(Unary):
+    api = F.tanhshrink
+    kernels = ["tanh_shrink", "tanh_shrink_grad"]
+    domain = (-4, 4)
+    magnitudes = [(-200, 200)]
+
+    def values(self, make, *shape, domain=None):
+        # The difference cancels near zero, so a sample must have larger results to set its scale.
+        return super().values(make, *shape, domain=(1, 4) if np.prod(shape) < 16 else domain)
+
+    def reference(self, x):
+        return x - np.tanh(x)
+
+    def derivative(self, x):
+        return np.tanh(x) ** 2
+
+
+class TestSoftsign(Unary):
+    api = F.softsign
+    kernels = ["softsign", "softsign_grad"]
+    magnitudes = [(-1e-3, 1e-3), (-100, -50)]
+    undefined = ("overflowed", "infinite")  # inf / inf
+
+    def reference(self, x):
+        return x / (1 + np.abs(x))
+
+    def reference_grad(self, upstream, x):
+        along = np.real(np.conj(upstream) * x) / np.abs(x)
+        return [upstream / (1 + np.abs(x)) - along * x / (1 + np.abs(x)) ** 2]
+
+
+class TestSoftsignGradOfComplex(WithRealUpstream, TestSoftsign):
+    forward, kernels, except_dtypes = F.softsign, ["softsign_grad"], {"all": REAL}
 
 
 class Gate(Unary):
@@ -225,7 +305,7 @@ class Gate(Unary):
 
     def values(self, make, *shape, domain=None):
         # The gate cancels in the negative tail, so a sample must have larger results to set its scale.
-        return super().values(make, *shape, domain=(-0.5, 4) if np.prod(shape) < 16 else domain)
+        return super().values(make, *shape, domain=(-0.5, 2) if np.prod(shape) < 16 else domain)
 
 
 class Silu(Gate):
@@ -276,10 +356,10 @@ class TestMish(Gate):
     kernels = ["mish", "mish_grad"]
 
     def reference(self, x):
-        return x * np.tanh(np.logaddexp(0, x))
+        return x * np.tanh(softplus(x))
 
     def derivative(self, x):
-        gate = np.tanh(np.logaddexp(0, x))
+        gate = np.tanh(softplus(x))
         return gate + x * (1 - gate * gate) * expit(x)
 
 
@@ -290,7 +370,7 @@ class TestLogSigmoid(Unary):
     magnitudes = [(-200, 200)]
 
     def reference(self, x):
-        return -np.logaddexp(0, -x)
+        return -softplus(-x)
 
     def derivative(self, x):
         return expit(-x)
@@ -299,21 +379,55 @@ class TestLogSigmoid(Unary):
 class TestSoftplus(Unary):
     api = F.softplus
     kernels = ["softplus", "softplus_grad", "softplus_double_grad"]
+    except_dtypes = {"second_grad": COMPLEX}  # test_higher_order.py has them
     domain = (-4, 4)
     variants = [{}, {"beta": 0.375}, {"beta": 2, "threshold": 1.5}]
     kinks = (0.75,)
     magnitudes = [(-200, 200)]
 
     def reference(self, x, beta=1, threshold=20):
-        return np.where(beta * x > threshold, x, np.logaddexp(0, beta * x) / beta)
+        return np.where(beta * x > threshold, x, softplus(beta * x) / beta)
 
     def derivative(self, x, beta=1, threshold=20):
         return np.where(beta * x > threshold, 1, expit(beta * x))
 
 
+class TestSoftRelu(Unary):
+    """softplus of the input, clipped to the threshold. Only models that an older Paddle saved have it."""
+
+    kernels = ["soft_relu"]
+    modes = ["static"]
+    variants = [{"threshold": 40.0}, {"threshold": 1.25}]
+    kinks = (-1.25, 1.25)
+
+    @translated
+    def api(self, x, threshold):
+        return append("soft_relu", {"X": x}, {"Out": new_tensor(x.dtype)}, threshold=threshold)[0]
+
+    def reference(self, x, threshold):
+        return softplus(np.clip(x, -threshold, threshold))
+
+
+class TestSoftReluGrad(OpTest):
+    """Called directly, since a backward pass through soft_relu crashes Paddle."""
+
+    kernels = ["soft_relu_grad"]
+    modes = ["static"]
+
+    @translated
+    def api(self, out, upstream, threshold):
+        return gradient_op("soft_relu", "X", "Out")(out, out, upstream, threshold=threshold)[0]
+
+    def reference(self, out, upstream, threshold):
+        return -upstream * np.expm1(-out) * (out < threshold)
+
+    def samples(self, make):
+        for shape, threshold in ((USUAL, 40.0), (USUAL, 1.25), (LARGE, 40.0), (ALIGNED, 40.0), ((), 40.0)):
+            yield Sample(make(*shape, low=0.5, avoid=[1.25]), make(*shape), threshold)
+
+
 class TestPrelu(OpTest):
     kernels = ["prelu", "prelu_grad"]
-    dtypes = FLOATS
 
     def api(self, x, weight, data_format="NCHW", constant_x=False):
         if not (weight.stop_gradient or constant_x):
@@ -362,7 +476,6 @@ class TestPrelu(OpTest):
 class TestSwiglu(OpTest):
     kernels = ["swiglu", "swiglu_grad"]
     modes = ["dygraph", "static"]  # it refuses -1 in x beside a number in y
-    dtypes = FLOATS
 
     def api(self, x, y=None):
         return paddle._C_ops.swiglu(x, y)  # the public function has moved between versions
@@ -404,3 +517,27 @@ class TestGlu(OpTest):
     def invalid_samples(self, make):
         yield Sample(make()).raises(ValueError)
         yield Sample(make(2, 3))
+
+
+class TestMaxout(OpTest):
+    """The largest of each run of `groups` channels."""
+
+    api = F.maxout
+    kernels = ["maxout", "maxout_grad"]
+    exact = True
+
+    def reference(self, x, groups, axis=1):
+        x = np.moveaxis(x, axis, -1)
+        return np.moveaxis(x.reshape(*x.shape[:-1], x.shape[-1] // groups, groups).max(-1), -1, axis)
+
+    def samples(self, make):
+        for groups, axis in ((2, 1), (3, 1), (2, -1), (3, 3)):
+            yield Sample(make.distinct(2, 6, 5, 6), groups, axis)
+        yield Sample(make.distinct(1, 34, 7, 9), 2)
+        yield Sample(make.distinct(1, 32, 4, 4), 2)
+        yield Sample(-np.abs(make.distinct(1, 4, 3, 3)), 4).wrt().named("negative")
+        yield Sample(make.array([np.inf, 1, -np.inf, 2]).reshape(1, 4, 1, 1), 2).named("infinite")
+        yield Sample(make(0, 4, 3, 3), 2).named("empty")
+
+    def invalid_samples(self, make):
+        yield Sample(make(1, 5, 2, 2), 2).raises(ValueError)

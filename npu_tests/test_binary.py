@@ -1,27 +1,32 @@
 """Arithmetic on two tensors, with broadcasting."""
 
 import numpy as np
+import scipy.special
 
-from npu_tests.families.elementwise import ALIGNED, FLOATS, INTEGERS, LARGE, USUAL, WIDE, Binary
-from op_test_base import OpTest, Sample, device_test, legacy_op
+from npu_tests.families.adjust import all_gradients_together, each_sample, stated_gradient
+from npu_tests.families.elementwise import ALIGNED, LARGE, USUAL, AtAxis, Binary, sum_to, truncated
+from npu_tests.families.gradient import WithRealUpstream
+from npu_tests.families.kinds import INDEX_TYPES, INEXACT, REAL, WHOLE, is_complex, signs, whole
+from op_test_base import OpTest, Sample, Tolerance, device_test, legacy_op
+from op_test_base.dtypes import COMPLEX
 
 import paddle
-
-NUMBERS = [*FLOATS, *INTEGERS]
+from paddle import _C_ops
 
 
 class Arithmetic(Binary):
-    dtypes = grad_dtypes = NUMBERS
-
     def large_integers(self, make):
         """Too many digits for a float of the same width, yet no overflow."""
         large = make.limits.max // 8
         return make.array([large, -large, large - 2, 2**24 + 1]), make.array([3, 5, -7, 1])
 
     def edge_samples(self, make):
-        if make.is_integer:
-            if make.dtype in INTEGERS:
-                yield Sample(*self.large_integers(make)).named("large").wrt()
+        if make.dtype in INDEX_TYPES:
+            yield Sample(*self.large_integers(make)).named("large").wrt()
+        if is_complex(make):
+            x, y = self.operands(make, (19,), (19,))
+            yield Sample(make.array(x.real), make.array(y.real)).named("real axis")
+        if not make.is_float:
             return
         special = make.array([np.nan, np.inf, -np.inf, 0, -1.5, 2])
         yield Sample(np.repeat(special, 6), np.tile(special, 6)).named("special")
@@ -46,7 +51,6 @@ class Subtract(Arithmetic):
 
 
 class Multiply(Arithmetic):
-    dtypes = [*NUMBERS, "int8"]
     reference = np.multiply
 
     def partials(self, x, y):
@@ -54,6 +58,8 @@ class Multiply(Arithmetic):
 
 
 class Divide(Arithmetic):
+    except_dtypes = {"all": WHOLE}  # IntegerDivide has them
+
     def reference(self, x, y):
         return x / y
 
@@ -61,8 +67,7 @@ class Divide(Arithmetic):
         return 1 / y, -x / (y * y)
 
     def operands(self, make, x_shape, y_shape):
-        signs = np.where(make(*y_shape, dtype="bool"), 1, -1)
-        return make(*x_shape), make.array(signs * make(*y_shape, low=0.5, high=4))
+        return make(*x_shape), make.array(signs(make, *y_shape) * make(*y_shape, low=0.5, high=4))
 
 
 class Power(Arithmetic):
@@ -72,7 +77,7 @@ class Power(Arithmetic):
         return y * x ** (y - 1), x**y * np.log(x)
 
     def operands(self, make, x_shape, y_shape):
-        if make.is_float:
+        if not make.is_integer:
             return make(*x_shape, low=0.5, high=2), make(*y_shape)
         return make(*x_shape, low=1 if make.gradient else -5, high=5), make(*y_shape, low=0, high=4)
 
@@ -131,30 +136,61 @@ class Minimum(Extremum):
     reference = np.minimum
 
 
-class Quotient(Arithmetic):
-    """Division that rounds towards minus infinity: the remainder has the sign of the divisor."""
+class SkippingNan(Extremum):
+    """fmax and fmin: a number wins against NaN."""
 
-    dtypes = [*WIDE, *INTEGERS]
+    def edge_samples(self, make):
+        yield from super().edge_samples(make)
+        if make.gradient and make.is_float:
+            yield Sample(make.array([np.nan, 1.5, 2]), make.array([2, np.nan, 3])).on_kink().named("nan")
+
+
+class Quotient(Arithmetic):
+    """Division to a whole number. The remainder has the sign of the divisor."""
+
     exact = True
 
     def operands(self, make, x_shape, y_shape):
         """Multiples of 1/8, so that no quotient is within rounding of a whole number without being one."""
         step = 1 / 8 if make.is_float else 1
-        x = make(*x_shape, low=-60, high=60, dtype="int32")
-        return make.array(x * step), make.array(make(*y_shape, avoid=[0], dtype="int32") * step)
+        x, y = whole(make, *x_shape, low=-60, high=60), whole(make, *y_shape, low=-9, avoid=[0])
+        return make.array(x * step), make.array(y * step)
 
     def edge_samples(self, make):
-        if make.is_integer:
+        if make.dtype in INDEX_TYPES:
             yield Sample(*self.large_integers(make)).named("large")
+        if not make.is_float:
             return
         yield Sample(make.array([np.nan, 1, 5, 0]), make.array([2, np.nan, -2, 3])).named("nan")
         yield Sample(make.array([1, -3, 5]), make.array([np.inf, -np.inf, 2])).named("infinite divisor")
         last = 1 / float(make.limits.eps) - 1
-        yield Sample(make.array([last, -last, last]), make.array([2, 4, -4])).named("every digit")
+        yield Sample(make.array([last, -last, last]), make.array([2, 4, -4])).named("every digit").wrt()
+
+
+class FloorDivide(Quotient):
+    reference = np.floor_divide
 
 
 class Remainder(Quotient):
-    reference = np.remainder
+    def reference(self, x, y):
+        if not np.iscomplexobj(x):
+            return np.remainder(x, y)
+        return x - y * np.round(x / y)  # as among Gaussian integers
+
+    def partials(self, x, y):
+        return 1, -(x // y)
+
+    def operands(self, make, x_shape, y_shape):
+        if is_complex(make):
+            # The divisor's squared length is odd, so no part of a quotient is a half.
+            x = whole(make, *x_shape, low=-60, high=60) + 1j * whole(make, *x_shape, low=-60, high=60)
+            y = 2 * whole(make, *y_shape, low=-4, high=4) + 1 + 2j * whole(make, *y_shape, low=-4, high=4)
+            return make.array(x), make.array(y)
+        if not make.gradient:
+            return super().operands(make, x_shape, y_shape)
+        # Odd by even: the result jumps where it is 0.
+        x, y = 2 * whole(make, *x_shape) + 1, 2 * whole(make, *y_shape, low=-4, high=4, avoid=[0])
+        return make.array(x), make.array(y)
 
 
 class TestAdd(Add):
@@ -166,7 +202,6 @@ class TestSubtract(Subtract):
     api, inplace_api = paddle.subtract, paddle.Tensor.subtract_
     kernels = ["subtract", "subtract_grad"]
     second_order = True
-    dtypes = grad_dtypes = [*WIDE, *INTEGERS]
 
 
 class TestMultiply(Multiply):
@@ -178,13 +213,17 @@ class TestMultiply(Multiply):
 class TestDivide(Divide):
     api, inplace_api = paddle.divide, paddle.divide_
     kernels = ["divide", "divide_grad", "divide_double_grad"]
-    dtypes = grad_dtypes = FLOATS
+    except_dtypes = {"all": WHOLE, "second_grad": COMPLEX}  # test_higher_order.py has those
 
 
 class TestElementwisePow(Power):
     api = paddle.pow
     kernels = ["elementwise_pow", "elementwise_pow_grad"]
-    grad_dtypes = FLOATS
+    except_dtypes = {"grad": WHOLE}
+
+
+class TestComplexPowGradient(WithRealUpstream, Power):
+    forward, kernels, except_dtypes = paddle.pow, ["elementwise_pow_grad"], {"all": REAL}
 
 
 class TestIntegerPowGradient(Power):
@@ -192,7 +231,7 @@ class TestIntegerPowGradient(Power):
 
     api = paddle.pow
     kernels = ["elementwise_pow", "elementwise_pow_grad"]
-    dtypes, grad_dtypes = ["int32"], INTEGERS
+    dtypes, grad_dtypes = ["int32"], INDEX_TYPES
     differentiable = [0]
 
 
@@ -206,54 +245,153 @@ class TestMinimum(Minimum):
     api = paddle.minimum
     kernels = ["minimum", "minimum_grad"]
     test_tie = device_test(["minimum_grad"])(Extremum.check_tie)
-    dtypes = grad_dtypes = [*WIDE, *INTEGERS]
 
 
-class TestFloorDivide(Quotient):
+class TestFmax(SkippingNan):
+    api, reference = paddle.fmax, np.fmax
+    kernels = ["fmax", "fmax_grad"]
+
+
+class TestFmin(SkippingNan):
+    api, reference = paddle.fmin, np.fmin
+    kernels = ["fmin", "fmin_grad"]
+
+
+class TestFloorDivide(FloorDivide):
     api, inplace_api = paddle.floor_divide, paddle.floor_divide_
     kernels = ["floor_divide"]
-    reference = np.floor_divide
+
+
+class TestTruncDivide(Quotient):
+    kernels = ["trunc_divide"]
+    reference = truncated
+
+    def api(self, x, y):
+        return _C_ops.trunc_divide(x, y)
 
 
 class TestRemainder(Remainder):
     api, inplace_api = paddle.remainder, paddle.remainder_
-    kernels = ["remainder"]
+    kernels = ["remainder", "remainder_grad"]
 
 
-class AtAxis:
-    """The `_raw` kernels: the operand of lower rank starts at `axis` of the other, not at its end."""
+@each_sample(lambda sample, make: sample.returns("float64" if make.is_integer else None))
+@all_gradients_together
+class TestAtan2(Arithmetic):
+    """The angle of integers is a float64."""
 
-    modes = ["legacy"]
-    grad_dtypes = ["float32"]
-    random_sample = invalid_samples = None
+    api = paddle.atan2
+    kernels = ["atan2", "atan2_grad"]
+    modes = ["dygraph", "static"]  # it broadcasts in Python, which needs the sizes
+    reference = np.arctan2
 
-    @staticmethod
-    def aligned(x, y, axis):
-        rank = max(x.ndim, y.ndim)
-        return [a.reshape(a.shape + (1,) * (rank - a.ndim - axis)) for a in (x, y)]
+    def partials(self, x, y):
+        return y / (x * x + y * y), -x / (x * x + y * y)
 
-    def reference(self, x, y, axis):
-        function = super().reference
-        return function(*self.aligned(x, y, axis))
+    def operands(self, make, x_shape, y_shape):
+        return [make.array(signs(make, *shape) * make(*shape, low=0.25)) for shape in (x_shape, y_shape)]
 
-    def reference_grad(self, upstream, x, y, axis):
-        gradients = super().reference_grad(upstream, *self.aligned(x, y, axis))
-        return [gradient.reshape(array.shape) for gradient, array in zip(gradients, (x, y))]
+
+@stated_gradient
+class TestCopysign(Binary):
+    api, inplace_api = paddle.copysign, paddle.copysign_
+    kernels = ["copysign", "copysign_grad"]
+    exact = True
+
+    def reference(self, x, y):
+        if x.dtype.kind == "f":
+            return np.copysign(x, y)
+        return np.where(y < 0, -np.abs(x * 1), np.abs(x)).astype(x.dtype)
+
+    def partials(self, x, y):
+        return np.sign(x) * np.where(y < 0, -1, 1), 0
+
+    def operands(self, make, x_shape, y_shape):
+        return make(*x_shape, avoid=[0]), make(*y_shape, avoid=[0])
+
+    def edge_samples(self, make):
+        values = make.extremes()
+        values = values[~np.isnan(values)] if make.is_float else np.delete(values, 1)
+        yield Sample(values[:, None], values).named("extremes").exactly(signed_zeros=True).wrt()
+
+
+@stated_gradient
+class TestHeaviside(Binary):
+    """0 below zero, 1 above, and y at zero."""
+
+    api = paddle.heaviside
+    kernels = ["heaviside", "heaviside_grad"]
+    exact = True
+
+    def reference(self, x, y):
+        return np.where(x == 0, y, (x > 0).astype(y.dtype))
+
+    def partials(self, x, y):
+        return 0, x == 0
+
+    def operands(self, make, x_shape, y_shape):
+        return whole(make, *x_shape, low=-1, high=1), make(*y_shape)
+
+    def edge_samples(self, make):
+        values = make.extremes()
+        yield Sample(values[values == values][:, None], values).named("extremes").wrt()
+
+
+@each_sample(lambda sample, make: Sample(*sample.args, make.dtype).named(sample.label))
+class TestNextafter(Binary):
+    """The step is one of the dtype under test, so the reference computes in that."""
+
+    kernels = ["nextafter"]
+    exact = True
+
+    def api(self, x, y, dtype):
+        return paddle.nextafter(x, y)
+
+    def reference(self, x, y, dtype):
+        return np.nextafter(x.astype(dtype), y.astype(dtype))
+
+    invalid_samples = None
+
+
+class TestGammaincc(OpTest):
+    api, reference = paddle.gammaincc, scipy.special.gammaincc
+    kernels = ["gammaincc", "gammaincc_grad"]
+    differentiable = [1]  # Paddle defines no gradient for the order
+    tolerance = Tolerance(reason="below x = order it is computed as 1 minus the lower function", floor=1)
+
+    def reference_grad(self, upstream, order, x):
+        return None, -upstream * x ** (order - 1) * np.exp(-x) / scipy.special.gamma(order)
 
     def samples(self, make):
-        for x_shape, y_shape, axis in [
-            ((3, 3, 17), (3,), 1),
-            ((3, 3, 17), (3,), 0),
-            ((3,), (2, 3, 5), 1),
-            (LARGE, (5,), 0),
-            (ALIGNED, (2, 2), 2),
-            ((), (), 0),
-            ((2, 0, 3), (2,), 0),
-        ]:
-            yield Sample(*self.operands(make, x_shape, y_shape), axis=axis)
-        for sample in self.edge_samples(make):
-            sample.kwargs["axis"] = 0
-            yield sample
+        for shape in (USUAL, LARGE, ALIGNED, (), (2, 0, 3)):
+            yield Sample(make(*shape, low=0.5, high=3), make(*shape, low=0.25, high=3))
+        yield Sample(make.array([2, 2, 9]), make.array([0, 60, 8])).named("ends").wrt()
+        yield Sample(make.array([2, 2]), make.array([1, np.inf])).named("infinite").wrt()
+
+
+class TestLerp(OpTest):
+    api, inplace_api = paddle.lerp, paddle.Tensor.lerp_
+    kernels = ["lerp", "lerp_grad"]
+    differentiable = [0, 1]  # Paddle defines no gradient for the weight
+
+    def reference(self, x, y, weight):
+        return x + weight * (y - x)
+
+    def reference_grad(self, upstream, x, y, weight):
+        return sum_to(upstream * (1 - weight), x.shape), sum_to(upstream * weight, y.shape), None
+
+    def samples(self, make):
+        for x_shape, y_shape in Binary.shapes:
+            yield Sample(make(*x_shape), make(*y_shape), make(*y_shape, low=-0.5, high=1.5))
+        yield Sample(make(17), make(17), make(3, 1)).named("the weight is the largest")
+        yield Sample(make(*USUAL), make(*USUAL), 0.375)
+        yield Sample(make(2, 0, 3), make(1, 3), make(3)).named("empty")
+        yield Sample(
+            make.array([np.nan, 1, 1, 2]), make.array([1, np.nan, np.inf, 3]), make(low=0.1, high=0.4)
+        ).named("nan")
+
+    def invalid_samples(self, make):
+        yield Sample(make(2, 3), make(2, 4), make(1)).raises(ValueError)
 
 
 def elementwise_op(name):
@@ -263,29 +401,30 @@ def elementwise_op(name):
 class TestAddRaw(AtAxis, Add):
     api = elementwise_op("add")
     kernels = ["add_raw", "add_grad"]
+    grad_dtypes = ["float32"]
 
 
 class TestSubtractRaw(AtAxis, Subtract):
     api = elementwise_op("sub")
     kernels = ["subtract_raw", "subtract_grad"]
-    dtypes = [*WIDE, *INTEGERS]
+    grad_dtypes = ["float32"]
 
 
 class TestMultiplyRaw(AtAxis, Multiply):
     api = elementwise_op("mul")
     kernels = ["multiply_raw", "multiply_grad"]
+    grad_dtypes = ["float32"]
 
 
 class TestDivideRaw(AtAxis, Divide):
     api = elementwise_op("div")
     kernels = ["divide_raw", "divide_grad"]
-    dtypes = WIDE
+    grad_dtypes = ["float32"]
 
 
 class TestElementwisePowRaw(AtAxis, Power):
     api = elementwise_op("pow")
     kernels = ["elementwise_pow_raw"]
-    dtypes = [*WIDE, *INTEGERS]
 
 
 class TestMaximumRaw(AtAxis, Maximum):
@@ -296,7 +435,6 @@ class TestMaximumRaw(AtAxis, Maximum):
 class TestMinimumRaw(AtAxis, Minimum):
     api = elementwise_op("min")
     kernels = ["minimum_raw"]
-    dtypes = [*WIDE, *INTEGERS]
 
 
 class TestRemainderRaw(AtAxis, Remainder):
@@ -304,14 +442,27 @@ class TestRemainderRaw(AtAxis, Remainder):
     kernels = ["remainder_raw"]
 
 
+class TestFloorDivideRaw(AtAxis, FloorDivide):
+    api = elementwise_op("floordiv")
+    kernels = ["floor_divide_raw"]
+
+
+class TestGradAdd(Add):
+    """The addition with which a legacy program accumulates gradients."""
+
+    api = legacy_op("grad_add", inputs=["X", "Y"], outputs=["Out"])
+    kernels = ["grad_add"]
+    modes = ["legacy"]
+
+
 class IntegerDivide(Quotient):
     """paddle.divide turns integers into floats first. The operator itself truncates, as C does."""
 
-    dtypes = grad_dtypes = INTEGERS
+    except_dtypes = {"all": INEXACT}
     modes = ["legacy"]
 
     def reference(self, x, y):
-        return (x - np.fmod(x, y)) // y
+        return truncated(x, y)
 
 
 class TestIntegerDivide(IntegerDivide):
@@ -328,8 +479,8 @@ class TestIntegerDivide(IntegerDivide):
             return
         for shape in (USUAL, LARGE, ALIGNED, (), (2, 0)):
             # x / y / y is whole, so the order of the kernel's divisions does not matter.
-            y = make(*shape, low=-3, high=3, avoid=[0])
-            yield Sample(np.asarray(make(*shape) * y * y), y).on_kink()
+            y = whole(make, *shape, low=-3, high=3, avoid=[0])
+            yield Sample(np.asarray(whole(make, *shape, low=-2, high=2) * y * y), y).on_kink()
 
 
 class TestIntegerDivideRaw(AtAxis, IntegerDivide):
@@ -340,7 +491,6 @@ class TestIntegerDivideRaw(AtAxis, IntegerDivide):
 class TestAddN(OpTest):
     api = paddle.add_n
     kernels = ["add_n"]
-    dtypes = [*FLOATS, "int64"]
 
     def reference(self, inputs):
         return sum(inputs[1:], inputs[0])

@@ -3,11 +3,10 @@
 import numpy as np
 
 from npu_tests.families.elementwise import ALIGNED, LARGE, USUAL
+from npu_tests.families.quantization import levels, quantizable, top_level
 from op_test_base import OpTest, Sample, dtypes
 
 import paddle
-
-REAL = [*dtypes.FLOATS, *dtypes.INTEGERS, "bool"]
 
 
 class TestCast(OpTest):
@@ -15,7 +14,6 @@ class TestCast(OpTest):
 
     api = paddle.cast
     kernels = ["cast"]
-    dtypes = [*REAL, *dtypes.COMPLEX]
     exact = True
 
     def reference(self, x, dtype):
@@ -51,16 +49,7 @@ class TestCast(OpTest):
                 yield Sample(self.values(make, target, *shape), target).returns(target).named(f"to {target}")
 
 
-class Quantization(OpTest):
-    dtypes = ["float32"]
-
-    @staticmethod
-    def levels(make, *shape, top=127):
-        """Within 0.3 of whole numbers, so that rounding has one answer."""
-        return make(*shape, low=-top, high=top, dtype="int32") + make(*shape, low=-0.3, high=0.3)
-
-
-class TestQuantizeByAbsMax(Quantization):
+class TestQuantizeByAbsMax(OpTest):
     """The largest absolute value becomes the top level; the levels are returned as floats."""
 
     kernels = ["fake_quantize_abs_max"]
@@ -71,17 +60,14 @@ class TestQuantizeByAbsMax(Quantization):
 
     def reference(self, x, bits):
         largest = np.abs(x).max()
-        return np.round(x / largest * (2 ** (bits - 1) - 1)), largest.reshape(1)
+        return np.round(x / largest * top_level(bits)), largest.reshape(1)
 
     def samples(self, make):
         for shape, bits, sign in [(USUAL, 8, -1), (USUAL, 4, 1), (LARGE, 8, 1), (ALIGNED, 8, -1)]:
-            top = 2 ** (bits - 1) - 1
-            levels = self.levels(make, *shape, top=top - 1)
-            levels.flat[-1] = sign * top
-            yield Sample(make.array(levels * 0.03), bits)
+            yield Sample(quantizable(make, *shape, bits=bits, sign=sign), bits)
 
 
-class TestDequantizeByAbsMax(Quantization):
+class TestDequantizeByAbsMax(OpTest):
     kernels = ["fake_dequantize_max_abs"]
 
     def api(self, levels, largest, top):
@@ -92,13 +78,14 @@ class TestDequantizeByAbsMax(Quantization):
 
     def samples(self, make):
         for shape, top in [(USUAL, 127.0), (USUAL, 7.0), (LARGE, 127.0), (ALIGNED, 127.0)]:
-            yield Sample(np.round(self.levels(make, *shape, top=top)).astype(make.dtype), make(1, low=1), top)
+            yield Sample(make.array(np.round(levels(make, *shape, top=top))), make(1, low=1), top)
 
 
-class TestInt8RoundTrip(Quantization):
+class TestInt8RoundTrip(OpTest):
     """Quantize, store as int8, flatten, and restore: nothing moves by more than half a level."""
 
     kernels = ["fake_quantize_abs_max", "cast", "fake_dequantize_max_abs"]
+    dtypes = ["float32"]
 
     def api(self, x):
         levels, largest = paddle._C_ops.fake_quantize_abs_max(x, 8, 1)
@@ -111,6 +98,4 @@ class TestInt8RoundTrip(Quantization):
         return stored.astype("int8"), stored * level
 
     def samples(self, make):
-        levels = self.levels(make, 3, 5, 7, top=126)
-        levels[1, 2, 3] = -127
-        yield Sample(make.array(levels * 0.03))
+        yield Sample(quantizable(make, 3, 5, 7, sign=-1))

@@ -1,11 +1,13 @@
-"""Losses over classes: cross entropy with softmax, and negative log likelihood."""
+"""Losses over classes."""
 
 import numpy as np
 import scipy.special
 
+from npu_tests.families.adjust import eager_only
+from npu_tests.families.legacy import translated
 from npu_tests.families.reduction import random_axis, with_nan
-from op_test_base import OpTest, Sample
-from op_test_base.dtypes import FLOATS
+from op_test_base import OpTest, Sample, legacy_op
+from op_test_base.dtypes import HALVES
 
 import paddle
 import paddle.nn.functional as F
@@ -24,7 +26,6 @@ def with_ignored(label, ignore_index):
 
 class TestCrossEntropyWithSoftmax(OpTest):
     kernels = ["cross_entropy_with_softmax", "cross_entropy_with_softmax_grad"]
-    dtypes = FLOATS
     differentiable = [0]
     differentiable_outputs = [0]
 
@@ -116,7 +117,6 @@ class Weighted(OpTest):
 class TestNllLoss(Weighted):
     api = F.nll_loss
     kernels = ["nll_loss", "nll_loss_grad"]
-    dtypes = ["float32", "float64"]
 
     def reference_grad(self, upstream, x, label, weight=None, ignore_index=-100, reduction="mean"):
         upstream = np.expand_dims(upstream, 1) if reduction == "none" else upstream
@@ -152,7 +152,6 @@ class TestNllLossTotalWeight(Weighted):
 
     kernels = ["nll_loss"]
     modes = ["dygraph", "static"]  # at rank 4, Paddle refuses -1 beside a label of known size
-    dtypes = TestNllLoss.dtypes
 
     def api(self, *args):
         return paddle._C_ops.nll_loss(*args)
@@ -179,3 +178,111 @@ class TestCrossEntropy(Weighted):
         yield self.sample(make, 17, 5)
         for reduction in ("none", "mean", "sum"):
             yield self.sample(make, 17, 5, weighted=True, ignore_index=2, reduction=reduction)
+
+
+class TestLegacyCrossEntropy(OpTest):
+    """Of probabilities along the last axis."""
+
+    api = legacy_op("cross_entropy", ["X", "Label"], ["Y"])
+    kernels = ["cross_entropy", "cross_entropy_grad"]
+    modes = ["legacy"]
+    differentiable = [0]
+
+    def reference(self, x, label, soft_label=False, ignore_index=-100):
+        target = label if soft_label else one_hot(label, x.shape, -1, ignore_index)
+        return -np.sum(target * np.log(x), -1, keepdims=True)
+
+    def samples(self, make):
+        for shape in ((5, 17), (1031, 3), (256, 4), (2, 3, 1, 2, 5)):
+            yield Sample(make(*shape, low=0.05, high=0.5), make.indices(shape[-1], *shape[:-1], 1))
+        yield Sample(make(5, 17, low=0.05, high=0.5), with_ignored(make.indices(17, 5, 1), 2), ignore_index=2)
+        if self.kernels[0] == "cross_entropy":
+            yield Sample(make(5, 17, low=0.05, high=0.5), make(5, 17, low=0, high=0.125), soft_label=True)
+
+
+class TestLegacyCrossEntropy2(TestLegacyCrossEntropy):
+    """For hard labels. It also keeps each label's probability, for the gradient."""
+
+    kernels = ["cross_entropy2"]
+
+    def api(self, x, label, **attributes):
+        return legacy_op("cross_entropy2", ["X", "Label"], ["Y", "XShape", "MatchX"])(x, label, **attributes)[
+            0
+        ]
+
+
+class TestLegacyCrossEntropyGrad2(TestLegacyCrossEntropy2):
+    kernels = ["cross_entropy_grad2"]
+
+    def api(self, upstream, x, label, **attributes):
+        x.stop_gradient = False
+        return paddle.static.gradients([super().api(x, label, **attributes)], [x], [upstream])
+
+    def reference(self, upstream, x, label, ignore_index=-100):
+        return -upstream * one_hot(label, x.shape, -1, ignore_index) / x
+
+    def samples(self, make):
+        for sample in super().samples(make):
+            yield Sample(make(*sample.args[1].shape), *sample.args, **sample.kwargs)
+
+
+@eager_only(*HALVES)
+class TestHsigmoidLoss(OpTest):
+    """Each class is a leaf of a binary tree, and each node on the way to it a logistic regression."""
+
+    kernels = ["hsigmoid_loss", "hsigmoid_loss_grad"]
+    modes = ["dygraph", "static"]
+
+    def api(self, x, label, weight, bias):
+        return F.hsigmoid_loss(x, label, weight.shape[0] + 1, weight, bias)
+
+    def reference(self, x, label, weight, bias):
+        """For a tree whose leaves are all equally deep."""
+        codes = label + len(weight) + 1
+        levels = np.arange(len(weight).bit_length())
+        scores = np.take_along_axis(x @ weight.T + bias.T, (codes >> levels + 1) - 1, 1)
+        return np.sum(np.logaddexp(0, scores) - (codes >> levels & 1) * scores, 1, keepdims=True)
+
+    def samples(self, make):
+        for rows, width, classes in ((5, 7, 8), (1031, 3, 4), (16, 16, 32), (1, 1, 2)):
+            weight = make(classes - 1, width, low=-0.5, high=0.5)
+            yield Sample(
+                make(rows, width), make.indices(classes, rows, 1), weight, make(classes - 1, 1)
+            ).together()
+
+
+class TestNce(OpTest):
+    """Noise-contrastive estimation against given classes, each taken as drawn with equal chances."""
+
+    kernels = ["nce", "nce_grad"]
+    modes = ["static"]  # a legacy program runs it on the CPU
+    differentiable = [0]
+
+    @translated
+    def api(self, x, label, weight, bias, noise):
+        operator = legacy_op(
+            "nce", ["Input", "Label", "Weight", "Bias"], ["Cost", "SampleLogits", "SampleLabels"]
+        )
+        sizes = {"num_total_classes": weight.shape[0], "num_neg_samples": len(noise)}
+        return operator(x, label, weight, bias, custom_neg_classes=noise, **sizes)[0]
+
+    def reference(self, x, label, weight, bias, noise):
+        chances, prior = scipy.special.expit(x @ weight.T + bias.T), len(noise) / len(weight)
+        hits = np.log1p(prior / np.take_along_axis(chances, label, 1))
+        return hits + np.log1p(chances[:, noise] / prior).sum(1, keepdims=True)
+
+    def reference_grad(self, upstream, x, label, weight, bias, noise):
+        chances, prior = scipy.special.expit(x @ weight.T + bias.T), len(noise) / len(weight)
+        hits, misses = label == np.arange(len(weight)), np.bincount(noise, minlength=len(weight))
+        slopes = upstream * (misses * chances - hits * prior) * (1 - chances) / (chances + prior)
+        return slopes @ weight, None, slopes.T @ x, slopes.sum(0)[:, None]
+
+    def samples(self, make):
+        for rows, width, classes, noise in ((5, 7, 8, [1, 4, 6]), (259, 4, 4, [0]), (16, 16, 16, [3, 3])):
+            weight = make(classes, width, low=-0.5, high=0.5)
+            yield Sample(make(rows, width), make.indices(classes, rows, 1), weight, make(classes, 1), noise)
+        yield (
+            Sample(make(5, 3), make.indices(4, 5, 1), make(4, 3), make(4, 1), [2])
+            .wrt(0, 2, 3)
+            .named("gradients of the parameters")
+        )

@@ -7,7 +7,6 @@ import numpy as np
 
 from npu_tests.families.windows import apply_filters, conv, conv_transpose, per_axis, pixel_weights
 from op_test_base import OpTest, Sample
-from op_test_base.dtypes import FLOATS
 
 import paddle
 import paddle.nn.functional as F
@@ -42,7 +41,6 @@ def random_image(make, channels, sizes, formats=("NCHW", "NHWC")):
 class TestConv2d(OpTest):
     api = F.conv2d
     kernels = ["conv2d", "conv2d_grad", "conv2d_double_grad"]
-    dtypes = FLOATS
     reference = conv
 
     def samples(self, make):
@@ -84,7 +82,6 @@ class TestConv2d(OpTest):
 class TestConv3d(OpTest):
     api = F.conv3d
     kernels = ["conv3d", "conv3d_grad", "conv3d_double_grad"]
-    dtypes = ["float16", "float32", "float64"]
     reference = conv
 
     def samples(self, make):
@@ -118,7 +115,6 @@ class TestConv3d(OpTest):
 class TestDepthwiseConv2d(OpTest):
     api = F.conv2d
     kernels = ["depthwise_conv2d", "depthwise_conv2d_grad"]
-    dtypes = ["float16", "float32", "float64"]
     reference = conv
 
     def samples(self, make):
@@ -150,7 +146,6 @@ class TestDepthwiseConv2d(OpTest):
 
 
 class Transposed(OpTest):
-    dtypes = ["float16", "float32", "float64"]
     reference = conv_transpose
     attributes = (
         {},
@@ -210,6 +205,31 @@ class TestDepthwiseConv2dTranspose(Transposed):
         return Sample(make(1, 3, *sizes), make(3, 1, *window), groups=3, **attributes)
 
 
+class TestConv3dTranspose(Transposed):
+    api = F.conv3d_transpose
+    kernels = ["conv3d_transpose", "conv3d_transpose_grad"]
+
+    def samples(self, make):
+        yield Sample(make(2, 3, 3, 4, 5), make(3, 2, 2, 3, 2), stride=[2, 1, 3], padding=[1, 0, 2])
+        for attributes in (
+            {},
+            {"stride": [2, 3, 2], "output_padding": [1, 2, 0]},
+            {"stride": 2, "output_size": [7, 6, 9]},
+            {"dilation": [2, 1, 3]},
+            {"padding": [0, 1, 1, 0, 1, 2]},
+            {"padding": "SAME"},
+            {"groups": 2},
+            {"data_format": "NDHWC"},
+        ):
+            yield Sample(make(1, 4, 3, 2, 4), make(4, 3, 2, 3, 2), **attributes)
+        yield Sample(make(1, 9, 5, 5, 5), make(9, 11, 1, 3, 1))
+        yield Sample(make(1, 16, 2, 4, 4), make(16, 16, 1, 1, 1))
+        yield Sample(positive(make, 1, 4099, 1, 1, 1), positive(make, 4099, 1, 1, 1, 1)).named("long sum")
+        x = with_nan_and_infinities(make(2, 3, 2, 3, 2))
+        yield Sample(x, make(3, 2, 1, 1, 1, avoid=[0])).named("nan")
+        yield Sample(make(0, 2, 3, 3, 3), make(2, 3, 2, 2, 2)).named("empty batch")
+
+
 class TestConv1dTranspose(Transposed):
     api = F.conv1d_transpose
     kernels = ["conv2d_transpose", "conv2d_transpose_grad"]
@@ -225,7 +245,6 @@ class TestConv1dTranspose(Transposed):
 class TestDeformableConv(OpTest):
     api = paddle.vision.ops.deform_conv2d
     kernels = ["deformable_conv", "deformable_conv_grad"]
-    dtypes = ["float32", "float64"]
 
     def reference(self, x, offset, weight, mask=None, deformable_groups=1, groups=1, **geometry):
         stride, padding, dilation = self.per_axis(**geometry)

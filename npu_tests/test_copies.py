@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from npu_tests.families.movement import BYTES, NUMBERS_AND_BOOL, Movement, verbatim
+from npu_tests.families.kinds import INDEX_TYPES
+from npu_tests.families.movement import Movement, verbatim
 from op_test_base import OpTest, Sample, device_test, legacy_op
-from op_test_base.dtypes import ALL
+from op_test_base.dtypes import FLOATS
 
 import paddle
 
@@ -25,7 +26,6 @@ class Copy(Movement):
 class TestAssign(Copy):
     api = paddle.assign
     kernels = ["assign"]
-    dtypes = NUMBERS_AND_BOOL
     modes = ["dygraph"]
 
     @device_test(["assign"])
@@ -45,13 +45,11 @@ class TestAssign(Copy):
 class TestAssignRaw(Copy):
     api = paddle.assign
     kernels = ["assign_raw"]
-    dtypes = NUMBERS_AND_BOOL
     modes = ["static", "dynamic"]
 
 
 class TestNpuIdentity(Copy):
     kernels = ["npu_identity"]
-    dtypes = (*NUMBERS_AND_BOOL, *BYTES, "int16")
 
     def api(self, x):
         return paddle._C_ops.npu_identity(x, -1)  # the other storage formats are each vendor's own
@@ -59,16 +57,42 @@ class TestNpuIdentity(Copy):
 
 class TestCIdentity(Copy):
     kernels = ["c_identity"]
+    dtypes = [..., *FLOATS, *INDEX_TYPES]  # the CPU has none
 
     def api(self, x):
         return paddle._C_ops.c_identity(x, 0, True, True)
+
+
+class TestShareData(Copy):
+    kernels = ["share_data"]
+
+    def api(self, x):
+        return paddle._C_ops.share_data(x)
+
+
+class TestCheckModelNanInf(Copy):
+    """A copy that switches the checks for NaN on or off on its way. Here it leaves them off."""
+
+    kernels = ["check_model_nan_inf"]
+
+    def api(self, x):
+        return paddle._C_ops.disable_check_model_nan_inf(x, 0)
+
+
+class TestOnednnToPaddleLayout(Copy):
+    """A tensor that is in Paddle's layout already passes through."""
+
+    kernels = ["onednn_to_paddle_layout"]
+    modes = ["static"]
+
+    def api(self, x):
+        return paddle._C_ops.onednn_to_paddle_layout(x, 2)
 
 
 class TestMemcpy(Copy):
     """To the host only: plugins do not agree on the number that stands for the device."""
 
     kernels = ["memcpy"]
-    dtypes = ALL
     modes = ["static", "dynamic"]
 
     def api(self, x):
@@ -77,7 +101,6 @@ class TestMemcpy(Copy):
 
 class TestCopyToHost(Copy):
     kernels = ["memcpy_d2h"]
-    dtypes = ALL
     modes = ["dygraph", "legacy"]
 
     def api(self, x):
@@ -88,7 +111,6 @@ class TestCopyToHost(Copy):
 
 class TestCopyToDevice(Copy):
     kernels = ["memcpy_h2d"]
-    dtypes = ALL
     modes = ["legacy"]  # the other modes choose the kernel by the input's place, which is the CPU
 
     def api(self, x):
@@ -111,7 +133,6 @@ class TestRoundTrip(OpTest):
 
 class TestCoalesceTensor(Movement):
     kernels = ["coalesce_tensor"]
-    dtypes = ["float16", "float32", "float64", "int32"]
     modes = ["dygraph", "static"]
 
     def api(self, tensors, constant=None, align_size=0):
@@ -160,7 +181,6 @@ def view_of(buffer, shape, strides, offset):
 class Viewing(Movement):
     """A layout is the size of a buffer, and the shape, strides and offset of a view into it."""
 
-    dtypes = ALL
     modes = ["dygraph"]
     layouts = [
         (120, [3, 17], [40, 2], 5),
@@ -187,6 +207,18 @@ class Viewing(Movement):
 class TestAsStrided(Viewing):
     api = view_of
     kernels = ["as_strided"]
+
+
+class TestSet(Viewing):
+    """Makes a tensor a view into another's memory."""
+
+    kernels = ["set"]
+
+    def api(self, buffer, shape, strides, offset):
+        buffer = buffer.clone()
+        return paddle._C_ops.set_(
+            paddle.empty([1], buffer.dtype), buffer, shape, strides, offset * buffer.element_size()
+        )
 
 
 class TestContiguous(Viewing):

@@ -2,9 +2,11 @@
 
 import numpy as np
 
-from npu_tests.families.movement import NUMBERS_AND_BOOL, Movement, verbatim
+from npu_tests.families.adjust import eager_only
+from npu_tests.families.kinds import INDEX_TYPES, is_signed
+from npu_tests.families.movement import Movement, verbatim
 from op_test_base import OpTest, Sample, device_test
-from op_test_base.dtypes import FLOATS, narrow
+from op_test_base.dtypes import BFLOAT16, FLOATS, HALVES, narrow
 
 import paddle
 import paddle.nn.functional as F
@@ -17,7 +19,13 @@ def constants(make):
     if make.dtype == "bool":
         return [True, False]
     if make.is_integer:
-        return [-7, 0, 2**24 + 1, min(2**53 - 1, int(make.limits.max))]  # Paddle passes it as a float64
+        top = int(make.limits.max)
+        return [
+            -7 if is_signed(make) else 7,
+            0,
+            min(2**24 + 1, top),
+            min(2**53 - 1, top),
+        ]  # passed as a float64
     return [-1.375, 0.0, 0.1, np.inf, np.nan, float(make.limits.min)]
 
 
@@ -40,7 +48,6 @@ def where_it_arrives(sample, value):
 class TestFull(Movement):
     api = paddle.full
     kernels = ["full"]
-    dtypes = NUMBERS_AND_BOOL
     reference = filled
 
     def samples(self, make):
@@ -68,6 +75,20 @@ class TestZerosAndOnes(Movement):
             yield Sample(shape, make.dtype)
 
 
+class TestFullWithTensor(Movement):
+    kernels = ["full_with_tensor"]
+
+    def api(self, shape, value):
+        return paddle._C_ops.full_with_tensor(value, shape, value.dtype)
+
+    def reference(self, shape, value):
+        return np.full(shape, value.item(), value.dtype)
+
+    def samples(self, make):
+        for shape, value in shapes_and_constants(make):
+            yield Sample(shape, make.array([value]))
+
+
 class TestEmpty(OpTest):
     """Paddle allocates by itself; the plugin's part is to fill what it was given."""
 
@@ -84,7 +105,6 @@ class TestEmpty(OpTest):
 class TestFullLike(Movement):
     api = paddle.full_like
     kernels = ["full_like"]
-    dtypes = NUMBERS_AND_BOOL
 
     def reference(self, x, value, dtype):
         return filled(x.shape, value, dtype)
@@ -98,7 +118,6 @@ class TestFullLike(Movement):
 
 class TestFullBatchSizeLike(Movement):
     kernels = ["full_batch_size_like"]
-    dtypes = ["float16", "bfloat16", "float32", "int32"]
 
     def api(self, x, shape, value, source=0, target=0):
         place = paddle.framework._current_expected_place()
@@ -110,10 +129,10 @@ class TestFullBatchSizeLike(Movement):
     def samples(self, make):
         for value in constants(make):
             yield Sample(make(3, 5), [-1, 17], value)
-        yield Sample(make(3, 5), [4, 17], 2, source=1)
-        yield Sample(make(257, 5), [5, 1], 2, target=1)
-        yield Sample(make(2, 1, 4, 2, 16), [2, 4, 2, 1, 1], 2, source=4, target=3)
-        yield Sample(make(0, 5), [-1, 3], 2).named("empty")
+        yield Sample(make(3, 5), [4, 17], 1, source=1)
+        yield Sample(make(257, 5), [5, 1], 1, target=1)
+        yield Sample(make(2, 1, 4, 2, 16), [2, 4, 2, 1, 1], 1, source=4, target=3)
+        yield Sample(make(0, 5), [-1, 3], 1).named("empty")
         yield verbatim(make.extremes(), [-1, 3], 0)
 
 
@@ -121,7 +140,6 @@ class TestFill(Movement):
     api = paddle._C_ops.fill
     inplace_api = paddle.Tensor.fill_
     kernels = ["fill", "fill_grad"]
-    dtypes = grad_dtypes = NUMBERS_AND_BOOL
 
     def reference(self, x, value):
         return np.full_like(x, value)
@@ -156,7 +174,6 @@ class Progression(Movement):
     """Every step is exact in binary, so neither the elements nor their count depend on rounding."""
 
     api = paddle.arange
-    dtypes = ["float16", "float32", "float64", "int32", "int64"]
 
     def reference(self, start, end, step, dtype):
         bounds = [np.asarray(bound).item() for bound in (start, end, step)]
@@ -173,7 +190,7 @@ class Progression(Movement):
         for bounds in ranges:
             yield Sample(*(make.array([bound]) for bound in bounds), make.dtype).named(f"{bounds}")
         yield Sample(make.array(2), make.array(9), make.array(2), make.dtype)
-        for bounds in ((-3, 14, 2), (0, 1031, 1), (3, 3, 1)):
+        for bounds in ((-3, 14, 2), (0, 1032, 1), (3, 3, 1)):
             yield Sample(*bounds, make.dtype)
 
     def invalid_samples(self, make):
@@ -190,11 +207,39 @@ class TestArangeTensor(Progression):
     modes = ["dygraph"]
 
 
+class Range(Progression):
+    """Like arange, but the end is included."""
+
+    invalid_samples = None
+
+    def api(self, start, end, step, dtype):
+        place = paddle.framework._current_expected_place()
+        return paddle._C_ops.range_v2(start, end, step, getattr(paddle, dtype), place)
+
+    def reference(self, start, end, step, dtype):
+        start, end, step = (bound.item() for bound in (start, end, step))
+        return (start + step * np.arange((end - start) // step + 1)).astype(
+            "float64" if dtype in FLOATS else dtype
+        )
+
+    def samples(self, make):
+        return (sample for sample in super().samples(make) if isinstance(sample.args[0], np.ndarray))
+
+
+class TestRange(Range):
+    kernels = ["range"]
+    modes = ["static"]
+
+
+class TestRangeTensor(Range):
+    kernels = ["range_tensor"]
+    modes = ["dygraph"]
+
+
 class TestLinspace(OpTest):
     api = paddle.linspace
     kernels = ["linspace"]
     modes = ["dygraph", "static"]
-    dtypes = ["float32", "float64", "int32", "int64"]
 
     def reference(self, start, stop, count, dtype):
         return np.linspace(start.item(), stop.item(), count).astype(start.dtype)
@@ -212,7 +257,7 @@ class TestLinspace(OpTest):
         ]
         if make.is_float:
             ranges += [(-1.3, 2.1, 33), (1000, 1000.5, 7)]
-        if make.dtype != "float32":
+        if make.dtype in ("float64", *INDEX_TYPES):
             ranges += [(2**24 + 1, 2**24 + 9, 5)]
         if make.dtype == "int64":
             ranges += [(2**40, 2**40 + 8, 5)]
@@ -222,6 +267,38 @@ class TestLinspace(OpTest):
             yield Sample(make.array([start]), make.array([stop]), count, make.dtype).named(
                 f"{start} to {stop}"
             )
+
+
+class TestLogspace(OpTest):
+    api = paddle.logspace
+    kernels = ["logspace"]
+    modes = ["dygraph", "static"]
+
+    def reference(self, start, stop, count, base, dtype):
+        return (base.item() ** np.linspace(start.item(), stop.item(), count)).astype(start.dtype)
+
+    def samples(self, make):
+        # Powers of 2 are exact: how an integer result is rounded is left open.
+        ranges = [(0, 8, 9, 2), (6, 0, 4, 2), (0, 2, 3, 4), (3, 5, 1, 2), (2, 2, 1031, 2)]
+        for start, stop, count, base in ranges + make.is_float * [(-1.25, 2, 33, 3), (1, -1, 256, 0.5)]:
+            yield Sample(make.array([start]), make.array([stop]), count, make.array([base]), make.dtype)
+
+
+class TriangleIndices(Movement):
+    def reference(self, rows, columns, offset, dtype):
+        return np.array(type(self).function(rows, offset, columns), dtype)
+
+    def samples(self, make):
+        for sizes in ((5, 17, 0), (5, 17, 2), (17, 5, -3), (47, 47, 0), (16, 16, 20), (3, 3, -20), (0, 3, 0)):
+            yield Sample(*sizes, make.dtype)
+
+
+class TestTrilIndices(TriangleIndices):
+    api, function, kernels = paddle.tril_indices, np.tril_indices, ["tril_indices"]
+
+
+class TestTriuIndices(TriangleIndices):
+    api, function, kernels = paddle.triu_indices, np.triu_indices, ["triu_indices"]
 
 
 class Literal:
@@ -234,12 +311,16 @@ class Literal:
         return f"numpy {self.array.dtype}{list(self.array.shape)}"
 
 
+@eager_only(*HALVES, "int8")
 class TestAssignValue(Movement):
     kernels = ["assign_value"]
-    dtypes = ["float32", "int32", "int64", "bool"]
 
     def api(self, values):
-        return paddle.assign(values.array)
+        if values.array.dtype != BFLOAT16:
+            return paddle.assign(values.array)
+        shape, numbers = list(values.array.shape), values.array.astype(float).ravel().tolist()
+        out = paddle.empty(shape, "bfloat16")
+        return paddle._C_ops.assign_value_(out, shape, out.dtype, numbers, out.place)
 
     def reference(self, values):
         return values.array
@@ -257,7 +338,6 @@ class TestAssignValue(Movement):
 
 class OneHot(Movement):
     api = F.one_hot
-    dtypes = ["int32", "int64"]
 
     def reference(self, x, depth):
         return (x[..., None] == np.arange(depth)).astype("float32")
@@ -287,7 +367,6 @@ class TestOneHotRaw(OneHot):
 
 class SequenceMask(Movement):
     api = F.sequence_mask
-    dtypes = ["float32", "float64", "int32", "int64"]
 
     def reference(self, lengths, maxlen=None, dtype="int64"):
         return (np.arange(maxlen or lengths.max()) < lengths[..., None]).astype(dtype)
@@ -302,7 +381,7 @@ class SequenceMask(Movement):
         yield Sample(lengths(2, 4, 4, 4, 2), maxlen=8)
         yield Sample(lengths(), maxlen=21).named("0-D")
         yield Sample(lengths(0), maxlen=3).named("empty")
-        yield Sample(make.array([0, -1, min(2**32, make.limits.max)]), maxlen=3).named("out of range")
+        yield Sample(make.array([0, -1, min(2**32, int(make.limits.max))]), maxlen=3).named("out of range")
 
 
 class TestSequenceMask(SequenceMask):
@@ -312,13 +391,11 @@ class TestSequenceMask(SequenceMask):
 
 class TestSequenceMaskScalar(SequenceMask):
     kernels = ["sequence_mask_scalar"]
-    dtypes = ["int64"]
 
 
 class TestShardIndex(Movement):
     api = paddle.shard_index
     kernels = ["shard_index"]
-    dtypes = ["int32", "int64"]
 
     def reference(self, x, index_num, nshards, shard_id, ignore_value=-1):
         shard, within = np.divmod(x, -(-index_num // nshards))
@@ -344,7 +421,6 @@ class TestShardIndex(Movement):
 class TestIsEmpty(Movement):
     api = paddle._C_ops.is_empty  # paddle.is_empty refuses float16 in a program
     kernels = ["is_empty"]
-    dtypes = ["float16", "float32", "int64"]
 
     def reference(self, x):
         return np.array(x.size == 0)

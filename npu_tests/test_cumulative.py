@@ -1,10 +1,11 @@
-"""cumsum and cumprod."""
+"""Running sums, products and extremes."""
 
 import numpy as np
 
+from npu_tests.families.gradient import WithRealUpstream
+from npu_tests.families.kinds import INDEX_TYPES
 from npu_tests.families.reduction import random_axis, swamped, with_nan
 from op_test_base import OpTest, Sample, device_test
-from op_test_base.dtypes import COMPLEX
 
 import paddle
 
@@ -51,8 +52,6 @@ class Scan(OpTest):
 class TestCumsum(Scan):
     operation = np.add
     kernels = ["cumsum", "cumsum_grad"]
-    dtypes = ["float16", "float32", "float64", "int32", "int64"]
-    grad_dtypes = ["float16", "float32"]
 
     def api(self, x, axis, exclusive=False, reverse=False):
         """`paddle.cumsum` has neither flag, and turns int32 into int64 first."""
@@ -64,7 +63,7 @@ class TestCumsum(Scan):
     def samples(self, make):
         yield from super().samples(make)
         yield Sample(swamped(make, 4099), 0).named("long")
-        if make.is_integer:
+        if make.dtype in INDEX_TYPES:
             yield Sample(make.array([make.limits.max // 2, 3, -1, 2**24 + 1]), 0)
 
 
@@ -101,8 +100,6 @@ class TestCumsumFunction(OpTest):
 class TestCumprod(Scan):
     operation = np.multiply
     kernels = ["cumprod", "cumprod_grad"]
-    dtypes = ["float32", "float64", *COMPLEX, "int32", "int64"]
-    grad_dtypes = ["float32"]
 
     def api(self, x, axis, exclusive=False, reverse=False):
         if exclusive or reverse:
@@ -131,3 +128,74 @@ class TestCumprodInPlace(TestCumprod):
 
     def inplace_api(self, x, axis, exclusive=False, reverse=False):
         return paddle._C_ops.cumprod_(x, axis, exclusive, reverse)
+
+
+class TestLogcumsumexp(Scan):
+    operation = np.logaddexp
+    kernels = ["logcumsumexp"]
+
+    def api(self, x, axis, exclusive=False, reverse=False):
+        return paddle._C_ops.logcumsumexp(x, axis, False, exclusive, reverse)
+
+    def reference_grad(self, upstream, x, axis, exclusive=False, reverse=False):
+        return np.exp(x) * scan(
+            np.add, upstream * np.exp(-scan(np.logaddexp, x, axis, False, reverse)), axis, False, not reverse
+        )
+
+    def samples(self, make):
+        # An exclusive scan begins with the logarithm of an empty sum, for which any very low number will do.
+        yield from (sample for sample in super().samples(make) if sample.args[2:3] != (True,))
+        yield Sample(make(4099, low=-0.25, high=0), 0).named("long").wrt()
+        yield Sample(make.array(make(3, 17, dtype="float64") + [[100], [-120], [0]]), 1).wrt()
+
+    def random_sample(self, make):
+        shape = make.shape(elements=200)
+        return Sample(make(*shape), random_axis(make, shape), False, make.choice([False, True]))
+
+
+class TestLogcumsumexpGrad(WithRealUpstream, TestLogcumsumexp):
+    """Paddle's own kernel loses a NaN in the upstream gradient, which the usual gradient test would plant."""
+
+    kernels = ["logcumsumexp_grad"]
+
+    def forward(x, axis, exclusive=False, reverse=False):
+        return TestLogcumsumexp.api(None, x, axis, exclusive, reverse)
+
+
+class RunningExtreme(OpTest):
+    """The values and their indices. Of equal values, the last counts."""
+
+    exact = True
+    differentiable_outputs = [0]
+
+    def reference(self, x, axis, dtype="int64"):
+        rows = np.atleast_1d(x)
+        values = self.operation.accumulate(rows, axis)
+        steps = np.indices(rows.shape)[axis]
+        indices = np.maximum.accumulate(np.where((rows == values) | (rows != rows), steps, 0), axis)
+        return values.reshape(x.shape), indices.reshape(x.shape).astype(dtype)
+
+    def samples(self, make):
+        for axis in (-1, 0, 1):
+            yield Sample(make.distinct(3, 17, 5), axis)
+        yield Sample(make.distinct(16, 16), 1, dtype="int32")
+        yield Sample(make.distinct(1031), 0).wrt()
+        yield Sample(make.distinct(33, 33), 0)
+        yield Sample(make.distinct(2, 3, 1, 2, 5), -4)
+        yield Sample(make(0, 3), 1).named("empty")
+        yield Sample(make.array([[1, 1, 3, 3, -2, -2]]), 1).named("ties").wrt()
+        yield Sample(make.extremes()[::-1].copy(), 0).named("extremes").wrt()
+
+    def random_sample(self, make):
+        shape = make.shape(elements=200)
+        return Sample(make.distinct(*shape), random_axis(make, shape))
+
+
+class TestCummax(RunningExtreme):
+    api, operation = paddle.cummax, np.maximum
+    kernels = ["cummax", "cummax_grad"]
+
+
+class TestCummin(RunningExtreme):
+    api, operation = paddle.cummin, np.minimum
+    kernels = ["cummin", "cummin_grad"]

@@ -1,26 +1,25 @@
-"""Boxes and regions of interest: roi_align, roi_pool, box_coder, prior_box and nms."""
+"""Boxes and regions of interest: pooling over them, coding them, and laying them out."""
 
 import math
 
 import numpy as np
+from scipy.special import expit
 
+from npu_tests.families.boxes import boxes_within, centres_and_sizes, overlaps, survivors
+from npu_tests.families.sequences import as_sequences
 from npu_tests.families.windows import per_axis, pixel_weights
-from op_test_base import OpTest, Sample
+from op_test_base import OpTest, Sample, legacy_op
 
+from paddle import _C_ops
 from paddle.vision import ops
 
 
-def boxes_within(make, count, reach, smallest=1, largest=None):
-    """Rows of (x1, y1, x2, y2) that start between 0 and `reach`."""
-    corners = make.rng.uniform(0, reach, (count, 2))
-    return make.array(
-        np.hstack([corners, corners + make.rng.uniform(smallest, largest or reach, (count, 2))])
-    )
-
-
 class RegionPooling(OpTest):
-    dtypes = ["float32", "float64"]
     differentiable = [0]
+
+    def api(self, x, boxes, *args, **attributes):
+        # The gradient for integers is verified in float64, and the boxes must follow.
+        return type(self).function(x, boxes.astype(x.dtype), *args, **attributes)
 
     def reference(self, x, boxes, counts, output_size, spatial_scale=1.0, **attributes):
         bins = per_axis(output_size, 2)
@@ -28,7 +27,7 @@ class RegionPooling(OpTest):
             self.pool(image, box.reshape(2, 2).T[::-1] * spatial_scale, bins, **attributes)
             for image, box in zip(np.repeat(x, counts, 0), boxes)
         ]
-        return np.reshape(regions, (len(boxes), x.shape[1], *bins))
+        return np.reshape(regions, (len(boxes), x.shape[1], *bins)).astype(x.dtype)
 
     def sample(self, make, shape, counts, output_size, **attributes):
         # Odd fractions, so that no edge, size or sampling point sits where the result jumps.
@@ -50,7 +49,7 @@ class RegionPooling(OpTest):
 
 
 class TestRoiAlign(RegionPooling):
-    api = ops.roi_align
+    function = ops.roi_align
     kernels = ["roi_align", "roi_align_grad"]
 
     def pool(self, image, edges, bins, sampling_ratio=-1, aligned=True):
@@ -67,6 +66,12 @@ class TestRoiAlign(RegionPooling):
         return rows @ image @ columns.T
 
     def samples(self, make):
+        if make.is_integer:  # every point lies on a pixel
+            boxes, counts = make.array([[0, 0, 4, 4]]), np.array([1], "int32")
+            yield Sample(make(1, 2, 5, 5), boxes, counts, 2, sampling_ratio=1, aligned=False).named(
+                "integers"
+            )
+            return
         yield from super().samples(make)
         for attributes in ({"aligned": False}, {"sampling_ratio": 3}):
             yield self.sample(make, (2, 3, 9, 7), [2, 3], (2, 4), **attributes)
@@ -83,7 +88,7 @@ class TestRoiAlign(RegionPooling):
 
 
 class TestRoiPool(RegionPooling):
-    api = ops.roi_pool
+    function = ops.roi_pool
     kernels = ["roi_pool", "roi_pool_grad"]
     exact = True
 
@@ -101,15 +106,32 @@ class TestRoiPool(RegionPooling):
         return out
 
 
-def centres_and_sizes(boxes, box_normalized):
-    sizes = boxes[..., 2:] - boxes[..., :2] + (not box_normalized)
-    return boxes[..., :2] + sizes / 2, sizes
+class TestPsroiPool(RegionPooling):
+    """Each bin is the mean over its pixels, in channels of its own."""
+
+    function = ops.psroi_pool
+    kernels = ["psroi_pool", "psroi_pool_grad"]
+    modes = ["dygraph", "static"]
+
+    def reference(self, x, boxes, counts, output_size, spatial_scale=1.0):
+        bins = per_axis(output_size, 2)
+        images = np.repeat(x, counts, 0).reshape(len(boxes), x.shape[1] // np.prod(bins), *bins, *x.shape[2:])
+        edges = (np.round(boxes) + [0, 0, 1, 1]) * spatial_scale
+        weights = []
+        for start, end, count, size in zip(edges.T[1::-1], edges.T[:1:-1], bins, x.shape[2:]):
+            cuts, pixels = np.linspace(start, end, count + 1).T[..., None], np.arange(size)
+            inside = (pixels >= np.floor(cuts[:, :-1])) & (pixels < np.ceil(cuts[:, 1:]))
+            weights.append(inside / np.maximum(inside.sum(-1, keepdims=True), 1))
+        return np.einsum("rcijhw,rih,rjw->rcij", images, *weights)
+
+    def sample(self, make, shape, counts, output_size, **attributes):
+        channels = min(shape[1], 3) * np.prod(per_axis(output_size, 2))
+        return super().sample(make, (shape[0], channels, *shape[2:]), counts, output_size, **attributes)
 
 
 class TestBoxCoder(OpTest):
     api = ops.box_coder
     kernels = ["box_coder"]
-    dtypes = ["float16", "float32", "float64"]
 
     def reference(
         self, priors, variances, targets, code_type="encode_center_size", box_normalized=True, axis=0
@@ -151,7 +173,6 @@ class TestBoxCoder(OpTest):
 class TestPriorBox(OpTest):
     api = ops.prior_box
     kernels = ["prior_box"]
-    dtypes = ["float16", "float32", "float64"]
 
     def reference(
         self,
@@ -202,18 +223,137 @@ class TestPriorBox(OpTest):
         yield Sample(make(1, 2, 3, 5), make(1, 1, 11, 19), [4.0], [2.0]).raises(ValueError)
 
 
-def overlaps(boxes):
-    """Intersection over union, of every pair."""
-    starts, ends = boxes[:, :2], boxes[:, 2:]
-    shared = np.maximum(np.minimum(ends[:, None], ends) - np.maximum(starts[:, None], starts), 0).prod(-1)
-    areas = (ends - starts).prod(-1)
-    return shared / (areas[:, None] + areas - shared)
+class TestAnchorGenerator(OpTest):
+    """Boxes of each ratio and size around the middle of each cell, and their variances."""
+
+    api = legacy_op("anchor_generator", ["Input"], ["Anchors", "Variances"])
+    kernels = ["anchor_generator"]
+    modes = ["legacy"]
+
+    def reference(self, features, anchor_sizes, aspect_ratios, variances, stride, offset):
+        stride, ratios = np.array(stride), np.array(aspect_ratios)
+        widths = np.round(np.sqrt(stride.prod() / ratios))
+        sizes = np.stack([widths, np.round(widths * ratios)], -1)[:, None] * np.outer(
+            anchor_sizes, 1 / stride
+        )
+        centres = np.stack(np.indices(features.shape[2:])[::-1], -1)[:, :, None] * stride + offset * (
+            stride - 1
+        )
+        halves = (sizes.reshape(-1, 2) - 1) / 2
+        anchors = np.concatenate([centres - halves, centres + halves], -1)
+        return anchors, np.broadcast_to(variances, anchors.shape)
+
+    def samples(self, make):
+        usual = {
+            "anchor_sizes": [8.0, 32.0],
+            "aspect_ratios": [0.25, 1.0, 2.0],
+            "stride": [16.0, 16.0],
+            "offset": 0.5,
+        }
+        for shape, attributes in (
+            ((3, 5), {}),
+            ((3, 5), {"stride": [8.0, 4.0], "offset": 0.25}),
+            ((9, 7), {}),
+            ((8, 8), {}),
+        ):
+            yield Sample(make(1, 2, *shape), variances=[0.125, 0.25, 0.5, 0.75], **usual | attributes)
+
+
+class TestBoxClip(OpTest):
+    """Each row of `images` is a height, a width and the scale by which they were enlarged."""
+
+    kernels = ["box_clip"]
+    modes = ["dygraph"]
+    exact = True
+
+    def api(self, boxes, images, counts):
+        return _C_ops.box_clip(as_sequences(boxes, counts), images)
+
+    def reference(self, boxes, images, counts):
+        ends = np.round(images[:, 1::-1] / images[:, 2:]) - 1
+        return np.clip(boxes, 0, np.repeat(np.tile(ends, 2), counts, 0))
+
+    def samples(self, make):
+        for counts in ([2, 3], [256, 3], [32, 32]):
+            yield Sample(make(sum(counts), 4, low=-4, high=20), make.array([[20, 30, 2], [7, 9, 1]]), counts)
+
+
+class TestYoloBox(OpTest):
+    api = ops.yolo_box
+    kernels = ["yolo_box"]
+    modes = ["dygraph", "static"]
+
+    def reference(self, x, images, anchors, classes, threshold, stride, clip_bbox=True, scale_x_y=1.0):
+        cells = np.array(x.shape[:1:-1])
+        fields = np.moveaxis(x.reshape(len(x), -1, 5 + classes, *x.shape[2:]), 2, -1)
+        places = np.stack(np.indices(x.shape[2:])[::-1], -1)
+        centres = (places + (expit(fields[..., :2]) - 0.5) * scale_x_y + 0.5) / cells
+        halves = np.exp(fields[..., 2:4]) * np.reshape(anchors, (-1, 1, 1, 2)) / (stride * cells) / 2
+        extent = images[:, None, None, None, ::-1]
+        starts, ends = (centres - halves) * extent, (centres + halves) * extent
+        if clip_bbox:
+            starts, ends = np.maximum(starts, 0), np.minimum(ends, extent - 1)
+        confidence = expit(fields[..., 4:5])
+        results = np.concatenate([starts, ends], -1), confidence * expit(fields[..., 5:])
+        return [(each * (confidence >= threshold)).reshape(len(x), -1, each.shape[-1]) for each in results]
+
+    def samples(self, make):
+        def sample(batch, classes, size, threshold=0.5, **attributes):
+            x, images = (
+                make(batch, 2 * (5 + classes), *size, avoid=[0]),
+                make(batch, 2, low=20, high=60, dtype="int32"),
+            )
+            return Sample(x, images, [10, 13, 33, 23], classes, threshold, 8, **attributes)
+
+        for attributes in ({}, {"clip_bbox": False}, {"scale_x_y": 1.25}, {"threshold": 0.0}):
+            yield sample(2, 3, (5, 3), **attributes)
+        yield sample(1, 4, (13, 11))
+        yield sample(2, 3, (4, 4))
+
+
+class TestYoloLoss(OpTest):
+    """Judged by Paddle's CPU."""
+
+    api = ops.yolo_loss
+    kernels = ["yolo_loss", "yolo_loss_grad"]
+    modes = ["dygraph", "static"]
+    differentiable = [0]
+
+    def samples(self, make):
+        def sample(batch, size, mask=(0, 1), **attributes):
+            # Each box lies well inside a cell of its own.
+            cells = np.stack([make.rng.permutation(size)[:3] for _ in range(2 * batch)]).reshape(batch, 2, 3)
+            centres = (cells.swapaxes(1, 2) + make.rng.uniform(0.2, 0.8, (batch, 3, 2))) / size
+            boxes = np.concatenate(
+                [centres, np.resize([10, 12, 30, 24, 16, 44], (batch, 3, 2)) / (8 * size)], -1
+            )
+            x, labels = make(batch, 8 * len(mask), size, size), make.indices(3, batch, 3, dtype="int32")
+            return Sample(
+                x,
+                make.array(boxes),
+                labels,
+                [10, 13, 33, 23, 16, 40],
+                list(mask),
+                3,
+                0.96875,
+                8,
+                **attributes,
+            )
+
+        for attributes in (
+            {},
+            {"mask": (1, 2)},
+            {"use_label_smooth": False},
+            {"gt_score": make(2, 3, low=0.5, high=1)},
+        ):
+            yield sample(2, 5, **attributes)
+        yield sample(1, 9)
+        yield sample(2, 4)
 
 
 class TestNms(OpTest):
     api = ops.nms
     kernels = ["nms"]
-    dtypes = ["float32", "float64"]
 
     def reference(
         self, boxes, iou_threshold=0.3, scores=None, category_idxs=None, categories=None, top_k=None
@@ -221,11 +361,8 @@ class TestNms(OpTest):
         rivals = overlaps(boxes) > iou_threshold
         if categories:
             rivals &= category_idxs[:, None] == category_idxs
-        kept = []
-        for index in range(len(boxes)) if scores is None else np.argsort(-scores):
-            if not rivals[index, kept].any():
-                kept.append(index)
-        return np.array(kept[:top_k], "int64")
+        order = range(len(boxes)) if scores is None else np.argsort(-scores)
+        return np.array(survivors(rivals, order)[:top_k], "int64")
 
     def samples(self, make):
         def boxes(count):

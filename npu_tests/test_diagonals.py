@@ -2,15 +2,13 @@
 
 import numpy as np
 
-from npu_tests.families.movement import BYTES, NUMBERS, NUMBERS_AND_BOOL, Movement, verbatim
+from npu_tests.families.movement import Movement, verbatim
 from op_test_base import Sample, legacy_op
 
 import paddle
 
 
 class Triangle(Movement):
-    dtypes = grad_dtypes = NUMBERS_AND_BOOL
-
     def samples(self, make):
         for diagonal in (0, 2, -1, 20, -20):
             yield Sample(make(5, 17), diagonal=diagonal)
@@ -94,7 +92,6 @@ class TestDiag(Movement):
 class TestDiagonal(Movement):
     api = paddle.diagonal
     kernels = ["diagonal", "diagonal_grad"]
-    dtypes = grad_dtypes = NUMBERS_AND_BOOL
     reference = np.diagonal
 
     def samples(self, make):
@@ -120,9 +117,46 @@ class TestDiagonal(Movement):
         yield Sample(make(3, 3), axis1=1, axis2=1)
 
 
+class TestTrace(TestDiagonal):
+    api = paddle.trace
+    kernels = ["trace", "trace_grad"]
+    exact = False
+
+    def reference(self, x, **diagonal):
+        return np.trace(x, **diagonal, dtype=x.dtype)
+
+    def samples(self, make):
+        yield from (sample for sample in super().samples(make) if sample.label != "extremes")
+        yield Sample(make.extremes(1, 1, 11)).named("extremes")
+
+
+class TestDiagEmbed(Movement):
+    api = paddle.diag_embed
+    kernels = ["diag_embed"]
+
+    def reference(self, x, offset=0, dim1=-2, dim2=-1):
+        size, steps = x.shape[-1] + abs(offset), np.arange(x.shape[-1])
+        result = np.zeros((*x.shape[:-1], size, size), x.dtype)
+        result[..., steps + max(-offset, 0), steps + max(offset, 0)] = x
+        return np.moveaxis(result, (-2, -1), (dim1, dim2))
+
+    def samples(self, make):
+        for attributes in (
+            {},
+            {"offset": 2},
+            {"offset": -2},
+            {"dim1": 0, "dim2": 2},
+            {"offset": 1, "dim1": -1, "dim2": 1},
+        ):
+            yield Sample(make(3, 5), **attributes)
+        for shape in ((33,), (521, 2), (2, 2, 2, 2, 4)):
+            yield Sample(make(*shape))
+        yield Sample(make(0, 3)).named("empty")
+        yield verbatim(make.extremes())
+
+
 class TestFillDiagonal(Movement):
     kernels = ["fill_diagonal", "fill_diagonal_grad"]
-    dtypes = grad_dtypes = ["float16", "float32", "int32", "int64"]
     inplace_api = paddle.Tensor.fill_diagonal_
 
     def api(self, x, value, offset=0, wrap=False):
@@ -156,7 +190,6 @@ class TestFillDiagonalTensor(Movement):
     api = paddle.Tensor.fill_diagonal_tensor
     inplace_api = paddle.Tensor.fill_diagonal_tensor_
     kernels = ["fill_diagonal_tensor", "fill_diagonal_tensor_grad"]
-    dtypes = grad_dtypes = (*NUMBERS, "bool", *BYTES)
     modes = ["dygraph", "static"]  # it compares the sizes in Python
     differentiable = [0]  # Paddle defines no gradient for the diagonal's values
 

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from npu_tests.families.movement import NUMBERS, NUMBERS_AND_BOOL, Movement, any_axis, resized, verbatim
-from op_test_base import Sample
-from op_test_base.dtypes import FLOATS
+from npu_tests.families.adjust import eager_only
+from npu_tests.families.movement import Movement, any_axis, resized, verbatim
+from op_test_base import Sample, legacy_op
+from op_test_base.dtypes import ALL, COMPLEX
 
 import paddle
 import paddle.nn.functional as F
@@ -48,7 +49,6 @@ class AlongOneAxis(Gathering):
 class TestGather(AlongOneAxis):
     api = paddle.gather
     kernels = ["gather", "gather_grad"]
-    dtypes = grad_dtypes = NUMBERS_AND_BOOL
     second_order = True
 
     def samples(self, make):
@@ -59,13 +59,11 @@ class TestGather(AlongOneAxis):
 class TestIndexSelect(AlongOneAxis):
     api = paddle.index_select
     kernels = ["index_select", "index_select_grad"]
-    grad_dtypes = NUMBERS
 
 
 class TestGatherNd(Gathering):
     api = paddle.gather_nd
     kernels = ["gather_nd", "gather_nd_grad"]
-    grad_dtypes = NUMBERS
 
     def reference(self, x, index):
         if index.shape[-1] == 0:
@@ -99,7 +97,6 @@ class TestGatherNd(Gathering):
 class TestIndexSample(Gathering):
     api = paddle.index_sample
     kernels = ["index_sample", "index_sample_grad"]
-    grad_dtypes = NUMBERS
 
     def reference(self, x, index):
         return np.take_along_axis(x, index, 1)
@@ -121,7 +118,6 @@ class TestIndexSample(Gathering):
 class TestTakeAlongAxis(Gathering):
     api = paddle.take_along_axis
     kernels = ["take_along_axis", "take_along_axis_grad"]
-    grad_dtypes = NUMBERS
 
     def reference(self, x, index, axis, broadcast=True):
         if not broadcast:
@@ -153,10 +149,10 @@ class TestTakeAlongAxis(Gathering):
         yield Sample(make(2, 3), make.indices(2, 2), 0)
 
 
+@eager_only("bool", "int16", "int8", "uint8", *COMPLEX)
 class TestMaskedSelect(Gathering):
     api = paddle.masked_select
     kernels = ["masked_select", "masked_select_grad"]
-    grad_dtypes = NUMBERS
 
     def reference(self, x, mask):
         x, mask = np.broadcast_arrays(x, mask)
@@ -184,7 +180,7 @@ class TestMaskedSelect(Gathering):
 class TestEmbedding(Movement):
     api = F.embedding
     kernels = ["embedding", "embedding_grad"]
-    dtypes = grad_dtypes = (*FLOATS, "int32")
+    dtypes = [..., "int32"]
     differentiable = [1]
 
     def reference(self, ids, table, padding_idx=None):
@@ -212,3 +208,62 @@ class TestEmbedding(Movement):
     def invalid_samples(self, make):
         yield Sample(make.indices(4, 2), make(4, 3), padding_idx=4).raises(ValueError)
         yield Sample(make.indices(4, 2), make(4))
+
+
+class TestEmbeddingScaledByFrequency(TestEmbedding):
+    """Each row's gradient is divided by how often it was read."""
+
+    kernels = ["embedding", "embedding_with_scaled_gradient_grad"]
+    dtypes, except_dtypes = (), {"output": ALL}
+    random_sample = invalid_samples = None
+
+    def api(self, ids, table, padding_idx=None):
+        return F.embedding(ids, table, padding_idx, scale_grad_by_freq=True)
+
+    def reference_grad(self, upstream, ids, table, padding_idx=None):
+        reads = ids.reshape(-1, 1) == np.arange(len(table))
+        if padding_idx is not None:
+            reads[:, padding_idx] = False
+        return None, (reads / np.maximum(reads.sum(0), 1)).T @ upstream.reshape(-1, table.shape[1])
+
+    def samples(self, make):
+        return (sample.on_kink() for sample in super().samples(make) if sample.label != "extremes")
+
+
+class TestLookupTable(TestEmbedding):
+    """The older operator, whose ids end in an axis of length 1."""
+
+    kernels = ["lookup_table", "lookup_table_grad"]
+    dtypes, modes = (), ["legacy"]
+    random_sample = invalid_samples = None
+
+    def api(self, ids, table, padding_idx=None):
+        padding = -1 if padding_idx is None else padding_idx % table.shape[0]
+        return legacy_op("lookup_table", ["Ids", "W"], ["Out"])(ids, table, padding_idx=padding)
+
+    def reference(self, ids, table, padding_idx=None):
+        return super().reference(ids[..., 0], table, padding_idx)
+
+    def samples(self, make):
+        for sample in super().samples(make):
+            sample.args = (sample.args[0].astype("int64")[..., None], sample.args[1])
+            yield sample
+
+
+class TestGatherTree(Movement):
+    """Follows each beam back from the last step to the first, through its parents."""
+
+    api = F.gather_tree
+    kernels = ["gather_tree"]
+    modes = ["dygraph", "static"]  # it compares the shapes as the graph is built
+
+    def reference(self, ids, parents):
+        paths, beams = ids.copy(), np.indices(ids.shape[1:])[1]
+        for step in reversed(range(len(ids))):
+            paths[step], beams = (np.take_along_axis(each[step], beams, 1) for each in (ids, parents))
+        return paths
+
+    def samples(self, make):
+        for shape in ((5, 3, 7), (33, 5, 7), (4, 8, 8), (1, 1, 1)):
+            yield Sample(make(*shape), make.indices(shape[2], *shape, dtype=make.dtype))
+        yield verbatim(make.extremes(3, 2, 2), make.indices(2, 3, 2, 2, dtype=make.dtype))

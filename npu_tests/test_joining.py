@@ -2,25 +2,22 @@
 
 import numpy as np
 
+from npu_tests.families.adjust import eager_only
 from npu_tests.families.movement import (
-    BYTES,
-    NUMBERS,
-    NUMBERS_AND_BOOL,
     Movement,
     any_axis,
     resized,
     verbatim,
 )
-from op_test_base import Sample, device_test
+from op_test_base import OpTest, Sample, device_test, dtypes
 
 import paddle
 
 
+@eager_only("uint8")
 class TestConcat(Movement):
     api = paddle.concat
     kernels = ["concat", "concat_grad"]
-    dtypes = NUMBERS_AND_BOOL
-    grad_dtypes = NUMBERS
     second_order = True
 
     def reference(self, tensors, axis=0):
@@ -55,7 +52,6 @@ class TestConcat(Movement):
 class TestStack(Movement):
     api = paddle.stack
     kernels = ["stack", "stack_grad"]
-    grad_dtypes = NUMBERS
     second_order = True
     reference = np.stack
 
@@ -102,19 +98,18 @@ class TestMeshgrid(Movement):
         yield Sample(make(0), make(3)).named("empty")
         yield verbatim(make.extremes(), make.extremes(3))
 
-    @device_test(["meshgrid_grad"])
+    @device_test(["meshgrid_grad"], [...])
     def test_all_gradients_at_once(self, make):
         """Paddle's own kernel crashes if it is asked for one gradient alone."""
         upstream = [make(3, 17), make(3, 17)]
         for mode in ("dygraph", "static"):
             seen = self.observe(self.api, Sample(make(3), make(17)).wrt(0, 1), mode, upstream)
             for axis, array in enumerate(upstream):
-                self.assert_close(seen.gradients[axis], array.sum(1 - axis, dtype="float64"))
+                self.assert_close(seen.gradients[axis], dtypes.widen(array).sum(1 - axis), dtype=make.dtype)
 
 
 class Splitting(Movement):
     api = paddle.split
-    dtypes = (*NUMBERS_AND_BOOL, *BYTES)
 
     def reference(self, x, parts, axis=0):
         if not isinstance(parts, int):
@@ -196,3 +191,52 @@ class TestUnstack(Unstacking):
 class TestUnbind(Unstacking):
     api = paddle.unbind
     kernels = ["unbind"]
+
+
+class TestMultiplex(Movement):
+    """Row i comes from the tensor that index i names."""
+
+    api = paddle.multiplex
+    kernels = ["multiplex", "multiplex_grad"]
+    differentiable = [0]
+    modes = ["dygraph", "static"]  # it compares the shapes as the graph is built
+
+    def reference(self, tensors, index):
+        return np.stack(tensors)[index[:, 0], np.arange(len(index))]
+
+    def samples(self, make):
+        for count, shape in ((3, (5, 17)), (2, (5, 257)), (2, (4, 2, 2, 4, 4))):
+            yield Sample(
+                [make(*shape) for _ in range(count)], make.indices(count, shape[0], 1, dtype="int32")
+            )
+        yield verbatim([make.extremes(2, 11), make(2, 11)], np.array([[0], [1]], "int32"))
+
+
+class Partial(OpTest):
+    """Of each matrix, `length` columns from `start` on; -1 takes the rest."""
+
+    modes = ["dygraph"]
+
+    def api(self, tensors, start, length):
+        return getattr(paddle._C_ops, self.kernels[0])(tensors, start, length)
+
+    def reference(self, tensors, start, length):
+        return self.join([x[:, start:][:, : None if length < 0 else length] for x in tensors])
+
+    def samples(self, make):
+        for count, shape, start, length in (
+            (3, (3, 17), 2, 5),
+            (3, (3, 17), 4, -1),
+            (2, (9, 257), 1, 255),
+            (1, (16, 16), 0, 16),
+        ):
+            yield Sample([make(*shape) for _ in range(count)], start, length).together()
+        yield Sample([make.extremes(2, 11)], 0, -1).named("extremes")
+
+
+class TestPartialConcat(Partial):
+    kernels, exact, join = ["partial_concat", "partial_concat_grad"], True, staticmethod(np.hstack)
+
+
+class TestPartialSum(Partial):
+    kernels, join = ["partial_sum", "partial_sum_grad"], sum

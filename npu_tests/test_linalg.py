@@ -1,23 +1,22 @@
-"""Matrix products and the inverse."""
+"""Products of matrices and vectors, and the inverse."""
 
 import numpy as np
 
+from npu_tests.families.adjust import all_gradients_together
+from npu_tests.families.elementwise import sum_to
+from npu_tests.families.kinds import WHOLE
+from npu_tests.families.matrices import Square, invertible
 from npu_tests.families.reduction import swamped, with_nan
-from op_test_base import OpTest, Sample
-from op_test_base.dtypes import FLOATS
+from op_test_base import OpTest, Sample, legacy_op
+from op_test_base.dtypes import COMPLEX
 
 import paddle
 import paddle.nn.functional as F
+from paddle import _C_ops
 
 
 def transposed(matrix, flag=True):
     return matrix.swapaxes(-1, -2) if flag and matrix.ndim > 1 else matrix
-
-
-def summed_to(gradient, shape):
-    """Undo broadcasting."""
-    gradient = gradient.sum(tuple(range(gradient.ndim - len(shape))))
-    return gradient.sum(tuple(axis for axis, size in enumerate(shape) if size == 1), keepdims=True)
 
 
 def product_samples(make, *batch):
@@ -39,8 +38,8 @@ class Product(OpTest):
         right = y[:, None] if y.ndim == 1 else transposed(y, transpose_y)
         batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
         upstream = upstream.reshape(*batch, left.shape[-2], right.shape[-1])
-        of_left = summed_to(upstream @ transposed(right).conj(), left.shape)
-        of_right = summed_to(transposed(left).conj() @ upstream, right.shape)
+        of_left = sum_to(upstream @ transposed(right).conj(), left.shape)
+        of_right = sum_to(transposed(left).conj() @ upstream, right.shape)
         return (
             transposed(of_left, transpose_x).reshape(x.shape),
             transposed(of_right, transpose_y).reshape(y.shape),
@@ -50,7 +49,6 @@ class Product(OpTest):
 class TestMatmul(Product):
     api = paddle.matmul
     kernels = ["matmul", "matmul_grad"]
-    dtypes = [*FLOATS, "complex64"]
 
     def samples(self, make):
         yield Sample(make(5, 17), make(17, 9))
@@ -83,10 +81,61 @@ class TestMatmul(Product):
         yield Sample(make(2, 2, 3), make(3, 3, 2)).raises(ValueError)
 
 
+class TestLegacyMatmul(TestMatmul):
+    kernels = ["legacy_matmul", "legacy_matmul_grad"]
+    modes = ["legacy"]
+    random_sample = invalid_samples = None
+
+    def api(self, x, y, transpose_x=False, transpose_y=False, alpha=1.0):
+        operator = legacy_op("matmul", ["X", "Y"], ["Out"])
+        return operator(x, y, transpose_X=transpose_x, transpose_Y=transpose_y, alpha=alpha)
+
+    def reference(self, *args, alpha=1.0, **flags):
+        return alpha * super().reference(*args, **flags)
+
+    def reference_grad(self, upstream, *args, alpha=1.0, **flags):
+        return super().reference_grad(alpha * upstream, *args, **flags)
+
+    def samples(self, make):
+        for sample in super().samples(make):
+            x, y = sample.args[:2]
+            # It takes neither vectors nor batches that broadcast against each other.
+            if min(x.ndim, y.ndim) > 1 and (x.shape[:-2] == y.shape[:-2] or 2 in (x.ndim, y.ndim)) and x.size:
+                yield sample
+        yield Sample(make(5, 17), make(17, 9), alpha=-0.375)
+
+
+class TestMatmulWithFlatten(OpTest):
+    """Each operand is first flattened to a matrix, whose rows take so many of its axes."""
+
+    kernels = ["matmul_with_flatten", "matmul_with_flatten_grad"]
+    modes = ["legacy"]
+
+    def api(self, x, y, x_axes=1, y_axes=1):
+        return legacy_op("mul", ["X", "Y"], ["Out"])(x, y, x_num_col_dims=x_axes, y_num_col_dims=y_axes)
+
+    def reference(self, x, y, x_axes=1, y_axes=1):
+        rows, columns = x.shape[:x_axes], y.shape[y_axes:]
+        return (x.reshape(np.prod(rows), -1) @ y.reshape(-1, np.prod(columns))).reshape(*rows, *columns)
+
+    def reference_grad(self, upstream, x, y, x_axes=1, y_axes=1):
+        left, right = x.reshape(np.prod(x.shape[:x_axes]), -1), y.reshape(np.prod(y.shape[:y_axes]), -1)
+        upstream = upstream.reshape(len(left), -1)
+        return (upstream @ right.T).reshape(x.shape), (left.T @ upstream).reshape(y.shape)
+
+    def samples(self, make):
+        yield Sample(make(5, 17), make(17, 9))
+        yield Sample(make(2, 3, 5), make(5, 3, 3), 2, 1)
+        yield Sample(make(2, 3, 5), make(5, 3, 3), 1, 2)
+        yield Sample(make(33, 35), make(35, 37))
+        yield Sample(make(2, 2, 4, 4, 4), make(16, 16), 3)
+        yield from product_samples(make)
+
+
 class TestMatmulSecondOrder(Product):
     api = paddle.matmul
     kernels = ["matmul", "matmul_double_grad"]
-    dtypes = ["float32"]
+    except_dtypes = {"all": (*COMPLEX, *WHOLE)}  # test_higher_order.py has the complex ones
     modes = ["static"]  # dygraph composes it of other kernels, as in TestLinearSecondOrder
 
     def samples(self, make):
@@ -129,6 +178,46 @@ class TestLinear(OpTest):
         yield Sample(make(5, 17), make(17, 9))
 
 
+class Affine(OpTest):
+    def samples(self, make):
+        for shape, width in (((5, 17), 9), ((2, 3, 17), 9), ((33, 35), 37), ((2, 2, 2, 2, 16), 16)):
+            yield Sample(make(*shape), make(shape[-1], width), make(width))
+        for sample in product_samples(make):
+            yield Sample(*sample.args, make(sample.args[1].shape[1])).named(sample.label)
+
+
+class TestLinearV2(Affine):
+    kernels = ["linear_v2", "linear_v2_grad"]
+
+    def api(self, x, weight, bias, transpose=False):
+        return _C_ops.linear_v2(x, weight, bias, transpose)
+
+    def reference(self, x, weight, bias, transpose=False):
+        return x @ transposed(weight, transpose) + bias
+
+    def samples(self, make):
+        yield from super().samples(make)
+        yield Sample(make(5, 17), make(9, 17), make(9), transpose=True)
+
+
+class TestFc(Affine):
+    kernels = ["fc"]
+    modes = ["legacy"]
+
+    def api(self, x, weight, bias, activation=""):
+        operator = legacy_op("fc", ["Input", "W", "Bias"], ["Out"])
+        return operator(x, weight, bias, in_num_col_dims=len(x.shape) - 1, activation_type=activation)
+
+    def reference(self, x, weight, bias, activation=""):
+        out = x @ weight + (0 if bias is None else bias)
+        return np.maximum(out, 0) if activation else out
+
+    def samples(self, make):
+        yield from super().samples(make)
+        yield Sample(make(5, 17), make(17, 9), make(9), "relu")
+        yield Sample(make(5, 17), make(17, 9), None)
+
+
 class TestLinearSecondOrder(OpTest):
     """Squared, so that the second derivative depends on the bias too."""
 
@@ -151,7 +240,6 @@ class TestLinearSecondOrder(OpTest):
 class TestBmm(Product):
     api = paddle.bmm
     kernels = ["bmm", "bmm_grad"]
-    dtypes = ["float16", "float32", "float64"]
 
     def samples(self, make):
         yield Sample(make(3, 5, 17), make(3, 17, 9))
@@ -176,7 +264,6 @@ class TestAddmm(OpTest):
     api = paddle.addmm
     kernels = ["addmm", "addmm_grad"]
     modes = ["dygraph", "static"]  # paddle.addmm refuses a size of -1
-    dtypes = ["float16", "float32"]
 
     def reference(self, start, x, y, beta=1.0, alpha=1.0):
         return beta * start + alpha * (x @ y)
@@ -196,10 +283,133 @@ class TestAddmm(OpTest):
         yield Sample(make(2, 2), make(2, 3), make(4, 2)).raises(ValueError)
 
 
+@all_gradients_together
+class TestBaddbmm(OpTest):
+    kernels = ["baddbmm", "baddbmm_grad"]
+    modes = ["dygraph", "static"]
+    reference = TestAddmm.reference
+
+    def api(self, *args, **kwargs):
+        return paddle.baddbmm(*args, **kwargs)
+
+    def samples(self, make):
+        yield Sample(make(2, 5, 9), make(2, 5, 17), make(2, 17, 9), beta=0.375, alpha=-1.5)
+        for shape in [(2, 5, 9), (1, 1, 9), (2, 5, 1)]:
+            yield Sample(make(*shape), make(2, 5, 17), make(2, 17, 9))
+        yield Sample(make(1, 33, 37), make(1, 33, 32), make(1, 32, 37), alpha=0.25)
+        yield Sample(make(1, 16, 16), make(1, 16, 16), make(1, 16, 16))
+        for sample in product_samples(make, 1):
+            x, y = sample.args
+            yield Sample(make(1, x.shape[1], y.shape[2]), x, y).named(sample.label)
+
+
+class TestMv(Product):
+    api = paddle.mv
+    kernels = ["mv", "mv_grad"]
+
+    def samples(self, make):
+        for rows, columns in ((5, 17), (1031, 3), (256, 16), (1, 1)):
+            yield Sample(make(rows, columns), make(columns))
+        for sample in product_samples(make):
+            yield Sample(sample.args[0], sample.args[1][:, 0].copy()).named(sample.label)
+        yield Sample(make(0, 3), make(3)).named("empty")
+
+
+class TestDot(OpTest):
+    """Of two vectors, or of the rows of two matrices. Nothing is conjugated."""
+
+    api = paddle.dot
+    kernels = ["dot", "dot_grad"]
+    modes = ["dygraph", "static"]  # it compares the shapes as the graph is built
+
+    def reference(self, x, y):
+        return np.sum(x * y, -1, x.dtype)
+
+    def samples(self, make):
+        for shape in ((3, 17), (17,), (1031, 2), (256, 4), (0, 3)):
+            yield Sample(make(*shape), make(*shape))
+        yield Sample(swamped(make, 4099), make.array(np.ones(4099))).named("long")
+        if make.is_float:
+            yield Sample(make.array([[np.nan, 1], [np.inf, 1], [2, 3]]), make(3, 2, avoid=[0])).named("nan")
+        elif make.is_integer:
+            yield Sample(make.array([make.limits.max // 8, 1]), make.array([7, -3])).named("large")
+
+    def invalid_samples(self, make):
+        yield Sample(make(3), make(4))
+
+
+class TestMultiDot(OpTest):
+    api, reference = paddle.linalg.multi_dot, np.linalg.multi_dot
+    kernels = ["multi_dot", "multi_dot_grad"]
+
+    def samples(self, make):
+        # With three operands, the sizes decide which product comes first.
+        for sizes in ((5, 17, 3, 9), (9, 3, 17, 5), (33, 35, 37), (16, 2, 3, 4, 16)):
+            yield Sample([make(*shape) for shape in zip(sizes, sizes[1:])]).together()
+        yield Sample([make(5), make(5, 3), make(3)]).together()
+        for sample in product_samples(make):
+            yield Sample(list(sample.args)).named(sample.label).together()
+
+
+class TestKron(OpTest):
+    api, reference = paddle.kron, np.kron
+    kernels = ["kron", "kron_grad"]
+
+    def samples(self, make):
+        for shapes in (
+            ((3, 5), (2, 7)),
+            ((3,), (2, 2, 5)),
+            ((33,), (35,)),
+            ((2, 1, 2, 2, 2), (4, 4)),
+            ((), (3,)),
+            ((0, 2), (2, 2)),
+        ):
+            yield Sample(*(make(*shape) for shape in shapes))
+        if make.dtype not in COMPLEX:
+            yield Sample(make.extremes(), make.array([1])).named("extremes")
+
+
+class TestCross(OpTest):
+    api = paddle.cross
+    kernels = ["cross", "cross_grad"]
+    modes = ["dygraph", "static"]  # it compares the shapes as the graph is built
+
+    def reference(self, x, y, axis=9):
+        """An axis of 9 stands for the first of length 3."""
+        return np.cross(x, y, axis=x.shape.index(3) if axis == 9 else axis)
+
+    def samples(self, make):
+        for shape, axis in (
+            ((17, 3), 1),
+            ((3, 3, 3), 9),
+            ((3, 3, 3), -1),
+            ((349, 3), 9),
+            ((4, 3, 4, 4, 4), -4),
+            ((0, 3), 1),
+        ):
+            yield Sample(make(*shape), make(*shape), axis).together()
+        if make.is_float:
+            yield Sample(make.array([[np.nan, 1, 2], [1, np.inf, 2]]), make(2, 3, avoid=[0])).named("nan")
+
+
+class TestBilinear(OpTest):
+    api = F.bilinear
+    kernels = ["bilinear", "bilinear_grad"]
+    modes = ["dygraph", "static"]
+
+    def reference(self, x, y, weight, bias=0):
+        return np.einsum("ni,kij,nj->nk", x, weight, y) + bias
+
+    def samples(self, make):
+        for batch, left, right, width in ((5, 7, 3, 9), (33, 3, 5, 35), (16, 4, 4, 16)):
+            yield Sample(make(batch, left), make(batch, right), make(width, left, right), make(1, width))
+        yield Sample(make(5, 7), make(5, 3), make(9, 7, 3))
+        yield Sample(with_nan(make(3, 5)), make(3, 2), make(2, 5, 2)).named("nan")
+
+
 class TestEinsum(OpTest):
     api = paddle.einsum
     kernels = ["einsum", "einsum_grad"]
-    dtypes = ["float16", "float32", "float64"]
 
     def reference(self, equation, *operands):
         return np.einsum(equation, *operands)
@@ -212,12 +422,13 @@ class TestEinsum(OpTest):
         yield Sample("i,j->ij", make(16), make(32))
         yield Sample("bhqd,bhkd->bhqk", make(2, 3, 4, 5), make(2, 3, 2, 5))
         yield Sample("...ij,...jk->...ik", make(2, 1, 3, 4, 5), make(3, 1, 5, 2)).named("broadcast")
-        yield Sample("ijk->kj", make(3, 5, 17))
-        yield Sample("ii->i", make(5, 5))
+        yield Sample("ijk->kj", make(3, 5, 17)).named("one operand")
+        yield Sample("ii->i", make(5, 5)).named("one operand")
         yield Sample("iij->ji", make(5, 5, 3)).named("diagonal of a batch")
         yield Sample("ij,jk,kl->il", make(3, 5), make(5, 4), make(4, 2))
         yield Sample("i,i->", swamped(make, 4099), make.array(np.ones(4099))).named("long")
-        yield Sample("i,j->ij", make.array([np.inf, 2]), make.array([-1, 0, 3])).named("infinite")
+        if make.is_float:
+            yield Sample("i,j->ij", make.array([np.inf, 2]), make.array([-1, 0, 3])).named("infinite")
         yield Sample(",i->i", make(), make(5)).named("0-D")
         yield Sample("ij,jk->ik", make(0, 3), make(3, 2)).named("empty result")
         yield Sample("ij,jk->ik", with_nan(make(3, 5)), make(5, 2)).named("nan")
@@ -227,29 +438,22 @@ class TestEinsum(OpTest):
         yield Sample("ij->k", make(2, 3))
 
 
-def invertible(make, *shape):
-    """Well conditioned, with the large elements off the diagonal: elimination must pivot."""
-    size = shape[-1]
-    matrix = make(*shape, size, dtype="float64") / (2 * size) + 2 * np.eye(size)
-    return make.array(np.roll(matrix, 1, axis=-2))
-
-
-class TestInverse(OpTest):
+class TestInverse(Square):
     api = paddle.inverse
     reference = np.linalg.inv
     kernels = ["inverse", "inverse_grad"]
-    dtypes = ["float32", "float64"]
+    modes = OpTest.modes
 
     def samples(self, make):
-        for shape in [(3, 5), (17,), (16,), (33,), (2, 1, 3, 2), (1,)]:
-            yield Sample(invertible(make, *shape))
+        yield from super().samples(make)
         yield Sample(make.array([[0, 2], [-4, 0]]))
-        yield Sample(make.array(invertible(make, 5) * 2.0**-40)).named("determinant underflows").wrt()
-        yield Sample(make(0, 3, 3)).named("empty")
-        yield Sample(make.array([np.inf, 2]).reshape(2, 1, 1)).named("infinite")
-
-    def random_sample(self, make):
-        return Sample(invertible(make, *make.shape(0, 2, elements=6), int(make.rng.integers(1, 12))))
+        yield (
+            Sample(make.array(invertible(make, 5) * 2.0 ** (-8 if make.dtype == "float16" else -40)))
+            .named("determinant underflows")
+            .wrt()
+        )
+        if make.is_float:
+            yield Sample(make.array([np.inf, 2]).reshape(2, 1, 1)).named("infinite")
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3)).raises(ValueError)

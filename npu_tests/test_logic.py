@@ -4,42 +4,38 @@ import operator
 
 import numpy as np
 
-from npu_tests.families.elementwise import (
-    ALIGNED,
-    FLOATS,
-    INTEGERS,
-    LARGE,
-    NARROW,
-    USUAL,
-    Binary,
-    sum_to,
-)
-from op_test_base import OpTest, Sample
+from npu_tests.families.adjust import eager_only
+from npu_tests.families.elementwise import ALIGNED, LARGE, USUAL, AtAxis, Binary, sum_to
+from npu_tests.families.kinds import is_complex, whole
+from op_test_base import OpTest, Sample, legacy_op
 
 import paddle
 
-TRUTHS = ["bool", "float32", "float16", "float64", *INTEGERS]
-BITS = ["int32", "bool", "uint8", "int8", "int16", "int64"]
-
 
 class Comparison(Binary):
-    dtypes = [*NARROW, "int64"]
+    """Complex numbers are ordered by their real parts, then by their imaginary ones."""
 
     def operands(self, make, x_shape, y_shape):
         """Few values, so that many pairs are equal."""
-        return [make.array(make(*shape, low=-2, high=2, dtype="int32")) for shape in (x_shape, y_shape)]
+        if is_complex(make):
+            return [make.array(np.round(make(*shape, low=-1, high=1))) for shape in (x_shape, y_shape)]
+        return [whole(make, *shape, low=-2, high=2) for shape in (x_shape, y_shape)]
 
     def edge_samples(self, make):
-        values = make.extremes()
-        if make.is_float:
+        values = close = make.extremes()
+        if make.is_integer:
+            close = make.array([make.limits.max, make.limits.max - 1, 2**24, 2**24 + 1])
+        elif make.dtype != "bool":
             values = values[values != make.limits.smallest_subnormal]  # "tiny" has it
             close = make.array([1, 1 + float(make.limits.eps), 1 - float(make.limits.eps)])
             tiny = make.array([0, float(make.limits.smallest_subnormal), 1e-9, -1e-9])
-            yield Sample(tiny[:, None], tiny).named("tiny")
-        else:
-            close = make.array([make.limits.max, make.limits.max - 1, 2**24, 2**24 + 1])
-        yield Sample(values[:, None], values).named("extremes")
-        yield Sample(close[:, None], close).named("neighbours")
+            yield Sample(*every_pair(tiny)).named("tiny")
+        yield Sample(*every_pair(values)).named("extremes")
+        yield Sample(*every_pair(close)).named("neighbours")
+
+
+def every_pair(values):
+    return values[:, None], values[None]
 
 
 class TestEqual(Comparison):
@@ -72,6 +68,105 @@ class TestGreaterEqual(Comparison):
     kernels = ["greater_equal"]
 
 
+class RawComparison(AtAxis):
+    # Paddle infers the result's shape without the axis, so the operands must also match at their ends.
+    placements = (
+        ((5, 5, 5), (5,), 1),
+        ((5, 5, 5), (5,), 0),
+        ((3,), (2, 3, 3), 1),
+        ((33, 33), (33,), 0),
+        ((4, 1, 4, 4, 4), (4, 4), 2),
+        ((), (), 0),
+        ((2, 0, 2), (2,), 0),
+    )
+
+    def api(self, x, y, axis):
+        return legacy_op(self.kernels[0].removesuffix("_raw"), ["X", "Y"], ["Out"])(x, y, axis=axis)
+
+
+class TestEqualRaw(RawComparison, TestEqual):
+    kernels = ["equal_raw"]
+
+
+class TestNotEqualRaw(RawComparison, TestNotEqual):
+    kernels = ["not_equal_raw"]
+
+
+class TestLessThanRaw(RawComparison, TestLessThan):
+    kernels = ["less_than_raw"]
+
+
+class TestLessEqualRaw(RawComparison, TestLessEqual):
+    kernels = ["less_equal_raw"]
+
+
+class TestGreaterThanRaw(RawComparison, TestGreaterThan):
+    kernels = ["greater_than_raw"]
+
+
+class TestGreaterEqualRaw(RawComparison, TestGreaterEqual):
+    kernels = ["greater_equal_raw"]
+
+
+class Agreement(OpTest):
+    """Two tensors of one shape that agree everywhere, or everywhere but in one element."""
+
+    def samples(self, make):
+        for shape in (USUAL, LARGE, ALIGNED, ()):
+            x = make(*shape)
+            yield Sample(x, x.copy())
+            for position in (0, -1)[: 1 + x.ndim]:
+                y = x.copy()
+                y.flat[position] = y.flat[position] == 0
+                yield Sample(x, y)
+        yield Sample(make(2, 0), make(2, 0)).named("empty")
+        yield Sample(make.extremes(), make.extremes()).named("extremes")
+
+
+class TestEqualAll(Agreement):
+    api = paddle.equal_all
+    kernels = ["equal_all"]
+
+    def reference(self, x, y):
+        return np.array(np.array_equal(x, y))
+
+    def samples(self, make):
+        yield from super().samples(make)
+        yield Sample(make.array(np.ones((2, 3))), make.array(np.ones((3, 2)))).named("two shapes")
+        if make.is_integer:
+            yield Sample(make.array([make.limits.max]), make.array([make.limits.max - 1]))
+
+
+class Closeness(Agreement):
+    """|x - y| <= atol + rtol |y|"""
+
+    def samples(self, make):
+        yield from super().samples(make)
+        x, y = make.array([4, 8, 1]), make.array([8, 8, 0])
+        for pair in ((x, y), (y, x)):
+            for rtol, atol in ((0.625, 0.0), (0.0, 4.5), (0.375, 1.5)):
+                yield Sample(*pair, rtol=rtol, atol=atol)
+        for equal_nan in (False, True):
+            yield Sample(make.extremes(1), make.extremes(1), equal_nan=equal_nan).named("extremes")
+        if make.is_float:
+            yield Sample(make.array([np.inf, 1]), make.array([-np.inf, np.inf])).named("infinite")
+
+    def invalid_samples(self, make):
+        yield Sample(make(2, 3), make(2, 4))
+
+
+@eager_only("bfloat16")
+class TestIsClose(Closeness):
+    api, reference = paddle.isclose, np.isclose
+    kernels = ["isclose"]
+
+
+@eager_only("bfloat16")
+class TestAllClose(Closeness):
+    api, reference = paddle.allclose, np.allclose
+    kernels = ["allclose"]
+
+
 class TestComparisonWithNumbers(OpTest):
     kernels = ["equal", "not_equal", "less_than", "less_equal", "greater_than", "greater_equal"]
     dtypes = ["float32", "int64"]
@@ -94,9 +189,13 @@ def truths(make, *shape):
 
 
 def hard_truths(make):
+    if is_complex(make):
+        return make.array([1j, 1j * float(make.limits.tiny), -0.0])
     if make.is_float:
         return make.array([np.nan, -np.inf, -0.0, float(make.limits.tiny)])
-    return make.array([make.limits.min, 256]) if make.is_integer else make.array([True])
+    return (
+        make.array([make.limits.min, (make.limits.max + 1) // 2]) if make.is_integer else make.array([True])
+    )
 
 
 def bits(make, *shape):
@@ -104,8 +203,6 @@ def bits(make, *shape):
 
 
 class Logical(Binary):
-    dtypes = TRUTHS
-
     def operands(self, make, x_shape, y_shape):
         return truths(make, *x_shape), truths(make, *y_shape)
 
@@ -123,12 +220,9 @@ class TestLogicalOr(Logical):
 class TestLogicalXor(Logical):
     api, reference = paddle.logical_xor, np.logical_xor
     kernels = ["logical_xor"]
-    dtypes = ["bool", "float32"]
 
 
 class Bitwise(Binary):
-    dtypes = BITS
-
     def operands(self, make, x_shape, y_shape):
         return bits(make, *x_shape), bits(make, *y_shape)
 
@@ -148,6 +242,34 @@ class TestBitwiseXor(Bitwise):
     kernels = ["bitwise_xor"]
 
 
+class Shift(Binary):
+    """A logical shift to the right brings in zeros, whatever the sign."""
+
+    def operands(self, make, x_shape, y_shape):
+        return bits(make, *x_shape), make(*y_shape, low=0, high=make.limits.bits - 1)
+
+    def edge_samples(self, make):
+        yield Sample(*self.operands(make, USUAL, USUAL), is_arithmetic=False).named("logical")
+        yield Sample(make.extremes()[:, None], make.array([0, 1, make.limits.bits - 1])).named("extremes")
+
+
+class TestBitwiseLeftShift(Shift):
+    api, inplace_api = paddle.bitwise_left_shift, paddle.bitwise_left_shift_
+    kernels = ["bitwise_left_shift"]
+
+    def reference(self, x, y, is_arithmetic=True):
+        return x << y
+
+
+class TestBitwiseRightShift(Shift):
+    api, inplace_api = paddle.bitwise_right_shift, paddle.bitwise_right_shift_
+    kernels = ["bitwise_right_shift"]
+
+    def reference(self, x, y, is_arithmetic=True):
+        unsigned = f"u{x.itemsize}"
+        return x >> y if is_arithmetic else (x.astype(unsigned) >> y.astype(unsigned)).astype(x.dtype)
+
+
 class Negation(OpTest):
     def samples(self, make):
         for shape in (USUAL, LARGE, ALIGNED, (), (2, 0, 3)):
@@ -161,7 +283,6 @@ class Negation(OpTest):
 class TestLogicalNot(Negation):
     api, reference = paddle.logical_not, np.logical_not
     kernels = ["logical_not"]
-    dtypes = TRUTHS
     values = staticmethod(truths)
 
 
@@ -184,14 +305,14 @@ class TestLogicalNotInPlace(TestLogicalNot):
 class TestBitwiseNot(Negation):
     api, inplace_api, reference = paddle.bitwise_not, paddle.bitwise_not_, np.invert
     kernels = ["bitwise_not"]
-    dtypes = BITS
     values = staticmethod(bits)
 
 
+@eager_only(gradients=["bool"])
 class TestWhere(OpTest):
     api, reference = paddle.where, np.where
     kernels = ["where", "where_grad"]
-    dtypes = grad_dtypes = [*FLOATS, *INTEGERS]
+    differentiable = [1, 2]
 
     def reference_grad(self, upstream, condition, x, y):
         return [None, sum_to(upstream * condition, x.shape), sum_to(upstream * ~condition, y.shape)]

@@ -19,7 +19,6 @@ def probabilities(make, *shape):
 class PairLoss(OpTest):
     """A subclass gives `pair`: a prediction and its target."""
 
-    dtypes = ["float32", "float64"]
     differentiable = [0]
     shapes = [(3, 17), (16, 32), (1031,), (2, 3, 1, 2, 5), (), (0, 3)]
 
@@ -62,7 +61,8 @@ class TestBceLoss(PairLoss):
     def samples(self, make):
         yield from super().samples(make)
         yield Sample(make.array([0, 0, 1, 1]), make.array([0, 1, 0, 1])).named("certain").wrt()
-        yield Sample(make(17, low=1e-9, high=1e-8), make(17, low=0.5, high=1)).named("near 0")
+        tiny = 1e-3 if make.dtype == "float16" else 1e-8
+        yield Sample(make(17, low=tiny / 10, high=tiny), make(17, low=0.5, high=1)).named("near 0")
         x, label = self.pair(make, 3, 5)
         yield Sample(x, with_nan(label)).named("nan").on_kink()
 
@@ -91,7 +91,6 @@ class TestBceLossReductions(OpTest):
 class TestLogLoss(PairLoss):
     api = F.log_loss
     kernels = ["log_loss", "log_loss_grad"]
-    dtypes = ["float32"]
     shapes = [(17, 1), (256, 1), (1031, 1), (1, 1), (0, 1)]
 
     def reference(self, x, label, epsilon=1e-4):
@@ -157,7 +156,6 @@ def huber(difference, delta):
 
 class TestHuberLoss(PairLoss):
     kernels = ["huber_loss", "huber_loss_grad"]
-    dtypes = ["float16", "float32", "float64"]
     differentiable = None
 
     def api(self, x, label, delta=1.0):
@@ -200,7 +198,6 @@ class TestSmoothL1(OpTest):
 
 class TestKlDiv(PairLoss):
     kernels = ["kldiv_loss", "kldiv_loss_grad"]
-    dtypes = ["float16", "float32"]
 
     def api(self, x, target, reduction="none", log_target=False):
         """`F.kl_div` leaves the reduction to other kernels."""
@@ -231,10 +228,47 @@ class TestKlDiv(PairLoss):
         yield self.nan_sample(make, 3, 5)
 
 
+class TestHingeLoss(PairLoss):
+    """The labels are 0 and 1."""
+
+    kernels = ["hinge_loss", "hinge_loss_grad"]
+    shapes = TestLogLoss.shapes
+    modes = ["dygraph", "static"]  # it compares the shapes as the graph is built
+    random_sample = None
+
+    def api(self, x, label):
+        return paddle._C_ops.hinge_loss(x, label)
+
+    def reference(self, x, label):
+        return np.maximum(1 - x * (2 * label - 1), 0)
+
+    def reference_grad(self, upstream, x, label):
+        return upstream * (1 - 2 * label) * (self.reference(x, label) > 0), None
+
+    def pair(self, make, *shape):
+        return make(*shape, avoid=[-1, 1]), make.array(make(*shape, dtype="bool"))
+
+
+class TestIdentityLoss(PairLoss):
+    kernels = ["identity_loss", "identity_loss_grad"]
+    random_sample = invalid_samples = None
+
+    def api(self, x, reduction):
+        return paddle._C_ops.identity_loss(x, ["sum", "mean", "none"].index(reduction))
+
+    def reference(self, x, reduction):
+        return REDUCTIONS[reduction](x)
+
+    def samples(self, make):
+        for shape in self.shapes[:-1]:
+            for reduction in REDUCTIONS:
+                yield Sample(make(*shape), reduction)
+        yield Sample(with_nan(make(3, 5)), "none").named("nan")
+
+
 class TestLabelSmooth(OpTest):
     api = F.label_smooth
     kernels = ["label_smooth", "label_smooth_grad"]
-    dtypes = ["float16", "float32"]
     differentiable = [0]
 
     def reference(self, label, prior_dist=None, epsilon=0.125):
@@ -246,12 +280,12 @@ class TestLabelSmooth(OpTest):
 
     def samples(self, make):
         for epsilon in (0.375, 0.0, 1.0):
-            yield Sample(make.array(np.eye(17)[make.indices(17, 3)]), epsilon=epsilon)
+            yield Sample(make.array(np.eye(17)[make.indices(17, 3)]), epsilon=epsilon).named("17 classes")
         yield Sample(make(3, 17), probabilities(make, 1, 17), epsilon=0.375)
-        for shape in [(16, 32), (207, 5), (2, 3, 1, 2, 5)]:
+        for shape in [(16, 32), (259, 4), (2, 3, 1, 5, 2)]:
             yield Sample(make(*shape), epsilon=0.25)
         yield Sample(make(2, 3, 1, 2, 5), probabilities(make, 1, 5), epsilon=0.25)
-        yield Sample(with_nan(make(3, 5)), epsilon=0.25).named("nan")
+        yield Sample(with_nan(make(3, 4)), epsilon=0.25).named("nan")
         yield Sample(make.array([[np.inf, 1]]), epsilon=0.25).named("infinite")
         yield Sample(make(0, 3), epsilon=0.25).named("empty")
 

@@ -1,16 +1,16 @@
-"""The two kernels of dynamic loss scaling."""
+"""Dynamic loss scaling, and the kernels that look for overflows and differences."""
 
 import numpy as np
 
-from npu_tests.families.elementwise import ALIGNED, FLOATS, LARGE, USUAL, without_gaps
-from op_test_base import OpTest, Sample, Unspecified, dtypes
+from npu_tests.families.elementwise import ALIGNED, LARGE, USUAL, without_gaps
+from npu_tests.families.kinds import state_dtype
+from op_test_base import OpTest, Sample, Unspecified
 
 from paddle import _C_ops
 
 
 class TestCheckFiniteAndUnscale(OpTest):
     kernels = ["check_finite_and_unscale"]
-    dtypes = FLOATS
     modes = ["dygraph", "static"]
     updates = [0]
 
@@ -25,7 +25,7 @@ class TestCheckFiniteAndUnscale(OpTest):
 
     def samples(self, make):
         def scale():
-            return make(1, low=3, high=100, dtype="float32" if make.dtype in dtypes.HALVES else None)
+            return make(1, low=3, high=100, dtype=state_dtype(make))
 
         for shapes in ([USUAL, (1,), (33,)], [LARGE, ALIGNED], [ALIGNED], [(), (2,)], [(0, 3), (2,)]):
             yield Sample([make(*shape) for shape in shapes], scale())
@@ -40,7 +40,6 @@ class TestUpdateLossScaling(OpTest):
     """The scale grows after `patience` good steps in a row and shrinks, to 1 at least, after bad ones."""
 
     kernels = ["update_loss_scaling"]
-    dtypes = ["float32", "float64"]
     modes = ["dygraph", "static"]
     updates = [0, 2, 3, 4]
     exact = True
@@ -66,7 +65,9 @@ class TestUpdateLossScaling(OpTest):
         if overflow:
             grads[0].flat[0], grads[-1].flat[-1] = np.inf, np.nan
         counts = make.array([good], "int32"), make.array([bad], "int32")
-        return Sample(grads, np.array([overflow]), make.array([scale]), *counts, **attributes)
+        return Sample(
+            grads, np.array([overflow]), make.array([scale], state_dtype(make)), *counts, **attributes
+        ).returns(*[None] * len(grads), state_dtype(make))
 
     def samples(self, make):
         yield self.sample(make, True, 0, 2).named("shrinks")
@@ -82,3 +83,45 @@ class TestUpdateLossScaling(OpTest):
         for shapes in ([ALIGNED], [(), (2,)]):
             yield self.sample(make, True, 1, 0, shapes=shapes)
         yield self.sample(make, False, 1, 0, shapes=[(0, 3), (2,)]).named("empty")
+
+
+class TestCheckNumerics(OpTest):
+    """How many elements are NaN, infinite and zero; and the largest, the smallest and the mean."""
+
+    kernels = ["check_numerics"]
+
+    def api(self, x, is_finite):
+        counts, values = _C_ops.check_numerics(x, "operator", "tensor", 1, -1, "")  # 1: report, do not abort
+        return (counts, values) if is_finite else counts
+
+    def reference(self, x, is_finite):
+        counts = np.array([np.isnan(x).sum(), np.isinf(x).sum(), (x == 0).sum()])
+        return (counts, np.array([x.real.max(), x.real.min(), x.real.mean()])) if is_finite else counts
+
+    def samples(self, make):
+        for shape in (USUAL, LARGE, ALIGNED, ()):
+            x = make.array(np.round(make(*shape, dtype="float32") * 4))
+            yield Sample(x, is_finite=make.is_float).returns(None, "float32")
+        yield Sample(make.array([np.nan, np.inf, -np.inf, 0, 0, 0, 1]), is_finite=False).named("nan")
+
+
+class TestAccuracyCheck(OpTest):
+    """Whether each pair of elements is close. It raises if one is not."""
+
+    kernels = ["accuracy_check"]
+
+    def api(self, x, y, rtol, atol):
+        return _C_ops.accuracy_check(x, y, "check", rtol, atol, False)
+
+    def reference(self, x, y, rtol, atol):
+        return np.ones(x.shape, bool)
+
+    def samples(self, make):
+        for shape in (USUAL, LARGE, ALIGNED, ()):
+            x = make(*shape)
+            yield Sample(x, x.copy(), 0.0, 0.0)
+        for tolerances in ((0.625, 0.0), (0.0, 4.5)):
+            yield Sample(make.array([4, 8]), make.array([8, 8]), *tolerances)
+
+    def invalid_samples(self, make):
+        yield Sample(make.array([4, 8]), make.array([8, 8]), 0.25, 1.0)

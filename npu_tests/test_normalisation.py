@@ -1,24 +1,21 @@
-"""Batch, layer and group normalisation."""
+"""Normalisation over batches, layers, groups, instances and neighbouring channels."""
 
 import math
 
 import numpy as np
 
+from npu_tests.families.adjust import all_gradients_together
+from npu_tests.families.kinds import state_dtype
 from npu_tests.families.normalise import affine, standardise, standardise_grad
 from npu_tests.families.windows import channels_first, in_format
 from op_test_base import OpTest, Sample, device_test, legacy_op
-from op_test_base.dtypes import FLOATS, HALVES
+from op_test_base.dtypes import ALL
 
 import paddle
 import paddle.nn.functional as F
 
-DTYPES = ["float16", "float32", "float64"]
 EPSILON = float(np.float32(1e-5))  # the default, as kernels get it
 LARGEST_EPSILON = 2.0**-10  # some operators refuse more than 0.001; it shows only beside a small variance
-
-
-def statistics_dtype(make):
-    return "float32" if make.dtype in HALVES else make.dtype
 
 
 def hard_inputs(make, *shape):
@@ -56,13 +53,12 @@ def batch_norm(
 
 
 def batch_norm_arguments(make, x, data_format="NCHW"):
-    channels, dtype = channels_first(x, data_format).shape[1], statistics_dtype(make)
+    channels, dtype = channels_first(x, data_format).shape[1], state_dtype(make)
     mean, weight, bias = (make(channels, dtype=dtype, avoid=[0]) for _ in range(3))
     return x, mean, make(channels, low=0.25, high=2, dtype=dtype), weight, bias
 
 
 class BatchNorm(OpTest):
-    dtypes = DTYPES
     reference = batch_norm
     updates = [1, 2]
     differentiable = [0, 3, 4]
@@ -76,7 +72,7 @@ class BatchNorm(OpTest):
 
     def sample(self, make, x, arguments=5, **attributes):
         arrays = batch_norm_arguments(make, x, attributes.get("data_format", "NCHW"))[:arguments]
-        statistics = statistics_dtype(make)
+        statistics = state_dtype(make)
         sample = Sample(*arrays, **{"training": self.training, **attributes})
         return sample.returns(None, statistics, statistics).together()
 
@@ -131,6 +127,29 @@ class TestBatchNormGlobalStatistics(BatchNorm):
         yield self.sample(make, make(0, 3, 2, 2)).named("empty batch")
 
 
+class TestBatchNormSecondOrder(OpTest):
+    kernels = ["batch_norm", "batch_norm_double_grad"]
+    except_dtypes = {"output": ALL}
+    differentiable = [0, 3, 4]
+    modes = ["dygraph"]
+
+    def api(self, x, mean, variance, *args, **attributes):
+        return F.batch_norm(x, mean.clone(), variance.clone(), *args, **attributes)
+
+    def reference(self, *arrays, **attributes):
+        return batch_norm(*arrays, **attributes)[0]
+
+    def samples(self, make):
+        for shape, attributes in (
+            ((2, 5, 3, 5), {}),
+            ((2, 5, 3, 5), {"epsilon": 0.125, "data_format": "NHWC"}),
+            ((2, 5, 3, 5), {"use_global_stats": True}),
+            ((2, 16, 4, 4), {}),
+            ((3, 3, 3, 7, 7), {"data_format": "NCDHW"}),
+        ):
+            yield Sample(*batch_norm_arguments(make, make(*shape)), training=True, **attributes).together()
+
+
 class TestBatchNormLayer(OpTest):
     @device_test(["batch_norm"], dtypes=["float32"])
     def test_two_steps_then_evaluation(self, make):
@@ -154,7 +173,6 @@ class TestBatchNormInfer(OpTest):
     """Paddle picks this kernel for the legacy operator with `is_test`."""
 
     kernels = ["batch_norm_infer"]
-    dtypes = DTYPES
     modes = ["legacy"]
 
     def api(self, *arrays, data_format="NCHW", **attributes):
@@ -181,7 +199,6 @@ class TestBatchNormInfer(OpTest):
 class TestLayerNorm(OpTest):
     api = F.layer_norm
     kernels = ["layer_norm", "layer_norm_grad"]
-    dtypes = FLOATS
 
     def reference(self, x, shape, weight=None, bias=None, epsilon=EPSILON):
         return affine(standardise(x, tuple(range(-len(shape), 0)), epsilon), weight, bias, shape)
@@ -232,7 +249,6 @@ class TestLayerNorm(OpTest):
 class TestGroupNorm(OpTest):
     api = F.group_norm
     kernels = ["group_norm", "group_norm_grad"]
-    dtypes = DTYPES
 
     def reference(self, x, groups, weight=None, bias=None, epsilon=EPSILON, data_format="NCHW"):
         x = channels_first(x, data_format)
@@ -268,9 +284,123 @@ class TestGroupNorm(OpTest):
         yield self.sample(make, make(2, 4, 3, 3), 5).raises(ValueError)
 
 
+@all_gradients_together
+class TestInstanceNorm(OpTest):
+    kernels = ["instance_norm", "instance_norm_grad", "instance_norm_double_grad"]
+
+    def api(self, x, weight=None, bias=None, epsilon=EPSILON):
+        return F.instance_norm(x, weight=weight, bias=bias, eps=epsilon)
+
+    def reference(self, x, weight=None, bias=None, epsilon=EPSILON):
+        return affine(
+            standardise(x, tuple(range(2, x.ndim)), epsilon), weight, bias, (-1, *[1] * (x.ndim - 2))
+        )
+
+    def sample(self, make, x, **attributes):
+        return Sample(x, *(make(x.shape[1], dtype=state_dtype(make)) for _ in range(2)), **attributes)
+
+    def samples(self, make):
+        for shape in ((2, 5, 3, 5), (3, 5, 7), (2, 3, 2, 5, 3), (2, 16, 4, 4)):
+            yield self.sample(make, make(*shape))
+        yield self.sample(make, make(2, 5, 3, 5), epsilon=0.375)
+        yield Sample(make(2, 5, 3, 5)).named("no weight")
+        yield self.sample(make, make(1, 1, 65, 65, low=0, high=2)).named("long sum")
+        yield self.sample(make, make(0, 3, 2, 2)).named("empty batch").wrt()
+        for label, x in hard_inputs(make, 2, 3, 3, 5):
+            yield self.sample(make, x).named(label)
+
+    def invalid_samples(self, make):
+        yield Sample(make(2, 4, 3, 3), make(3), make(3)).raises(ValueError)
+
+
+class TestAffineChannel(OpTest):
+    kernels = ["affine_channel", "affine_channel_grad"]
+
+    def api(self, x, weight, bias, data_format="NCHW"):
+        return paddle._C_ops.affine_channel(x, weight, bias, data_format)
+
+    def reference(self, x, weight, bias, data_format="NCHW"):
+        return affine(x, weight, bias, (-1, *[1] * (x.ndim - 2) * (data_format == "NCHW")))
+
+    def samples(self, make):
+        for shape, layout in (
+            ((2, 5, 3, 5), "NCHW"),
+            ((2, 5, 3, 5), "NHWC"),
+            ((65, 17), "NCHW"),
+            ((2, 16, 4, 4), "NCHW"),
+        ):
+            yield Sample(make(*shape), make(shape[1]), make(shape[1]), layout).together()
+        yield Sample(make.array([[np.nan, np.inf, 1]]), make(3, avoid=[0]), make(3)).named("nan")
+
+
+class TestLrn(OpTest):
+    """Each element is divided by a power of the squares in the n channels around it."""
+
+    kernels = ["lrn", "lrn_grad"]
+    modes = ["legacy"]
+
+    def api(self, x, **attributes):
+        return legacy_op("lrn", ["X"], ["Out", "MidOut"])(x, **attributes)[0]
+
+    def near(self, x, n, data_format):
+        channels = np.arange(channels_first(x, data_format).shape[1])
+        band = np.abs(channels[:, None] - channels) <= n // 2
+        return in_format(
+            np.where(band[:, :, None, None], channels_first(x, data_format)[:, None], 0).sum(2), data_format
+        )
+
+    def reference(self, x, n, k, alpha, beta, data_format):
+        return x * (k + alpha * self.near(x * x, n, data_format)) ** -beta
+
+    def reference_grad(self, upstream, x, n, k, alpha, beta, data_format):
+        base = k + alpha * self.near(x * x, n, data_format)
+        shared = self.near(upstream * x * base ** (-beta - 1), n, data_format)
+        return upstream * base**-beta - 2 * alpha * beta * x * shared
+
+    def samples(self, make):
+        usual = {"n": 5, "k": 2.0, "alpha": 0.375, "beta": 0.75, "data_format": "NCHW"}
+        for attributes in ({}, {"n": 3, "k": 0.5}, {"alpha": 1.5, "beta": 0.25}, {"data_format": "NHWC"}):
+            yield Sample(make(2, 7, 3, 7), **usual | attributes)
+        for shape in ((1, 17, 9, 7), (1, 16, 4, 4)):
+            yield Sample(make(*shape), **usual)
+
+
+class TestSpectralNorm(OpTest):
+    """The weight over its largest singular value, as so many steps of the power method estimate it."""
+
+    kernels = ["spectral_norm", "spectral_norm_grad"]
+    differentiable = [0]
+
+    def api(self, weight, u, v, axis, steps):
+        return paddle._C_ops.spectral_norm(weight, u, v, axis, steps, 2.0**-100)
+
+    def reference(self, weight, u, v, axis, steps):
+        matrix = np.moveaxis(weight, axis, 0).reshape(len(u), -1)
+        for _ in range(steps):
+            v = u @ matrix / np.linalg.norm(u @ matrix)
+            u = matrix @ v / np.linalg.norm(matrix @ v)
+        return weight / (u @ matrix @ v)
+
+    def reference_grad(self, upstream, weight, u, v, axis, steps):
+        slope = np.moveaxis(np.outer(u, v).reshape(np.moveaxis(weight, axis, 0).shape), 0, axis)
+        value = np.sum(slope * weight)
+        return (upstream - slope * np.sum(upstream * weight) / value) / value, None, None
+
+    def samples(self, make):
+        for shape, axis, steps in (
+            ((5, 3, 7), 0, 0),
+            ((5, 3, 7), 1, 2),
+            ((5, 3, 7), 1, 0),
+            ((33, 35), 0, 1),
+            ((4, 4, 2, 2, 4), 0, 0),
+        ):
+            u, v = (make(size, low=0.1, high=0.3) for size in (shape[axis], math.prod(shape) // shape[axis]))
+            sample = Sample(make(*shape, low=-0.5), u, v, axis, steps)
+            yield sample.wrt() if steps else sample  # the gradient takes the vectors for constants
+
+
 class TestFusedBiasResidualLayerNorm(OpTest):
     kernels = ["fused_bias_residual_layernorm"]
-    dtypes = ["float16", "float32"]
 
     def api(self, x, weight, shift, bias=None, residual=None, epsilon=EPSILON, alpha=1.0, axis=1):
         results = paddle._C_ops.fused_bias_residual_layernorm(

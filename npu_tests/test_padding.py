@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from npu_tests.families.movement import NUMBERS, Movement, verbatim
-from op_test_base import Sample
+from npu_tests.families.adjust import eager_only
+from npu_tests.families.movement import Movement, verbatim
+from op_test_base import Sample, legacy_op
+from op_test_base.dtypes import HALVES
 
 import paddle
 import paddle.nn.functional as F
@@ -14,7 +16,6 @@ class TestPad(Movement):
 
     api = F.pad
     kernels = ["pad", "pad_grad"]
-    dtypes = grad_dtypes = (*NUMBERS, "int16")
     second_order = True
 
     def reference(self, x, pad, value=0.0):
@@ -23,7 +24,7 @@ class TestPad(Movement):
     def samples(self, make):
         yield Sample(make(3, 17), [1, 2, 3, 0], value=3.0).named("a value")
         yield Sample(make(3, 17), [2, 1, 0, 3])
-        yield Sample(make(3, 17), [1, 2, 3, 0], value=-1.375 if make.is_float else -1.0).named("a value")
+        yield Sample(make(3, 17), [1, 2, 3, 0], value=-1.0 if make.is_integer else -1.375).named("a value")
         yield Sample(make(3, 17), [0, 0, 0, 0])
         yield Sample(make(1031), [2, 33])
         yield Sample(make(16, 16), [0, 0, 8, 8])
@@ -42,7 +43,6 @@ class TestPad3d(Movement):
 
     api = F.pad
     kernels = ["pad3d", "pad3d_grad"]
-    dtypes = ["float16", "bfloat16", "float32", "int32"]
     second_order = True
     numpy_modes = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
@@ -77,11 +77,7 @@ class TestPad3d(Movement):
         yield Sample(make(1, 1, 2, 2, 2), [1] * 6, mode="mirror", data_format="NCDHW")
 
 
-class TestCrop(Movement):
-    api = paddle.crop
-    kernels = ["crop", "crop_grad"]
-    dtypes = ["float32", "int64"]
-
+class Cropping(Movement):
     def reference(self, x, shape, offsets=None):
         """A size of -1 reaches to the end."""
         starts = offsets or [0] * x.ndim
@@ -97,5 +93,21 @@ class TestCrop(Movement):
         yield Sample(make(2, 3, 2, 4, 3), [1, 2, 2, 3, 1], offsets=[1, 0, 0, 1, 2])
         yield verbatim(make.extremes(2, 11), [1, 11], offsets=[1, 0])
 
+
+@eager_only(*HALVES)
+class TestCrop(Cropping):
+    api = paddle.crop
+    kernels = ["crop", "crop_grad"]
+
     def invalid_samples(self, make):
         yield Sample(make(2, 3), [2, 2], offsets=[0, 2])
+
+
+class TestLegacyCrop(Cropping):
+    kernels = ["legacy_crop", "legacy_crop_grad"]
+    modes = ["legacy"]
+
+    def api(self, x, shape, offsets=None):
+        offsets = offsets or [0] * len(shape)
+        shape = [old - start if size == -1 else size for old, start, size in zip(x.shape, offsets, shape)]
+        return legacy_op("crop", ["X"], ["Out"])(x, shape=shape, offsets=offsets)

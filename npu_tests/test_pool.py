@@ -1,7 +1,8 @@
-"""pool2d: maximum, average, adaptive and global."""
+"""Pooling of images and volumes, and its inverse."""
 
 import numpy as np
 
+from npu_tests.families.movement import Movement
 from npu_tests.families.windows import (
     adaptive_weights,
     channels_first,
@@ -15,24 +16,36 @@ from op_test_base import OpTest, Sample, device_test
 import paddle
 import paddle.nn.functional as F
 
-DTYPES = ["float16", "float32", "float64"]
 KERNELS = ["pool2d", "pool2d_grad"]
 
 
 def pool_windows(x, fill, kernel_size, stride=None, padding=0, ceil_mode=False):
-    window, strides = per_axis(kernel_size, 2), per_axis(stride or kernel_size, 2)
+    rank = x.ndim - 2
+    window, strides = per_axis(kernel_size, rank), per_axis(stride or kernel_size, rank)
     pairs = pad_pairs(padding, x.shape[2:], window, strides)
     if ceil_mode:
         pairs = [
             (before, after + (extent - size - before - after) % step)
             for (before, after), size, extent, step in zip(pairs, x.shape[2:], window, strides)
         ]
-    return windows(np.pad(x, [(0, 0), (0, 0), *pairs], constant_values=fill), window, strides, [1, 1])
+    return windows(np.pad(x, [(0, 0), (0, 0), *pairs], constant_values=fill), window, strides, [1] * rank)
+
+
+def pooled(reduce, x, fill, kernel_size, data_format="NCHW", **geometry):
+    patches = pool_windows(channels_first(x, data_format), fill, kernel_size, **geometry)
+    return in_format(reduce(patches, tuple(range(x.ndim, patches.ndim))), data_format)
+
+
+def max_pool(x, kernel_size, **geometry):
+    return pooled(np.max, x, -np.inf, kernel_size, **geometry)
+
+
+def avg_pool(x, kernel_size, exclusive=True, **geometry):
+    counts = pooled(np.sum, np.ones_like(x), 0 if exclusive else 1, kernel_size, **geometry)
+    return pooled(np.sum, x, 0, kernel_size, **geometry) / counts
 
 
 class Pool(OpTest):
-    dtypes = DTYPES
-
     def windowed_samples(self, values):
         yield Sample(values(2, 3, 9, 7), [3, 2], stride=[2, 1], padding=1)
         for attributes in (
@@ -65,10 +78,7 @@ class TestMaxPool2d(Pool):
     api = F.max_pool2d
     kernels = KERNELS
     exact = True
-
-    def reference(self, x, kernel_size, data_format="NCHW", **geometry):
-        patches = pool_windows(channels_first(x, data_format), -np.inf, kernel_size, **geometry)
-        return in_format(patches.max((-2, -1)), data_format)
+    reference = max_pool
 
     def samples(self, make):
         yield from self.windowed_samples(make.distinct)
@@ -78,7 +88,7 @@ class TestMaxPool2d(Pool):
         yield Sample(make.array([[limits]]), [1, 2]).named("limits")
         yield Sample(make.array([[[[-np.inf, -np.inf, 1, 2]]]]), [1, 2]).named("only -inf")
 
-    @device_test(["pool2d_grad"], dtypes=DTYPES)
+    @device_test(["pool2d_grad"], [...])
     def test_tie_shares_out_the_gradient(self, make):
         """Which of equal maxima gets the gradient is open, but each window hands it out just once."""
         x, upstream = make.array(make.indices(2, 2, 3, 6, 8)), make(2, 3, 3, 4, avoid=[0])
@@ -95,12 +105,7 @@ class TestMaxPool2d(Pool):
 class TestAvgPool2d(Pool):
     api = F.avg_pool2d
     kernels = [*KERNELS, "pool2d_double_grad"]
-
-    def reference(self, x, kernel_size, exclusive=True, data_format="NCHW", **geometry):
-        x = channels_first(x, data_format)
-        totals = pool_windows(x, 0, kernel_size, **geometry).sum((-2, -1))
-        counts = pool_windows(np.ones_like(x), 0 if exclusive else 1, kernel_size, **geometry).sum((-2, -1))
-        return in_format(totals / counts, data_format)
+    reference = avg_pool
 
     def samples(self, make):
         yield from self.windowed_samples(make)
@@ -112,7 +117,6 @@ class TestAvgPool2d(Pool):
 class TestAdaptiveAvgPool2d(OpTest):
     api = F.adaptive_avg_pool2d
     kernels = KERNELS
-    dtypes = DTYPES
 
     def reference(self, x, output_size, data_format="NCHW"):
         x = channels_first(x, data_format)
@@ -135,7 +139,6 @@ class TestGlobalPool2d(OpTest):
     """`global_pooling` overrides window and padding. Only exported models set it."""
 
     kernels = KERNELS
-    dtypes = DTYPES
 
     def api(self, x, kind, data_format):
         return paddle._C_ops.pool2d(
@@ -150,3 +153,148 @@ class TestGlobalPool2d(OpTest):
         for data_format in ("NCHW", "NHWC"):
             yield Sample(make(2, 5, 7, 5), "avg", data_format)
             yield Sample(make.distinct(2, 5, 7, 5), "max", data_format).exactly()
+
+
+class TestLpPool2d(Pool):
+    api = F.lp_pool2d
+    kernels = ["lp_pool2d", "lp_pool2d_grad"]
+    random_sample = invalid_samples = None
+
+    def reference(self, x, p, kernel_size, **geometry):
+        return pooled(np.sum, x**p, 0, kernel_size, **geometry) ** (1 / p)
+
+    def samples(self, make):
+        for sample in self.windowed_samples(lambda *shape: make(*shape, low=0.25)):
+            yield Sample(sample.args[0], 2.0, sample.args[1], **sample.kwargs).named(sample.label)
+        for p in (1.0, 4.0):
+            yield Sample(make(2, 3, 9, 7, low=0.25), p, [3, 2])
+        yield Sample(make.array([[[[np.nan, 1, np.inf, 1, -2, 3]]]]), 2.0, [1, 2]).named("nan")
+
+
+def volume_samples(values):
+    yield Sample(values(2, 3, 5, 7, 4), [2, 3, 2], stride=[2, 1, 3], padding=[1, 1, 0])
+    for attributes in ({}, {"ceil_mode": True}, {"stride": 1}, {"padding": "SAME"}, {"data_format": "NDHWC"}):
+        yield Sample(values(1, 5, 5, 4, 3), [2, 3, 2], **attributes)
+    yield Sample(values(1, 17, 5, 5, 5), 2, stride=1)
+    yield Sample(values(1, 32, 4, 4, 4), 2)
+    yield Sample(values(0, 3, 4, 4, 4), 2).named("empty batch")
+
+
+class TestMaxPool3d(OpTest):
+    api, reference, exact = F.max_pool3d, max_pool, True
+    kernels = ["pool3d", "pool3d_grad"]
+
+    def samples(self, make):
+        yield from volume_samples(make.distinct)
+        yield Sample(-np.abs(make.distinct(1, 1, 3, 3, 3)), 3, padding=1).wrt().named("padding must not win")
+
+
+class TestAvgPool3d(OpTest):
+    api, reference = F.avg_pool3d, avg_pool
+    kernels = ["pool3d", "pool3d_grad"]
+
+    def samples(self, make):
+        yield from volume_samples(make)
+        yield Sample(make(1, 2, 5, 4, 3), [2, 3, 2], padding=1, exclusive=False)
+        yield Sample(make(1, 1, 17, 17, 17, low=0.5, high=1.5), 17).named("long sum")
+        yield Sample(make.array([[[[[np.nan, 1, np.inf, 1, -np.inf, 1, 2, 3]]]]]), [1, 1, 2]).named("nan")
+
+
+def with_places(x, maxima):
+    """The maxima, and where each lies in its flattened channel. No two values of a channel are equal."""
+    rows, found = (each.reshape(*x.shape[:2], np.prod(each.shape[2:])) for each in (x, maxima))
+    return maxima, (found[..., None] == rows[..., None, :]).argmax(-1).reshape(maxima.shape).astype("int32")
+
+
+class WithIndex(OpTest):
+    exact = True
+    differentiable_outputs = [0]
+
+    def api(self, x, *args, **attributes):
+        return type(self).function(x, *args, return_mask=True, **attributes)
+
+    def reference(self, x, kernel_size, **geometry):
+        return with_places(x, max_pool(x, kernel_size, **geometry))
+
+    def samples(self, make):
+        for sample in self.windowed_samples(make.distinct):
+            # Paddle returns indices only for channels first, and a padding that is the same on both sides.
+            if "data_format" not in sample.kwargs and sample.kwargs.get("padding") not in (
+                "SAME",
+                "VALID",
+                [2, 0, 0, 1],
+            ):
+                yield sample
+
+
+class TestMaxPool2dWithIndex(WithIndex):
+    function, windowed_samples = F.max_pool2d, Pool.windowed_samples
+    kernels = ["max_pool2d_with_index", "max_pool2d_with_index_grad"]
+
+
+class TestMaxPool3dWithIndex(WithIndex):
+    function, windowed_samples = F.max_pool3d, staticmethod(volume_samples)
+    kernels = ["max_pool3d_with_index", "max_pool3d_with_index_grad"]
+
+
+class Fractional(WithIndex):
+    """Windows of two sizes tile the input, in an order that `random_u` decides."""
+
+    def reference(self, x, output_size, random_u):
+        maxima = x
+        for axis, count in enumerate(output_size, 2):
+            step = x.shape[axis] / count
+            base = x.shape[axis] // count
+            shift = random_u * min((base + 2) / step - 1, (x.shape[axis] + 1 - base) / step - (count - 1))
+            starts = np.floor((np.arange(count) + shift) * step) - np.floor(shift * step)
+            maxima = np.maximum.reduceat(maxima, starts.astype(int), axis)
+        return with_places(x, maxima)
+
+    def samples(self, make):
+        for shape, output_size in self.sizes:
+            for random_u in (0.3125, 0.8125):
+                yield Sample(make.distinct(*shape), output_size, random_u=random_u)
+
+
+class TestFractionalMaxPool2d(Fractional):
+    function = F.fractional_max_pool2d
+    kernels = ["fractional_max_pool2d", "fractional_max_pool2d_grad"]
+    sizes = [((2, 3, 11, 7), [4, 5]), ((1, 17, 11, 13), [8, 8]), ((1, 16, 8, 8), [4, 4])]
+
+
+class TestFractionalMaxPool3d(Fractional):
+    function = F.fractional_max_pool3d
+    kernels = ["fractional_max_pool3d", "fractional_max_pool3d_grad"]
+    sizes = [((2, 3, 5, 11, 7), [2, 4, 5]), ((1, 17, 5, 7, 5), [4, 4, 4]), ((1, 16, 4, 4, 4), [2, 2, 2])]
+
+
+class Unpool(Movement):
+    """Each value goes to the place in its flattened channel that its index names; the rest is zero."""
+
+    differentiable = [0]
+    modes = ["dygraph", "static"]  # it compares the shapes in Python
+
+    def reference(self, x, indices, window):
+        shape = (*x.shape[:2], *np.multiply(x.shape[2:], window))
+        out = np.zeros((*x.shape[:2], np.prod(shape[2:])), x.dtype)
+        np.put_along_axis(out, indices.reshape(*x.shape[:2], -1), x.reshape(*x.shape[:2], -1), -1)
+        return out.reshape(shape)
+
+    def samples(self, make):
+        for draw, shape, window in (
+            (make, (2, 3, 3, 5, 2), [2, 3, 1]),
+            (make, (1, 17, 9, 7, 1), [2, 2, 2]),
+            (make, (1, 16, 4, 4, 1), [2, 2, 2]),
+            (make.extremes, (1, 1, 3, 4, 1), [2, 2, 2]),
+        ):
+            shape, window = shape[: 2 + self.rank], window[: self.rank]
+            image = make.rng.random((*shape[:2], *np.multiply(shape[2:], window)))
+            yield Sample(draw(*shape), with_places(image, max_pool(image, window))[1], window)
+
+
+class TestMaxUnpool2d(Unpool):
+    api, rank, kernels = F.max_unpool2d, 2, ["unpool", "unpool_grad"]
+
+
+class TestMaxUnpool3d(Unpool):
+    api, rank, kernels = F.max_unpool3d, 3, ["unpool3d", "unpool3d_grad"]

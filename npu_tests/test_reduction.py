@@ -1,7 +1,12 @@
-"""sum, mean, prod, max, min, all and any."""
+"""Sums, means, products, extremes, all and any."""
 
 import numpy as np
+import scipy.special
 
+from npu_tests.families.adjust import eager_only, stated_gradient
+from npu_tests.families.elementwise import sum_to
+from npu_tests.families.gradient import WithRealUpstream
+from npu_tests.families.kinds import INDEX_TYPES, INEXACT, REAL, WHOLE, is_complex, signs
 from npu_tests.families.reduction import (
     RawReduction,
     Reduction,
@@ -12,11 +17,12 @@ from npu_tests.families.reduction import (
     with_nan,
 )
 from op_test_base import OpTest, Sample
-from op_test_base.dtypes import FLOATS, HALVES
+from op_test_base.dtypes import HALVES, INTEGERS
 
 import paddle
+from paddle import _C_ops
 
-INDEX_TYPES = ("int32", "int64")
+WIDENED = ("bool", "int32")  # their sums are int64
 
 
 def additive_samples(make):
@@ -30,12 +36,19 @@ def additive_samples(make):
         yield Sample(make.array(np.full((2, 3), 64.0) * float(make.limits.smallest_subnormal)), axis=1).wrt()
 
 
+def total(x, axis=None, keepdim=False, dtype=None):
+    if x.dtype.kind in "iub":
+        dtype = dtype or ("int64" if x.dtype in WIDENED else x.dtype)
+        return np.sum(x, axes(x, axis), dtype, keepdims=keepdim)
+    return np.sum(x, axes(x, axis), keepdims=keepdim)
+
+
 class Sum(Reduction):
     function = staticmethod(np.sum)
 
     def special_samples(self, make):
         yield from additive_samples(make)
-        if make.is_integer:
+        if make.dtype in INDEX_TYPES:
             yield Sample(make.array([[make.limits.max // 2, 3, -1], [-(2**24) - 1, 0, 2]]), axis=1)
         if make.dtype == "float16":
             yield Sample(make.array([[6e4, 6e4, -6e4, -5e4]]), axis=1).named("overflow on the way").wrt()
@@ -44,19 +57,16 @@ class Sum(Reduction):
 class TestSum(Sum):
     api = paddle.sum
     kernels = ["sum", "sum_grad"]
-    dtypes = [*FLOATS, "complex64", *INDEX_TYPES, "bool"]
-    grad_dtypes = [*FLOATS, *INDEX_TYPES]
 
     def reference(self, x, axis=None, keepdim=False, dtype=None):
-        total = np.sum(x, axes(x, axis), keepdims=keepdim)
-        return total.astype(dtype) if x.dtype.kind == "i" and dtype in INDEX_TYPES else total
+        return total(x, axis, keepdim, dtype)
 
     def reference_grad(self, upstream, x, axis=None, **attributes):
         return spread(upstream, x, axis)
 
     def sample(self, make, *shape, **attributes):
-        if make.gradient and make.dtype == "int32":
-            attributes["dtype"] = "int32"  # else the result, which selects sum_grad, is int64
+        if make.gradient and make.dtype in WIDENED:
+            attributes["dtype"] = make.dtype  # else the result, which selects sum_grad, is int64
         return super().sample(make, *shape, **attributes)
 
     def special_samples(self, make):
@@ -76,17 +86,77 @@ class TestSum(Sum):
 class TestSumRaw(RawReduction, Sum):
     api = legacy_reduction("reduce_sum", reduce_all=True)
     kernels = ["sum_raw"]
-    dtypes = [*FLOATS, *INDEX_TYPES, "bool"]
 
     def reference(self, x, axis=None, keepdim=False):
-        return np.sum(x, keepdims=keepdim)
+        return total(x, keepdim=keepdim)
+
+
+class TestNansum(TestSum):
+    kernels = ["nansum", "nansum_grad"]
+
+    def api(self, x, axis=None, keepdim=False, dtype=None):
+        """`paddle.nansum` composes it of other kernels."""
+        dtype = getattr(paddle, dtype) if dtype else paddle.base.core.DataType.UNDEFINED
+        return _C_ops.nansum(x, np.ravel(() if axis is None else axis).tolist(), dtype, keepdim)
+
+    def reference(self, x, **attributes):
+        return total(np.where(x == x, x, np.zeros_like(x)), **attributes)
+
+    def reference_grad(self, upstream, x, axis=None, **attributes):
+        return spread(upstream, x, axis) * (x == x)
+
+
+class TestReduceAs(OpTest):
+    """The sum that undoes broadcasting to the shape of a second tensor."""
+
+    api = paddle.reduce_as
+    kernels = ["reduce_as", "reduce_as_grad"]
+    except_dtypes = {"grad": WIDENED}
+    differentiable = [0]
+
+    def reference(self, x, target):
+        return sum_to(x, target.shape).astype(total(x).dtype)
+
+    def reference_grad(self, upstream, x, target):
+        return np.broadcast_to(upstream, x.shape), None
+
+    def samples(self, make):
+        for shape, target in (
+            ((3, 5, 17), (5, 1)),
+            ((3, 5, 17), (17,)),
+            ((2, 1031), (1, 1031)),
+            ((2, 3, 4, 2, 16), (3, 1, 2, 16)),
+            ((5,), ()),
+            ((0, 3), (0, 1)),
+        ):
+            yield Sample(make(*shape), make(*target))
+        yield Sample(make(3, 3), make(3, 3)).named("nothing to add")
+        yield Sample(swamped(make, 4099), make(1)).named("long")
+        if make.is_float:
+            yield Sample(with_nan(make(3, 5)), make(3, 1)).named("nan").on_kink()
+
+
+class TestReduceAsGrad(TestReduceAs):
+    """Called directly, since a backward pass brings these dtypes an upstream gradient of int64."""
+
+    kernels, dtypes, except_dtypes = ["reduce_as_grad"], WIDENED, {}
+
+    def api(self, x, upstream):
+        return _C_ops.reduce_as_grad(x, upstream, upstream)
+
+    def reference(self, x, upstream):
+        return np.broadcast_to(upstream, x.shape)
 
 
 class Mean(Reduction):
-    dtypes = FLOATS
-
     def function(self, x, axis, keepdims):
+        """The mean of integers is truncated."""
         return np.sum(x, axis, keepdims=keepdims) / np.prod([x.shape[one] for one in axis])
+
+    def sample(self, make, *shape, **attributes):
+        if make.dtype in WHOLE and not all(shape):
+            shape, attributes = (2, 0), {"axis": 0}  # an empty axis would divide by zero
+        return super().sample(make, *shape, **attributes)
 
     def reference_grad(self, upstream, x, axis=None, keepdim=False):
         return spread(upstream, x, axis) * upstream.size / x.size if x.size else x
@@ -97,9 +167,22 @@ class Mean(Reduction):
             yield Sample(make(2, 17, low=3e4, high=6e4), axis=1).named("overflow on the way")
 
 
+@eager_only("bool")
 class TestMean(Mean):
     api = paddle.mean
     kernels = ["mean", "mean_grad"]
+    except_dtypes = {"grad": ["bool"]}
+
+
+@stated_gradient
+class TestMeanGradOfBool(TestMean):
+    """Any share of a true upstream gradient is true."""
+
+    except_dtypes = {"all": (*INEXACT, *INTEGERS), "output": ["bool"]}
+    invalid_samples = None
+
+    def reference_grad(self, upstream, x, axis=None, keepdim=False):
+        return spread(upstream, x, axis)
 
 
 class TestMeanRaw(RawReduction, Mean):
@@ -112,7 +195,7 @@ class TestMeanAll(RawReduction, Mean):
     modes = OpTest.modes
 
     def api(self, x):
-        return paddle._C_ops.mean_all(x)
+        return _C_ops.mean_all(x)
 
     def samples(self, make):
         for sample in super().samples(make):
@@ -137,7 +220,6 @@ class TestWeightedAverage(OpTest):
 
 class Product(Reduction):
     function = staticmethod(np.prod)
-    dtypes = ["float16", "float32", "float64", *INDEX_TYPES]
 
     def values(self, make, *shape):
         """Near 1 or -1, so that the product of hundreds neither overflows nor vanishes."""
@@ -146,6 +228,8 @@ class Product(Reduction):
             return make.array(signs)  # other factors have a sample of their own
         if make.is_integer:
             return make.array(signs * np.where(make.rng.random(shape) < 6 / max(signs.size, 12), 2, 1))
+        if is_complex(make):
+            signs = np.exp(2j * np.pi * make.rng.random(shape))
         return make.array(signs * np.exp(make.rng.uniform(-1, 1, shape) / np.sqrt(1 + signs.size / 16)))
 
     def special_samples(self, make):
@@ -156,21 +240,30 @@ class Product(Reduction):
         if make.is_float:
             yield Sample(with_nan(make(3, 5)), axis=1).named("nan")
             yield Sample(make.array([[np.inf, -2], [np.inf, 0], [1, 3]]), axis=1).named("infinite")
-        else:
+        elif make.is_integer:
             yield Sample(make.array([[make.limits.max // 8, -7], [1, 1]]), axis=1)
 
 
 class TestProd(Product):
     api = paddle.prod
     kernels = ["prod", "prod_grad"]
-    grad_dtypes = Product.dtypes
 
     def reference_grad(self, upstream, x, axis=None, keepdim=False):
         """The product of the other elements, which a zero does not hide."""
         nonzero = np.where(x == 0, 1, x)
         others = spread(np.prod(nonzero, axes(x, axis)), x, axis) / nonzero
         other_zeros = spread(np.sum(x == 0, axes(x, axis)), x, axis) - (x == 0)
-        return spread(upstream, x, axis) * np.where(other_zeros, 0, others)
+        return spread(upstream, x, axis) * np.where(other_zeros, 0, others).conj()
+
+
+class TestProdGradOfComplex(WithRealUpstream, TestProd):
+    forward, kernels, except_dtypes = paddle.prod, ["prod_grad"], {"all": REAL}
+
+    def values(self, make, *shape):
+        return make.array(np.abs(super().values(make, *shape)) * signs(make, *shape))
+
+    def special_samples(self, make):
+        return ()
 
 
 class TestProdInfer(Product):
@@ -185,7 +278,6 @@ class TestProdInfer(Product):
 class Extreme(Reduction):
     has_identity = False
     exact = True
-    dtypes = [*FLOATS, *INDEX_TYPES]
 
     def sample(self, make, *shape, **attributes):
         reduced = axes(np.empty(shape), attributes.get("axis"))
@@ -229,7 +321,7 @@ class TestMax(Extreme):
     api = paddle.max
     function = staticmethod(np.max)
     kernels = ["max", "max_grad"]
-    dtypes = grad_dtypes = [*Extreme.dtypes, "bool"]
+    dtypes = [..., "bool"]
 
     def special_samples(self, make):
         yield from super().special_samples(make)
@@ -246,7 +338,7 @@ class TestMaxRaw(RawReduction, Extreme):
     api = legacy_reduction("reduce_max", reduce_all=True)
     function = staticmethod(np.max)
     kernels = ["max_raw"]
-    dtypes = [*Extreme.dtypes, "bool"]
+    dtypes = [..., "bool"]
 
 
 class TestMinRaw(RawReduction, Extreme):
@@ -256,8 +348,6 @@ class TestMinRaw(RawReduction, Extreme):
 
 
 class SharedExtreme(Extreme):
-    dtypes = ["float32", "int64"]
-
     def reference_grad(self, upstream, x, axis=None, keepdim=False):
         """Equal extremes share the gradient evenly."""
         winners = x == spread(self.reference(x, axis), x, axis)
@@ -274,6 +364,93 @@ class TestAmin(SharedExtreme):
     api = paddle.amin
     function = staticmethod(np.min)
     kernels = ["amin", "amin_grad"]
+
+
+class RawSharedExtreme(RawReduction, Extreme):
+    def api(self, x, axis=None, keepdim=False):
+        """Paddle infers the shape of these from the axes alone, so none is named."""
+        return legacy_reduction(self.op_type, reduce_all=True)(x, [], keepdim)
+
+
+class TestAmaxRaw(RawSharedExtreme):
+    op_type, function, kernels = "reduce_amax", staticmethod(np.max), ["amax_raw"]
+
+
+class TestAminRaw(RawSharedExtreme):
+    op_type, function, kernels = "reduce_amin", staticmethod(np.min), ["amin_raw"]
+
+
+class TestLogsumexp(Reduction):
+    api = paddle.logsumexp
+    kernels = ["logsumexp", "logsumexp_grad"]
+    has_identity = False
+
+    def function(self, x, axis, keepdims):
+        return scipy.special.logsumexp(x, axis or None, keepdims=keepdims) if x.size else x.sum(axis)
+
+    def reference_grad(self, upstream, x, axis=None, keepdim=False):
+        return spread(upstream, x, axis) * np.exp(x - spread(self.reference(x, axis), x, axis))
+
+    def sample(self, make, *shape, **attributes):
+        return super().sample(make, *shape, **attributes).named("high rank" if len(shape) > 4 else "")
+
+    def special_samples(self, make):
+        yield Sample(make(4099, low=-0.25, high=0)).named("long")
+        far = make.array(make(3, 17, dtype="float64") + [[100], [-120], [0]])
+        yield Sample(far, axis=1).named("far from 0").wrt()
+        yield Sample(make.array([[0.5, -np.inf], [2, 1]]), axis=1).named("masked").on_kink()
+        yield Sample(make.array([[-np.inf, -np.inf], [np.inf, 1]]), axis=1).named("infinite")
+        yield Sample(with_nan(make(3, 5)), axis=1).named("nan").on_kink()
+
+
+class Spread(Reduction):
+    """The squared deviations are divided by their number less `correction`."""
+
+    has_identity = False
+    correction = 1
+
+    def reference(self, x, axis=None, keepdim=False, correction=None):
+        lost = self.correction if correction is None else correction
+        return np.asarray(type(self).function(x, axes(x, axis), ddof=lost, keepdims=keepdim))
+
+    def sample(self, make, *shape, **attributes):
+        if (
+            self.correction
+            and np.prod([shape[one] for one in axes(np.empty(shape), attributes.get("axis"))]) < 2
+        ):
+            shape, attributes = (2,), {}
+        return Sample(make.distinct(*shape), **attributes)
+
+    def special_samples(self, make):
+        yield Sample(make(4099, low=0, high=2)).named("long")
+        yield Sample(make(2, 33, low=98, high=102), axis=1).named("off centre")
+        yield Sample(make(2, 17, low=-300, high=300), axis=1).named("squares overflow float16")
+        yield Sample(with_nan(make(3, 5)), axis=1).named("nan")
+        for correction in (0, 2) if self.correction else ():
+            yield Sample(make(3, 17), axis=1, correction=correction)
+
+
+class Corrected(Spread):
+    def api(self, x, axis=(), keepdim=False, correction=1):
+        """`paddle.var` and `paddle.std` compose these of other kernels."""
+        operator = getattr(_C_ops, self.kernels[0])
+        return operator(x, np.ravel(axis).tolist(), keepdim, correction != 0, float(correction))
+
+
+class TestVar(Corrected):
+    function, kernels = np.var, ["var", "var_grad"]
+
+
+class TestStd(Corrected):
+    function, kernels = np.std, ["std", "std_grad"]
+
+
+class TestVariance(Spread):
+    kernels = ["variance"]
+    function, correction = np.var, 0
+
+    def api(self, x, axis=(), keepdim=False):
+        return _C_ops.variance(x, np.ravel(axis).tolist(), keepdim)
 
 
 class TestMaxAbs(OpTest):
@@ -295,23 +472,29 @@ class TestMaxAbs(OpTest):
 
 
 class Logical(Reduction):
-    dtypes = ["bool"]
     neutral = None  # the value that decides nothing
+
+    def reference(self, x, axis=None, keepdim=False):
+        return super().reference(x != 0, axis, keepdim)
 
     def sample(self, make, *shape, **attributes):
         """About half of the results are True, however many elements each covers."""
         x = np.empty(shape)
         covered = max(1, np.prod([shape[one] for one in axes(x, attributes.get("axis"))]))
         decides = make.rng.random(shape) > 0.5 ** (1 / covered)
-        return Sample(make.array(decides != self.neutral), **attributes)
+        truths = make.array(decides != self.neutral)
+        return Sample(
+            np.asarray(truths * make(*shape, avoid=[0])) if make.dtype != "bool" else truths, **attributes
+        )
 
     def special_samples(self, make):
         for shape in [(1031,), (2, 3, 1, 2, 5), (256,)]:
-            yield Sample(np.full(shape, self.neutral))
+            yield Sample(np.full(shape, self.neutral, make.dtype))
             for position in (0, -1):
-                x = np.full(shape, self.neutral)
+                x = np.full(shape, self.neutral, make.dtype)
                 x.flat[position] = not self.neutral
                 yield Sample(x)
+        yield Sample(make.extremes()[:, None], axis=1).named("extremes")
 
 
 class TestAll(Logical):
@@ -330,6 +513,12 @@ class TestAny(Logical):
     api = paddle.any
     function, neutral = staticmethod(np.any), False
     kernels = ["any"]
+
+
+class TestAnyRaw(RawReduction, Logical):
+    api = legacy_reduction("reduce_any", reduce_all=True)
+    function, neutral = staticmethod(np.any), False
+    kernels = ["any_raw"]
 
 
 class TestConstraintCheck(OpTest):

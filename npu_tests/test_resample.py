@@ -1,111 +1,87 @@
-"""Reading an image between its pixels: bilinear and nearest resizing, and grid_sample."""
+"""Reading an image between its pixels: resizing, grid_sample and the grids that it takes."""
 
 import numpy as np
 
-from npu_tests.families.windows import channels_first, in_format, pixel_weights
-from op_test_base import OpTest, Sample
-from op_test_base.dtypes import FLOATS, HALVES
+from npu_tests.families.resize import Linear, Nearest, Resize
+from npu_tests.families.windows import pixel_weights
+from op_test_base import OpTest, Sample, legacy_op
 
 import paddle
 import paddle.nn.functional as F
 
 
-class Resize(OpTest):
-    """Resizing is linear: a matrix for the rows and one for the columns, which `weights` gives."""
-
-    dtypes = FLOATS
-
-    def matrices(self, x, size=None, scale_factor=None, align_corners=False, **attributes):
-        for axis, old in enumerate(x.shape[2:]):
-            new = int(size[axis] if scale_factor is None else old * scale_factor[axis])
-            if align_corners:
-                step = (old - 1) / max(new - 1, 1)
-            else:
-                step = old / new if scale_factor is None else 1 / scale_factor[axis]
-            yield self.weights(np.arange(new), step, old, align_corners, **attributes)
-
-    def reference(self, x, data_format="NCHW", **attributes):
-        x = channels_first(x, data_format)
-        rows, columns = self.matrices(x, **attributes)
-
-        return in_format(mix(columns, mix(rows, x.swapaxes(2, 3)).swapaxes(2, 3)), data_format)
-
-    def reference_grad(self, upstream, x, data_format="NCHW", **attributes):
-        rows, columns = self.matrices(channels_first(x, data_format), **attributes)
-        return in_format(rows.T @ channels_first(upstream, data_format) @ columns, data_format), None
-
-    def samples(self, make):
-        # Sizes share no factor or have an exact ratio, so rounding cannot move a position past a pixel.
-        for attributes in (
-            {"size": [8, 9]},
-            {"size": [3, 4]},
-            {"size": [5, 7]},
-            {"size": [8, 4], "align_corners": True},
-            {"size": [8, 4]},
-            {"scale_factor": [2.0, 0.5]},
-            {"size": [3, 8], "data_format": "NHWC"},
-        ):
-            yield Sample(
-                make(2, 3, 5, 7) if "data_format" not in attributes else make(2, 5, 7, 3), **attributes
-            )
-        yield Sample(make(2, 3, 5, 7), size=np.array([4, 9], "int32")).named("size as a tensor")
-        yield Sample(make(1, 17, 9, 7), size=[10, 11])
-        yield Sample(make(1, 16, 4, 4), size=[8, 8])
-        yield Sample(make(1, 2, 1, 1), size=[33, 35]).named("one pixel")
-        yield Sample(make(1, 2, 5, 7), size=[1, 1], align_corners=True)
-        yield Sample(make(0, 2, 3, 3), size=[4, 4]).named("empty batch")
-
-    def random_sample(self, make):
-        old, new = make.rng.choice([3, 5, 7], 2).tolist(), make.rng.choice([2, 4, 8, 11], 2).tolist()
-        return Sample(make(make.choice([1, 2]), make.choice([1, 3, 9]), *old), size=new)
-
-    def invalid_samples(self, make):
-        yield Sample(make(1, 2, 3, 3), size=[0, -1])
+class TestLinearInterp(Linear):
+    kernels, mode, rank = ["linear_interp", "linear_interp_grad"], "linear", 1
 
 
-def mix(matrix, x):
-    """Along the last axis. A NaN reaches only the outputs that give it weight."""
-    if np.isfinite(x).all():
-        return x @ matrix.T
-    return np.where(matrix > 0, x[..., None, :] * matrix, 0).sum(-1)
+class TestBilinearInterp(Linear):
+    kernels, mode = ["bilinear_interp", "bilinear_interp_grad"], "bilinear"
 
 
-class TestBilinearInterp(Resize):
-    kernels = ["bilinear_interp", "bilinear_interp_grad"]
-    dtypes = [*HALVES, "float32"]  # Paddle computes positions in float32, so float64 is no more exact
-
-    def api(self, x, **attributes):
-        return F.interpolate(x, mode="bilinear", **attributes)
-
-    def weights(self, outputs, step, size, align_corners, align_mode=0):
-        shift = 0 if align_corners or align_mode else 0.5
-        return pixel_weights(np.clip((outputs + shift) * step - shift, 0, size - 1), size)
-
-    def samples(self, make):
-        yield from super().samples(make)
-        yield Sample(make(2, 3, 5, 7), size=[8, 9], align_mode=1)
-        x = make(1, 3, 4, 4)
-        x[0, :, 1, 1] = np.nan, np.inf, -np.inf
-        yield Sample(x, size=[2, 2]).named("nan")
+class TestTrilinearInterp(Linear):
+    kernels, mode, rank = ["trilinear_interp", "trilinear_interp_grad"], "trilinear", 3
 
 
-class TestNearestInterp(Resize):
+class TestNearestInterp(Nearest):
     kernels = ["nearest_interp", "nearest_interp_grad"]
-    exact = True
 
     def api(self, x, align_corners=False, **attributes):
         if align_corners:  # only exported models ask for it; interpolate refuses
             return paddle._C_ops.nearest_interp(
                 x, None, None, None, "NCHW", -1, *attributes["size"], [], "nearest", True, 1
             )
-        return F.interpolate(x, mode="nearest", **attributes)
+        return super().api(x, **attributes)
+
+
+class TestBicubicInterp(Resize):
+    kernels, mode = ["bicubic_interp", "bicubic_interp_grad"], "bicubic"
 
     def weights(self, outputs, step, size, align_corners):
-        return pixel_weights(np.floor(outputs * step + 0.5 * align_corners), size)
+        """Keys' kernel with a = -0.75. Beyond the image lies its border."""
+        shift, pixels = 0 if align_corners else 0.5, np.arange(-2, size + 2)
+        gap = np.abs(((outputs + shift) * step - shift)[:, None] - pixels)
+        shares = np.where(
+            gap < 1, (1.25 * gap - 2.25) * gap**2 + 1, -0.75 * (gap - 1) * (gap - 2) ** 2 * (gap < 2)
+        )
+        return shares @ np.eye(size)[np.clip(pixels, 0, size - 1)]
+
+
+class TestAntialiasedInterp(Resize):
+    """When shrinking, the bilinear kernel widens to cover the pixels that it would step over."""
+
+    kernels, mode = ["interp_antialias", "interp_antialias_grad"], "bilinear"
+
+    def api(self, x, **attributes):
+        return super().api(x, antialias=True, **attributes)
+
+    def weights(self, outputs, step, size, align_corners):
+        gap = np.abs(((outputs + 0.5) * step - 0.5)[:, None] - np.arange(size))
+        shares = np.maximum(1 - gap / max(step, 1), 0)
+        return shares / shares.sum(1, keepdims=True)
 
     def samples(self, make):
-        yield from super().samples(make)
-        yield Sample(make.extremes(1, 1, 3, 3), size=[6, 6]).named("nan")
+        return (sample for sample in super().samples(make) if "align_corners" not in sample.kwargs)
+
+
+class Legacy:
+    modes = ["legacy"]
+    invalid_samples = None
+
+    def api(self, x, size, align_corners=False, align_mode=0, data_format="NCHW"):
+        attributes = {"align_corners": align_corners, "align_mode": align_mode, "data_layout": data_format}
+        operator = legacy_op(f"{self.mode}_interp", ["X"], ["Out"])
+        return operator(x, out_h=size[0], out_w=size[1], interp_method=self.mode, **attributes)
+
+    def samples(self, make):
+        return (sample for sample in super().samples(make) if isinstance(sample.kwargs.get("size"), list))
+
+
+class TestLegacyBilinearInterp(Legacy, Linear):
+    kernels, mode = ["legacy_bilinear_interp", "legacy_bilinear_interp_grad"], "bilinear"
+
+
+class TestLegacyNearestInterp(Legacy, Nearest):
+    kernels = ["legacy_nearest_interp", "legacy_nearest_interp_grad"]
 
 
 def reflect(positions, low, high):
@@ -134,7 +110,6 @@ class TestNearestInterpOfVolumes(OpTest):
 class TestGridSample(OpTest):
     api = F.grid_sample
     kernels = ["grid_sample", "grid_sample_grad"]
-    dtypes = ["float16", "float32", "float64"]
 
     def reference(self, x, grid, mode="bilinear", padding_mode="zeros", align_corners=True):
         sizes, weights = x.shape[2:], np.ones((*grid.shape[:-1], 1))
@@ -182,3 +157,21 @@ class TestGridSample(OpTest):
     def invalid_samples(self, make):
         yield Sample(make(1, 2, 3, 3), make(1, 2, 2, 3)).raises(ValueError)
         yield Sample(make(1, 2, 3, 3), make(2, 2, 2, 2)).raises(ValueError)
+
+
+class TestAffineGrid(OpTest):
+    """Each point of a grid from -1 to 1, as (x, y, z, 1), times a matrix."""
+
+    api = F.affine_grid
+    kernels = ["affine_grid", "affine_grid_grad"]
+    modes = ["dygraph", "static"]
+
+    def reference(self, theta, shape, align_corners=True):
+        axes = [np.linspace(-1, 1, size) * (1 if align_corners else 1 - 1 / size) for size in shape[2:]]
+        points = np.stack([*np.meshgrid(*axes, indexing="ij")[::-1], np.ones(shape[2:])], -1)
+        return np.einsum("nij,...j->n...i", theta, points)
+
+    def samples(self, make):
+        for shape in ([2, 3, 5, 7], [1, 1, 23, 25], [2, 1, 8, 8], [2, 1, 3, 5, 4]):
+            for align_corners in (True, False):
+                yield Sample(make(shape[0], len(shape) - 2, len(shape) - 1), shape, align_corners)

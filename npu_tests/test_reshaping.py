@@ -2,11 +2,14 @@
 
 import numpy as np
 
-from npu_tests.families.movement import BYTES, NUMBERS, NUMBERS_AND_BOOL, Movement, any_axis, verbatim
+from npu_tests.families.adjust import eager_only
+from npu_tests.families.movement import Movement, any_axis, verbatim
+from npu_tests.families.windows import channels_first, in_format
 from op_test_base import Sample, legacy_op
-from op_test_base.dtypes import ALL, FLOATS
 
 import paddle
+import paddle.nn.functional as F
+from paddle import _C_ops
 
 
 def squeezed(x, axis=None):
@@ -25,7 +28,6 @@ def unsqueezed(x, axis):
 class TestSqueeze(Movement):
     api = paddle.squeeze
     kernels = ["squeeze", "squeeze_grad"]
-    dtypes = grad_dtypes = (*NUMBERS_AND_BOOL, *BYTES)
     second_order = True
     reference = squeezed
 
@@ -47,7 +49,6 @@ class TestSqueeze(Movement):
 class TestUnsqueeze(Movement):
     api = paddle.unsqueeze
     kernels = ["unsqueeze", "unsqueeze_grad"]
-    dtypes = grad_dtypes = ALL
     second_order = True
     reference = unsqueezed
 
@@ -85,7 +86,6 @@ class WithXShape(Movement):
 class TestSqueezeWithXShape(WithXShape):
     op_type = "squeeze2"
     kernels = ["squeeze_with_xshape"]
-    dtypes = (*NUMBERS_AND_BOOL, *BYTES)
     reference = squeezed
 
     def samples(self, make):
@@ -96,16 +96,10 @@ class TestSqueezeWithXShape(WithXShape):
 class TestUnsqueezeWithXShape(WithXShape):
     op_type = "unsqueeze2"
     kernels = ["unsqueeze_with_xshape"]
-    dtypes = ALL
     reference = unsqueezed
 
 
-class TestReshape(Movement):
-    api = paddle.reshape
-    kernels = ["reshape", "reshape_grad"]
-    second_order = True
-    dtypes = ["float16", "bfloat16", "float32", "int64"]
-
+class Reshaping(Movement):
     def reference(self, x, shape):
         """A 0 keeps the size that the input has there."""
         return x.reshape([x.shape[axis] if size == 0 and x.size else size for axis, size in enumerate(shape)])
@@ -125,10 +119,23 @@ class TestReshape(Movement):
         yield Sample(make(2, 3), [-1, -1])
 
 
+class TestReshape(Reshaping):
+    api = paddle.reshape
+    kernels = ["reshape", "reshape_grad"]
+    second_order = True
+
+
+class TestReshapeWithXShape(Reshaping):
+    kernels = ["reshape_with_xshape"]
+    modes = ["legacy"]
+
+    def api(self, x, shape):
+        return legacy_op("reshape2", ["X"], ["Out", "XShape"])(x, shape=shape)[0]
+
+
 class TestFlatten(Movement):
     api = paddle.flatten
     kernels = ["flatten", "flatten_grad"]
-    dtypes = ["float16", "float32", "int8", "int64"]
 
     def reference(self, x, start_axis=0, stop_axis=-1):
         start, stop = start_axis % (x.ndim or 1), stop_axis % (x.ndim or 1) + 1
@@ -144,10 +151,18 @@ class TestFlatten(Movement):
         yield verbatim(make.extremes(2, 6))
 
 
+class TestFlattenWithXShape(TestFlatten):
+    kernels = ["flatten_with_xshape"]
+    modes = ["legacy"]
+
+    def api(self, x, start_axis=0, stop_axis=-1):
+        operator = legacy_op("flatten_contiguous_range", ["X"], ["Out", "XShape"])
+        return operator(x, start_axis=start_axis, stop_axis=stop_axis)[0]
+
+
 class TestTranspose(Movement):
     api = paddle.transpose
     kernels = ["transpose", "transpose_grad"]
-    dtypes = grad_dtypes = (*NUMBERS, *BYTES)
     second_order = True
     reference = np.transpose
 
@@ -169,6 +184,41 @@ class TestTranspose(Movement):
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3), [0, 2])
+
+
+class TestTransLayoutGrad(TestTranspose):
+    """The gradient of the transposes that Paddle inserts when it tunes the layout."""
+
+    kernels = ["trans_layout_grad"]
+    modes = ["dygraph", "static"]
+    second_order, random_sample, invalid_samples = False, None, None
+
+    def api(self, upstream, perm):
+        x = paddle.empty([upstream.shape[axis] for axis in self.inverse(perm)], upstream.dtype)
+        return _C_ops.trans_layout_grad(x, upstream, perm)
+
+    def inverse(self, perm):
+        return np.argsort(np.mod(perm, len(perm) or 1))
+
+    def reference(self, upstream, perm):
+        return upstream.transpose(self.inverse(perm))
+
+
+class TestTransferLayout(Movement):
+    kernels = ["transfer_layout"]
+    modes = ["legacy"]
+    NHWC, NCHW = 1, 2
+
+    def api(self, x, source, target):
+        return legacy_op("transfer_layout", ["X"], ["Out"])(x, src_layout=source, dst_layout=target)
+
+    def reference(self, x, source, target):
+        return x.transpose(0, 2, 3, 1) if target == self.NHWC else x.transpose(0, 3, 1, 2)
+
+    def samples(self, make):
+        for shape in ((2, 3, 5, 7), (1, 17, 9, 11), (1, 16, 4, 4)):
+            yield Sample(make(*shape), self.NCHW, self.NHWC)
+        yield verbatim(make.extremes(1, 2, 3, 2), self.NCHW, self.NHWC)
 
 
 class TestMoveaxis(Movement):
@@ -209,11 +259,10 @@ class Expansion(Movement):
         yield self.to(make(2, 3), [3], make)
 
 
+@eager_only(gradients=["bool"])
 class TestExpand(Expansion):
     api = paddle.expand
     kernels = ["expand", "expand_grad"]
-    dtypes = NUMBERS_AND_BOOL
-    grad_dtypes = (*FLOATS, "int32")
     second_order = True
 
     def reference(self, x, shape):
@@ -232,8 +281,7 @@ class TestExpand(Expansion):
 class TestExpandAs(Expansion):
     api = paddle.expand_as
     kernels = ["expand_as", "expand_as_grad"]
-    dtypes = (*NUMBERS, *BYTES)
-    grad_dtypes = ["float16", "float32"]
+    dtypes = [..., "int8", "uint8"]
     differentiable = [0]
 
     def reference(self, x, y):
@@ -245,13 +293,13 @@ class TestExpandAs(Expansion):
 
 class TestTile(Movement):
     kernels = ["tile", "tile_grad"]
-    dtypes = grad_dtypes = NUMBERS_AND_BOOL
     second_order = True
     reference = np.tile
 
     def api(self, x, repeats):
-        # In a program, paddle.tile refuses the gradient of a bool tensor, which plugins have a kernel for.
-        return (paddle._C_ops.tile if x.dtype == paddle.bool else paddle.tile)(x, repeats)
+        # In a program, paddle.tile refuses the gradient of a bool tensor, and the narrow integers.
+        is_refused = x.dtype in (paddle.bool, paddle.int16, paddle.int8, paddle.uint8)
+        return (_C_ops.tile if is_refused else paddle.tile)(x, repeats)
 
     def samples(self, make):
         for repeats in ([2, 3], [3], [2, 1, 2], [1, 1]):
@@ -275,10 +323,75 @@ class TestTile(Movement):
         yield Sample(make(2, 3), [2, -2])
 
 
+class TestLegacyExpand(TestTile):
+    """The older `expand` repeats each axis, as `tile` does."""
+
+    kernels = ["legacy_expand", "legacy_expand_grad"]
+    modes = ["legacy"]
+    second_order, random_sample, invalid_samples = False, None, None
+
+    def api(self, x, repeats):
+        (out,) = legacy_op("expand", ["X"], ["Out"])(x, expand_times=repeats)
+        out.desc.set_shape([size * times for size, times in zip(x.shape, repeats)])  # Paddle declares another
+        return out
+
+    def reference_grad(self, upstream, x, repeats):
+        return upstream.reshape(np.ravel([repeats, x.shape], "F")).sum(tuple(range(0, 2 * x.ndim, 2)))
+
+    def samples(self, make):
+        return (each for each in super().samples(make) if 0 < each.args[0].ndim == len(each.args[1]))
+
+
+class TestBroadcastTensors(Movement):
+    api = paddle.broadcast_tensors
+    kernels = ["broadcast_tensors", "broadcast_tensors_grad"]
+    modes = ["dygraph", "static"]  # it compares the sizes in Python
+
+    def reference(self, tensors):
+        return list(np.broadcast_arrays(*tensors))
+
+    def samples(self, make):
+        for shapes in (
+            [(3, 1), (1, 17)],
+            [(2, 1, 5), (3, 1), (5,)],
+            [(1, 1031), (2, 1)],
+            [(2, 1, 4, 1, 4), (4, 1, 2, 1)],
+            [(), (3,)],
+            [(0, 1), (1, 3)],
+        ):
+            yield Sample([make(*shape) for shape in shapes]).together()
+        yield verbatim([make.extremes(11, 1), make(2)])
+
+
+@eager_only("bfloat16")
+class TestRepeatInterleave(Movement):
+    api = paddle.repeat_interleave
+    kernels = ["repeat_interleave", "repeat_interleave_grad"]
+    differentiable = [0]
+    reference = np.repeat
+
+    def repeats(self, make, size):
+        return 3
+
+    def samples(self, make):
+        for shape, axis in (((3, 17), 1), ((4, 4), 0), ((4, 4), -1), ((2, 521), 1), ((2, 4, 1, 4, 8), -4)):
+            yield Sample(make(*shape), self.repeats(make, shape[axis]), axis)
+        yield Sample(make(2, 3), self.repeats(make, 6), None)
+        yield Sample(make(0, 3), self.repeats(make, 3), 1).named("empty")
+        yield verbatim(make.extremes(11), self.repeats(make, 11), 0)
+
+
+class TestRepeatInterleaveByTensor(TestRepeatInterleave):
+    kernels = ["repeat_interleave_with_tensor_index", "repeat_interleave_with_tensor_index_grad"]
+    modes = ["dygraph"]  # in a program, the size of the result is unknown to its upstream gradient
+
+    def repeats(self, make, size):
+        return make.rng.permutation(size).astype("int32" if size == 4 else "int64") % 4
+
+
 class TestFlip(Movement):
     api = paddle.flip
     kernels = ["flip"]
-    dtypes = NUMBERS_AND_BOOL
 
     def reference(self, x, axis):
         return np.flip(x, axis)
@@ -297,10 +410,19 @@ class TestFlip(Movement):
         return Sample(make(*shape), any_axis(make, len(shape)))
 
 
+class TestReverse(TestFlip):
+    kernels = ["reverse"]
+
+    def api(self, x, axis):
+        return _C_ops.reverse(x, np.ravel(axis).tolist())
+
+    def samples(self, make):
+        return (sample for sample in super().samples(make) if sample.args[1] != [])
+
+
 class TestRoll(Movement):
     api = paddle.roll
     kernels = ["roll", "roll_grad"]
-    grad_dtypes = NUMBERS
 
     def reference(self, x, shifts, axis=None):
         return np.roll(x, shifts, axis)
@@ -319,3 +441,88 @@ class TestRoll(Movement):
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3), 1, axis=2)
+
+
+class Shuffle(Movement):
+    """Rearranges the pixels and channels of images. A subclass gives `shuffled(x, factor)` for NCHW."""
+
+    formats = ("NCHW", "NHWC")
+
+    def reference(self, x, factor, data_format="NCHW"):
+        return in_format(self.shuffled(channels_first(x, data_format), factor), data_format)
+
+    def samples(self, make):
+        for data_format in self.formats:
+            for factor in (2, 3):
+                yield Sample(in_format(make(2, 36, 6, 6), data_format).copy(), factor, data_format).named(
+                    "36 channels"
+                )
+        yield Sample(make(1, 16, 4, 4), 4)
+        yield Sample(make(3, 9, 3, 15), 3)
+        yield Sample(make(0, 4, 2, 2), 2).named("empty")
+        yield verbatim(make.extremes(1, 4, 2, 2), 2)
+
+
+class TestPixelShuffle(Shuffle):
+    api = F.pixel_shuffle
+    kernels = ["pixel_shuffle", "pixel_shuffle_grad"]
+
+    def shuffled(self, x, factor):
+        batch, channels, height, width = x.shape
+        blocks = x.reshape(batch, channels // factor**2, factor, factor, height, width)
+        return blocks.transpose(0, 1, 4, 2, 5, 3).reshape(*blocks.shape[:2], height * factor, width * factor)
+
+
+class TestPixelUnshuffle(Shuffle):
+    api = F.pixel_unshuffle
+    kernels = ["pixel_unshuffle", "pixel_unshuffle_grad"]
+
+    def shuffled(self, x, factor):
+        batch, channels, height, width = x.shape[0], x.shape[1], x.shape[2] // factor, x.shape[3] // factor
+        blocks = x.reshape(batch, channels, height, factor, width, factor)
+        return blocks.transpose(0, 1, 3, 5, 2, 4).reshape(batch, channels * factor**2, height, width)
+
+
+class TestChannelShuffle(Shuffle):
+    api = F.channel_shuffle
+    kernels = ["channel_shuffle", "channel_shuffle_grad"]
+
+    def shuffled(self, x, groups):
+        return x[:, np.arange(x.shape[1]).reshape(groups, -1).T.ravel()]
+
+
+class TestShuffleChannel(TestChannelShuffle):
+    kernels = ["shuffle_channel", "shuffle_channel_grad"]
+    formats = ["NCHW"]
+
+    def api(self, x, groups, data_format="NCHW"):
+        return _C_ops.shuffle_channel(x, groups)
+
+    def reference_grad(self, upstream, x, groups, data_format="NCHW"):
+        return self.shuffled(upstream, x.shape[1] // groups)
+
+
+class TestTemporalShift(Shuffle):
+    """In each clip of so many frames, a quarter of the channels come from the last frame and one from
+    the next.
+    """
+
+    kernels = ["temporal_shift", "temporal_shift_grad"]
+
+    def api(self, x, frames, data_format="NCHW", ratio=0.25):
+        return F.temporal_shift(x, frames, ratio, data_format=data_format)
+
+    def reference(self, x, frames, data_format="NCHW", ratio=0.25):
+        x = channels_first(x, data_format)
+        clips = x.reshape(len(x) // frames, frames, *x.shape[1:])
+        padded = np.pad(clips, [(0, 0), (1, 1), (0, 0), (0, 0), (0, 0)])
+        one, two = int(x.shape[1] * ratio), int(x.shape[1] * 2 * ratio)
+        parts = padded[:, :-2, :one], padded[:, 2:, one:two], clips[:, :, two:]
+        return in_format(np.concatenate(parts, 2).reshape(x.shape), data_format)
+
+    def samples(self, make):
+        for frames, data_format, ratio in ((3, "NCHW", 0.25), (2, "NCHW", 0.375), (3, "NHWC", 0.25)):
+            yield Sample(make(6, 9, 3, 9), frames, data_format, ratio)
+        yield Sample(make(4, 16, 2, 2), 4)
+        yield Sample(make(0, 4, 2, 2), 2).named("empty")
+        yield verbatim(make.extremes(2, 4, 2, 2), 2)

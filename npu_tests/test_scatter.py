@@ -5,7 +5,8 @@ Indices repeat only where the writes add up: which of several plain writes lasts
 
 import numpy as np
 
-from npu_tests.families.movement import NUMBERS, NUMBERS_AND_BOOL, any_axis, resized, verbatim
+from npu_tests.families.elementwise import sum_to
+from npu_tests.families.movement import Movement, any_axis, resized, verbatim
 from op_test_base import OpTest, Sample
 
 import paddle
@@ -34,7 +35,6 @@ class TestScatter(OpTest):
     api = paddle.scatter
     inplace_api = paddle.scatter_
     kernels = ["scatter", "scatter_grad"]
-    dtypes = grad_dtypes = NUMBERS
     differentiable = [0, 2]
 
     def reference(self, x, index, updates, overwrite=True):
@@ -63,7 +63,6 @@ class TestScatter(OpTest):
 class TestScatterNdAdd(OpTest):
     api = paddle.scatter_nd_add
     kernels = ["scatter_nd_add", "scatter_nd_add_grad"]
-    dtypes = grad_dtypes = ["float16", "bfloat16", "float32", "int32"]
     differentiable = [0, 2]
 
     def reference(self, x, index, updates):
@@ -110,7 +109,6 @@ class TestIndexPut(OpTest):
     api = paddle.index_put
     inplace_api = paddle.index_put_
     kernels = ["index_put", "index_put_grad"]
-    dtypes = grad_dtypes = NUMBERS_AND_BOOL
     differentiable = [0, 2]
 
     def reference(self, x, indices, value, accumulate=False):
@@ -140,8 +138,8 @@ class TestIndexAdd(OpTest):
     api = paddle.index_add
     inplace_api = paddle.index_add_
     kernels = ["index_add", "index_add_grad"]
+    differentiable = [0, 3]
     modes = ["dygraph", "static"]  # it compares the sizes as the graph is built
-    dtypes = ["float16", "float32", "int64"]
 
     def reference(self, x, index, axis, value):
         return added(x, (slice(None),) * (axis % x.ndim) + (index,), value)
@@ -164,7 +162,7 @@ class TestPutAlongAxis(OpTest):
     api = paddle.put_along_axis
     inplace_api = paddle.Tensor.put_along_axis_
     kernels = ["put_along_axis", "put_along_axis_grad"]
-    dtypes = ["float16", "float32", "int64"]
+    differentiable = [0, 2]
     modes = ["dygraph", "static"]  # it broadcasts the indices in Python, which needs the sizes
 
     def reference(self, x, index, values, axis, reduce="assign", include_self=True):
@@ -187,5 +185,37 @@ class TestPutAlongAxis(OpTest):
         yield Sample(make(3, 17, avoid=[0]), make.indices(4, 3, 5), make(3, 5, avoid=[0]), -1, reduce="mul")
         yield Sample(make(7, 257), shuffled(0, 5, 7, 257).astype("int32"), make(5, 257), 0).exactly()
         yield Sample(make(2, 4, 4, 4, 2), shuffled(2, 2, 2, 4, 4, 4, 2), make(2, 4, 2, 4, 2), -3).exactly()
-        yield Sample(make(4, 3), shuffled(0, 2, 4, 1), make.array(11).item(), 0).exactly().named("a number")
+        if make.dtype in ("float32", "int64"):  # Paddle turns a number into a tensor of one of these
+            yield (
+                Sample(make(4, 3), shuffled(0, 2, 4, 1), make.array(11).item(), 0)
+                .exactly()
+                .named("a number")
+                .wrt()
+            )
         yield verbatim(make.extremes(2, 11), np.ones((1, 11), "int64"), make.extremes(1, 11)[:, ::-1], 0)
+
+
+class TestMaskedFill(Movement):
+    api, inplace_api = paddle.masked_fill, paddle.masked_fill_
+    kernels = ["masked_fill", "masked_fill_grad"]
+    differentiable = [0]
+
+    def reference(self, x, mask, value):
+        return np.where(mask, value, x)
+
+    def reference_grad(self, upstream, x, mask, value):
+        return sum_to(upstream * ~mask, x.shape), None, np.sum(upstream * mask)
+
+    def samples(self, make):
+        for shape, mask in (
+            ((3, 17), (3, 17)),
+            ((3, 17), (17,)),
+            ((5, 257), (5, 1)),
+            ((2, 4, 1, 4, 8), (4, 1, 1, 8)),
+            ((), ()),
+        ):
+            yield Sample(make(*shape), make(*mask, dtype="bool"), make())
+        yield Sample(make(3, 1), make(2, 3, 5, dtype="bool"), make()).named("a larger mask")
+        yield Sample(make(3, 5), np.tri(3, 5, dtype=bool), make()).wrt(0, 2).named("gradient of the value")
+        yield Sample(make(0, 3), make(3, dtype="bool"), make()).named("empty")
+        yield verbatim(make.extremes(2, 11), np.array([[True], [False]]), make.extremes(3)[2, ...])

@@ -1,14 +1,12 @@
-"""Kernels that find or count elements: argmax, argmin, argsort, topk, nonzero, histogram and accuracy."""
+"""Kernels that find, order or count elements."""
 
 import numpy as np
 
+from npu_tests.families.kinds import INDEX_TYPES, state_dtype, whole
 from npu_tests.families.reduction import random_axis, with_nan
-from op_test_base import OpTest, Sample, Unspecified
-from op_test_base.dtypes import FLOATS
+from op_test_base import OpTest, Sample, Unspecified, legacy_op
 
 import paddle
-
-INDEX_TYPES = ("int32", "int64")
 
 
 def hard_to_order(make):
@@ -30,7 +28,7 @@ def one_signed(make):
 
 
 def tied(make, *shape):
-    return make.array(make(*shape, low=-2, high=2, dtype="int32"))
+    return whole(make, *shape, low=-2, high=2)
 
 
 def has_ties(x, axis):
@@ -64,7 +62,6 @@ def scattered(upstream, x, indices, axis):
 
 class ArgExtreme(OpTest):
     function = None
-    dtypes = [*FLOATS, *INDEX_TYPES]
 
     def reference(self, x, axis=None, keepdim=False, dtype="int64"):
         indices = np.asarray(self.function(x, axis if x.ndim else None, keepdims=keepdim)).astype(dtype)
@@ -129,7 +126,6 @@ class TestArgsort(OpTest):
     """One kernel serves `paddle.sort` and `paddle.argsort`."""
 
     kernels = ["argsort", "argsort_grad"]
-    dtypes = grad_dtypes = ["float16", "float32", *INDEX_TYPES]
     differentiable_outputs = [0]
     exact = True
 
@@ -155,7 +151,7 @@ class TestArgsort(OpTest):
         for axis, descending in [(-1, False), (-1, True), (1, False), (0, True)]:
             yield Sample(make.distinct(3, 17, 5), axis, descending)
         yield Sample(make.distinct(2, 256))
-        yield Sample(make.distinct(2053))
+        yield Sample(make.distinct(2053), stable=make.dtype == "uint8").on_kink()  # which has too few values
         yield Sample(make.distinct(2, 3, 1, 2, 5), -4)
         yield Sample(make())
         yield Sample(make(0, 3)).named("empty")
@@ -169,7 +165,10 @@ class TestArgsort(OpTest):
 
     def random_sample(self, make):
         shape = make.shape()
-        return Sample(make.distinct(*shape), random_axis(make, shape), make.choice([False, True]))
+        stable = make.dtype == "uint8"
+        return Sample(
+            make.distinct(*shape), random_axis(make, shape), make.choice([False, True]), stable
+        ).on_kink()
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3), axis=2).raises(ValueError)
@@ -178,8 +177,7 @@ class TestArgsort(OpTest):
 class TestTopk(OpTest):
     api = paddle.topk
     kernels = ["topk", "topk_grad"]
-    dtypes = ["float16", "float32", "float64", *INDEX_TYPES]
-    grad_dtypes = ["float32"]
+    differentiable = differentiable_outputs = [0]
     exact = True
 
     def best(self, x, k, axis, largest):
@@ -232,10 +230,225 @@ class TestTopk(OpTest):
         yield Sample(make(2, 3), 1, axis=2).raises(ValueError)
 
 
+class TestTopkV1(TestTopk):
+    """The older operator: the largest along the last axis."""
+
+    api = legacy_op("top_k", ["X"], ["Out", "Indices"])
+    kernels = ["topk_v1", "topk_v1_grad"]
+    modes = ["legacy"]
+    random_sample = invalid_samples = None
+
+    def reference_grad(self, upstream, x, k):
+        return scattered(upstream[0], x, self.best(x, k, -1, True), -1)
+
+    def samples(self, make):
+        for shape, k in (
+            ((3, 5, 17), 3),
+            ((3, 5, 17), 1),
+            ((2, 256), 128),
+            ((2, 1031), 3),
+            ((2, 3, 1, 2, 5), 5),
+        ):
+            yield Sample(make.distinct(*shape), k=k)
+        yield Sample(one_signed(make), k=3)
+        yield Sample(tied(make, 3, 33), k=9).named("ties").wrt()
+        for x in hard_to_order(make):
+            yield Sample(x, k=3).wrt()
+
+
+class Selecting(OpTest):
+    """One element of each row, and its index. A subclass gives `select(sorted rows, ...)`."""
+
+    exact = True
+    differentiable_outputs = [0]
+    variants = ({},)
+
+    def reference(self, x, axis=-1, keepdim=False, **attributes):
+        rows = np.moveaxis(np.atleast_1d(x), axis, -1)
+        values = self.select(np.sort(rows), **attributes)
+        values = np.expand_dims(values, axis) if keepdim and x.ndim else values
+        return values, Unspecified(values.shape, "int64")
+
+    def verify(self, outputs, x, axis=-1, keepdim=False, **attributes):
+        if x.ndim:
+            values, indices = (each if keepdim else np.expand_dims(each, axis) for each in outputs)
+            np.testing.assert_array_equal(taken(x, indices, axis), values, "indices and values differ")
+
+    def values(self, make, *shape, axis=-1):
+        return make.distinct(*shape)
+
+    def samples(self, make):
+        usual = self.variants[0]
+        for attributes in self.variants:
+            yield Sample(self.values(make, 3, 6, 17), axis=-1, **attributes)
+        for shape, axis in (((3, 6, 17), 1), ((4, 256), 0), ((2, 1031), 1), ((2, 5, 1, 2, 3), -4)):
+            yield Sample(self.values(make, *shape, axis=axis), axis=axis, keepdim=axis < 1, **usual)
+        yield Sample(make(0, 4), axis=1, **usual).named("empty")
+        for x in hard_to_order(make):
+            yield Sample(x[:, [0, 1, 2, 3, 3]], axis=1, **usual).named("hard to order").wrt()
+
+    def invalid_samples(self, make):
+        yield Sample(make(4, 4), axis=2, **self.variants[0])
+
+
+class TestKthvalue(Selecting):
+    api = paddle.kthvalue
+    kernels = ["kthvalue", "kthvalue_grad"]
+    variants = [{"k": 3}, {"k": 1}, {"k": 17}]
+
+    def select(self, rows, k):
+        return rows[..., k - 1]
+
+
+class TestMode(Selecting):
+    api = paddle.mode
+    kernels = ["mode", "mode_grad"]
+
+    def select(self, rows):
+        repeats = (rows[..., None] == rows[..., None, :]).sum(-1)
+        return np.take_along_axis(rows, repeats.argmax(-1)[..., None], -1)[..., 0]
+
+    def values(self, make, *shape, axis=-1):
+        """Each row has one value twice.
+
+        Which copy gets the gradient is open, so there the least of all wins.
+        """
+        if make.gradient:
+            return make.distinct(*shape)
+        x = np.moveaxis(make.distinct(*shape), axis, -1)
+        x[..., 1] = x[..., -2] if x.shape[-1] > 3 else x[..., 0]
+        return np.moveaxis(x, -1, axis).copy()
+
+
+class Median(Selecting):
+    """Of an even number, `min` takes the lower of the middle two and `avg` their mean."""
+
+    exact = False
+    variants = [{"mode": "min"}]
+
+    def reference(self, x, axis=-1, keepdim=False, mode="avg"):
+        values, indices = super().reference(x, axis, keepdim, mode=mode)
+        return (values, indices) if mode == "min" else values
+
+    def verify(self, outputs, x, mode="avg", **attributes):
+        if mode == "min":
+            super().verify(outputs, x, **attributes)
+
+    def select(self, rows, mode):
+        count = self.count(rows)
+        low, high = (
+            np.take_along_axis(rows, middle, -1)[..., 0] for middle in ((count - 1) // 2, count // 2)
+        )
+        return low if mode == "min" else (low + high) / 2
+
+    def samples(self, make):
+        yield from super().samples(make)
+        if make.is_float:
+            for axis in (1, -1):
+                # Two apart, so that no mean is rounded to one of its terms.
+                x = make.array(2 * make.rng.permutation(84).reshape(2, 6, 7) - 83)
+                yield Sample(x, axis=axis).returns(self.mean_dtype(make))
+            yield Sample(with_nan(make.distinct(3, 5)), axis=1).named("nan").returns(self.mean_dtype(make))
+
+
+class TestMedian(Median):
+    api = paddle.median
+    kernels = ["median", "median_grad"]
+    mean_dtype = staticmethod(state_dtype)
+
+    def count(self, rows):
+        return np.full((*rows.shape[:-1], 1), rows.shape[-1])
+
+    def select(self, rows, mode):
+        return np.where(np.isnan(rows[..., -1]), rows[..., -1], super().select(rows, mode))
+
+
+class TestNanmedian(Median):
+    api = paddle.nanmedian
+    kernels = ["nanmedian", "nanmedian_grad"]
+
+    def mean_dtype(self, make):
+        return make.dtype
+
+    def count(self, rows):
+        return (rows == rows).sum(-1, keepdims=True)
+
+
+class TestSearchsorted(OpTest):
+    api = paddle.searchsorted
+    kernels = ["searchsorted"]
+    modes = ["dygraph", "static"]  # it compares the leading sizes as the graph is built
+
+    def reference(self, bounds, values, out_int32=False, right=False):
+        bounds, values = bounds[..., None, :], values[..., None]
+        passed = ~(bounds > values) if right else ~(bounds >= values)
+        return passed.sum(-1, "int32" if out_int32 else "int64")
+
+    def samples(self, make):
+        def sample(bounds, values, **attributes):
+            """Few values, so that many are equal to a bound."""
+            return Sample(np.sort(whole(make, *bounds)), whole(make, *values, low=-11, high=11), **attributes)
+
+        for attributes in ({}, {"right": True}, {"out_int32": True}):
+            yield sample((3, 17), (3, 11), **attributes)
+        yield sample((2053,), (5, 257))
+        yield sample((2, 1, 2, 4, 16), (2, 1, 2, 4, 16))
+        yield sample((5,), (0,)).named("empty")
+        for x in hard_to_order(make):
+            yield Sample(np.sort(x), x).named("infinite" if np.isinf(x).any() else "")
+
+
+class Unique(OpTest):
+    """The values, then as asked the index of each one's first copy, each element's value, and the counts."""
+
+    exact = True
+
+    def samples(self, make):
+        everything = dict.fromkeys(self.extras, True)
+        for shape in ((3, 17), (2053,), (256,), (2, 3, 1, 2, 5)):
+            yield Sample(tied(make, *shape), **everything)
+        yield Sample(make.distinct(1031), **everything)
+        yield Sample(tied(make, 33))
+        yield Sample(tied(make, 33), return_counts=True, dtype="int32")
+        for axis in (0, -1):
+            yield Sample(whole(make, 9, 2, low=0, high=1).swapaxes(0, axis).copy(), axis=axis, **everything)
+        for x in hard_to_order(make):
+            yield Sample(x, **everything)
+        yield Sample(make(0)).named("empty")
+
+
+class TestUnique(Unique):
+    api = paddle.unique
+    kernels = ["unique"]
+    extras = ("return_index", "return_inverse", "return_counts")
+
+    def reference(self, x, dtype="int64", axis=None, **wanted):
+        values, *extras = np.unique(x, True, True, True, axis)
+        return values, [
+            each.ravel().astype(dtype) for name, each in zip(self.extras, extras) if name in wanted
+        ]
+
+
+class TestUniqueConsecutive(Unique):
+    api = paddle.unique_consecutive
+    kernels = ["unique_consecutive"]
+    extras = ("return_inverse", "return_counts")
+
+    def reference(self, x, dtype="int64", axis=None, **wanted):
+        rows = x.ravel() if axis is None else np.moveaxis(x, axis, 0)
+        is_new = np.array(
+            [not index or (rows[index] != rows[index - 1]).any() for index in range(len(rows))], bool
+        )
+        inverse = np.cumsum(is_new) - 1
+        extras = zip(self.extras, (inverse, np.bincount(inverse)))
+        return np.moveaxis(rows[is_new], 0, axis or 0), [
+            each.astype(dtype) for name, each in extras if name in wanted
+        ]
+
+
 class TestNonzero(OpTest):
     api = paddle.nonzero
     kernels = ["nonzero"]
-    dtypes = ["float32", "float64", *INDEX_TYPES, "bool"]
 
     def reference(self, x):
         return np.argwhere(x)
@@ -262,7 +475,6 @@ class TestNonzero(OpTest):
 class TestHistogram(OpTest):
     api = paddle.histogram
     kernels = ["histogram"]
-    dtypes = ["float32", *INDEX_TYPES]
 
     def reference(self, x, bins, min=0, max=0, weight=None, density=False):
         limits = None if min == max == 0 else (min, max)
@@ -283,8 +495,17 @@ class TestHistogram(OpTest):
         yield Sample(make.array(3), 4, 0, 4).named("0-D")
         yield Sample(make(0, 3), 4, -4, 4).named("empty")
         if make.is_float:
-            yield Sample(self.values(make, 33), 4, -8, 8, weight=make(33)).named("weighted")
-            yield Sample(self.values(make, 33), 4, -8, 8, density=True).named("density")
+            yield (
+                Sample(self.values(make, 33), 4, -8, 8, weight=make(33))
+                .named("weighted")
+                .returns("float32" if make.dtype == "float64" else None)
+                .only_in("dygraph", "static")
+            )
+            yield (
+                Sample(self.values(make, 33), 4, -8, 8, density=True)
+                .named("density")
+                .returns("float32" if make.dtype == "float64" else None)
+            )
             yield Sample(make.array([np.nan, 1, np.inf, -np.inf, 3]), 4, 0, 4).named("nan")
         if make.dtype == "int64":
             yield Sample(make.array([2**32 + 1, 1, 3]), 4, 0, 4)
@@ -294,11 +515,33 @@ class TestHistogram(OpTest):
         yield Sample(make(5), 0, 1, 3).raises(ValueError)
 
 
+class TestBincount(OpTest):
+    """The counted values are always integers. With weights, the weights' dtype selects the kernel."""
+
+    api = paddle.bincount
+    kernels = ["bincount"]
+    modes = ["dygraph", "static"]  # it compares the sizes as the graph is built
+
+    def reference(self, x, weights=None, minlength=0):
+        return np.bincount(x, weights, minlength)
+
+    def samples(self, make):
+        for count, bins, minlength in (
+            (33, 7, 0),
+            (33, 7, 11),
+            (4099, 2, 0),
+            (256, 256, 256),
+            (33, 1031, 1031),
+        ):
+            x = make.indices(bins, count, dtype=make.dtype if make.is_integer else "int64")
+            yield Sample(x, None if make.is_integer else make(count, low=0.5), minlength)
+
+
 class TestAccuracy(OpTest):
     """The share of rows whose label is among the top k indices. The scores only select the kernel."""
 
     kernels = ["accuracy"]
-    dtypes = ["float16", "float32", *INDEX_TYPES]
+    dtypes = [..., *INDEX_TYPES]
 
     def api(self, scores, indices, labels):
         return paddle._C_ops.accuracy(scores, indices, labels)

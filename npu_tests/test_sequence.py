@@ -1,4 +1,4 @@
-"""Recurrent networks and the CTC loss."""
+"""Recurrent networks, and the CTC and transducer losses."""
 
 import numpy as np
 from scipy.special import expit, log_softmax
@@ -16,7 +16,6 @@ class Recurrent(OpTest):
     then their biases in the same order.
     """
 
-    dtypes = ["float32", "float64"]
     gates = state_count = 1
 
     def api(self, x, states, weights, dropout_state, lengths=None, directions=1, is_test=False):
@@ -143,7 +142,6 @@ def sequences(logits, labels, times, lengths, blank):
 
 class TestCtcLoss(OpTest):
     kernels = ["warpctc", "warpctc_grad"]
-    dtypes = ["float32", "float64"]
 
     def api(self, *arrays, **attributes):
         return F.ctc_loss(*arrays, reduction="none", **attributes)
@@ -197,3 +195,41 @@ class TestCtcLoss(OpTest):
     def invalid_samples(self, make):
         logits, *rest = self.sample(make, 5, [4, 3], [2, 1]).args
         yield Sample(logits, *rest, blank=5).raises(ValueError)
+
+
+class TestRnntLoss(OpTest):
+    """`scores` are log-probabilities, [batch, time, labels so far, class]."""
+
+    kernels = ["warprnnt", "warprnnt_grad"]
+    modes = ["dygraph", "static"]
+
+    def api(self, *arrays, blank):
+        return F.rnnt_loss(*arrays, blank, fastemit_lambda=0.0, reduction="none")
+
+    def reference(self, scores, labels, times, lengths, blank):
+        losses = []
+        for table, wanted, time, length in zip(scores, labels, times, lengths):
+            reached = np.full((time + 1, length + 1), -np.inf)
+            reached[0, 0] = 0
+            for step, done in np.ndindex(time, length + 1):
+                if done:
+                    emitted = reached[step, done - 1] + table[step, done - 1, wanted[done - 1]]
+                    reached[step, done] = np.logaddexp(reached[step, done], emitted)
+                reached[step + 1, done] = reached[step, done] + table[step, done, blank]
+            losses.append(-reached[time, length])
+        return np.array(losses)
+
+    def samples(self, make):
+        for classes, times, lengths, blank in (
+            (7, [5, 3, 4], [3, 2, 1], 0),
+            (7, [5, 3, 4], [3, 2, 1], 6),
+            (37, [5, 4], [2, 3], 0),
+            (16, [4] * 4, [3] * 4, 0),
+        ):
+            scores = log_softmax(make(len(times), max(times), max(lengths) + 1, classes, dtype="float64"), -1)
+            labels = make.rng.choice(np.delete(np.arange(classes), blank), (len(times), max(lengths)))
+            yield Sample(
+                make.array(scores),
+                *(np.array(each, "int32") for each in (labels, times, lengths)),
+                blank=blank,
+            )

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from npu_tests.families.movement import NUMBERS_AND_BOOL, Movement, verbatim
+from npu_tests.families.movement import Movement, verbatim
 from op_test_base import Sample, legacy_op
 
 import paddle
@@ -22,7 +22,6 @@ def sliced(x, axes, starts, ends, strides=None):
 class TestSlice(Movement):
     api = paddle.slice
     kernels = ["slice", "slice_grad"]
-    dtypes = grad_dtypes = (*NUMBERS_AND_BOOL, "int16")
     second_order = True
 
     def samples(self, make):
@@ -51,7 +50,6 @@ class TestSlice(Movement):
 
 
 class StridedSlicing(Movement):
-    dtypes = grad_dtypes = NUMBERS_AND_BOOL
     reference = sliced
 
     def samples(self, make):
@@ -109,8 +107,6 @@ class TestStridedSliceRaw(StridedSlicing):
 class Assignment(Movement):
     """`paddle.static.setitem` and `x[...] = ...` end in these, but choose among several kernels."""
 
-    dtypes = ["float16", "float32", "int64", "bool"]
-
     def reference(self, x, value, axes, starts, ends, steps, decrease_axes=()):
         result = x.copy()
         result[window(x.ndim, axes, starts, ends, steps)].squeeze(decrease_axes)[...] = value
@@ -145,7 +141,9 @@ class TestSetValue(Assignment):
 
     def value(self, make, *shape):
         # Paddle passes a number as a float64.
-        return True if make.dtype == "bool" else 2**53 - 1 if make.is_integer else len(shape) - 11.375
+        if make.is_integer:
+            return min(2**53 - 1, int(make.limits.max))
+        return True if make.dtype == "bool" else len(shape) - 11.375
 
 
 class TestSetValueWithTensor(Assignment):

@@ -1,18 +1,16 @@
-"""softmax and log_softmax."""
+"""softmax, log_softmax, and softmax under a mask."""
 
 import numpy as np
 import scipy.special
 
 from npu_tests.families.reduction import random_axis, with_nan
 from op_test_base import OpTest, Sample
-from op_test_base.dtypes import FLOATS
 
+import paddle
 import paddle.nn.functional as F
 
 
 class Normalised(OpTest):
-    dtypes = FLOATS
-
     def samples(self, make):
         yield Sample(make(3, 17), axis=-1)
         for axis in (0, 1, -1):
@@ -63,3 +61,24 @@ class TestLogSoftmax(Normalised):
 
     def reference_grad(self, upstream, x, axis=-1):
         return upstream - np.exp(self.reference(x, axis)) * np.sum(upstream, axis, keepdims=True)
+
+
+class TestMaskedSoftmax(OpTest):
+    """Attention scores [batch, heads, queries, keys], plus a mask that all heads share."""
+
+    kernels = ["fused_softmax_mask", "fused_softmax_mask_grad"]
+    differentiable = [0]
+
+    def api(self, x, mask):
+        return paddle._C_ops.fused_softmax_mask(x, mask)
+
+    def reference(self, x, mask):
+        return scipy.special.softmax(x + mask, -1)
+
+    def samples(self, make):
+        for batch, heads, *sizes in ((2, 3, 8, 32), (1, 2, 8, 96), (1, 1, 16, 64)):
+            mask = make(batch, 1, *sizes)
+            mask[..., 1::3] = -1e4
+            yield Sample(make(batch, heads, *sizes), mask)
+        yield Sample(make(1, 1, 8, 32, low=98, high=102), make(1, 1, 8, 32)).named("far from 0").wrt()
+        yield Sample(with_nan(make(2, 2, 8, 32)), make(2, 1, 8, 32)).named("nan")

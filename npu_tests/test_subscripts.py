@@ -71,6 +71,7 @@ class AdvancedReading(Reading):
 
 class TestReadByIndexArrays(AdvancedReading):
     kernels = ["index_elementwise_get", "index_elementwise_get_grad"]
+    dtypes = ()
 
     def indices(self, make):
         yield at[make.indices(4, 6), make.indices(5, 6)]
@@ -95,6 +96,7 @@ class TestReadByMask(AdvancedReading):
 
 class TestReadByIndexArraysInAGraph(TestReadByIndexArrays):
     kernels = ["gather_nd", "gather_nd_grad"]
+    dtypes = Reading.dtypes
     modes = ["static"]
 
 
@@ -122,6 +124,7 @@ class Writing(Movement):
 
 class TestWriteANumber(Writing):
     kernels = ["set_value", "set_value_with_scalar_grad"]
+    dtypes = ()
 
     def samples(self, make):
         for index in (at[1], at[-1, 2, -3], at[1:3, :, -9::2], at[..., ::-3], at[None, 1, ..., 3:100]):
@@ -167,5 +170,22 @@ class TestWriteByIndexArraysAndMasks(AdvancedWriting):
     """Eagerly, Paddle has other kernels for this. Its own adds the value's gradient to uncleared memory."""
 
     kernels = ["index_elementwise_put_with_tensor", "index_elementwise_put_with_tensor_grad"]
+    dtypes = ()
     modes = ["dygraph"]
     differentiable = [0]
+
+
+class TestWriteANumberByIndexArrays(Writing):
+    kernels = ["index_elementwise_put", "index_elementwise_put_grad"]
+    dtypes, modes = (), ["dygraph"]
+    differentiable = [0]
+
+    def samples(self, make):
+        for index in (
+            at[make.rng.permutation(4), make.indices(5, 4)],
+            at[[0, 3], :, [-1, 2]],
+            at[1:3, [4, 0]],
+        ):
+            yield Sample(make(4, 5, 17), index, 11)
+        yield Sample(make(5, 257), at[:, make.indices(257, 259)], 0)
+        yield Sample(make(2, 4, 1, 4, 8), at[[1], ..., [7, 0]], 1)

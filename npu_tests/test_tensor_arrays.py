@@ -2,11 +2,13 @@
 
 import numpy as np
 
-from npu_tests.families.movement import NUMBERS_AND_BOOL, Movement, verbatim
+from npu_tests.families.gradient import gradients
+from npu_tests.families.legacy import new_tensor
+from npu_tests.families.movement import Movement, verbatim
 from op_test_base import Sample
-from op_test_base.dtypes import ALL
 
 import paddle
+from paddle import _C_ops
 
 
 def apply(op_type, inputs, out, **attributes):
@@ -19,10 +21,6 @@ def new_array(dtype):
     array = paddle.tensor.create_array(dtype)
     array.stop_gradient = False
     return array
-
-
-def new_tensor(dtype):
-    return paddle.static.default_main_program().current_block().create_var(dtype=dtype)
 
 
 def array_of(tensors):
@@ -111,7 +109,6 @@ class SelectionGradient:
 
 class TestSliceArray(Selection):
     op_type, kernels = "slice", ["slice_array"]
-    dtypes = (*NUMBERS_AND_BOOL, "int16")
     windows = [slice(1, 4), slice(-3, -1), slice(0, 1)]
 
     def bounds(self, window):
@@ -120,7 +117,6 @@ class TestSliceArray(Selection):
 
 class TestStridedSliceArray(TestSliceArray):
     op_type, kernels = "strided_slice", ["strided_slice_array"]
-    dtypes = ["float16", "float32", "float64", "int32", "int64", "bool"]
     windows = [slice(1, 4, 2), slice(3, 0, -2), slice(-4, -1, 1)]
 
     def bounds(self, window):
@@ -138,7 +134,6 @@ class TestStridedSliceArrayGrad(SelectionGradient, TestStridedSliceArray):
 class TestSliceArrayDense(Movement):
     kernels = ["slice_array_dense", "slice_array_dense_grad"]
     modes = ["legacy"]
-    dtypes = grad_dtypes = (*NUMBERS_AND_BOOL, "int16")
 
     def api(self, tensors, position):
         bounds = {"axes": [0], "starts": [position], "ends": [position + 1], "infer_flags": [1]}
@@ -183,10 +178,132 @@ class ArrayCopy(Movement):
 class TestAssignArray(ArrayCopy):
     op_type, attributes = "assign", {}
     kernels = ["assign_array"]
-    dtypes = ["float32", "float64", "int32", "int64", "bool"]
 
 
 class TestArrayToHost(ArrayCopy):
     op_type, attributes = "memcpy_d2h", {"dst_place_type": 0}
     kernels = ["memcpy_d2h_multi_io"]
-    dtypes = ALL
+
+
+class TestReverseArray(ArrayCopy):
+    op_type, attributes = "reverse", {"axis": [0]}
+    kernels = ["reverse_array"]
+
+    def api(self, tensors):
+        flipped = apply(
+            self.op_type, {"X": array_of(tensors)}, new_array(tensors[0].dtype), **self.attributes
+        )
+        return contents(flipped, tensors[::-1])
+
+    def reference(self, tensors):
+        return held(tensors[::-1])
+
+
+def index(position):
+    return paddle.full([1], position, "int64")
+
+
+def written(tensors):
+    array = _C_ops.create_array(tensors[0].dtype)
+    for position, tensor in enumerate(tensors):
+        _C_ops.array_write_(array, tensor, index(position))
+    return array
+
+
+def read(array, count):
+    return [_C_ops.array_read(array, index(position)) for position in range(count)]
+
+
+class InPir(Movement):
+    """The arrays of today's programs. Their tensors have one shape."""
+
+    modes = ["static"]
+
+    def samples(self, make):
+        for count, shape in ((3, (3, 17)), (2, (5, 257)), (2, (2, 4, 1, 4, 8))):
+            yield Sample([make(*shape) for _ in range(count)])
+        yield verbatim([make.extremes(11), make.extremes(11)[::-1]])
+
+
+class TestWriteAndRead(InPir):
+    kernels = ["create_array", "array_write", "array_read"]
+
+    def api(self, tensors):
+        array = written(tensors)
+        _C_ops.array_write_(array, tensors[-1], index(0))
+        return read(array, len(tensors))
+
+    def reference(self, tensors):
+        return [tensors[-1], *tensors[1:]]
+
+
+class TestArrayPop(InPir):
+    kernels = ["array_pop"]
+
+    def api(self, tensors):
+        array = written(tensors)
+        return _C_ops.array_pop(array, 0), read(array, len(tensors) - 1)
+
+    def reference(self, tensors):
+        return tensors
+
+
+class TestCreateArrayLike(InPir):
+    kernels = ["create_array_like"]
+
+    def api(self, tensors):
+        return read(_C_ops.create_array_like(written(tensors), 1.0), len(tensors))
+
+    def reference(self, tensors):
+        return [np.ones_like(tensor) for tensor in tensors]
+
+
+class TestAddNArray(InPir):
+    kernels, exact = ["add_n_array"], False
+
+    def api(self, tensors):
+        return read(_C_ops.add_n_array([written(tensors), written(tensors[::-1])]), len(tensors))
+
+    def reference(self, tensors):
+        return [one + other for one, other in zip(tensors, tensors[::-1])]
+
+    def samples(self, make):
+        return (sample for sample in super().samples(make) if sample.label != "extremes")
+
+
+class TestArrayToTensor(InPir):
+    kernels = ["array_to_tensor"]
+
+    def api(self, tensors):
+        return [
+            _C_ops.array_to_tensor(written(tensors), axis, stacked)[0]
+            for axis, stacked in ((0, False), (1, True))
+        ]
+
+    def reference(self, tensors):
+        return np.concatenate(tensors), np.stack(tensors, 1)
+
+
+class TestTensorToArray(InPir):
+    """The gradient of array_to_tensor."""
+
+    kernels = ["tensor_to_array"]
+
+    def api(self, tensors, upstream):
+        array = written(tensors)
+        array.stop_gradient = False
+        (gradient,) = gradients([_C_ops.array_to_tensor(array, 0, False)[0]], [array], [upstream])
+        gradient.stop_gradient = True  # or the next backward pass in this program tries to go through it
+        # The backward pass reads the array from its end, and leaves zeros in it.
+        operators = paddle.static.default_main_program().global_block().ops
+        reads = [each.result(0) for each in operators if each.name() == "pd_op.array_read"]
+        return reads[::-1][: len(tensors)]
+
+    def reference(self, tensors, upstream):
+        return np.split(upstream, len(tensors))
+
+    def samples(self, make):
+        return (
+            Sample(*each.args, np.concatenate(each.args[0][::-1])).named(each.label)
+            for each in super().samples(make)
+        )

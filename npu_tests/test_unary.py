@@ -3,41 +3,63 @@
 import numpy as np
 import scipy.special
 
-from npu_tests.families.elementwise import FLOATS, INTEGERS, LARGE, USUAL, Unary
-from op_test_base import OpTest, Sample
+from npu_tests.families.adjust import stated_gradient
+from npu_tests.families.elementwise import ALIGNED, LARGE, USUAL, Unary
+from npu_tests.families.kinds import INEXACT, WHOLE, is_complex, is_signed
+from npu_tests.families.legacy import gradient_op
+from op_test_base import OpTest, Sample, Tolerance
+from op_test_base.dtypes import COMPLEX
 
 import paddle
+from paddle import _C_ops
+
+# These turn integers into float32, which neither fits in place nor has an integer gradient.
+FLOATS_FROM_INTEGERS = dict.fromkeys(["inplace", "grad", "second_grad"], WHOLE)
 
 
 class TestAbs(Unary):
     api, inplace_api = paddle.abs, paddle.abs_
     kernels = ["abs", "abs_grad", "abs_double_grad"]
-    dtypes = grad_dtypes = [*FLOATS, "int64"]
-    exact = True
+    except_dtypes = {"inplace": COMPLEX, "second_grad": COMPLEX}
     kinks = stated_kinks = (0,)
     nan_gradient = False
     reference = np.abs
-    derivative = np.sign
+
+    def derivative(self, x):
+        return np.conj(direction(x))
 
     def samples(self, make):
-        yield from super().samples(make)
+        for sample in super().samples(make):
+            yield sample if is_complex(make) else sample.exactly()
         if make.is_integer:
-            yield Sample(make.array([-(2**53) - 1, 2**24 + 1, -make.limits.max]))
-        else:
+            yield Sample(np.delete(make.extremes(), 1)).named("extremes")
+        elif make.is_float:
             yield Sample(make.array([-0.0, 0.0])).exactly(signed_zeros=True).wrt()
+        else:
+            yield Sample(make.array([3 + 4j]) * make.limits.max**0.75).named("the square overflows").wrt()
+
+
+def direction(x):
+    return x / np.abs(x) if np.iscomplexobj(x) else np.sign(x)
 
 
 class TestSign(Unary):
     api = paddle.sign
     kernels = ["sign"]
-    exact = True
     undefined = ("nan",)
-    reference = np.sign
+    reference = direction
+
+    def samples(self, make):
+        for sample in super().samples(make):
+            yield sample if is_complex(make) else sample.exactly()
+        if make.is_integer:
+            yield Sample(make.extremes()).named("extremes")
 
 
 class TestSin(Unary):
     api, inplace_api = paddle.sin, paddle.sin_
     kernels = ["sin", "sin_grad", "sin_double_grad"]
+    except_dtypes = {"second_grad": COMPLEX}  # test_higher_order.py has them
     domain = (-4, 4)
     magnitudes = [(-1e-3, 1e-3), (50, 100)]
     reference = np.sin
@@ -47,6 +69,7 @@ class TestSin(Unary):
 class TestCos(Unary):
     api, inplace_api = paddle.cos, paddle.cos_
     kernels = ["cos", "cos_grad", "cos_double_grad"]
+    except_dtypes = {"second_grad": COMPLEX}  # test_higher_order.py has them
     domain = (-4, 4)
     magnitudes = [(-100, -50)]
     reference = np.cos
@@ -55,9 +78,87 @@ class TestCos(Unary):
         return -np.sin(x)
 
 
+class TestTan(Unary):
+    api, inplace_api, reference = paddle.tan, paddle.tan_, np.tan
+    kernels = ["tan", "tan_grad"]
+    domain = (-1.25, 1.25)
+    magnitudes = [(-1e-3, 1e-3), (49.5, 51)]
+
+    def derivative(self, x):
+        return np.cos(x) ** -2
+
+
+class Arc(Unary):
+    """Defined from -1 to 1."""
+
+    domain = complex_domain = (-0.9, 0.9)
+    magnitudes = [(-1e-3, 1e-3), (0.95, 0.99)]
+
+    def float_samples(self, make):
+        yield from super().float_samples(make)
+        yield Sample(make.array([-1, 1, 0.5, -1.5, 2])).named("the ends and beyond").wrt()
+
+
+class TestAsin(Arc):
+    api, inplace_api, reference = paddle.asin, paddle.asin_, np.arcsin
+    kernels = ["asin", "asin_grad"]
+
+    def derivative(self, x):
+        return (1 - x * x) ** -0.5
+
+
+class TestAcos(Arc):
+    api, inplace_api, reference = paddle.acos, paddle.acos_, np.arccos
+    kernels = ["acos", "acos_grad"]
+
+    def derivative(self, x):
+        return -((1 - x * x) ** -0.5)
+
+
+class TestAtanh(Arc):
+    api, inplace_api, reference = paddle.atanh, paddle.atanh_, np.arctanh
+    kernels = ["atanh", "atanh_grad"]
+
+    def derivative(self, x):
+        return 1 / (1 - x * x)
+
+
+class TestSinh(Unary):
+    api, inplace_api, reference, derivative = paddle.sinh, paddle.sinh_, np.sinh, np.cosh
+    kernels = ["sinh", "sinh_grad"]
+    magnitudes = [(-1e-3, 1e-3), (-10, -8)]
+
+
+class TestCosh(Unary):
+    api, inplace_api, reference, derivative = paddle.cosh, paddle.cosh_, np.cosh, np.sinh
+    kernels = ["cosh", "cosh_grad"]
+    magnitudes = [(-10, -8)]
+
+
+class TestAsinh(Unary):
+    api, inplace_api, reference = paddle.asinh, paddle.asinh_, np.arcsinh
+    kernels = ["asinh", "asinh_grad"]
+    complex_domain = (-0.9, 0.9)
+    magnitudes = [(-1e-3, 1e-3), (-200, -100)]
+
+    def derivative(self, x):
+        return (1 + x * x) ** -0.5
+
+
+class TestAcosh(Unary):
+    api, inplace_api, reference = paddle.acosh, paddle.acosh_, np.arccosh
+    kernels = ["acosh", "acosh_grad"]
+    domain, complex_domain = (1.125, 5), (0.25, 2)
+    magnitudes = [(100, 200)]
+
+    def derivative(self, x):
+        return (x - 1) ** -0.5 * (x + 1) ** -0.5
+
+
 class TestAtan(Unary):
     api, inplace_api = paddle.atan, paddle.atan_
     kernels = ["atan", "atan_grad"]
+    complex_domain = (-0.9, 0.9)
     magnitudes = [(-1e-3, 1e-3), (-100, -10)]
     reference = np.arctan
 
@@ -65,45 +166,104 @@ class TestAtan(Unary):
         return 1 / (1 + x * x)
 
 
-class TestExp(Unary):
-    api, inplace_api = paddle.exp, paddle.Tensor.exp_
-    kernels = ["exp", "exp_grad"]
-    magnitudes = [(-9, -7), (8, 10)]
+class Exponential(Unary):
+    except_dtypes = FLOATS_FROM_INTEGERS
+    integer_domain = (-3, 3)
     undefined = ("largest",)
-    reference = derivative = np.exp
+    derivative = np.exp
 
-    def samples(self, make):
-        yield from super().samples(make)
+    def float_samples(self, make):
+        yield from super().float_samples(make)
         # Beside the 1, a result that underflows may be zero or any denormal.
         yield Sample(np.resize(make.array([make.limits.max, make.limits.min, 0]), 19)).wrt()
+
+
+class TestExp(Exponential):
+    api, inplace_api, reference = paddle.exp, paddle.Tensor.exp_, np.exp
+    kernels = ["exp", "exp_grad"]
+    magnitudes = [(-9, -7), (8, 10)]
+
+
+class TestExpm1(Exponential):
+    api, inplace_api, reference = paddle.expm1, paddle.expm1_, np.expm1
+    kernels = ["expm1", "expm1_grad"]
+    domain = (-1, 2)  # below, the gradient's result + 1 cancels
+    magnitudes = [(-1e-3, 1e-3), (8, 10)]
+
+
+class TestExpGradOfIntegers(OpTest):
+    """No backward pass gets here, since the result of exp is never an integer."""
+
+    api, reference = gradient_op("exp", "Out"), np.multiply
+    kernels = ["exp_grad"]
+    except_dtypes = {"all": INEXACT}
+    modes = ["legacy"]
+
+    def samples(self, make):
+        for shape in (USUAL, LARGE, ALIGNED, (), (2, 0, 3)):
+            yield Sample(make(*shape), make(*shape))
 
 
 class Positive(Unary):
     """Defined above zero. Below it the result is NaN."""
 
-    domain = (0.125, 4)
+    domain, integer_domain = (0.125, 4), (1, 99)
     magnitudes = [(2e-3, 1e-2), (1e3, 1e4)]
 
-    def samples(self, make):
-        yield from super().samples(make)
-        yield Sample(make.array([-1, 2, -0.5])).named("negative").wrt()
+    def float_samples(self, make):
+        yield from super().float_samples(make)
+        yield Sample(make.array([-1, 2, -0.5, -3])).named("negative").wrt()
 
 
-class TestLog(Positive):
-    api, inplace_api = paddle.log, paddle.log_
-    kernels = ["log", "log_grad"]
-    second_order = True
-    reference = np.log
-    derivative = np.reciprocal
-
-
-class TestLog2(Positive):
-    api, inplace_api = paddle.log2, paddle.log2_
-    kernels = ["log2", "log2_grad"]
-    reference = np.log2
+class Logarithm(Positive):
+    except_dtypes = FLOATS_FROM_INTEGERS
+    base = np.e
 
     def derivative(self, x):
-        return 1 / (x * np.log(2))
+        return 1 / (x * np.log(self.base))
+
+
+class TestLog(Logarithm):
+    api, inplace_api, reference = paddle.log, paddle.log_, np.log
+    kernels = ["log", "log_grad"]
+    second_order = True
+
+
+class TestLog2(Logarithm):
+    api, inplace_api, reference, base = paddle.log2, paddle.log2_, np.log2, 2
+    kernels = ["log2", "log2_grad"]
+
+
+class TestLog10(Logarithm):
+    api, inplace_api, reference, base = paddle.log10, paddle.log10_, np.log10, 10
+    kernels = ["log10", "log10_grad"]
+
+
+class TestLog1p(Logarithm):
+    api, inplace_api, reference = paddle.log1p, paddle.log1p_, np.log1p
+    kernels = ["log1p", "log1p_grad"]
+    domain = complex_domain = (-0.75, 4)
+    magnitudes = [(-1e-4, 1e-4), (1e3, 1e4)]
+
+    def derivative(self, x):
+        return 1 / (1 + x)
+
+
+class TestLogit(Unary):
+    """With `eps`, the input is first clipped to [eps, 1 - eps]."""
+
+    api, inplace_api = paddle.logit, paddle.logit_
+    kernels = ["logit", "logit_grad"]
+    domain = (0.02, 0.98)
+    variants = [{"eps": 0.125}, {}]
+    kinks = (0.125, 0.875)
+    nan_gradient = False
+
+    def reference(self, x, eps=0):
+        return scipy.special.logit(np.clip(x, eps, 1 - eps))
+
+    def derivative(self, x, eps=0):
+        return (np.abs(x - 0.5) < 0.5 - eps) / (x * (1 - x))
 
 
 class TestSqrt(Positive):
@@ -129,6 +289,7 @@ class TestRsqrt(Positive):
 class TestSquare(Unary):
     api, inplace_api = paddle.square, paddle.square_
     kernels = ["square", "square_grad", "square_double_grad"]
+    except_dtypes = {"second_grad": COMPLEX}  # test_higher_order.py has them
     magnitudes = [(-250, -100)]
     reference = np.square
 
@@ -147,44 +308,75 @@ class TestReciprocal(Unary):
         return -1 / (x * x)
 
 
+@stated_gradient
 class Staircase(Unary):
     domain = (-4, 4)
+    kinks = tuple(range(-4, 5))
     nan_gradient = False
 
     def derivative(self, x, **attributes):
         return np.zeros_like(x)
 
-    def samples(self, make):
-        yield from super().samples(make)
-        # The last numbers that have a fraction, and the one that rounds up when 0.5 is added to it.
-        last = 1 / float(make.limits.eps) - 0.5
-        below_half = 0.5 - float(make.limits.eps) / 4
-        yield Sample(make.array([last, -last, 2 * last + 2, below_half, -below_half])).exactly().wrt()
-
-
-class TestFloor(Staircase):
-    api, inplace_api = paddle.floor, paddle.Tensor.floor_
-    kernels = ["floor", "floor_grad"]
-    exact = True
-    kinks = tuple(range(-4, 5))
-    reference = np.floor
-
-
-class TestRound(Staircase):
-    """Halves go to the even neighbour."""
-
-    api, inplace_api = paddle.round, paddle.Tensor.round_
-    kernels = ["round", "round_grad"]
-    kinks = tuple(np.arange(-3.5, 4))
-    reference = np.round
+    def values(self, make, *shape, domain=None):
+        return make(*shape) if make.is_integer else super().values(make, *shape, domain=domain)
 
     def samples(self, make):
         for sample in super().samples(make):
             yield sample.exactly()
-        for decimals in (1, 2, -1):
+        if make.is_integer:
+            yield Sample(make.extremes()).named("extremes")
+
+    def float_samples(self, make):
+        yield from super().float_samples(make)
+        # The last numbers that have a fraction, and the one that rounds up when 0.5 is added to it.
+        last = 1 / float(make.limits.eps) - 0.5
+        below_half = 0.5 - float(make.limits.eps) / 4
+        yield Sample(make.array([last, -last, 2 * last + 2, below_half, -below_half])).wrt()
+
+    def reference(self, x):
+        return x if x.dtype.kind in "iu" else self.function(x)
+
+
+class TestFloor(Staircase):
+    api, inplace_api, function = paddle.floor, paddle.Tensor.floor_, np.floor
+    kernels = ["floor", "floor_grad"]
+
+
+class TestCeil(Staircase):
+    api, inplace_api, function = paddle.ceil, paddle.Tensor.ceil_, np.ceil
+    kernels = ["ceil", "ceil_grad"]
+
+
+class TestTrunc(Staircase):
+    api, inplace_api, function = paddle.trunc, paddle.trunc_, np.trunc
+    kernels = ["trunc", "trunc_grad"]
+
+
+class Nearest(Staircase):
+    """Halves go to the even neighbour."""
+
+    kinks = tuple(np.arange(-3.5, 4))
+    complex_domain = (-4, 4)
+    function = np.rint
+
+
+class TestRint(Nearest):
+    kernels = ["rint", "rint_grad"]
+
+    def api(self, x):
+        return _C_ops.rint(x)
+
+
+class TestRound(Nearest):
+    api, inplace_api, reference = paddle.round, paddle.Tensor.round_, np.round
+    kernels = ["round", "round_grad"]
+
+    def samples(self, make):
+        yield from super().samples(make)
+        for decimals in (1, 2, -1) if make.is_float else (-1,):
             # Well away from halves, which no binary number hits at these places.
             digits = make(*USUAL, dtype="int32") + make(*USUAL, low=-0.3, high=0.3, dtype="float64")
-            yield Sample(make.array(digits / 10.0**decimals), decimals=decimals).named("decimals")
+            yield Sample(make.array(digits / 10.0**decimals), decimals=decimals).named("decimals").on_kink()
 
 
 class TestPow(Unary):
@@ -196,27 +388,31 @@ class TestPow(Unary):
     kinks = (0,)
 
     def reference(self, x, y):
-        return x ** float(y)
+        return x**y
 
     def derivative(self, x, y):
         return y * x ** (y - 1.0)
 
     def samples(self, make):
         yield from super().samples(make)
+        if make.is_integer:
+            yield Sample(make.array([-1289, 1289]), y=3).named("past 2^24").wrt()
+            return
         for y in (0.5, -0.5, -1, 1.375):
             yield Sample(make(*USUAL, low=0.25, high=3), y=y)
-        yield Sample(make.array([-2, 0, 3]), y=0.5).named("negative base").wrt()
+        if make.is_float:
+            yield Sample(make.array([-2, 0, 3]), y=0.5).named("negative base").wrt()
 
 
 class TestScale(Unary):
     api, inplace_api = paddle.scale, paddle.Tensor.scale_
     kernels = ["scale"]
-    dtypes = [*FLOATS, *INTEGERS]
     variants = [
-        {"scale": -3.0, "bias": 2.0},
-        {"scale": -3.0, "bias": 2.0, "bias_after_scale": False},
+        {"scale": 3.0, "bias": 2.0},
+        {"scale": 3.0, "bias": 2.0, "bias_after_scale": False},
         {"scale": 2.0},
-        {"bias": -1.0},
+        {"bias": 1.0},
+        {"scale": 0.0},
     ]
 
     def reference(self, x, scale=1, bias=0, bias_after_scale=True):
@@ -226,17 +422,31 @@ class TestScale(Unary):
     def samples(self, make):
         yield from super().samples(make)
         yield Sample(make(*USUAL), scale=make.array([5], "float32"), bias=1.0).named("tensor scale")
-        if make.is_float:
+        if is_signed(make):
+            yield Sample(make(*USUAL), scale=-3.0, bias=-1.0)
+        if make.dtype in INEXACT:
             yield Sample(make(*USUAL), scale=0.375, bias=-0.625)
-        else:
-            large = make.limits.max // 4
-            yield Sample(make.array([large, -large, 2**24 + 1]), scale=3.0, bias=2.0).named("large")
+        elif make.is_integer:
+            yield Sample(make.extremes() // 4, scale=3.0, bias=2.0).named("large")
+
+
+class TestDivScale(Unary):
+    """Division by a number."""
+
+    kernels = ["div_scale"]
+    modes = ["dygraph"]
+    variants = [{"scale": 3.0}, {"scale": 7.0}]
+
+    def api(self, x, scale):
+        return _C_ops.div_scale(x, scale)
+
+    def reference(self, x, scale):
+        return (x / scale).astype(x.dtype)
 
 
 class TestIncrement(OpTest):
-    api = paddle._C_ops.increment_  # paddle.increment refuses float16 in a program
+    api = _C_ops.increment_  # paddle.increment refuses float16 in a program
     kernels = ["increment"]
-    dtypes = ["float32", "float16", "float64", *INTEGERS]
     modes = ["dygraph", "static"]
     updates = [0]
 
@@ -262,7 +472,6 @@ class TestIncrement(OpTest):
 class TestClip(Unary):
     api = paddle.clip
     kernels = ["clip", "clip_grad"]
-    dtypes = [*FLOATS, *INTEGERS]
     exact = True
     domain = (-4, 4)
     kinks = (-1, 2)
@@ -298,7 +507,10 @@ class TestClip(Unary):
 
 class Classification(Unary):
     def values(self, make, *shape, domain=None):
-        return make.rng.choice(make.extremes(), shape) if shape else make.array(np.inf)
+        values = make.rng.choice(make.extremes(), shape) if shape else make.extremes(2)[1, ...]
+        if is_complex(make):
+            values.imag = make.rng.choice(make.extremes().real, shape)
+        return values
 
     def samples(self, make):
         yield from super().samples(make)
@@ -337,7 +549,6 @@ class TestErf(Unary):
 class TestErfinv(Unary):
     api, inplace_api = paddle.erfinv, paddle.Tensor.erfinv_
     kernels = ["erfinv", "erfinv_grad"]
-    dtypes = ["float32", "float64"]
     domain = (-0.9, 0.9)
     magnitudes = [(-1e-3, 1e-3), (0.99, 0.999)]
     kinks = (-1, 1)
@@ -349,7 +560,6 @@ class TestErfinv(Unary):
 
 
 class Gamma(Unary):
-    dtypes = ["float32", "float64"]
     domain = (0.25, 5)
     magnitudes = [(-2.9, -2.1), (1e-3, 1e-2), (20, 30)]
 
@@ -363,6 +573,11 @@ class TestLgamma(Gamma):
         # SciPy overflows on denormals, and gives -inf its sign.
         logarithm = np.where(np.abs(x) < 1e-300, -np.log(np.abs(x)), scipy.special.gammaln(x))
         return np.where(np.isinf(x), np.inf, logarithm)
+
+
+class TestGammaln(TestLgamma):
+    api, inplace_api = paddle.gammaln, paddle.gammaln_
+    kernels = ["gammaln", "gammaln_grad"]
 
 
 class TestGammaAsExpOfLgamma(Gamma):
@@ -388,3 +603,65 @@ class TestDigamma(Gamma):
 
     def derivative(self, x):
         return scipy.special.polygamma(1, x)
+
+
+class TestPolygamma(Gamma):
+    api, inplace_api = paddle.polygamma, paddle.polygamma_
+    kernels = ["polygamma", "polygamma_grad"]
+    domain = (0.75, 3)
+    magnitudes = [(0.125, 0.25), (20, 30)]
+    variants = [{"n": 1}, {"n": 2}, {"n": 3}]
+    undefined = ("overflowed", "infinite", "zeros", "largest")  # poles; at +inf libraries give 0 or NaN
+
+    def reference(self, x, n):
+        return scipy.special.polygamma(n, x)
+
+    def derivative(self, x, n):
+        return scipy.special.polygamma(n + 1, x)
+
+
+class Bessel(Unary):
+    """Libraries change to another series at 8."""
+
+    domain = (-3, 3)
+    magnitudes = [(-10, -7), (7, 10)]
+    undefined = ("overflowed", "infinite", "largest")  # exp(x) / sqrt(x), where libraries give inf or NaN
+
+
+class TestI0(Bessel):
+    api, inplace_api, reference, derivative = paddle.i0, paddle.i0_, scipy.special.i0, scipy.special.i1
+    kernels = ["i0", "i0_grad"]
+
+
+class TestI1(Bessel):
+    api, reference = paddle.i1, scipy.special.i1
+    kernels = ["i1", "i1_grad"]
+
+    def derivative(self, x):
+        return scipy.special.i0(x) - scipy.special.i1(x) / x
+
+
+class ScaledBessel(Bessel):
+    undefined = ()
+    tolerance = Tolerance(
+        reason="near |x| = 10 the slope, 0.006, is the difference of two terms of 0.125",
+        floor=0.125,
+        gradient=True,
+    )
+
+
+class TestI0e(ScaledBessel):
+    api, reference = paddle.i0e, scipy.special.i0e
+    kernels = ["i0e", "i0e_grad"]
+    kinks = (0,)
+
+    def derivative(self, x):
+        return scipy.special.i1e(x) - np.sign(x) * scipy.special.i0e(x)
+
+
+class TestI1e(ScaledBessel):
+    api, reference = paddle.i1e, scipy.special.i1e
+    kernels = ["i1e", "i1e_grad"]
+
+    def derivative(self, x):
+        return scipy.special.i0e(x) - (np.sign(x) + 1 / x) * scipy.special.i1e(x)

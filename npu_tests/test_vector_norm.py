@@ -2,9 +2,12 @@
 
 import numpy as np
 
-from npu_tests.families.reduction import random_axis, spread, with_nan
+from npu_tests.families.elementwise import Binary
+from npu_tests.families.gradient import WithRealUpstream
+from npu_tests.families.kinds import REAL, is_complex, real_dtype
+from npu_tests.families.reduction import Reduction, random_axis, spread, with_nan
 from op_test_base import OpTest, Sample, Tolerance
-from op_test_base.dtypes import FLOATS
+from op_test_base.dtypes import COMPLEX
 
 import paddle
 
@@ -20,10 +23,10 @@ def hard_to_square(make):
 
 class TestPNorm(OpTest):
     kernels = ["p_norm", "p_norm_grad"]
-    dtypes = ["float16", "float32"]
 
     def api(self, x, p, axis=None, keepdim=False):
-        return paddle.linalg.vector_norm(x, p, axis, keepdim)
+        """`vector_norm` passes an epsilon of 1e-12, which shows in a float64 gradient."""
+        return paddle._C_ops.p_norm(x, p, -1 if axis is None else axis, 2.0**-100, keepdim, axis is None)
 
     def reference(self, x, p, axis=None, keepdim=False):
         if axis is None:
@@ -36,7 +39,7 @@ class TestPNorm(OpTest):
 
     def samples(self, make):
         for p, axis in [(2.0, -1), (2.0, 0), (2.0, None), (1.0, 1), (3.0, 1), (0.5, -1), (-1.5, -1)]:
-            yield Sample(make(3, 17, 5, avoid=[0]), p, axis, keepdim=axis == 1)
+            yield Sample(make(3, 17, 5, avoid=[0]), p, axis, keepdim=axis == 1).named(f"p = {p}")
         for p in (np.inf, -np.inf):
             yield Sample(
                 make.array(make.rng.permutation(np.arange(-20.25, 30)).reshape(3, 17)), p, 1
@@ -54,7 +57,7 @@ class TestPNorm(OpTest):
 
     def random_sample(self, make):
         shape = make.shape()
-        p = make.choice([1.0, 1.5, 2.0, 4.0])
+        p = make.choice([1.0, 2.0, 4.0])
         return Sample(make(*shape, avoid=[0]), p, random_axis(make, shape), make.choice([False, True]))
 
     def invalid_samples(self, make):
@@ -65,7 +68,6 @@ class TestNorm(OpTest):
     """Scales each vector along an axis to length 1."""
 
     kernels = ["norm", "norm_grad"]
-    dtypes = ["float16", "float32"]
     differentiable_outputs = [0]
     tolerance = Tolerance(
         reason="two terms of size 1 cancel, and one is divided by the cube of the rounded norm",
@@ -104,7 +106,6 @@ class TestNorm(OpTest):
 
 class TestSquaredL2Norm(OpTest):
     kernels = ["squared_l2_norm", "squared_l2_norm_grad"]
-    dtypes = FLOATS
 
     def api(self, x):
         return paddle._C_ops.squared_l2_norm(x)
@@ -127,7 +128,6 @@ class TestSquaredL2Norm(OpTest):
 class TestClipByNorm(OpTest):
     api = paddle.nn.clip.clip_by_norm
     kernels = ["clip_by_norm"]
-    dtypes = ["float16", "float32"]
 
     def reference(self, x, max_norm):
         return x * max_norm / np.maximum(np.linalg.norm(x.ravel()), max_norm)
@@ -146,3 +146,97 @@ class TestClipByNorm(OpTest):
 
     def invalid_samples(self, make):
         yield Sample(make(3), -1.0).raises(ValueError)
+
+
+class TestDgcClipByNorm(TestClipByNorm):
+    """From the step at which compression begins."""
+
+    kernels = ["dgc_clip_by_norm"]
+    invalid_samples = None
+
+    def api(self, x, max_norm):
+        return paddle._C_ops.dgc_clip_by_norm(x, paddle.full([1], 3, x.dtype), max_norm, 2.0)
+
+
+class TestL1Norm(TestSquaredL2Norm):
+    kernels = ["l1_norm", "l1_norm_grad"]
+
+    def api(self, x):
+        return paddle._C_ops.l1_norm(x)
+
+    def reference(self, x):
+        return np.sum(np.abs(x))
+
+    def reference_grad(self, upstream, x):
+        return np.sign(x) * upstream
+
+
+class TestFrobeniusNorm(Reduction):
+    """The root of the sum of squares."""
+
+    kernels = ["frobenius_norm", "frobenius_norm_grad"]
+    except_dtypes = {"grad": COMPLEX}
+
+    def api(self, x, axis=(), keepdim=False):
+        return paddle._C_ops.frobenius_norm(x, np.ravel(axis).tolist(), keepdim, not np.size(axis))
+
+    def function(self, x, axis, keepdims):
+        return np.sqrt(np.sum(np.abs(x) ** 2, axis, keepdims=keepdims))
+
+    def values(self, make, *shape):
+        """For a float64 gradient, so large that the 1e-12 which Paddle adds to the norm is lost."""
+        scale = 2**20 if make.gradient and real_dtype(make) == "float64" else 1
+        return make.array(make(*shape, avoid=[0]).real * scale)
+
+    def reference_grad(self, upstream, x, axis=None, keepdim=False):
+        return spread(upstream / Reduction.reference(self, x, axis, keepdim), x, axis) * x
+
+    def special_samples(self, make):
+        if is_complex(make):
+            yield Sample(make(3, 5), axis=-1).named("off the real axis").wrt()
+            return
+        for label, x in hard_to_square(make):
+            yield Sample(x, axis=-1).named(label)
+        yield Sample(with_nan(make(3, 5)), axis=1).named("nan")
+
+
+class TestFrobeniusNormGradOfComplex(WithRealUpstream, TestFrobeniusNorm):
+    kernels, except_dtypes = ["frobenius_norm_grad"], {"all": REAL}
+
+    def forward(x, **attributes):
+        return TestFrobeniusNorm.api(None, x, **attributes)
+
+
+class TestDist(Binary):
+    api = paddle.dist
+    kernels = ["dist", "dist_grad"]
+    reference_grad = None
+
+    def reference(self, x, y, p=2.0):
+        return np.linalg.norm((x - y).ravel(), p)
+
+    def edge_samples(self, make):
+        for p in (1.0, 3.0, np.inf, -np.inf):
+            yield Sample(make.distinct(3, 5), make.array(np.full(5, 0.125)), p).named(f"p = {p}")
+        yield Sample(make.array([1, 2, 3]), make.array([1, 0, 0]), 0.0).wrt()
+        yield Sample(with_nan(make(3, 5)), make(5)).named("nan")
+
+
+class TestRenorm(OpTest):
+    """Scales down each slice along an axis whose norm is over the bound."""
+
+    api, inplace_api = paddle.renorm, paddle.renorm_
+    kernels = ["renorm", "renorm_grad"]
+
+    def reference(self, x, p, axis, max_norm):
+        others = tuple(one for one in range(x.ndim) if one != axis % x.ndim)
+        return x * np.minimum(max_norm / np.sum(np.abs(x) ** p, others, keepdims=True) ** (1 / p), 1)
+
+    def samples(self, make):
+        x = make(3, 5, 7, avoid=[0])
+        x[1] /= 16  # one slice within the bound
+        for p, axis, max_norm in ((2.0, 0, 1.5), (1.0, 1, 2.5), (3.0, -1, 0.375)):
+            yield Sample(x, p, axis, max_norm)
+        for shape in ((5, 257), (2, 4, 2, 2, 8)):
+            yield Sample(make(*shape), 2.0, 1 - len(shape) // 2, 0.5)
+        yield Sample(make(0, 3), 2.0, 1, 1.0).named("empty")

@@ -2,16 +2,10 @@
 
 import numpy as np
 
+from npu_tests.families.kinds import is_complex
 from op_test_base import OpTest, Sample
 
 import paddle
-
-# The sets of float types that plugins register.
-NARROW = ["float32", "float16"]
-WIDE = [*NARROW, "float64"]
-NARROW_BF16 = [*NARROW, "bfloat16"]
-FLOATS = [*WIDE, "bfloat16"]
-INTEGERS = ["int32", "int64"]
 
 USUAL = (3, 17)
 ALIGNED = (2, 1, 2, 2, 2, 16)
@@ -36,18 +30,24 @@ def sum_to(gradient, shape):
     return np.sum(gradient, tuple(axis for axis, size in enumerate(shape) if size == 1), keepdims=True)
 
 
+def truncated(x, y):
+    """The quotient, rounded towards zero as in C."""
+    return x & y if x.dtype == bool else (x - np.fmod(x, y)) // y
+
+
 def without_gaps(value):
     """Paddle cannot hand a strided view to a kernel that updates training state, and never has to."""
     if isinstance(value, list):
         return [without_gaps(item) for item in value]
-    return value.contiguous() if isinstance(value, paddle.Tensor) else value
+    return value.contiguous() if isinstance(value, paddle.Tensor) and value.is_dense() else value
 
 
 class Unary(OpTest):
     """A subclass gives `reference` and, if there is a gradient, `derivative(self, x, **attributes)`."""
 
-    dtypes = FLOATS
     domain = (-2, 2)
+    integer_domain = (-9, 9)
+    complex_domain = (-1, 1)  # of both parts
     kinks = ()  # or jumps, under any of the variants; they get a sample of their own
     stated_kinks = ()  # those at which frameworks agree on the gradient, which `derivative` gives
     variants = ({},)  # attributes; the first is used on every shape
@@ -57,10 +57,11 @@ class Unary(OpTest):
     nan_gradient = True  # the gradient at NaN is NaN; piecewise derivatives may take either branch
 
     def reference_grad(self, upstream, x, **attributes):
-        return [upstream * self.derivative(x, **attributes)]
+        return [upstream * np.conj(self.derivative(x, **attributes))]
 
     def values(self, make, *shape, domain=None):
-        low, high = domain or self.domain
+        usual = self.complex_domain if is_complex(make) else self.domain
+        low, high = domain or (self.integer_domain if make.is_integer else usual)
         return make(*shape, low=low, high=high, avoid=self.kinks)
 
     def samples(self, make):
@@ -70,11 +71,27 @@ class Unary(OpTest):
         for shape in (LARGE, ALIGNED, ()):
             yield Sample(self.values(make, *shape), **usual)
         yield Sample(make(2, 0, 3), **usual).named("empty")
+        if is_complex(make):
+            yield from self.complex_samples(make)
+        elif make.is_float:
+            yield from self.float_samples(make)
+        elif self.exact and not make.gradient:
+            # Without the lowest number, which has no opposite.
+            yield Sample(np.delete(make.extremes(), 1), **usual).named("extremes")
+
+    def complex_samples(self, make):
+        """Libraries differ on infinite parts, so those are left out."""
+        low, high = self.domain
+        on_axis = make(33, low=low, high=high, avoid=self.kinks, dtype="float32")
+        yield Sample(make.array(on_axis), **self.variants[0]).named("real axis")
+        if "nan" not in self.undefined:
+            yield Sample(make.array([complex(np.nan, np.nan), 0.75]), **self.variants[0]).named("complex nan")
+
+    def float_samples(self, make):
+        usual = self.variants[0]
         if self.kinks and not make.gradient:
             for attributes in self.variants:
                 yield Sample(make.array(self.kinks), **attributes).named("kinks")
-        if not make.is_float:
-            return
         for domain in (*self.magnitudes, *(() if make.gradient else self.saturated)):
             yield Sample(self.values(make, 33, domain=domain), **usual).named(f"{domain[0]} to {domain[1]}")
         if make.gradient:
@@ -107,7 +124,8 @@ class Binary(OpTest):
     )
 
     def reference_grad(self, upstream, x, y):
-        return [sum_to(upstream * slope, array.shape) for slope, array in zip(self.partials(x, y), (x, y))]
+        slopes = map(np.conj, self.partials(x, y))
+        return [sum_to(upstream * slope, array.shape) for slope, array in zip(slopes, (x, y))]
 
     def operands(self, make, x_shape, y_shape):
         return make(*x_shape), make(*y_shape)
@@ -121,7 +139,7 @@ class Binary(OpTest):
         for shapes in self.shapes:
             yield Sample(*self.operands(make, *shapes)).named("{} with {}".format(*shapes))
         yield Sample(*self.operands(make, (2, 0, 3), (1, 3))).named("empty")
-        if make.gradient:
+        if make.gradient and make.dtype not in ("int8", "uint8"):  # which cannot hold the sum
             yield Sample(*self.operands(make, (1031, 4), (4,))).named("long sum")
         yield from self.edge_samples(make)
 
@@ -132,3 +150,39 @@ class Binary(OpTest):
 
     def invalid_samples(self, make):
         yield Sample(*self.operands(make, (2, 3), (2, 4))).raises(ValueError)
+
+
+class AtAxis:
+    """The `_raw` kernels: the operand of lower rank starts at `axis` of the other, not at its end."""
+
+    modes = ["legacy"]
+    random_sample = invalid_samples = None
+    placements = (
+        ((3, 3, 17), (3,), 1),
+        ((3, 3, 17), (3,), 0),
+        ((3,), (2, 3, 5), 1),
+        (LARGE, (5,), 0),
+        (ALIGNED, (2, 2), 2),
+        ((), (), 0),
+        ((2, 0, 3), (2,), 0),
+    )
+
+    @staticmethod
+    def aligned(x, y, axis):
+        rank = max(x.ndim, y.ndim)
+        return [a.reshape(a.shape + (1,) * (rank - a.ndim - axis)) for a in (x, y)]
+
+    def reference(self, x, y, axis):
+        function = super().reference
+        return function(*self.aligned(x, y, axis))
+
+    def reference_grad(self, upstream, x, y, axis):
+        gradients = super().reference_grad(upstream, *self.aligned(x, y, axis))
+        return [gradient.reshape(array.shape) for gradient, array in zip(gradients, (x, y))]
+
+    def samples(self, make):
+        for x_shape, y_shape, axis in self.placements:
+            yield Sample(*self.operands(make, x_shape, y_shape), axis=axis)
+        for sample in self.edge_samples(make):
+            sample.kwargs["axis"] = 0
+            yield sample

@@ -3,16 +3,10 @@
 from typing import Any
 
 from op_test_base import OpTest, Sample
-from op_test_base.dtypes import FLOATS
-
-NUMBERS = (*FLOATS, "int32", "int64")
-NUMBERS_AND_BOOL = (*NUMBERS, "bool")
-BYTES = ("int8", "uint8")
 
 
 class Movement(OpTest):
     exact = True
-    dtypes = NUMBERS
 
 
 def verbatim(*args: Any, **kwargs: Any) -> Sample:

@@ -31,7 +31,7 @@ def with_nan(array):
 def swamped(make, *shape):
     """One large term and then thousands of small ones, which a half-precision accumulator drops."""
     terms = np.full(shape, 0.5 if make.dtype == "bfloat16" else 0.0625)
-    terms.flat[0] = 2048
+    terms.flat[0] = 2048 if make.dtype not in ("int8", "uint8") else 100
     return make.array(terms)
 
 

@@ -1,0 +1,32 @@
+"""Class decorators that change how all the samples of a test are judged, inherited and random ones too."""
+
+
+def each_sample(adjust):
+    """Pass every sample through `adjust(sample, make)`."""
+
+    def decorate(test_class):
+        samples, random_sample = test_class.samples, test_class.random_sample
+        test_class.samples = lambda self, make: (adjust(sample, make) for sample in samples(self, make))
+        if random_sample:
+            test_class.random_sample = lambda self, make: adjust(random_sample(self, make), make)
+        return test_class
+
+    return decorate
+
+
+def eager_only(*dtypes, gradients=()):
+    """For dtypes that Paddle refuses as it builds a program, or its backward pass, though the kernel
+    takes them.
+    """
+
+    def adjust(sample, make):
+        is_refused = make.dtype in dtypes or (make.gradient and make.dtype in gradients)
+        return sample.only_in("dygraph") if is_refused else sample
+
+    return each_sample(adjust)
+
+
+# For gradient kernels that crash or raise if one of their results is not wanted.
+all_gradients_together = each_sample(lambda sample, make: sample.together())
+# For operators whose samples lie on jumps, where only `reference_grad` can state the gradient.
+stated_gradient = each_sample(lambda sample, make: sample.on_kink())
