@@ -7,6 +7,7 @@ from npu_tests.families.adjust import all_gradients_together, each_sample, state
 from npu_tests.families.elementwise import ALIGNED, LARGE, USUAL, AtAxis, Binary, sum_to, truncated
 from npu_tests.families.gradient import WithRealUpstream
 from npu_tests.families.kinds import INDEX_TYPES, INEXACT, REAL, WHOLE, is_complex, signs, whole
+from npu_tests.families.legacy import append, new_tensor
 from op_test_base import OpTest, Sample, Tolerance, device_test, legacy_op
 from op_test_base.dtypes import COMPLEX
 
@@ -481,6 +482,24 @@ class TestIntegerDivide(IntegerDivide):
             # x / y / y is whole, so the order of the kernel's divisions does not matter.
             y = whole(make, *shape, low=-3, high=3, avoid=[0])
             yield Sample(np.asarray(whole(make, *shape, low=-2, high=2) * y * y), y).on_kink()
+
+
+class TestIntegerDivideDoubleGrad(OpTest):
+    """Called directly, for the gradient of the upstream gradient: (ddx - out * ddy) / y, which is whole here."""
+
+    kernels, except_dtypes, modes = ["divide_double_grad"], {"all": INEXACT}, ["legacy"]
+
+    def api(self, y, out, ddx, ddy):
+        inputs = {"Y": y, "Out": out, "Out@GRAD": out, "DX": out, "DDX": ddx, "DDY": ddy}
+        return append("elementwise_div_grad_grad", inputs, {"DDOut": new_tensor(y.dtype)}, axis=-1)
+
+    def reference(self, y, out, ddx, ddy):
+        return ((ddx * 1 - out * ddy) // y).astype(y.dtype)
+
+    def samples(self, make):
+        for shape in (USUAL, LARGE, ALIGNED, ()):
+            y = whole(make, *shape, low=-3, high=3, avoid=[0])
+            yield Sample(y, make(*shape), *(np.asarray(y * make(*shape)) for _ in range(2)))
 
 
 class TestIntegerDivideRaw(AtAxis, IntegerDivide):

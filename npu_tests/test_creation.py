@@ -429,3 +429,11 @@ class TestIsEmpty(Movement):
         for shape in (*SHAPES, [2, 3, 1, 0, 2], [0]):
             yield Sample(make(*shape))
         yield Sample(make.extremes())
+
+
+class TestNumel(TestIsEmpty):
+    api = paddle.numel
+    kernels = ["numel"]
+
+    def reference(self, x):
+        return np.array(x.size)

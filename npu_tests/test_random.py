@@ -4,6 +4,7 @@ import numpy as np
 import scipy.special
 import scipy.stats
 
+from npu_tests.families.kinds import INDEX_TYPES
 from npu_tests.families.legacy import dtype_code
 from op_test_base import OpTest, Sample, Unspecified, device_test, legacy_op
 from op_test_base.checks.distribution import (
@@ -12,7 +13,7 @@ from op_test_base.checks.distribution import (
     assert_independent,
     assert_unordered,
 )
-from op_test_base.dtypes import COMPLEX, HALVES, finfo
+from op_test_base.dtypes import COMPLEX, FLOATS, HALVES, finfo
 
 import paddle
 import paddle.nn.functional as F
@@ -32,7 +33,7 @@ def parts(values):
     return np.stack([values.real, values.imag], -1) if np.iscomplexobj(values) else values
 
 
-def seed_test(kernels):
+def seed_test(kernels, dtypes=("float32",)):
     """The class's first sample, which must be large, under `paddle.seed` and under its own `seed`."""
 
     def test(self, make):
@@ -58,7 +59,7 @@ def seed_test(kernels):
                 self.assert_close(again, first, "a draw with the same seed attribute", **same(first))
                 assert_unrelated(first, unrelated, f"{mode}, two seed attributes")
 
-    return device_test(kernels, [...], quick=False)(test)
+    return device_test(kernels, dtypes, quick=False)(test)
 
 
 def same(array):
@@ -102,7 +103,7 @@ class Uniform(Random):
 
 class TestUniform(Uniform):
     kernels = ["uniform"]
-    test_seeds = seed_test(kernels)
+    test_seeds = seed_test(kernels, ["float32", "float64"])
 
     def api(self, shape, dtype, low, high, seed=0):
         return paddle.uniform(shape, dtype, low, high, seed)
@@ -183,7 +184,7 @@ class TestUniformInPlace(Refill, Uniform):
 class TestGaussian(Random):
     kernels = ["gaussian"]
     takes_seed = True
-    test_seeds = seed_test(kernels)
+    test_seeds = seed_test(kernels, FLOATS)
 
     def api(self, shape, dtype, mean, std, seed=0):
         return paddle.tensor.random.gaussian(shape, mean, std, seed, dtype)
@@ -241,7 +242,7 @@ def assert_within(values, low, high):
 
 class TestRandint(Random):
     kernels = ["randint"]
-    test_seeds = seed_test(kernels)
+    test_seeds = seed_test(kernels, INDEX_TYPES)
 
     def api(self, shape, dtype, low, high):
         return paddle.randint(low, high, shape, dtype)
@@ -296,7 +297,7 @@ class TestRandomInPlace(Refill, TestRandint):
 
 class TestRandperm(Random):
     kernels = ["randperm"]
-    test_seeds = seed_test(kernels)
+    test_seeds = seed_test(kernels, ["float32", "float64", *INDEX_TYPES])
 
     def api(self, size, dtype):
         return paddle.randperm(size, dtype)
@@ -323,7 +324,7 @@ class TestRandperm(Random):
 
 class TestMultinomial(Random):
     kernels = ["multinomial"]
-    test_seeds = seed_test(kernels)
+    test_seeds = seed_test(kernels, ["float16", "float32", "float64"])
 
     def api(self, weights, count, replacement):
         return paddle.multinomial(weights, count, replacement)
@@ -632,7 +633,7 @@ class TestDropout(Random):
 
     kernels = ["dropout"]
     takes_seed = True
-    test_seeds = seed_test(kernels)
+    test_seeds = seed_test(kernels, ["float16", "float32", "float64"])
 
     def api(self, x, dtype, p, mode, seed=0):
         return dropout(x, p, mode, seed=seed) if seed else F.dropout(x, p, mode=mode)

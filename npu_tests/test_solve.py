@@ -63,6 +63,12 @@ class TestMatrixPower(Determinant):
     kernels = ["matrix_power", "matrix_power_grad"]
     variants = [{"n": n} for n in (3, 0, 1, 2, 4, 7, -1, -3)]
 
+    def reference_grad(self, upstream, x, n):
+        base = adjoint(x if n > 0 else np.linalg.inv(x))
+        powers = [np.linalg.matrix_power(base, count) for count in range(abs(n))]
+        total = sum((left @ upstream @ right for left, right in zip(powers, powers[::-1])), 0 * upstream)
+        return total if n >= 0 else -base @ total @ base
+
 
 @all_gradients_together
 class System(Square):
@@ -137,6 +143,19 @@ class TestLuSolve(Triangular):
             permutation(pivots, y.shape[-2]) @ (np.tril(factors, -1) + np.eye(y.shape[-2])) @ np.triu(factors)
         )
         return np.linalg.solve(matrix if trans == "N" else matrix.swapaxes(-1, -2), y)
+
+    def reference_grad(self, upstream, factors, y, pivots, trans):
+        """Of the factors only without `trans`."""
+        of_y = self.reference(factors.conj(), upstream, pivots, "T" if trans == "N" else "N")
+        size = y.shape[-2]
+        of_product = (
+            -adjoint(permutation(pivots, size)) @ of_y @ adjoint(self.reference(factors, y, pivots, trans))
+        )
+        of_lower, of_upper = (
+            of_product @ adjoint(np.triu(factors)),
+            adjoint(np.tril(factors, -1) + np.eye(size)) @ of_product,
+        )
+        return np.tril(of_lower, -1) + np.triu(of_upper), of_y, None
 
     def sample(self, make, *shape, trans):
         return Sample(*super().sample(make, *shape).args, any_pivots(make, *shape), trans=trans)

@@ -3,13 +3,13 @@
 import numpy as np
 
 from npu_tests.families.scope import Array, InScope, Operator, Rows, operator_test
-from op_test_base import device_test
+from op_test_base import Sample, device_test
 
 import paddle
 from paddle import _C_ops
 
 FLOAT8 = ["float8_e4m3fn", "float8_e5m2"]
-UNSIGNED = ["uint32", "uint64"]
+UNSIGNED = ["uint16", "uint32", "uint64"]
 SHAPES = ((3, 17), (5, 257), (16, 16))
 TO_HOST, TO_DEVICE = 0, 1
 
@@ -133,3 +133,20 @@ class TestStorageTypes(InScope):
             with self.on_device():
                 result = _C_ops.cast(tensor, paddle.float32)
             self.assert_close(result, x.astype("float32"), exact=True)
+
+    @device_test(["check_numerics"], FLOAT8)
+    def test_check_numerics(self, make):
+        tensor = self.on_card(make.array([[np.nan, 0, 0], [1, -2, 0]]))
+        with self.on_device():
+            counts, _ = _C_ops.check_numerics(tensor, "operator", "tensor", 1, -1, "")
+        self.assert_close(counts, [1, 0, 3], "the counts of NaN, infinities and zeros")
+
+    @device_test(["onednn_to_paddle_layout"], FLOAT8)
+    def test_onednn_to_paddle_layout(self, make):
+        def api(x):
+            stored = _C_ops.cast(x, getattr(paddle, make.dtype))
+            return _C_ops.cast(_C_ops.onednn_to_paddle_layout(stored, 2), x.dtype)
+
+        for shape in SHAPES:
+            x = make(*shape).astype("float32")
+            self.assert_close(self.observe(api, Sample(x), "static").outputs[0], x, exact=True)

@@ -294,10 +294,10 @@ class TestTensorToArray(InPir):
         array.stop_gradient = False
         (gradient,) = gradients([_C_ops.array_to_tensor(array, 0, False)[0]], [array], [upstream])
         gradient.stop_gradient = True  # or the next backward pass in this program tries to go through it
-        # The backward pass reads the array from its end, and leaves zeros in it.
-        operators = paddle.static.default_main_program().global_block().ops
-        reads = [each.result(0) for each in operators if each.name() == "pd_op.array_read"]
-        return reads[::-1][: len(tensors)]
+        block = paddle.static.default_main_program().global_block()
+        while block.ops[-1].name() != "pd_op.tensor_to_array":  # the rest of the pass would zero the array
+            block.remove_op(block.ops[-1])
+        return read(gradient, len(tensors))
 
     def reference(self, tensors, upstream):
         return np.split(upstream, len(tensors))

@@ -86,11 +86,14 @@ def operator_test(kernel, dtypes=(...,)):
 
 
 def reinterpreted(tensor, dtype):
-    """The same bytes. Only a view can do that, and tests of some kernels turn views off."""
+    """The same bytes. Only a view can do that, and tests of some kernels turn views off.
+
+    `paddle.uint16` stands for bfloat16.
+    """
     before = paddle.get_flags("FLAGS_use_stride_kernel")
     paddle.set_flags({"FLAGS_use_stride_kernel": True})
     try:
-        return tensor.view(getattr(paddle, dtype))
+        return tensor.view(core.DataType.UINT16 if dtype == "uint16" else getattr(paddle, dtype))
     finally:
         paddle.set_flags(before)
 
@@ -103,8 +106,8 @@ class InScope(OpTest):
         return reinterpreted(self.tensor(array.view(f"i{array.itemsize}")), array.dtype.name)
 
     def on_host(self, tensor):
-        name = str(tensor.dtype).removeprefix("paddle.")
-        return tensor.numpy().view(name)
+        is_uint16 = tensor.dtype == core.DataType.UINT16
+        return tensor.numpy().view("uint16" if is_uint16 else str(tensor.dtype).removeprefix("paddle."))
 
     def check(self, operator):
         scope, names = core.Scope(), {}
