@@ -5,7 +5,8 @@ import unittest
 import numpy as np
 
 from npu_tests.families.runtime import callback, computed, runtime_test
-from op_test_base import RankTest, dtypes, settings
+from op_test_base import RankTest, dtypes
+from op_test_base.records import settings
 
 import paddle
 import paddle.distributed as dist

@@ -1,5 +1,5 @@
 import sys
 
-from op_test_base.runner.cli import main
+from op_test_base.cli.main import main
 
 sys.exit(main())

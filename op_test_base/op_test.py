@@ -12,20 +12,22 @@ from typing import Any, ClassVar
 import numpy as np
 
 from op_test_base import dtypes as known_dtypes
-from op_test_base import generate, settings
-from op_test_base.accuracy import Accuracy
-from op_test_base.case import Case, Observation, flatten
 from op_test_base.checks.compare import Difference, Expected
 from op_test_base.checks.tolerance import Tolerance
 from op_test_base.classic.methods import ClassicChecks
-from op_test_base.device import current, witness
+from op_test_base.declared import generate
+from op_test_base.declared.make import Make
+from op_test_base.device import current
+from op_test_base.device import trace as witness
 from op_test_base.device.tensors import to_device, to_host
-from op_test_base.evidence import Evidence, Mismatch
-from op_test_base.ledger import Ledger
-from op_test_base.make import Make
+from op_test_base.engine.accuracy import Accuracy
+from op_test_base.engine.ledger import Ledger
 from op_test_base.modes import dygraph, static
 from op_test_base.modes.guards import dygraph_on, flags, static_on
-from op_test_base.sample import Argument, Sample
+from op_test_base.records import settings
+from op_test_base.records.case import Case, Observation, flatten
+from op_test_base.records.evidence import Evidence, Mismatch
+from op_test_base.records.sample import Argument, Sample
 
 __unittest = __tracebackhide__ = True
 

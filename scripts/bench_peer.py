@@ -24,8 +24,8 @@ import unittest
 from pathlib import Path
 from typing import Any
 
-from op_test_base import results, settings
-from op_test_base.runner import startup
+from op_test_base import bootstrap as startup
+from op_test_base.records import results, settings
 
 CONV2D = """
 import numpy as np, paddle

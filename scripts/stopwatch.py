@@ -55,7 +55,8 @@ def pytest_plugin_registered(plugin_name: str) -> None:
 
 
 def _start() -> None:
-    from op_test_base import differentiated, generated
+    from op_test_base.declared import bodies as generated
+    from op_test_base.declared import gradients as differentiated
     from op_test_base.device import internals
     from op_test_base.modes import dygraph, static
 
@@ -79,7 +80,7 @@ def pytest_runtest_teardown() -> None:
 def share_without_logs(every: int = 10) -> float:
     """How much of the timed seconds is left without the witness. Tests take turns, so drift cancels."""
     from op_test_base import OpTest  # noqa: F401  (loads the simulator)  # isort: skip
-    from op_test_base.device import witness
+    from op_test_base.device import trace as witness
 
     _start()
     files: Any = unittest.defaultTestLoader.discover("npu_tests")
@@ -103,7 +104,8 @@ def share_without_logs(every: int = 10) -> float:
 
 
 if __name__ == "__main__":
-    from op_test_base.runner import cli, pool
+    from op_test_base.cli import main as cli
+    from op_test_base.runner import pool
 
     pool.PYTEST_VARIABLES["PYTEST_PLUGINS"] = "stopwatch"
     os.environ["PYTHONPATH"] = str(Path(__file__).parent)

@@ -6,8 +6,8 @@ from unittest import mock
 
 import pytest
 
-from op_test_base import settings
-from op_test_base.runner import startup
+from op_test_base import bootstrap as startup
+from op_test_base.records import settings
 from op_test_base.sim import control
 
 for name in [name for name in os.environ if name.startswith(("NPU_TEST_", "NPU_SIM_"))]:

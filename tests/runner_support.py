@@ -13,8 +13,8 @@ COMMAND = [sys.executable, "-m", "op_test_base"]
 # Tests that leave the evidence of a kernel test, without the cost of one.
 WITNESSED = """
 import ctypes, os, signal, subprocess, sys, time, unittest
-from op_test_base.errors import SetupError, Unsupported
-from op_test_base.evidence import Evidence, Subject
+from op_test_base.records.errors import SetupError, Unsupported
+from op_test_base.records.evidence import Evidence, Subject
 
 def about(kernels, dtype=None, **more):
     def mark(method):

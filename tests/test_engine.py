@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from op_test_base import OpTest, Sample, Tolerance, Unspecified, device_test, legacy_op, settings
+from op_test_base import OpTest, Sample, Tolerance, Unspecified, device_test, legacy_op
 from op_test_base.device import current, internals
 from op_test_base.modes.dygraph import handles_empty_tensors, is_healthy
+from op_test_base.records import settings
 from op_test_base.sim import control
 
 import paddle

@@ -15,14 +15,14 @@ import numpy as np
 import pytest
 
 from npu_tests import test_attention, test_fused
-from op_test_base.case import flatten
-from op_test_base.declared import declared_function
+from op_test_base.declared.calls import declared_function
+from op_test_base.declared.make import Make
+from op_test_base.declared.plan import plan
 from op_test_base.device import cpu
 from op_test_base.dtypes import widen
-from op_test_base.make import Make
 from op_test_base.modes import static
 from op_test_base.modes.guards import dygraph_on, static_on
-from op_test_base.plan import plan
+from op_test_base.records.case import flatten
 
 import paddle
 import paddle.nn.functional as F

@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 from npu_tests import test_collectives, test_data_parallel
-from op_test_base import RankTest, device_test, settings
+from op_test_base import RankTest, device_test
+from op_test_base.records import settings
 from op_test_base.sim import build
 from op_test_base.sim import settings as sim_settings
 

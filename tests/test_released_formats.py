@@ -5,8 +5,7 @@ from pathlib import Path
 
 from runner_support import qualify
 
-from op_test_base import device_file, results
-from op_test_base.runner import known
+from op_test_base.records import device_file, known, results
 
 FORMAT_1 = Path(__file__).parent / "released/format1"
 

@@ -11,7 +11,7 @@ import pytest
 
 import npu_tests
 from op_test_base import OpTest
-from op_test_base.declared import declared_function
+from op_test_base.declared.calls import declared_function
 from op_test_base.repro.source import Source
 
 SOURCE = """

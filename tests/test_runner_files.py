@@ -2,10 +2,9 @@
 
 import pytest
 
-from op_test_base import device_file, settings
-from op_test_base.errors import SetupError
-from op_test_base.results import Result
-from op_test_base.runner import known
+from op_test_base.records import device_file, known, settings
+from op_test_base.records.errors import SetupError
+from op_test_base.records.results import Result
 
 DEVICE = """\
 format = 1

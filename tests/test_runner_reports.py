@@ -10,11 +10,13 @@ from xml.etree import ElementTree
 
 import pytest
 
-from op_test_base import report, results
-from op_test_base.errors import SetupError
+from op_test_base import report
+from op_test_base.cli import main as cli
+from op_test_base.records import results
+from op_test_base.records.errors import SetupError
+from op_test_base.records.results import Header, Result, Run
 from op_test_base.report.verdict import Verdict
-from op_test_base.results import Header, Result, Run
-from op_test_base.runner import cli, folder
+from op_test_base.runner import folder
 
 NASTY = "</script><img src=x onerror=document.title='hacked'> ]]> `a` | **b** \x1b[2J\x00\u202e\ud800 卷积"
 SHOWN = r"</script><img src=x onerror=document.title='hacked'> ]]> `a` | **b** \x1b[2J\x00\u202e\ud800 卷积"

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from runner_support import environment, qualify, records, statuses, write
 
-from op_test_base.errors import SetupError
+from op_test_base.records.errors import SetupError
 from op_test_base.runner import folder, targets
 
 STATUSES = """
@@ -314,7 +314,7 @@ def test_light_commands_import_neither_paddle_nor_numpy(tmp_path, arguments):
     variables = environment(tmp_path, NPU_TEST_DEVICE="sim")
     done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert done.stdout and "op_test_base.runner.cli" in imported and not {"paddle", "numpy"} & imported
+    assert done.stdout and "op_test_base.cli.main" in imported and not {"paddle", "numpy"} & imported
 
 
 def test_names_do_not_depend_on_the_working_folder(tmp_path, monkeypatch):

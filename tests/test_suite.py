@@ -12,13 +12,14 @@ import numpy as np
 import pytest
 
 import npu_tests
-from op_test_base import OpTest, settings
-from op_test_base.case import flatten
+from op_test_base import OpTest
 from op_test_base.checks.compare import Difference
-from op_test_base.declared import declared_function
+from op_test_base.declared.calls import declared_function
+from op_test_base.declared.plan import plan
 from op_test_base.device import cpu
 from op_test_base.modes.guards import dygraph_on
-from op_test_base.plan import plan
+from op_test_base.records import settings
+from op_test_base.records.case import flatten
 from op_test_base.sim import control
 from op_test_base.sim.settings import read_kernel_list
 

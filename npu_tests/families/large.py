@@ -12,9 +12,11 @@ import numpy as np
 import psutil
 
 from npu_tests.families.tall import Layout, Tall
-from op_test_base import OpTest, defects, device_test, dtypes, settings
+from op_test_base import OpTest, device_test, dtypes
+from op_test_base.declared import defects
 from op_test_base.device import current
-from op_test_base.ledger import KernelFailure
+from op_test_base.engine.ledger import KernelFailure
+from op_test_base.records import settings
 
 import paddle
 

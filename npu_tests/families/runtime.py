@@ -8,7 +8,7 @@ import unittest
 import numpy as np
 
 from op_test_base import device_test
-from op_test_base.errors import Unsupported
+from op_test_base.records.errors import Unsupported
 
 __unittest = __tracebackhide__ = True
 

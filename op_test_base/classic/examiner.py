@@ -6,20 +6,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from op_test_base.case import Case, Observation
 from op_test_base.checks.compare import Expected
 from op_test_base.classic import python_api
 from op_test_base.classic.call import Call, likely_kernels
 from op_test_base.classic.program import FIXED, Backward, Program, Result
 from op_test_base.device import Device, cpu
-from op_test_base.device.witness import Launch
-from op_test_base.errors import Unsupported
-from op_test_base.evidence import Evidence
-from op_test_base.examine import Examiner
-from op_test_base.ledger import KernelFailure, Ledger
+from op_test_base.device.trace import Launch
+from op_test_base.engine.examine import Examiner
+from op_test_base.engine.ledger import KernelFailure, Ledger
+from op_test_base.engine.trial import Trial
 from op_test_base.modes import dygraph, static
 from op_test_base.modes.guards import dygraph_on
-from op_test_base.trial import Trial
+from op_test_base.records.case import Case, Observation
+from op_test_base.records.errors import Unsupported
+from op_test_base.records.evidence import Evidence
 
 __unittest = __tracebackhide__ = True
 

@@ -14,8 +14,8 @@ from op_test_base.classic import expected
 from op_test_base.classic.examiner import CallExaminer
 from op_test_base.classic.program import FIXED, Backward, Direct, Result
 from op_test_base.classic.twin import Twin, with_zeros
-from op_test_base.ledger import KernelFailure
-from op_test_base.trial import Trial
+from op_test_base.engine.ledger import KernelFailure
+from op_test_base.engine.trial import Trial
 
 __unittest = __tracebackhide__ = True
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from op_test_base import dtypes, settings
+from op_test_base import dtypes
 from op_test_base.checks.gradient import NoGradient
 from op_test_base.classic.call import Call, as_array, likely_kernels, positions
 from op_test_base.classic.examiner import CallExaminer
@@ -22,8 +22,9 @@ from op_test_base.classic.gradients import GradientCheck
 from op_test_base.classic.program import FIXED, Backward
 from op_test_base.device import CPUPlace, cpu, current
 from op_test_base.device.tensors import to_paddle
-from op_test_base.evidence import Evidence
-from op_test_base.trial import Trial
+from op_test_base.engine.trial import Trial
+from op_test_base.records import settings
+from op_test_base.records.evidence import Evidence
 
 import paddle
 

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from op_test_base import dtypes
-from op_test_base.case import Observation
 from op_test_base.classic.call import Call, Named
-from op_test_base.device import Device, internals, witness
+from op_test_base.device import Device, internals
+from op_test_base.device import trace as witness
 from op_test_base.device.memory import Fence, poison_free_memory
 from op_test_base.device.tensors import to_host, to_paddle
+from op_test_base.records.case import Observation
 
 import paddle
 

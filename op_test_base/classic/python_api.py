@@ -6,12 +6,12 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from op_test_base.case import Case, flatten
 from op_test_base.classic.call import Call, Named
 from op_test_base.classic.program import Backward
 from op_test_base.device import CPUPlace, cpu, internals
 from op_test_base.device.tensors import to_device
 from op_test_base.modes.guards import dygraph_on
+from op_test_base.records.case import Case, flatten
 
 import paddle
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from op_test_base import settings
+from op_test_base.records import settings
 
 
 def install() -> None:

@@ -8,8 +8,9 @@ import runpy
 import sys
 from pathlib import Path
 
-from op_test_base import compat, settings
-from op_test_base.errors import SetupError
+from op_test_base import compat
+from op_test_base.records import settings
+from op_test_base.records.errors import SetupError
 
 
 def main() -> None:

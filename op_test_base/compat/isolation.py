@@ -12,7 +12,7 @@ from types import ModuleType
 from op_test_base.classic.methods import seed_everything
 from op_test_base.compat import modules
 from op_test_base.compat.state import State
-from op_test_base.packages import package_root
+from op_test_base.records.packages import package_root
 
 
 @dataclass

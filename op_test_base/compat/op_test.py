@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from op_test_base import op_test, settings
+from op_test_base import op_test
 from op_test_base.classic.call import Call
 from op_test_base.compat.guards import get_places as get_places
 from op_test_base.compat.guards import paddle_static_guard as paddle_static_guard
@@ -19,6 +19,7 @@ from op_test_base.compat.operator import Operator as Operator
 from op_test_base.compat.testsuite import get_numeric_gradient as get_numeric_gradient
 from op_test_base.device import current, internals
 from op_test_base.device.tensors import to_paddle
+from op_test_base.records import settings
 
 import paddle
 

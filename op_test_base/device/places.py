@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
-from op_test_base import settings
-from op_test_base.device import internals, witness
-from op_test_base.errors import SetupError
+from op_test_base.device import internals
+from op_test_base.device import trace as witness
+from op_test_base.records import settings
+from op_test_base.records.errors import SetupError
 
 import paddle
 

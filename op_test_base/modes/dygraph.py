@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from op_test_base import dtypes
-from op_test_base.case import Case, Observation
-from op_test_base.device import Device, cpu, internals, witness
+from op_test_base.device import Device, cpu, internals
+from op_test_base.device import trace as witness
 from op_test_base.device.memory import Embedded, Fence
 from op_test_base.device.tensors import to_device, to_host
 from op_test_base.modes.guards import dygraph_on, flags
+from op_test_base.records.case import Case, Observation
 
 import paddle
 

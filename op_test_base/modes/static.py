@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from op_test_base.case import Case, Observation
-from op_test_base.device import Device, internals, witness
+from op_test_base.device import Device, internals
+from op_test_base.device import trace as witness
 from op_test_base.device.memory import Fence
 from op_test_base.device.tensors import to_host, to_paddle
 from op_test_base.modes.guards import static_on
+from op_test_base.records.case import Case, Observation
 
 import paddle
 

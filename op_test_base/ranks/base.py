@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from op_test_base.device import current
-from op_test_base.evidence import Evidence, Subject
-from op_test_base.ledger import KernelFailure
+from op_test_base.engine.ledger import KernelFailure
 from op_test_base.op_test import OpTest
 from op_test_base.ranks import member
 from op_test_base.ranks.member import Reply, Request
 from op_test_base.ranks.team import Team
+from op_test_base.records.evidence import Evidence, Subject
 
 __unittest = __tracebackhide__ = True
 

@@ -17,10 +17,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from op_test_base import settings
-from op_test_base.device import Device, internals, witness
-from op_test_base.evidence import Evidence
-from op_test_base.ledger import KernelFailure
+from op_test_base.device import Device, internals
+from op_test_base.device import trace as witness
+from op_test_base.engine.ledger import KernelFailure
+from op_test_base.records import settings
+from op_test_base.records.evidence import Evidence
 
 import paddle
 

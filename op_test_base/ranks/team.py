@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from op_test_base import settings
 from op_test_base.device import Device
 from op_test_base.ranks import member
 from op_test_base.ranks.member import Reply, Request
 from op_test_base.ranks.store import HOST, Store
+from op_test_base.records import settings
 
 import paddle
 

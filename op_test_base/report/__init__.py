@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from op_test_base.records.results import Run
 from op_test_base.report import html, junit, markdown
 from op_test_base.report.verdict import Verdict
-from op_test_base.results import Run
 
 _RENDERERS = {"report.html": html.render, "junit.xml": junit.render, "summary.md": markdown.render}
 FILE_NAMES = tuple(_RENDERERS)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from op_test_base.report.text import visible
+from op_test_base.records.results import WRONG, Result, Run
+from op_test_base.records.text import visible
 from op_test_base.report.verdict import device_warning, setting
-from op_test_base.results import WRONG, Result, Run
 
 FAILING = (*WRONG, "known")
 NEWLY_FAILING, NEWLY_UNSUPPORTED, LESS_ACCURATE = (

@@ -8,10 +8,10 @@ from importlib.resources import files
 from string import Template
 from typing import Any
 
-from op_test_base.device_file import DTYPES
-from op_test_base.report.text import visible
+from op_test_base.records.device_file import DTYPES
+from op_test_base.records.results import STATUSES, WRONG
+from op_test_base.records.text import visible
 from op_test_base.report.verdict import Verdict
-from op_test_base.results import STATUSES, WRONG
 
 
 def _asset(name: str) -> str:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from op_test_base.report.text import visible
+from op_test_base.records.results import Result
+from op_test_base.records.text import visible
 from op_test_base.report.verdict import Verdict
-from op_test_base.results import Result
 
 _TAGS = {"fail": "failure", "crash": "error", "timeout": "error", "pass": None}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from op_test_base.report.text import visible
+from op_test_base.records.text import visible
 from op_test_base.report.verdict import Verdict, setting
 
 SHOWN = 25

@@ -6,7 +6,7 @@ import re
 import shlex
 from collections import Counter
 
-from op_test_base.results import WRONG, Header, Result, Run
+from op_test_base.records.results import WRONG, Header, Result, Run
 
 TABLE_ORDER = ("pass", "fail", "crash", "timeout", "unsupported", "known", "skipped")
 

@@ -8,8 +8,8 @@ import unittest
 from pathlib import Path
 
 from op_test_base import OpTest
-from op_test_base.differentiated import BUILDERS
-from op_test_base.errors import SetupError
+from op_test_base.declared.gradients import BUILDERS
+from op_test_base.records.errors import SetupError
 from op_test_base.repro.script import script
 from op_test_base.repro.shrink import Shrinker
 from op_test_base.runner.importing import Importer

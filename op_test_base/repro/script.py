@@ -12,12 +12,12 @@ from string import Template
 import numpy as np
 
 from op_test_base.checks.compare import Expected
-from op_test_base.declared import declared_function
+from op_test_base.declared.calls import declared_function
 from op_test_base.device import current
 from op_test_base.device.tensors import to_paddle
+from op_test_base.engine.trial import Trial
 from op_test_base.op_test import OpTest
 from op_test_base.repro.source import Code, Source
-from op_test_base.trial import Trial
 
 _LONGEST_LITERAL = 256  # elements
 

@@ -9,16 +9,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from op_test_base.accuracy import Accuracy
+from op_test_base.declared.gradients import BUILDERS, DifferentiatedCall
+from op_test_base.declared.plan import kernels_of, plan
 from op_test_base.device import Device, cpu, current
-from op_test_base.differentiated import BUILDERS, DifferentiatedCall
-from op_test_base.evidence import Evidence
-from op_test_base.examine import Examiner
-from op_test_base.ledger import KernelFailure, Ledger
+from op_test_base.engine.accuracy import Accuracy
+from op_test_base.engine.examine import Examiner
+from op_test_base.engine.ledger import KernelFailure, Ledger
+from op_test_base.engine.trial import Trial
 from op_test_base.op_test import OpTest
-from op_test_base.plan import kernels_of, plan
-from op_test_base.sample import Sample
-from op_test_base.trial import Trial
+from op_test_base.records.evidence import Evidence
+from op_test_base.records.sample import Sample
 
 _MOST_ATTEMPTS = 300
 

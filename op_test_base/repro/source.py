@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from op_test_base.errors import SetupError
+from op_test_base.records.errors import SetupError
 
 import paddle
 

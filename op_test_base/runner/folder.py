@@ -8,8 +8,9 @@ from pathlib import Path
 
 import filelock
 
-from op_test_base import report, results
-from op_test_base.errors import SetupError
+from op_test_base import report
+from op_test_base.records import results
+from op_test_base.records.errors import SetupError
 
 DEFAULT = "npu-results"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from op_test_base.results import Result
+from op_test_base.records.results import Result
 from op_test_base.runner.targets import Target
 
 # Starting a runtime or importing a file may take longer than a short --timeout allows a test.

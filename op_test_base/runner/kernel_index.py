@@ -16,7 +16,7 @@ from pathlib import Path
 
 import platformdirs
 
-from op_test_base import settings
+from op_test_base.records import settings
 from op_test_base.runner.job import Collection, Job
 from op_test_base.runner.targets import SUITE, Target
 

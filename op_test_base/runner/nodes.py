@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from op_test_base.evidence import Evidence, Subject
+from op_test_base.records.evidence import Evidence, Subject
 from op_test_base.runner.importing import Importer
 from op_test_base.runner.outcome import Outcome
 

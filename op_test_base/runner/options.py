@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from op_test_base import settings
-from op_test_base.errors import SetupError
+from op_test_base.records import settings
+from op_test_base.records.errors import SetupError
 from op_test_base.runner import folder, targets
 
 DEVICE_HELP = f"cpu, sim, or a plugin's device type with optional cards, as in npu:0,1 (or {settings.DEVICE})"

@@ -11,9 +11,9 @@ from typing import Any
 
 import pytest
 
-from op_test_base.errors import SetupError, Unsupported
-from op_test_base.evidence import Evidence, Subject
-from op_test_base.results import Result
+from op_test_base.records.errors import SetupError, Unsupported
+from op_test_base.records.evidence import Evidence, Subject
+from op_test_base.records.results import Result
 
 MESSAGE_LIMIT = 12_000
 _HIDDEN_PACKAGES = ("unittest", "_pytest", "pluggy", "importlib", "parameterized", "_frozen_importlib")

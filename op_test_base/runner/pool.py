@@ -13,10 +13,11 @@ from typing import Any
 import execnet
 import pytest
 
-from op_test_base import settings
-from op_test_base.errors import SetupError
-from op_test_base.results import Result
-from op_test_base.runner import keeper, startup
+from op_test_base import bootstrap as startup
+from op_test_base.records import settings
+from op_test_base.records.errors import SetupError
+from op_test_base.records.results import Result
+from op_test_base.runner import keeper
 from op_test_base.runner.job import Collection, Job
 from op_test_base.runner.scheduler import Finished, Node, Scheduler, WorkerState
 

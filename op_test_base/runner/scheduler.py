@@ -10,8 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from op_test_base.errors import SetupError
-from op_test_base.results import Result
+from op_test_base.records.errors import SetupError
+from op_test_base.records.results import Result
 from op_test_base.runner.job import NOT_FOUND, Collection, Job
 from op_test_base.runner.postmortem import Postmortem
 from op_test_base.runner.targets import file_of

@@ -10,8 +10,8 @@ from fnmatch import fnmatch
 from importlib.util import find_spec
 from pathlib import Path
 
-from op_test_base.errors import SetupError
-from op_test_base.packages import package_root
+from op_test_base.records.errors import SetupError
+from op_test_base.records.packages import package_root
 
 SUITE = "npu_tests"
 

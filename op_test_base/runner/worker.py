@@ -18,10 +18,11 @@ from typing import Any, NoReturn
 
 import pytest
 
-from op_test_base import compat, settings
-from op_test_base.errors import SetupError
-from op_test_base.evidence import Subject
-from op_test_base.results import Result
+from op_test_base import compat
+from op_test_base.records import settings
+from op_test_base.records.errors import SetupError
+from op_test_base.records.evidence import Subject
+from op_test_base.records.results import Result
 from op_test_base.runner import keeper, kernel_index
 from op_test_base.runner.footprint import Footprint
 from op_test_base.runner.job import IMPORT_SECONDS, NOT_FOUND, START_SECONDS, Job

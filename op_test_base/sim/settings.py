@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from op_test_base.errors import SetupError
+from op_test_base.records.errors import SetupError
 from op_test_base.sim import faults
 
 KERNELS = "NPU_SIM_KERNELS"

@@ -1,0 +1,1 @@
+"""Turn a class that declares an operator into Calls and test methods."""

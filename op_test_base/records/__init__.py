@@ -1,0 +1,1 @@
+"""Plain data and its files. Nothing here imports Paddle."""
