@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from op_test_base import OpTest  # noqa: F401  (points Paddle at the simulated NPU, if that is asked for)
-from op_test_base.device import current
+from op_test_base import current_device
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:
-    device = current()
+    device = current_device()
     terminalreporter.write_line(device.notice or f"Tested on the device {device.name}.")

@@ -1,12 +1,11 @@
 """Collective communication. All ranks draw the same arrays, and rank r gives the r-th of them."""
 
-import unittest
+import functools
 
 import numpy as np
 
-from npu_tests.families.runtime import callback, computed, runtime_test
+from npu_tests.families.runtime import callbacks, computed, runtime_test
 from op_test_base import RankTest, dtypes
-from op_test_base.records import settings
 
 import paddle
 import paddle.distributed as dist
@@ -15,9 +14,9 @@ DTYPES = ["float16", "bfloat16", "float32", "int32", "int64"]
 SHAPES = [(1,), (3, 17), (2, 5, 257)]
 LONG = (2**18 + 3,)  # more than a library is likely to send in one piece
 REDUCTIONS = {"SUM": np.sum, "MAX": np.max, "MIN": np.min, "PROD": np.prod}
+collective_test = functools.partial(runtime_test, quick=False)  # they are no kernels
 
 
-@unittest.skipIf(settings.level() == "quick", "collectives are no kernels, and run at the level full")
 class TestCollectives(RankTest):
     def batches(self, make, *parts):
         """Arrays with a leading axis over the ranks."""
@@ -38,33 +37,33 @@ class TestCollectives(RankTest):
     def blank(self, like):
         return self.tensor(np.full_like(like, 77))
 
-    @runtime_test(*DTYPES)
+    @collective_test("xccl_all_reduce", *DTYPES)
     def test_all_reduce(self, make):
-        with callback(self, "xccl_all_reduce") as check:
+        with callbacks(self) as check:
             for operation, name, tensor, expected in self.reductions(make):
                 dist.all_reduce(tensor, operation)
                 check(tensor, expected, f"the {name}", exact=name in ("MAX", "MIN"))
 
-    @runtime_test(*DTYPES)
+    @collective_test("xccl_reduce", *DTYPES)
     def test_reduce(self, make):
-        with callback(self, "xccl_reduce") as check:
+        with callbacks(self) as check:
             for number, (operation, name, tensor, expected) in enumerate(self.reductions(make)):
                 root = (number + number // len(REDUCTIONS)) % self.ranks
                 dist.reduce(tensor, root, operation)
                 if self.rank == root:
                     check(tensor, expected, f"the {name}", exact=name in ("MAX", "MIN"))
 
-    @runtime_test(*DTYPES)
+    @collective_test("xccl_reduce_scatter", *DTYPES)
     def test_reduce_scatter(self, make):
-        with callback(self, "xccl_reduce_scatter") as check:
+        with callbacks(self) as check:
             for operation, name, tensor, expected in self.reductions(make, self.ranks):
                 share = self.blank(make.array(expected[:1]))
                 dist.stream.reduce_scatter(share, tensor, operation)
                 check(share, expected[[self.rank]], f"the {name}", exact=name in ("MAX", "MIN"))
 
-    @runtime_test(*DTYPES)
+    @collective_test("xccl_broadcast", *DTYPES)
     def test_broadcast(self, make):
-        with callback(self, "xccl_broadcast") as check:
+        with callbacks(self) as check:
             for values in self.batches(make):
                 for root in range(self.ranks):
                     tensor = computed(self, values[self.rank])
@@ -72,35 +71,35 @@ class TestCollectives(RankTest):
                     dist.broadcast(tensor, root)
                     check(alias, values[root], f"the memory that rank {root}'s values were to fill in place")
 
-    @runtime_test(*DTYPES)
+    @collective_test("xccl_all_gather", *DTYPES)
     def test_all_gather(self, make):
-        with callback(self, "xccl_all_gather") as check:
+        with callbacks(self) as check:
             for values in self.batches(make, 1):
                 gathered = self.blank(values[:, 0])
                 dist.stream.all_gather(gathered, computed(self, values[self.rank]))
                 check(gathered, values[:, 0], "the gathered tensor")
 
-    @runtime_test(*DTYPES)
+    @collective_test("xccl_all_to_all", *DTYPES)
     def test_all_to_all(self, make):
-        with callback(self, "xccl_all_to_all") as check:
+        with callbacks(self) as check:
             for values in self.batches(make, self.ranks):
                 received = self.blank(values[0])
                 dist.alltoall_single(received, computed(self, values[self.rank]))
                 check(received, values[:, self.rank], "the received tensor")
 
-    @runtime_test()
+    @collective_test("xccl_all_to_all")
     def test_all_to_all_uneven(self, make):
         sizes = 1 + np.arange(self.ranks**2).reshape(self.ranks, -1)  # from the row's rank to the column's
         parts = [[make(size, 17) for size in row] for row in sizes]
         expected = np.concatenate([row[self.rank] for row in parts])
-        with callback(self, "xccl_all_to_all") as check:
+        with callbacks(self) as check:
             received, sent = self.blank(expected), computed(self, np.concatenate(parts[self.rank]))
             dist.alltoall_single(received, sent, sizes[self.rank].tolist(), sizes[:, self.rank].tolist())
             check(received, expected, "the received tensor")
 
-    @runtime_test(*DTYPES)
+    @collective_test("xccl_send xccl_recv", *DTYPES)
     def test_send_and_receive(self, make):
-        with callback(self, "xccl_send or xccl_recv") as check:
+        with callbacks(self) as check:
             for values in self.batches(make):
                 for sender in range(self.ranks):
                     receiver = (sender + 1) % self.ranks
@@ -111,20 +110,20 @@ class TestCollectives(RankTest):
                         dist.recv(received, sender)
                         check(received, values[sender], f"the tensor from rank {sender}")
 
-    @runtime_test()
+    @collective_test("xccl_all_reduce")
     def test_asynchronous_calls_keep_their_order(self, make):
         values = make(3, self.ranks, 1025)
-        with callback(self, "xccl_all_reduce") as check:
+        with callbacks(self) as check:
             tensors = [computed(self, batch[self.rank]) for batch in values]
             tasks = [dist.all_reduce(tensor, sync_op=False) for tensor in tensors]
             for task, tensor, batch in reversed(list(zip(tasks, tensors, values))):
                 task.wait()
                 check(tensor + tensor, 2 * dtypes.widen(batch).sum(0), "twice the sum", exact=False)
 
-    @runtime_test()
+    @collective_test("xccl_broadcast")
     def test_broadcast_of_lazy_parameters(self, make):
         weights, biases = make(self.ranks, 17, 5), make(self.ranks, 5)
-        with callback(self, "xccl_broadcast") as check:
+        with callbacks(self) as check:
             with paddle.LazyGuard():
                 initial = [paddle.nn.initializer.Assign(values[self.rank]) for values in (weights, biases)]
                 layer = paddle.nn.Linear(17, 5, *initial)

@@ -1,8 +1,10 @@
 """Several cards must compute what one would on the joined batch."""
 
+import functools
+
 import numpy as np
 
-from npu_tests.families.runtime import callback, computed, runtime_test
+from npu_tests.families.runtime import computed
 from op_test_base import RankTest, device_test, dtypes
 
 import paddle
@@ -104,7 +106,7 @@ class TestSeveralCards(RankTest):
         """The ranks start from different weights; all must follow one card that starts from rank 0's."""
         starts = [make(self.ranks, *shape, low=-0.5, high=0.5) for shape in [(17, 9), (9, 3)]]
         first, second = (dtypes.widen(start[0]) for start in starts)
-        with callback(self, "xccl_all_reduce, xccl_broadcast or a kernel of the model") as check:
+        with self.on_device():
             layers = [paddle.nn.Linear(*start.shape[1:], Assign(start[self.rank]), False) for start in starts]
             model = paddle.DataParallel(paddle.nn.Sequential(*layers))
             optimizer = paddle.optimizer.SGD(0.125, model.parameters())
@@ -116,7 +118,7 @@ class TestSeveralCards(RankTest):
                 x, upstream = dtypes.widen(x), dtypes.widen(upstream) * 0.125 / self.ranks
                 first, second = first - x.T @ upstream @ second.T, second - (x @ first).T @ upstream
                 for number, expected in enumerate((first, second)):
-                    check(layers[number].weight, expected, f"weight {number} after step {step}", exact=False)
+                    self.assert_close(layers[number].weight, expected, f"weight {number} after step {step}")
 
     def mesh(self):
         return dist.ProcessMesh(list(range(self.ranks)), dim_names=["cards"])
@@ -133,7 +135,7 @@ class TestSeveralCards(RankTest):
     def local(self, tensor):
         return dtensor_to_local(tensor, tensor.process_mesh, tensor.placements).detach()
 
-    @device_test(["add"])
+    @device_test([], needs=["add"])
     def test_sharded_and_replicated_sum(self, make):
         x, y = (make(2 * self.ranks, 3 * self.ranks) for _ in range(2))
         with self.on_device():
@@ -162,17 +164,17 @@ class TestSeveralCards(RankTest):
                 self.assert_close(
                     gradient, self.part(gradients[axis], axis), f"the gradient of operand {axis}"
                 )
-        with callback(self, "xccl_all_reduce") as check:
             partial = self.local(paddle.matmul(self.distribute(x, 1), self.distribute(y, 0)))
             own = dtypes.widen(self.part(x, 1)) @ self.part(y, 0)
             self.assert_close(partial, own, "the product cut along the summed axis")
             dist.all_reduce(partial)
-            check(partial, expected, "the sum of the ranks' products", exact=False)
+            self.assert_close(partial, expected, "the sum of the ranks' products", blamed=["xccl_all_reduce"])
 
-    @runtime_test()
+    @device_test([], needs=["add"])
     def test_shard_tensor_and_reshard(self, make):
         x = make(2 * self.ranks, 3 * self.ranks)
-        with callback(self, "the kernels and collectives of reshard") as check:
+        check = functools.partial(self.assert_close, exact=True)
+        with self.on_device():
             for axis in 0, 1:
                 try:
                     sharded = dist.shard_tensor(computed(self, x), self.mesh(), [dist.Shard(axis)])

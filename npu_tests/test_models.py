@@ -1,13 +1,12 @@
 """Small models trained on the device must follow the same training in float64 on the CPU.
 
 Values are compared in the order in which they are computed, so the first that differs names the layer at
-fault. Kernels that fell back to the CPU on the way are listed in the test's result.
+fault, and the runner finds the kernel. Kernels that fell back to the CPU on the way are listed in the test's result.
 """
 
 import contextlib
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,12 +17,6 @@ import paddle
 
 STEPS = 3
 ACCUMULATED = "the rounding of up to 13 layers and 3 steps adds up, where the rule allows for one kernel"
-
-
-class Value(NamedTuple):
-    name: str
-    kernels: list  # those that computed it from values before it
-    array: np.ndarray
 
 
 @contextlib.contextmanager
@@ -57,8 +50,7 @@ class Training:
     def step(self, x, labels):
         """Train on one batch, and return every value on the way."""
         layers = [
-            (layer, f"layer {position} ({type(layer).__name__})", kernels)
-            for position, (layer, kernels) in enumerate(zip(self.model.layers, self.model.kernels))
+            (layer, f"layer {at} ({type(layer).__name__})") for at, layer in enumerate(self.model.layers)
         ]
         outputs = self.forward(
             paddle.to_tensor(x, paddle.get_default_dtype() if x.dtype.kind == "f" else None)
@@ -66,32 +58,31 @@ class Training:
         for output in outputs:
             output.retain_grads()
         loss = paddle.nn.functional.cross_entropy(outputs[-1], paddle.to_tensor(labels))
-        values = []
+        values = {}
 
-        def note(name, kernels, tensor):
-            values.append(Value(name, kernels, tensor.numpy()))
+        def note(name, tensor):
+            values[name] = tensor.numpy()
 
-        for (layer, name, kernels), output in zip(layers, outputs):
-            note(f"the output of {name}", kernels, output)
+        for (layer, name), output in zip(layers, outputs):
+            note(f"the output of {name}", output)
             for key, statistic in layer.named_parameters():
                 if statistic.stop_gradient:
-                    note(f"the running {key.strip('_')} of {name}", kernels, statistic)
-        note("the loss", ["cross_entropy_with_softmax"], loss)
+                    note(f"the running {key.strip('_')} of {name}", statistic)
+        note("the loss", loss)
         with paddle.utils.unique_name.guard():
             loss.backward()
-            note("the gradient of the loss", ["cross_entropy_with_softmax_grad"], outputs[-1].grad)
-            for position, (layer, name, kernels) in reversed(list(enumerate(layers))):
-                kernels = [f"{kernel}_grad" for kernel in kernels]
+            note("the gradient of the loss", outputs[-1].grad)
+            for position, (layer, name) in reversed(list(enumerate(layers))):
                 for key, param in trainable(layer):
-                    note(f"the gradient of {key} of {name}", kernels, param.grad)
+                    note(f"the gradient of {key} of {name}", param.grad)
                 # A program keeps the gradients between its layers to itself.
                 if position and not self.to_static:
-                    note(f"the gradient of the input of {name}", kernels, outputs[position - 1].grad)
+                    note(f"the gradient of the input of {name}", outputs[position - 1].grad)
             self.optimizer.step()
         self.optimizer.clear_grad()
-        for layer, name, _ in layers:
+        for layer, name in layers:
             for key, param in trainable(layer):
-                note(f"the updated {key} of {name}", ["momentum"], param)
+                note(f"the updated {key} of {name}", param)
         return values
 
     def save(self, folder):
@@ -135,17 +126,9 @@ class Model(OpTest):
     def follow(self, training, step, batch, expected):
         with self.on_device():
             values = training.step(*batch)
-        wanted = {value.name: value.array for value in expected}
         tolerance = Tolerance(reason=ACCUMULATED, units=128)
-        for name, kernels, array in values:
-            try:
-                self.assert_close(array, wanted[name], f"at step {step}, {name}", tolerance=tolerance)
-            except AssertionError as error:
-                self.evidence.blamed = kernels
-                details = str(error).partition(": ")[2]  # without its list of all the test's kernels
-                raise AssertionError(
-                    f"The first difference from float64 on the CPU points to {', '.join(kernels)}: {details}"
-                ) from None
+        for name, array in values.items():
+            self.assert_close(array, expected[name], f"at step {step}, {name}", tolerance=tolerance)
 
     def check_dygraph(self, make, **options):
         weights, steps = self.reference_run(make)

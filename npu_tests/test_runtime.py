@@ -4,9 +4,8 @@ import gc
 
 import numpy as np
 
-from npu_tests.families.runtime import callback, computed, runtime_test
-from op_test_base import CPUPlace, NPUPlace, OpTest, device_test
-from op_test_base.device import current, internals
+from npu_tests.families.runtime import callbacks, computed, runtime_test
+from op_test_base import CPUPlace, NPUPlace, OpTest, buffers, current_device, device_test
 
 import paddle
 
@@ -16,14 +15,14 @@ SIZES = [1, 1025, 2**20 + 3]
 
 class RuntimeTest(OpTest):
     def setUp(self):
-        if current().is_cpu:
+        if current_device().is_cpu:
             self.skipTest("the CPU has no plugin runtime")
 
     def copy(self, tensor, place, blocking):
-        copied = internals.copy_to(tensor, place, blocking)
+        copied = buffers.copy_to(tensor, place, blocking)
         if not blocking:
-            for card in current().cards[:2]:
-                paddle.device.synchronize(f"{current().device_type}:{card}")
+            for card in current_device().cards[:2]:
+                paddle.device.synchronize(f"{current_device().device_type}:{card}")
         self.assertEqual(str(copied.place), str(place))
         return copied
 
@@ -34,11 +33,11 @@ class TestCopies(RuntimeTest):
             for blocking in (True, False):
                 yield make(size, low=1), blocking, f"the {'' if blocking else 'non-'}blocking copy"
 
-    @runtime_test("float16", "float32", "int64")
+    @runtime_test("memory_copy_h2d memory_copy_d2h", "float16", "float32", "int64")
     def test_to_device_and_back(self, make):
-        with callback(self, "memory_copy_h2d or memory_copy_d2h") as check:
+        with callbacks(self) as check:
             for values, blocking, name in self.samples_and_ways(make):
-                on_card = self.copy(internals.eager_tensor(values, CPUPlace()), NPUPlace(), blocking)
+                on_card = self.copy(buffers.host_tensor(values), NPUPlace(), blocking)
                 check(on_card, values, f"{name} to the device")
                 # The copy has to wait for the kernel that is still writing its source.
                 check(
@@ -48,29 +47,29 @@ class TestCopies(RuntimeTest):
                     exact=False,
                 )
 
-    @runtime_test()
+    @runtime_test("memory_copy_h2d")
     def test_blocking_copy_frees_its_source(self, make):
         values = make(SIZES[-1], low=1)
-        with callback(self, "memory_copy_h2d") as check:
-            source = internals.eager_tensor(values, CPUPlace())
+        with callbacks(self) as check:
+            source = buffers.host_tensor(values)
             on_card = self.copy(source, NPUPlace(), True)
-            internals.overwrite(source, np.zeros_like(values), CPUPlace())
+            buffers.write(source, 0, np.zeros_like(values))
             check(on_card + on_card, 2 * values, "the copy, after its source was cleared,", exact=False)
 
-    @runtime_test()
+    @runtime_test("memory_copy_d2d")
     def test_within_a_card(self, make):
-        with callback(self, "memory_copy_d2d") as check:
+        with callbacks(self) as check:
             for values, blocking, name in self.samples_and_ways(make):
                 source, target = computed(self, values), self.tensor(-values)
                 target.copy_(source, blocking)
                 source.add_(source)
                 check(target, values, f"{name}, after its source was doubled,")
 
-    @runtime_test()
+    @runtime_test("memory_copy_p2p")
     def test_between_cards(self, make):
-        if len(current().cards) < 2:
-            self.skipTest(f"needs 2 cards, and {current().name} has 1 in use")
-        with callback(self, "memory_copy_p2p") as check:
+        if len(current_device().cards) < 2:
+            self.skipTest(f"needs 2 cards, and {current_device().name} has 1 in use")
+        with callbacks(self) as check:
             for values, blocking, name in self.samples_and_ways(make):
                 there = self.copy(computed(self, values), NPUPlace(1), blocking)
                 check(there, values, f"{name} to the second card")
@@ -94,32 +93,32 @@ class TestStreams(RuntimeTest):
                 total.add_(step)
         return stream, total, (self.STEPS + 1) * values
 
-    @runtime_test()
+    @runtime_test("stream_wait_event")
     def test_wait_for_event(self, make):
-        with callback(self, "stream_wait_event") as check:
+        with callbacks(self) as check:
             stream, total, expected = self.start_chain(make)
             paddle.device.current_stream().wait_event(stream.record_event())
             check(total + total, 2 * expected, "a result read after wait_event", exact=False)
 
-    @runtime_test()
+    @runtime_test("stream_wait_event")
     def test_wait_for_stream(self, make):
-        with callback(self, "stream_wait_event") as check:
+        with callbacks(self) as check:
             stream, total, expected = self.start_chain(make)
             paddle.device.current_stream().wait_stream(stream)
             check(total + total, 2 * expected, "a result read after wait_stream", exact=False)
 
-    @runtime_test()
+    @runtime_test("synchronize_event query_event")
     def test_synchronize_event(self, make):
-        with callback(self, "synchronize_event or query_event") as check:
+        with callbacks(self) as check:
             stream, total, expected = self.start_chain(make)
             event = stream.record_event()
             event.synchronize()
             check(np.array(event.query()), True, "query() of a synchronized event")
             check(total + total, expected * 2, "a result read after Event.synchronize", exact=False)
 
-    @runtime_test()
+    @runtime_test("synchronize_stream query_stream")
     def test_synchronize_stream(self, make):
-        with callback(self, "synchronize_stream or query_stream") as check:
+        with callbacks(self) as check:
             stream, total, expected = self.start_chain(make)
             stream.synchronize()
             check(np.array(stream.query()), True, "query() of a synchronized stream")
@@ -127,10 +126,10 @@ class TestStreams(RuntimeTest):
 
 
 class TestMemory(RuntimeTest):
-    @runtime_test()
+    @runtime_test("device_memory_allocate")
     def test_failed_allocation_is_an_error(self, make):
         values = make(1025)
-        with callback(self, "device_memory_allocate") as check:
+        with callbacks(self) as check:
             held = computed(self, values)
             try:
                 paddle.empty([2**50], "uint8")
@@ -150,7 +149,7 @@ class TestMemory(RuntimeTest):
                     step()
                 paddle.device.synchronize()
             gc.collect(1)
-            return internals.allocated_bytes(current().cards[0])
+            return buffers.allocated_bytes(current_device().cards[0])
 
         # Caches fill in the first calls, and may be trimmed at any time. A leak grows in every round.
         held = [held_after(20) for _ in range(3)]
@@ -159,7 +158,7 @@ class TestMemory(RuntimeTest):
             np.array(growth), np.array(0), "the growth of device memory, in bytes per 20 calls,"
         )
 
-    @runtime_test()
+    @device_test(["add"])
     def test_no_growth_over_copies_and_sums(self, make):
         values = make(1025)
         self.assert_no_growth(lambda: computed(self, values).cpu())

@@ -4,42 +4,44 @@ The names are loaded on first use, so that commands which only read results neve
 """
 
 import importlib
-import warnings
 from typing import TYPE_CHECKING, Any
 
-from op_test_base.records import settings
-
 if TYPE_CHECKING:
-    from op_test_base.checks.tolerance import Tolerance as Tolerance
-    from op_test_base.checks.tolerance import Unspecified as Unspecified
+    from op_test_base import dtypes as dtypes
+    from op_test_base.checks import distribution as distributions  # noqa: F401
     from op_test_base.declared.generate import device_test as device_test
     from op_test_base.device import CPUPlace as CPUPlace
     from op_test_base.device import NPUPlace as NPUPlace
+    from op_test_base.device import buffers as buffers
+    from op_test_base.device import current as current_device  # noqa: F401
     from op_test_base.modes.legacy import legacy_op as legacy_op
     from op_test_base.op_test import OpTest as OpTest
     from op_test_base.ranks.base import RankTest as RankTest
     from op_test_base.records.sample import Sample as Sample
+    from op_test_base.records.sample import Tolerance as Tolerance
+    from op_test_base.records.sample import Unspecified as Unspecified
 
 _HOMES = {
-    "CPUPlace": "device",
-    "NPUPlace": "device",
-    "OpTest": "op_test",
-    "RankTest": "ranks.base",
-    "Sample": "records.sample",
-    "Tolerance": "checks.tolerance",
-    "Unspecified": "checks.tolerance",
-    "device_test": "declared.generate",
-    "legacy_op": "modes.legacy",
+    "CPUPlace": "device:CPUPlace",
+    "NPUPlace": "device:NPUPlace",
+    "OpTest": "op_test:OpTest",
+    "RankTest": "ranks.base:RankTest",
+    "Sample": "records.sample:Sample",
+    "Tolerance": "records.sample:Tolerance",
+    "Unspecified": "records.sample:Unspecified",
+    "buffers": "device.buffers:",
+    "current_device": "device:current",
+    "device_test": "declared.generate:device_test",
+    "distributions": "checks.distribution:",
+    "legacy_op": "modes.legacy:legacy_op",
 }
-__all__ = list(_HOMES)
+__all__ = [*_HOMES, "dtypes"]
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if settings.device():
-        # Paddle looks for plugins once, as it is imported.
-        importlib.import_module("op_test_base.bootstrap").prepare()
-    # Paddle says so on every import, though nothing here compiles through it.
-    warnings.filterwarnings("ignore", "No ccache found")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    importlib.import_module("op_test_base.bootstrap").load_paddle()
+    module, _, member = _HOMES[name].partition(":")
+    home = importlib.import_module(f"{__name__}.{module}")
+    return getattr(home, member) if member else home

@@ -1,49 +1,110 @@
-"""What has to happen before Paddle starts: it loads its plugins on import."""
+"""All set-up of a process. Paddle loads its plugins as it starts, so some of it has to come before that."""
 
 from __future__ import annotations
 
+import functools
+import gc
+import importlib
 import os
 import sys
+import warnings
+from collections.abc import Callable
+from importlib.machinery import ExtensionFileLoader
+from types import ModuleType
+from typing import NoReturn
 
 from op_test_base.records import settings
 from op_test_base.records.errors import SetupError
 
 _PLUGIN_FOLDER = "CUSTOM_DEVICE_ROOT"
+# What the children of a fork server would otherwise each import. None of it opens a device.
+_PRELOADED = ("scipy.special", "op_test_base.ranks.base", "op_test_base.runner.worker")
+
+
+def load_paddle() -> None:
+    """Import Paddle, with the chosen device and with the dispatch trace ready. Safe to call again."""
+    prepare()
+    _install_trace()
 
 
 def prepare() -> None:
-    """If the device is `sim`, build the simulated NPU and point Paddle at it. Safe to call again."""
+    """Point Paddle at the chosen cards and, if the device is `sim`, at the simulated NPU."""
+    before = os.environ.get(_PLUGIN_FOLDER)
+    if _choose_plugin() and "paddle" in sys.modules:
+        if before == os.environ[_PLUGIN_FOLDER] or not _can_start_again():
+            raise SetupError(
+                "Paddle was imported before the simulated NPU was set up, and it loads plugins only then. "
+                "Use npu-qualify run, or put `from op_test_base import OpTest` before `import paddle`."
+            )
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
+def serve_forks() -> NoReturn:
+    """The fork server: import Paddle but for its devices, which each child opens for itself."""
+    from op_test_base.supervisor import server
+
+    gc.disable()  # Paddle's import makes a great many objects, all of which stay
+    given = dict(os.environ)
+    init_devices = _import_without_devices()
+    for name in _PRELOADED:
+        importlib.import_module(name)
+    gc.freeze()
+    gc.enable()
+
+    def open_devices() -> None:
+        _choose_plugin()
+        init_devices()
+
+    server.serve(
+        open_devices, {name: value for name, value in os.environ.items() if given.get(name) != value}
+    )
+
+
+@functools.cache
+def _install_trace() -> None:
+    # Paddle says so on every import, though nothing here compiles through it.
+    warnings.filterwarnings("ignore", "No ccache found")
+    from op_test_base.device import trace
+
+    trace.install()
+
+
+def _choose_plugin() -> bool:
+    """Whether Paddle has yet to load the simulated NPU."""
     device = settings.device()
+    if device and device.cards and device.card_flag in os.environ:  # Paddle opens no other card
+        os.environ[device.card_flag] = ",".join(map(str, device.cards))
     if device is None or device.name != "sim":
-        return
+        return False
     from op_test_base.sim import build, control
     from op_test_base.sim import settings as sim_settings
 
     if control.is_loaded():
-        return
+        return False
     sim_settings.export()
-    before, folder = os.environ.get(_PLUGIN_FOLDER), str(build.library().parent)
-    os.environ[_PLUGIN_FOLDER] = folder
-    if "paddle" not in sys.modules:
-        return
-    if before == folder or not _can_start_again():
-        raise SetupError(
-            "Paddle was imported before the simulated NPU was set up, and it loads plugins only then. "
-            "Use npu-qualify run, or put `from op_test_base import OpTest` before `import paddle`."
-        )
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+    os.environ[_PLUGIN_FOLDER] = str(build.library().parent)
+    return True
 
 
-def pytest_load_initial_conftests() -> None:
-    """This module is also a pytest plugin, which runs before any conftest or test file can import Paddle."""
-    import pytest
+def _import_without_devices() -> Callable[[], None]:
+    """Returns the function with which Paddle would have loaded the plugins and started their drivers."""
+    execute = ExtensionFileLoader.exec_module
+    held: dict[str, Callable[[], None]] = {}
 
+    def holding_back(loader: ExtensionFileLoader, module: ModuleType) -> None:
+        execute(loader, module)
+        if module.__name__.endswith("libpaddle") and not held:
+            held["init_devices"] = module.init_devices
+            vars(module)["init_devices"] = lambda: None
+
+    ExtensionFileLoader.exec_module = holding_back  # type: ignore[assignment, method-assign]
     try:
-        prepare()
-    except SetupError as error:
-        raise pytest.UsageError(str(error)) from None
+        _install_trace()
+    finally:
+        ExtensionFileLoader.exec_module = execute  # type: ignore[method-assign]
+    return held["init_devices"]
 
 
 def _can_start_again() -> bool:

@@ -1,22 +1,12 @@
 """Tests on tensors of more than 2^31 elements. docs/system-tests.md explains the method."""
 
-import os
-import signal
-import subprocess
-import sys
-import unittest
 from dataclasses import replace
-from pkgutil import resolve_name
 
 import numpy as np
 import psutil
 
 from npu_tests.families.tall import Layout, Tall
-from op_test_base import OpTest, device_test, dtypes
-from op_test_base.declared import defects
-from op_test_base.device import current
-from op_test_base.engine.ledger import KernelFailure
-from op_test_base.records import settings
+from op_test_base import OpTest, current_device, device_test, dtypes
 
 import paddle
 
@@ -27,9 +17,6 @@ NARROW_FLOATS = ("float16", "bfloat16", "float32")
 GIB = 2**30
 _HOST_RESERVE = GIB // 2  # for Python, Paddle and the piece in transit
 _SECONDS = 1800
-_WRONG = 3  # the exit status of a trial run whose kernel failed
-# Not SIGKILL: that is the operating system short of memory.
-_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE)
 
 
 class LargeTest(OpTest):
@@ -47,7 +34,6 @@ class LargeTest(OpTest):
     host_copies = 0  # of the largest input
     # A gradient is a sum over all rows. It stays exact if only marked rows have an upstream gradient.
     sums_rows = False
-    excuses_paddle = True
 
     def __init_subclass__(cls, **kwargs):
         for check in ("output", "grad"):
@@ -72,7 +58,9 @@ class LargeTest(OpTest):
     def dtype_of(cls, check):
         usable = [dtype for dtype in cls.narrowest if check == "output" or dtype in dtypes.FLOATS]
         kernels = cls.kernels if check == "grad" else cls.kernels_of(check)
-        offered = (dtype for dtype in usable if all(current().has(kernel, dtype) for kernel in kernels))
+        offered = (
+            dtype for dtype in usable if all(current_device().has(kernel, dtype) for kernel in kernels)
+        )
         return next(offered, usable[-1])
 
     def prepare(self, make, size):
@@ -98,7 +86,7 @@ class LargeTest(OpTest):
         need = self.memory_need(check, inputs, expected)
         if size == "large":
             self._require_host_memory(need, self.host_copies * EDGES[size] * np.dtype(make.dtype).itemsize)
-            self._excuse_paddle(check)
+            self.skip_if_paddle_is_wrong(check)
             self._require_device_memory(need)
         try:
             with self.on_device():
@@ -112,29 +100,19 @@ class LargeTest(OpTest):
         tensors = [self._upload(item) for item in inputs]
         for position in self.differentiable if check == "grad" else ():
             tensors[position].stop_gradient = False
-        outputs = _listed(self._attempt(self.call, *tensors))
+        outputs = _listed(self.call(*tensors))
         self.assertEqual(len(outputs), len(expected))
         for number, wanted in enumerate(expected):
-            self._compare(outputs[number], wanted, f"output {number}", self.kernels_of("output"))
+            self._compare(outputs[number], wanted, f"output {number}", self.exact)
         if check == "output":
             return
         upstream = [self._upstream(make, wanted) for wanted in expected]
         loss = _Seed.apply(lambda: [self._upload(item) for item in upstream], *outputs)
         del outputs
-        self._attempt(loss.backward)
+        loss.backward()
         for position in self.differentiable:
             wanted = self._numeric_gradient(inputs, position, upstream)
-            self._compare(tensors[position].grad, wanted, f"the gradient of input {position}", ())
-
-    def _attempt(self, function, *args):
-        try:
-            return function(*args)
-        except unittest.SkipTest:
-            raise
-        except Exception as error:
-            if _is_out_of_memory(error):
-                raise
-            self._ledger.fail_on(error, "dygraph", self._testMethodName)
+            self._compare(tensors[position].grad, wanted, f"the gradient of input {position}", False)
 
     def _upload(self, item):
         return self.layout.upload(item) if isinstance(item, Tall) else self.tensor(item)
@@ -168,41 +146,26 @@ class LargeTest(OpTest):
             return 1
         return self.layout.counts.reshape([-1] + [1] * (item.rows.ndim - item.axis - 1))
 
-    def _compare(self, tensor, wanted, name, blamed):
-        exact = self.exact and bool(blamed)
+    def _compare(self, tensor, wanted, name, exact):
         if tensor is None or not isinstance(wanted, Tall):
-            return self.assert_close(tensor, _rows(wanted), name, exact=exact, blamed=blamed)
-        self.assert_close(
-            np.array(tensor.shape), self.layout.shape(wanted), f"the shape of {name}", blamed=blamed
-        )
+            return self.assert_close(tensor, _rows(wanted), name, exact=exact)
+        self.assert_close(np.array(tensor.shape), self.layout.shape(wanted), f"the shape of {name}")
 
         def judge(got, expected, start):
             part = f"{name}, from its element {start:,} on,"
-            self.assert_close(got, expected, part, exact=exact, blamed=blamed)
+            self.assert_close(got, expected, part, exact=exact)
 
         self.layout.compare(tensor.detach().contiguous(), wanted, judge)
 
     def _require_host_memory(self, need, copies):
         free = psutil.virtual_memory().available
-        if free < (on_host := _HOST_RESERVE + copies + need * current().is_cpu):
+        if free < (on_host := _HOST_RESERVE + copies + need * current_device().is_cpu):
             self.skipTest(f"needs {_gib(on_host)} of host memory, and {_gib(free)} are available")
 
     def _require_device_memory(self, need):
-        device = current()
+        device = current_device()
         if not device.is_cpu and not _can_allocate(device, need):
             self.skipTest(f"needs {_gib(need)} on {device.name}, which has less free")
-
-    def _excuse_paddle(self, check):
-        """Skip a listed case if the device gets it wrong and Paddle's CPU, run here and now, does too."""
-        listed = [entry for entry in defects.of_class(type(self)) if check in entry.checks]
-        if not (listed and self.excuses_paddle):
-            return
-        for device in dict.fromkeys(
-            [str(settings.device() or ""), "cpu"] if not current().is_cpu else ["cpu"]
-        ):
-            if not _goes_wrong(type(self), check, device):
-                return
-        self.skipTest(f"Paddle {paddle.__version__} itself is wrong here: {listed[0].reason}")
 
 
 class _Seed(paddle.autograd.PyLayer):
@@ -258,21 +221,3 @@ def _can_allocate(device, size):
     finally:
         paddle.set_device(before)
     return True
-
-
-def _goes_wrong(test_class, check, device):
-    command = [sys.executable, "-c", f"import {__name__} as large; large._trial()"]
-    command += [f"{test_class.__module__}:{test_class.__qualname__}", check]
-    environment = os.environ | {settings.DEVICE: device, "PYTHONPATH": os.pathsep.join(sys.path)}
-    status = subprocess.run(command, env=environment, capture_output=True).returncode
-    return status == _WRONG or -status in _CRASHES
-
-
-def _trial():
-    """The child process of `_goes_wrong`."""
-    test_class, check = resolve_name(sys.argv[1]), sys.argv[2]
-    test_class.excuses_paddle = False
-    try:
-        test_class(f"test_{check}_large_{test_class.dtype_of(check)}").debug()
-    except KernelFailure:
-        sys.exit(_WRONG)

@@ -11,11 +11,9 @@ BATCH, CLASSES = 6, 5
 class Chain(nn.Layer):
     """Layers in a row. It returns the output of each, so that a fault can be traced to one of them."""
 
-    def __init__(self, *stages):
-        """A stage is a layer, then the kernels that do its work."""
+    def __init__(self, *layers):
         super().__init__()
-        self.layers = nn.LayerList([layer for layer, *_ in stages])
-        self.kernels = [kernels for _, *kernels in stages]
+        self.layers = nn.LayerList(layers)
 
     def forward(self, x):
         outputs = [x]
@@ -57,45 +55,41 @@ class Attention(nn.Layer):
         return paddle.matmul(weights, value).transpose([0, 2, 1, 3]).flatten(2)
 
 
-def linear(inputs, outputs):
-    return nn.Linear(inputs, outputs), "matmul", "add"
-
-
 def classifier(features):
-    return (nn.Flatten(), "flatten"), linear(features, CLASSES)
+    return nn.Flatten(), nn.Linear(features, CLASSES)
 
 
 def convolutional():
     """For images of shape [3, 10, 10]."""
     return Chain(
-        (nn.Conv2D(3, 7, 3, padding=1, bias_attr=False), "conv2d"),
-        (nn.BatchNorm2D(7, momentum=0.75), "batch_norm"),
-        (nn.Silu(), "silu"),
-        (nn.AvgPool2D(2), "pool2d"),
-        (nn.Conv2D(7, 4, 3, stride=2), "conv2d", "add"),
-        (nn.Tanh(), "tanh"),
+        nn.Conv2D(3, 7, 3, padding=1, bias_attr=False),
+        nn.BatchNorm2D(7, momentum=0.75),
+        nn.Silu(),
+        nn.AvgPool2D(2),
+        nn.Conv2D(7, 4, 3, stride=2),
+        nn.Tanh(),
         *classifier(4 * 2 * 2),
     )
 
 
 def recurrent():
     """For 7 tokens below 11."""
-    return Chain((nn.Embedding(11, 9), "embedding"), (Lstm(9, 17), "rnn"), *classifier(7 * 17))
+    return Chain(nn.Embedding(11, 9), "embedding"), (Lstm(9, 17), *classifier(7 * 17))
 
 
 def transformer():
     """For 7 tokens below 11."""
     return Chain(
-        (nn.Embedding(11, 18), "embedding"),
-        (nn.LayerNorm(18), "layer_norm"),
-        linear(18, 3 * 18),
-        (Attention(2, 9), "matmul", "softmax"),
-        linear(18, 18),
-        (Residual(4), "add"),
-        (nn.LayerNorm(18), "layer_norm"),
-        linear(18, 33),
-        (nn.GELU(), "gelu"),
-        linear(33, 18),
-        (Residual(4), "add"),
+        nn.Embedding(11, 18),
+        nn.LayerNorm(18),
+        nn.Linear(18, 3 * 18),
+        Attention(2, 9),
+        nn.Linear(18, 18),
+        Residual(4),
+        nn.LayerNorm(18),
+        nn.Linear(18, 33),
+        nn.GELU(),
+        nn.Linear(33, 18),
+        Residual(4),
         *classifier(7 * 18),
     )

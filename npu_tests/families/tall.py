@@ -5,9 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from op_test_base import CPUPlace, NPUPlace, dtypes
-from op_test_base.device import internals
-from op_test_base.device.tensors import to_host, to_paddle
+from op_test_base import buffers, dtypes
 
 import paddle
 
@@ -63,15 +61,14 @@ class Layout:
         made, values = None, None
         for start, row, count in self.pieces(tall):
             if made != (made := (row.tobytes(), count)):
-                values = to_paddle(np.tile(row, count))
-            internals.overwrite(internals.elements(tensor, start, start + values.size), values, NPUPlace())
+                values = np.tile(row, count)
+            buffers.write(tensor, start, values)
         return tensor
 
     def compare(self, tensor, tall, judge):
         """Call `judge(got, expected, start)` on every piece, but for exact repeats of an accepted one."""
         accepted = None
         for start, row, count in self.pieces(tall):
-            window = internals.elements(tensor, start, start + row.size * count)
-            got = to_host(internals.copy_to(window, CPUPlace()))
+            got = buffers.read(tensor, start, start + row.size * count)
             if accepted != (accepted := (row.tobytes(), got.tobytes())):
                 judge(got, np.tile(dtypes.widen(row), count), start)

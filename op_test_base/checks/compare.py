@@ -4,27 +4,29 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from op_test_base import dtypes
-from op_test_base.checks.tolerance import Rule
+from op_test_base.checks.tolerance import Rule, finite_size
+from op_test_base.records.vocabulary import Kind
 
 _DRAWS = 4
 # Four draws can all be small by chance, so look harder before blaming a kernel.
 _DRAWS_BEFORE_BLAME = 16
 _WORST_SHOWN = 5
 _MAP_SHAPE = (32, 64)
+_NEAR = 0.05  # of the largest expected value: a smaller error is a loss of accuracy, not a wrong formula
 
 
 class Difference(Exception):
     """A result is not what it should be."""
 
-    def __init__(self, message: str, units: float | None = None, **details: Any) -> None:
+    def __init__(self, kind: Kind, message: str, units: float | None = None, **details: Any) -> None:
         super().__init__(message)
-        self.units, self.details = units, details  # details: fields of evidence.Mismatch
+        self.kind, self.units, self.details = kind, units, details  # details: fields of a Mismatch
 
 
 @dataclass
@@ -35,27 +37,63 @@ class Expected:
     rule: Rule = Rule()
     spread: Callable[[int], np.ndarray] | None = None  # the sensitivity term, from so many draws
     undecided: np.ndarray | None = None  # elements on a kink, which have no single right value
+    bound: np.ndarray | float = (
+        0.0  # an error that the test itself allows, where that is more than the rule's
+    )
+    find_kinks: Callable[[], np.ndarray] | None = None  # more undecided elements, sought after a difference
     _accepted: tuple[bytes, float] | None = field(default=None, repr=False)
 
     @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+    def allowed(self) -> float:
+        return self.rule.allowed
+
+    @property
+    def compared(self) -> int:
+        """How many elements a result is held to."""
+        undecided = 0 if self.undecided is None else int(np.broadcast_to(self.undecided, self.shape).sum())
+        return 0 if self.values is None else math.prod(self.shape) - undecided
+
+    def is_too_loose(self) -> bool:
+        """Whether a relaxation lets a gross error pass that the derived tolerance would catch."""
+        if not self._is_relaxed() or self.tells_gross_errors():
+            return False
+        return replace(self, rule=self.rule.strict or self.rule, bound=0.0).tells_gross_errors()
+
+    def tells_gross_errors(self) -> bool:
+        """Whether zeros would fail, and so twice the values too: both are off by the values themselves."""
+        if self.values is None or not self.compared:
+            return False
+        size = finite_size(self.values.astype(np.result_type(self.values, np.float64), copy=False))
+        if self.undecided is not None:
+            size = np.where(self.undecided, 0.0, size)
+        with np.errstate(all="ignore"):
+            return bool((size > (self.rule.allowed and self.rule.allowed * self.unit(self.values, 0))).any())
+
+    def _is_relaxed(self) -> bool:
+        return self.rule.strict is not None or bool(np.any(self.bound))
 
     def judge(self, got: np.ndarray | None) -> float:
         """The largest error in units. Raises Difference if it is more than the rule allows."""
         if got is None:
-            raise Difference(f"is missing; expected {self.dtype}{list(self.shape)}")
+            raise Difference(Kind.MISSING, f"is missing; expected {self.dtype}{list(self.shape)}")
         if got.shape != self.shape:
-            raise Difference(f"has shape {list(got.shape)}, expected {list(self.shape)}")
+            raise Difference(Kind.SHAPE, f"has shape {list(got.shape)}, expected {list(self.shape)}")
         if got.dtype != self.dtype:
-            raise Difference(f"has dtype {got.dtype}, expected {self.dtype}")
+            raise Difference(Kind.DTYPE, f"has dtype {got.dtype}, expected {self.dtype}")
         if self.values is None or not got.size:
             return 0.0
         # Most runs of a sample return the same bits.
         bits = got.tobytes()
         if self._accepted is None or self._accepted[0] != bits:
             with np.errstate(all="ignore"):
-                self._accepted = (bits, self._measure(got, self.values))
+                try:
+                    self._accepted = (bits, self._measure(got, self.values))
+                except Difference:
+                    if self.find_kinks is None:
+                        raise
+                    kinks, self.find_kinks = self.find_kinks(), None
+                    self.undecided = kinks if self.undecided is None else kinks | self.undecided
+                    return self.judge(got)
         return self._accepted[1]
 
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
@@ -71,6 +109,8 @@ class Expected:
 
     def unit(self, values: np.ndarray, draws: int) -> np.ndarray:
         unit = self.rule.unit(values)
+        if isinstance(self.bound, np.ndarray) or self.bound:
+            unit = np.maximum(unit, self.bound / self.rule.allowed)
         return unit + self.spread(draws) if draws and self.spread else unit
 
     def _measure(self, got: np.ndarray, values: np.ndarray) -> float:
@@ -161,7 +201,11 @@ def _difference(
     )
     if np.isfinite(largest):
         message += f" (off by {largest:.3g} units; {allowed:g} allowed)"
+    with np.errstate(all="ignore"):
+        error = np.abs(np.asarray(got)[wrong].astype(complex) - np.asarray(values)[wrong].astype(complex))
+        is_near = allowed > 0 and error.max() <= _NEAR * finite_size(values.astype(complex)).max()
     return Difference(
+        Kind.INEXACT if is_near else Kind.ONE_ELEMENT if count == 1 < got.size else Kind.VALUES,
         message,
         largest if np.isfinite(largest) else None,
         shape=list(got.shape),

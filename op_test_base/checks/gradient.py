@@ -1,7 +1,7 @@
-"""Link 1 of a gradient check: find the true float64 gradient on the CPU.
+"""The first half of a gradient check: find the true float64 gradient on the CPU.
 
 An analytic gradient is believed if central differences along a few random directions agree with it. That
-costs the same for any number of elements. Link 2, the device against this gradient, is a plain comparison.
+costs the same for any number of elements. The device is then compared with it, element by element.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 import numpy as np
 
@@ -37,6 +38,14 @@ class Differences:
 
 DOUBLE = Differences((1e-6, 1e-7, 1e-5), 2, 2e-6, 16 * float(np.finfo(np.float64).eps))
 SINGLE = Differences((1e-3, 1e-4, 1e-2), 3, 2e-2, 4 * float(np.finfo(np.float32).eps))
+
+
+class Precision(Enum):
+    """What a reference computes in."""
+
+    DOUBLE = auto()
+    MIXED = auto()  # some float64 kernels hold a float32 inside, which drowns a fine step
+    SINGLE = auto()
 
 
 class NoGradient(Exception):
@@ -69,6 +78,7 @@ def true_gradient(
     wrt: Sequence[int],
     cotangents: Cotangents,
     rng: np.random.Generator,
+    precision: Precision = Precision.DOUBLE,
 ) -> TrueGradient:
     """`backward`'s gradient if differences confirm it; else differences taken element by element."""
     try:
@@ -76,8 +86,14 @@ def true_gradient(
     except Exception as error:
         doubt = f"raised {type(error).__name__}: {str(error).strip()[:300]}"
     else:
-        if agrees(forward, inputs, wrt, cotangents, values, rng):
+        if precision is not Precision.SINGLE and agrees(forward, inputs, wrt, cotangents, values, rng):
             return TrueGradient(values, backward)
+        if precision is not Precision.DOUBLE and agrees(
+            forward, inputs, wrt, cotangents, values, rng, SINGLE
+        ):
+            return TrueGradient(values, backward, eps=float(np.finfo(np.float32).eps))
+        if precision is Precision.SINGLE:
+            raise NoGradient("the reference's float32 gradient disagrees with central differences")
         nearby = _moved(inputs, wrt, [_NUDGE * _direction(inputs[position], rng) for position in wrt])
         if agrees(forward, nearby, wrt, cotangents, backward(nearby, cotangents), rng):
             return TrueGradient(values, backward, kinks(backward, inputs, wrt, cotangents, values, rng))

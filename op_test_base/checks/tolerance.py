@@ -19,28 +19,6 @@ HALF_UNITS = 4.0
 _HALF_EPS = 2.0**-11
 
 
-@dataclass(frozen=True, kw_only=True)
-class Tolerance:
-    """A hand-set exception to the derived tolerance, with its reason in numerical terms."""
-
-    reason: str
-    units: float | None = None  # allow this many units
-    floor: float = 0.0  # the size of intermediate values that cancel: adds eps * floor to the unit
-    dtypes: Sequence[str] = ()  # only for these
-    gradient: bool | None = None  # only for gradients, or only for outputs
-
-    def applies(self, dtype: str, gradient: bool) -> bool:
-        return (not self.dtypes or dtype in self.dtypes) and self.gradient in (None, gradient)
-
-
-@dataclass(frozen=True)
-class Unspecified:
-    """Stands in a reference for an output with no single right value. Shape and dtype are still checked."""
-
-    shape: Sequence[int]
-    dtype: str | None = None  # default: the dtype under test
-
-
 @dataclass(frozen=True)
 class Rule:
     """The terms of the unit for one tensor."""
@@ -50,6 +28,7 @@ class Rule:
     smallest: float = 0.0  # the spacing of numbers near zero
     floor: float = 0.0
     signed_zeros: bool = False
+    strict: Rule | None = None  # the derived rule, if this one was loosened from it
 
     @classmethod
     def of(cls, *types: np.dtype) -> Rule:

@@ -5,19 +5,22 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 
 from op_test_base import dtypes
 from op_test_base.checks import gradient
 from op_test_base.checks.compare import Difference, Expected
-from op_test_base.checks.gradient import Cotangents, TrueGradient
 from op_test_base.checks.tolerance import Rule, Sensitivity, finite_size, rms
-from op_test_base.classic.call import Call
-from op_test_base.classic.program import Backward
-from op_test_base.classic.twin import Twin
+from op_test_base.classic.description import float_attributes, half_of
+from op_test_base.classic.reference import WiderOperator
 from op_test_base.device import Device
+from op_test_base.engine.accuracy import Accuracy
+from op_test_base.engine.reference import as_real, expected_gradients, true_gradient
+from op_test_base.records.call import Case
+from op_test_base.records.operator import LegacyOperator
+from op_test_base.records.vocabulary import Kind
 
 # Paddle's op_test.py raises a file's tolerances to these, and files are written to that: (atol, rtol).
 _LEAST = {"float16": (1e-3, 1e-3), "bfloat16": (1e-2, 1e-2)}
@@ -29,49 +32,59 @@ HALF_REFERENCE = "the file's 16-bit outputs were not met; the same operator in h
 CONDITIONING = "the file's tolerance is less than rounding the inputs moves the result"
 
 
-@dataclass
-class Bounded(Expected):
-    """An absolute bound for each element. Its one unit is that bound."""
-
-    bound: np.ndarray | float = 0.0
-
-    def unit(self, values: np.ndarray, draws: int) -> np.ndarray:
-        return np.asarray(self.bound + (self.spread(draws) if draws and self.spread else 0.0))
-
-
-def _bounded(values: np.ndarray, dtype: np.dtype, bound: np.ndarray | float) -> Bounded:
+def _bounded(values: np.ndarray, dtype: np.dtype, bound: np.ndarray | float, accuracy: Accuracy) -> Expected:
+    """The file's bound holds, and not the derived tolerance, unless the device file relaxes that."""
     wide = values.astype(np.int64) if values.dtype.kind in "biu" else dtypes.widen(values)
-    return Bounded(values.shape, dtype, wide, Rule(allowed=1.0), bound=bound)
+    rule = accuracy.rule(dtype)
+    if rule.strict is None:
+        rule = Rule(allowed=1.0, strict=rule)
+    return Expected(values.shape, dtype, wide, rule, bound=bound)
 
 
 def _size(values: np.ndarray) -> np.ndarray:
     return finite_size(dtypes.widen(values) if dtypes.is_inexact(values.dtype) else values.astype(np.float64))
 
 
-class Outputs:
+class StatedOutputs:
     """Judges outputs by `self.outputs`. The CPU is asked only about what a file cannot be held to."""
 
-    def __init__(self, call: Call, device: Device, atol: float, rtol: float, has_scalars: bool) -> None:
-        self._has_scalars = has_scalars
+    def __init__(
+        self,
+        call: LegacyOperator,
+        device: Device,
+        accuracy: Accuracy,
+        atol: float,
+        rtol: float,
+        has_scalars: bool,
+    ) -> None:
+        self._has_scalars, self._accuracy, self._half = has_scalars, accuracy, half_of(call)
         self._call, self._device, self._atol, self._rtol = call, device, atol, rtol
         self.relaxed: list[str] = []
 
     def expected(self, position: int) -> Expected:
         stated = self._call.outputs[position].array
+        values = None if stated.dtype.kind in "OUS" else stated
         return _Deferred(
-            stated.shape, stated.dtype, rule=Rule(allowed=1.0), ask=lambda got: self._judge(position, got)
+            stated.shape,
+            stated.dtype,
+            values,
+            Rule(allowed=1.0),
+            ask=lambda got: self._judge(position, got),
+            largest=lambda: self._within_tolerance(_largest(stated), stated.dtype),
         )
 
     @cached_property
-    def _twin(self) -> Twin | None:
-        return Twin.find(self._call, self._device)
+    def _wider(self) -> WiderOperator | None:
+        return WiderOperator.find(self._call, self._device)
 
     def _judge(self, position: int, got: np.ndarray | None) -> float:
         stated = self._call.outputs[position].array
         if got is None and not stated.size:
             return 0.0  # how files say that the operator leaves an output alone
         if got is None or stated.dtype.kind in "OUS":
-            raise Difference("is missing" if got is None else "has no array in self.outputs to compare with")
+            raise Difference(
+                Kind.MISSING, "is missing" if got is None else "has no array in self.outputs to compare with"
+            )
         if not self._has_scalars and stated.size == got.size == 1:
             stated = stated.reshape(got.shape)
         dtype = self._right_dtype(position, got.dtype)
@@ -81,19 +94,22 @@ class Outputs:
             return share
         expected = self._within_tolerance(stated, dtype)
         try:
-            return expected.judge(got)
+            return expected.judge(got) / expected.allowed
         except Difference:
-            twin = self._twin
-            if twin is None or (wide := twin.outputs[position]) is None:
+            wider = self._wider
+            if wider is None or (wide := wider.outputs[position]) is None:
                 raise
-            if self._call.half:  # files compute these carelessly: Paddle's op_test.py never reads them
+            if self._half:  # files compute these carelessly: Paddle's op_test.py never reads them
                 with contextlib.suppress(Difference):
-                    share = self._allowing_rounding(self._within_tolerance(wide, dtype), position).judge(got)
+                    share = (
+                        self._allowing_rounding(self._within_tolerance(wide, dtype), position).judge(got)
+                        / expected.allowed
+                    )
                     self.relaxed.append(HALF_REFERENCE)
                     return share
             if wide.shape != stated.shape or not dtypes.is_inexact(dtype):
                 raise
-        share = self._allowing_rounding(expected, position).judge(got)
+        share = self._allowing_rounding(expected, position).judge(got) / expected.allowed
         self.relaxed.append(CONDITIONING)
         return share
 
@@ -112,28 +128,31 @@ class Outputs:
         return share if share <= 0.5 else None
 
     def _bounds(self, dtype: np.dtype) -> tuple[float, float]:
-        half = self._call.half
+        half = self._half
         least_atol = _LEAST[half.name][0] if half else 0.0
         if dtype == dtypes.BFLOAT16:
             least_atol = _BFLOAT16_OUTPUT_ATOL
         return max(self._atol, least_atol), max(self._rtol, _LEAST.get(dtype.name, (0.0, _LEAST_RTOL))[1])
 
-    def _within_tolerance(self, values: np.ndarray, dtype: np.dtype) -> Bounded:
+    def _within_tolerance(self, values: np.ndarray, dtype: np.dtype) -> Expected:
         atol, rtol = self._bounds(dtype)
         if not dtypes.is_inexact(dtype) and not dtypes.is_inexact(values.dtype):
             rtol = 0.0  # an integer that is off by one is wrong, however large
-        return _bounded(values, dtype, atol + rtol * _size(values))
+        return _bounded(values, dtype, atol + rtol * _size(values), self._accuracy)
 
-    def _allowing_rounding(self, expected: Bounded, position: int) -> Bounded:
+    def _allowing_rounding(self, expected: Expected, position: int) -> Expected:
         """Where terms cancel, a tolerance that held for one seed's data need not hold for another's."""
-        twin, rule = self._twin, Rule.of(expected.dtype)
-        assert twin
-        moved = Sensitivity(twin.forward, twin.inputs, twin.outputs, rule.eps)
+        wider, rule = self._wider, Rule.of(expected.dtype)
+        assert wider
+        moved = Sensitivity(wider.forward, wider.inputs, wider.outputs, rule.eps)
         # A result that jumps, as floor's does, is not rounded: only small movements count.
-        sizes = [_size(array).max(initial=0.0) for array in (*twin.inputs, np.asarray(expected.values))]
+        sizes = [_size(array).max(initial=0.0) for array in (*wider.inputs, np.asarray(expected.values))]
         limit = rule.allowed * rule.eps * max(sizes)
         return replace(
-            expected, spread=lambda draws: np.minimum(rule.allowed * moved.spread(position, draws), limit)
+            expected,
+            spread=lambda draws: (
+                np.minimum(rule.allowed * moved.spread(position, draws), limit) / expected.allowed
+            ),
         )
 
     def _right_dtype(self, position: int, got: np.dtype) -> np.dtype:
@@ -142,19 +161,19 @@ class Outputs:
         given = {array.dtype for array in self._call.arrays}
         if got == stated and (got in given or got.itemsize < 8):
             return got
-        twin = self._twin
-        wide = twin.raw_outputs[position] if twin else None
+        wider = self._wider
+        wide = wider.raw_outputs[position] if wider else None
         if wide is None:
             return got if got in given else stated
         if not dtypes.is_inexact(wide.dtype):
             return wide.dtype
         floats = [array.dtype for array in self._call.arrays if dtypes.is_inexact(array.dtype)]
-        named = [dtype for key, dtype in self._call.float_attributes().items() if key != "in_dtype"]
+        named = [dtype for key, dtype in float_attributes(self._call).items() if key != "in_dtype"]
         if named or not floats:
             return (named or [wide.dtype])[0] if got not in floats else got
         # The CPU ran wider, so it settles only whether the result is complex; the inputs give the width.
         widths = {dtypes.finfo(dtype).dtype for dtype in floats}
-        if position and self._call.half:
+        if position and self._half:
             widths.add(np.dtype(np.float32))  # a statistic, such as a mean
         is_complex = wide.dtype.kind == "c"
         if dtypes.is_inexact(got) and (got.kind == "c") == is_complex and dtypes.finfo(got).dtype in widths:
@@ -165,71 +184,64 @@ class Outputs:
 
 @dataclass
 class _Deferred(Expected):
-    """What is expected depends on what came, or is worth working out only after a difference."""
+    """What is expected depends on what came. Its `largest` element alone says whether zeros would pass."""
 
     ask: Callable[[np.ndarray | None], float] = lambda got: 0.0
+    largest: Callable[[], Expected] | None = None
 
     def judge(self, got: np.ndarray | None) -> float:
         return self.ask(got)
 
+    def is_too_loose(self) -> bool:
+        return bool(self.compared and self.largest and self.largest().is_too_loose())
 
-def stated_gradient(values: np.ndarray, like: np.ndarray, relative: float, atol: float) -> Expected:
+    def tells_gross_errors(self) -> bool:
+        return bool(self.compared and self.largest and self.largest().tells_gross_errors())
+
+
+def _largest(values: np.ndarray) -> np.ndarray:
+    size = finite_size(values) if values.dtype in _PLAIN_FLOATS else _size(values)
+    return values.ravel()[[size.argmax()]]
+
+
+def stated_gradient(
+    values: np.ndarray, like: np.ndarray, accuracy: Accuracy, relative: float, atol: float
+) -> Expected:
     """One of `user_defined_grads`, under the rule that its author tuned it to."""
     size = _size(values)
     if like.dtype == dtypes.BFLOAT16:
         least_atol, least_rtol = _LEAST["bfloat16"]
-        return _bounded(values, like.dtype, max(atol, least_atol) + max(relative, least_rtol) * size)
+        return _bounded(
+            values, like.dtype, max(atol, least_atol) + max(relative, least_rtol) * size, accuracy
+        )
     relative = max(relative, _LEAST.get(like.dtype.name, (0.0, 0.0))[1])
-    return _bounded(values, like.dtype, relative * np.where(size < _SMALL_GRADIENT, 1.0, size))
-
-
-def forward_output(values: np.ndarray, like: np.ndarray, relative: float) -> Expected:
-    """Loose: it only decides whether a wrong gradient is the fault of the forward kernel."""
-    return _relative(values, like.dtype, Rule.of(like.dtype), relative)
-
-
-def _relative(values: np.ndarray, dtype: np.dtype, rule: Rule, relative: float) -> Bounded:
-    """Under a random upstream gradient some elements cancel, so small ones are held to the typical size."""
-    size = _size(values)
-    return _bounded(
-        values, dtype, np.maximum(relative * np.maximum(size, rms(size)), rule.allowed * rule.unit(values))
-    )
+    return _bounded(values, like.dtype, relative * np.where(size < _SMALL_GRADIENT, 1.0, size), accuracy)
 
 
 def true_gradients(
-    call: Call, twin: Twin, truth: TrueGradient, backward: Backward, relative: float, rng: np.random.Generator
+    case: Case, wider: WiderOperator, accuracy: Accuracy, relative: float, rng: np.random.Generator
 ) -> dict[int, Expected]:
-    """Link 2. Kinks and ties cost runs to find, so they are looked for only after a difference."""
-    upstream: Cotangents = [None if array is None else dtypes.widen(array) for array in backward.upstream]
-    float_types = [
-        array.dtype for array in (*call.arrays, *backward.upstream) if array is not None and array.size > 1
-    ]
+    """The engine's own, with the file's `max_relative_error` where that allows more."""
+    reference = wider.reference(case.cotangents)
+    truth = true_gradient(reference, case.wrt, case.cotangents, rng)
+    coarsest = Rule.of(
+        *(each.dtype for each in (*case.inputs, *case.cotangents) if each is not None and each.size > 1)
+    )
+    gradients = expected_gradients(
+        truth, reference.inputs, case, lambda dtype, eps: accuracy.rule(dtype, eps=max(eps, coarsest.eps))
+    )
 
-    def expected(index: int, dtype: np.dtype) -> Expected:
-        values = truth.values[index]
-        rule = Rule.of(dtype, *float_types).with_eps(truth.eps)
-        first = _relative(values, dtype, rule, relative)
-        first.undecided = ~np.isfinite(values) | (truth.undecided[index] if truth.undecided else False)
+    # Files' data is not kept off kinks and ties. They cost runs to find, so that waits for a difference.
+    @cache
+    def kinks() -> list[np.ndarray]:
+        return gradient.kinks(
+            reference.backward, reference.inputs, case.wrt, as_real(case.cotangents), truth.values, rng
+        )
 
-        def ask(got: np.ndarray | None) -> float:
-            try:
-                return first.judge(got)
-            except Difference as difference:
-                if truth.backward is None or not difference.details:
-                    raise
-            kinks = gradient.kinks(twin.backward, twin.inputs, backward.wrt, upstream, truth.values, rng)
-            moved = Sensitivity(
-                lambda arrays: twin.backward(arrays, upstream), twin.inputs, truth.values, rule.eps
-            )
-            return replace(
-                first,
-                undecided=first.undecided | kinks[index],
-                spread=lambda draws: rule.allowed * moved.spread(index, draws),
-            ).judge(got)
-
-        return _Deferred(values.shape, dtype, values, first.rule, ask=ask)
-
-    return {
-        position: expected(index, call.inputs[position].array.dtype)
-        for index, position in enumerate(backward.wrt)
-    }
+    for index, (values, each) in enumerate(zip(truth.values, gradients.values())):
+        # Under a random upstream gradient some elements cancel, so small ones are held to the typical size.
+        size = _size(values)
+        each.bound = relative * np.maximum(size, rms(size))
+        each.undecided = ~np.isfinite(values) | (False if each.undecided is None else each.undecided)
+        each.find_kinks = partial(lambda at: kinks()[at], index) if truth.backward else None
+    return gradients

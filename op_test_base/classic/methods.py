@@ -5,33 +5,34 @@ from __future__ import annotations
 import contextlib
 import importlib
 import random
-import unittest
 import zlib
-from collections.abc import Callable, Collection, Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from op_test_base import dtypes
 from op_test_base.checks.gradient import NoGradient
-from op_test_base.classic.call import Call, as_array, likely_kernels, positions
-from op_test_base.classic.examiner import CallExaminer
-from op_test_base.classic.expected import Outputs
-from op_test_base.classic.gradients import GradientCheck
-from op_test_base.classic.program import FIXED, Backward
+from op_test_base.classic.calls import GradientCheck, OperatorCheck
+from op_test_base.classic.description import as_array, likely_kernels, operator_of, positions
 from op_test_base.device import CPUPlace, cpu, current
 from op_test_base.device.tensors import to_paddle
-from op_test_base.engine.trial import Trial
+from op_test_base.engine import progress
+from op_test_base.engine.assertions import AssertionWatch, asserts
+from op_test_base.engine.device_test_case import DeviceTestCase
+from op_test_base.engine.session import Session, Stop
 from op_test_base.records import settings
-from op_test_base.records.evidence import Evidence
+from op_test_base.records.call import Observation
+from op_test_base.records.evidence import Evidence, Subject
 
 import paddle
 
 __unittest = __tracebackhide__ = True
 
+Checker = TypeVar("Checker", bound=OperatorCheck)
 _DEFAULT_RELATIVE = 0.005
 _FLOAT64_RELATIVE = 1e-7
+_POSITION_OF_ATOL = 12  # in check_grad of Paddle 3
 # They choose among checks of Paddle's compiler and CPU back ends, which say nothing about a plugin.
 _IGNORED_KEYWORDS = frozenset(
     {
@@ -45,7 +46,9 @@ _IGNORED_KEYWORDS = frozenset(
         "check_prim",
         "check_prim_pir",
         "check_symbol_infer",
+        "equal_nan",
         "inplace_atol",
+        "numeric_place",
         "only_check_prim",
     }
 )
@@ -60,26 +63,16 @@ def seed_everything(name: str) -> int:
     return seed
 
 
-class ClassicChecks(unittest.TestCase):
+class ClassicChecks(DeviceTestCase):
     """Set `op_type`, `inputs`, `attrs` and `outputs` in `setUp`, and call a `check_` method in each test."""
 
-    _rerun_command: Callable[[], str]
     _classic_seed = 0
     _has_scalars = True  # files of the fluid era write the shape [1] where Paddle now has []
-    _kernels_are_guessed = False
 
-    @cached_property
-    def evidence(self) -> Evidence:
-        return Evidence()
-
-    def _callSetUp(self) -> None:
-        is_classic = not hasattr(getattr(self, self._testMethodName), "subject")
-        if is_classic:
+    def run(self, result: Any = None) -> Any:
+        if not hasattr(getattr(self, self._testMethodName), "subject"):
             self._seed()
-        super()._callSetUp()  # type: ignore[misc]
-        if is_classic and not self.evidence.kernels:
-            # If the process dies, this is all that the report knows of the test's kernels.
-            self.evidence.kernels, self._kernels_are_guessed = list(self._likely_kernels()), True
+        return super().run(result)
 
     def _seed(self) -> None:
         module = type(self).__module__.rpartition(".")[2]
@@ -111,52 +104,64 @@ class ClassicChecks(unittest.TestCase):
         self,
         place: Any,
         atol: float = 0,
-        rtol: float = 0,
-        no_check_set: Collection[str] | None = None,
-        equal_nan: bool = False,
-        check_dygraph: bool = True,
+        rtol: Any = 0,
+        no_check_set: Any = None,
+        *switches: Any,
         **ignored: Any,
     ) -> None:
-        """Compare each of `self.outputs` in value, shape, dtype and LoD."""
+        """Compare each of `self.outputs` in value, shape, dtype and LoD. The `switches` have no effect."""
         _refuse_unknown(ignored)
-        examiner = self._examiner(place)
-        call, unchecked = examiner.call, no_check_set or ()
-        wanted = [
-            position
-            for position, tensor in enumerate(call.outputs)
-            if tensor.slot not in unchecked and tensor.name not in unchecked
-        ]
-        if not wanted:
-            self.skipTest(f"self.outputs names no output of {call.op_type} that is to be checked")
-        results = examiner.run_program(wanted)
-        outputs = Outputs(call, examiner.device, atol, rtol, self._has_scalars)
-        expected = [outputs.expected(at) if at in wanted else None for at in range(len(call.outputs))]
-        self._through_python_api(examiner, examiner.judge(results, expected))
-        examiner.ledger.note_relaxed(outputs.relaxed)
+        if rtol is None or isinstance(
+            rtol, Collection
+        ):  # Paddle 2 has no rtol, and no_check_set in its place
+            rtol, no_check_set = 0, rtol
+        with self._checking(place, OperatorCheck) as check:
+            call, unchecked = check.operator, no_check_set or ()
+            wanted = [
+                at
+                for at, each in enumerate(call.outputs)
+                if each.slot not in unchecked and each.name not in unchecked
+            ]
+            if not wanted:
+                self.skipTest(f"self.outputs names no output of {call.op_type} that is to be checked")
+            check.outputs(wanted, atol, rtol, self._has_scalars)
+
+    def check_inplace_output_with_place(
+        self, place: Any, no_check_set: Any = None, inplace_atol: float | None = None
+    ) -> None:
+        """The executor reuses an input's memory wherever the operator allows it, so this is the usual check."""
+        self.check_output_with_place(place, inplace_atol or 1e-5, 1e-5, no_check_set)
 
     def calc_output(self, place: Any) -> list[np.ndarray]:
         """The outputs in the order of `self.outputs`, for the test to judge."""
-        return self._raw_outputs(self._examiner(place))
+        with self._checking(place, OperatorCheck) as check:
+            return self._handed_over(check, _raw(check.observe()))
 
     def check_output_customized(
-        self, checker: Callable[[list[np.ndarray]], object], custom_place: Any = None, **ignored: Any
+        self,
+        checker: Callable[[list[np.ndarray]], object],
+        custom_place: Any = None,
+        *switches: Any,
+        **ignored: Any,
     ) -> None:
         for place in [custom_place] if custom_place else self._get_places():
             self.check_output_with_place_customized(checker, place, **ignored)
 
     def check_output_with_place_customized(
-        self, checker: Callable[[list[np.ndarray]], object], place: Any, **ignored: Any
+        self, checker: Callable[[list[np.ndarray]], object], place: Any, *switches: Any, **ignored: Any
     ) -> None:
         """`checker` gets the outputs, shortest first, and asserts."""
         _refuse_unknown(ignored)
-        examiner = self._examiner(place)
-        outputs = sorted(self._raw_outputs(examiner), key=lambda array: array.shape[:1])
-        try:
-            checker(outputs)
-        except AssertionError as error:
-            examiner.ledger.fail(f"is not a valid result: {str(error).strip()}", FIXED, str(examiner.call))
+
+        def verify(seen: Observation) -> None:
+            checker(sorted(_raw(seen), key=lambda array: array.shape[:1]))
+
+        with self._checking(place, OperatorCheck) as check:
+            check.observe(verify)
 
     def check_grad(self, *args: Any, **keywords: Any) -> None:
+        if len(args) > _POSITION_OF_ATOL:
+            args, keywords["atol"] = args[:_POSITION_OF_ATOL], args[_POSITION_OF_ATOL]
         for place in self._get_places():
             self.check_grad_with_place(place, *args, **keywords)
 
@@ -171,38 +176,38 @@ class ClassicChecks(unittest.TestCase):
         max_relative_error: float = _DEFAULT_RELATIVE,
         user_defined_grads: Sequence[Any] | None = None,
         user_defined_grad_outputs: Any = None,
-        check_dygraph: bool = True,
-        *,
-        numeric_place: Any = None,
+        *later: Any,
         atol: float = 1e-5,
         **ignored: Any,
     ) -> None:
-        """Check the gradients of these inputs under a random upstream gradient of these outputs."""
+        """Check the gradients of these inputs under a random upstream gradient of these outputs.
+
+        Paddle's versions order the `later` arguments differently. All but `atol`, the one float, have no effect.
+        """
         _refuse_unknown(ignored)
-        examiner = self._examiner(place)
-        call = examiner.call
-        check, wrt = _gradient_check(examiner, inputs_to_check, output_names, no_grad_set)
-        has_stated = user_defined_grads is not None and len(user_defined_grads) > 0
-        if user_defined_grads is not None and has_stated:
-            backward = check.from_upstream(_upstream(user_defined_grad_outputs))
-            stated = list(map(as_array, user_defined_grads))
-            trial, is_confirmed = check.against_stated(backward, stated, max_relative_error, atol)
-            if not is_confirmed:
-                return self._through_python_api(examiner, trial, backward)
-        if not all(dtypes.is_inexact(call.arrays[position].dtype) for position in wrt):
-            self.skipTest("the gradient of an integer input can be checked only with user_defined_grads")
-        is_double = all(call.arrays[position].dtype == np.float64 for position in wrt)
-        if is_double and max_relative_error == _DEFAULT_RELATIVE and not _has_coarse_float64(call.op_type):
-            max_relative_error = _FLOAT64_RELATIVE
-        try:
-            trial, backward = check.by_two_links(
-                max_relative_error, np.random.default_rng(self._classic_seed)
-            )
-        except NoGradient as doubt:
-            if not has_stated:
-                self.skipTest(str(doubt))
-            examiner.ledger.note_relaxed([f"no random upstream gradient: {doubt}"])
-        self._through_python_api(examiner, trial, backward)
+        atol = next((value for value in later if isinstance(value, float)), atol)
+        with self._checking(place, GradientCheck) as check:
+            call, wrt = check.operator, _prepare(check, inputs_to_check, output_names, no_grad_set)
+            stated = [] if user_defined_grads is None else list(map(as_array, user_defined_grads))
+            if stated:
+                upstream = check.upstream(_upstream(user_defined_grad_outputs))
+                if not check.against_stated(upstream, stated, max_relative_error, atol):
+                    return
+            if not all(dtypes.is_inexact(call.arrays[position].dtype) for position in wrt):
+                self.skipTest("the gradient of an integer input can be checked only with user_defined_grads")
+            is_double = all(call.arrays[position].dtype == np.float64 for position in wrt)
+            if (
+                is_double
+                and max_relative_error == _DEFAULT_RELATIVE
+                and not _has_coarse_float64(call.op_type)
+            ):
+                max_relative_error = _FLOAT64_RELATIVE
+            try:
+                check.against_the_cpu(max_relative_error, np.random.default_rng(self._classic_seed))
+            except NoGradient as doubt:
+                if not stated:
+                    self.skipTest(str(doubt))
+                check.session.evidence.lose(f"no random upstream gradient: {doubt}")
 
     def _get_gradient(
         self,
@@ -211,52 +216,74 @@ class ClassicChecks(unittest.TestCase):
         output_names: str | Sequence[str],
         no_grad_set: Collection[str] | None,
         user_defined_grad_outputs: Any = None,
+        *switches: Any,
         **ignored: Any,
     ) -> list[Any]:
         """The gradients of the mean of the outputs, for the test to judge."""
-        check, _ = _gradient_check(self._examiner(place), input_to_check, output_names, no_grad_set)
-        seen = check.observe(check.from_upstream(_upstream(user_defined_grad_outputs)), False)[FIXED]
-        return [None if array is None else to_paddle(array) for array in seen.gradients.values()]
+        with self._checking(place, GradientCheck) as check:
+            _prepare(check, input_to_check, output_names, no_grad_set)
+            seen = check.gradients(check.upstream(_upstream(user_defined_grad_outputs)))
+            return self._handed_over(
+                check, [None if array is None else to_paddle(array) for array in seen.gradients.values()]
+            )
 
-    def _examiner(self, place: Any) -> CallExaminer:
+    @contextlib.contextmanager
+    def _checking(self, place: Any, kind: type[Checker]) -> Iterator[Checker]:
         """Any place but the CPU's means the chosen device, on the card that this process was given."""
-        device, evidence = current(), self.evidence
-        if self._kernels_are_guessed:
-            evidence.kernels, self._kernels_are_guessed = [], False
-        if isinstance(place, CPUPlace) and not device.is_cpu:
+        session = self._open(Subject())
+        session.name += f" {self.evidence.samples or ''}"
+        if isinstance(place, CPUPlace) and not current().is_cpu:
             self.addCleanup(self._require_device_check)
-            device, evidence = cpu(), Evidence()
-        return CallExaminer(Call.of(self), device, evidence, self._rerun_command())
+            session = Session(cpu(), Subject(), Evidence(), session.name)
+        api = getattr(self, "python_api", None), getattr(self, "python_out_sig", None)
+        try:
+            with contextlib.ExitStack() as stack:
+                if session.evidence is not self.evidence:
+                    stack.enter_context(progress.unsupervised())
+                session.require_kernels()
+                yield kind(operator_of(self), session, api, kind is GradientCheck)
+        except Stop:
+            failure = self._failure(session.evidence.problems[-1])
+            raise (
+                failure if session.evidence is self.evidence else AssertionError(f"On CPUPlace: {failure}")
+            ) from None
+        finally:
+            self._report_probes()
 
     def _require_device_check(self) -> None:
         if not self.evidence.samples:
             self.skipTest(f"it checks only CPUPlace, which says nothing about {current().name}")
 
-    @staticmethod
-    def _raw_outputs(examiner: CallExaminer) -> list[np.ndarray]:
-        seen = examiner.run_program(range(len(examiner.call.outputs)), with_free=False)[FIXED]
-        return [np.empty(0) if array is None else to_paddle(array) for array in seen.outputs]
+    def _handed_over(self, check: OperatorCheck, arrays: list[Any]) -> list[Any]:
+        """They count as compared once the test asserts something."""
 
-    def _through_python_api(
-        self, examiner: CallExaminer, trial: Trial, backward: Backward | None = None
-    ) -> None:
-        api = getattr(self, "python_api", None)
-        if callable(api) and not any(tensor.lod for tensor in examiner.call.inputs):
-            examiner.judge_python_api(trial, api, getattr(self, "python_out_sig", None), backward)
+        def count() -> None:
+            check.session.evidence.compared += sum(array.size for array in arrays if array is not None)
+
+        if asserts(getattr(getattr(self, self._testMethodName), "__code__", count.__code__)):
+            count()
+        else:
+            self.addCleanup(AssertionWatch(count).stop)
+        return arrays
 
 
-def _gradient_check(
-    examiner: CallExaminer,
+def _prepare(
+    check: GradientCheck,
     inputs: Collection[str],
     outputs: str | Sequence[str],
     without: Collection[str] | None,
-) -> tuple[GradientCheck, list[int]]:
-    call = examiner.call
+) -> list[int]:
+    call = check.operator
     # A set has no order of its own, and must not take one from the hash seed.
     wrt = positions(call.inputs, sorted(inputs) if isinstance(inputs, set) else inputs, "inputs")
     names = {without} if isinstance(without, str) else set(without or ())
     unasked = {tensor.name for at, tensor in enumerate(call.inputs) if tensor.name in names and at not in wrt}
-    return GradientCheck(examiner, wrt, positions(call.outputs, outputs, "outputs"), unasked), wrt
+    check.prepare(wrt, positions(call.outputs, outputs, "outputs"), unasked)
+    return wrt
+
+
+def _raw(seen: Observation) -> list[np.ndarray]:
+    return [np.empty(0) if array is None else to_paddle(array) for array in seen.outputs]
 
 
 def _upstream(given: Any) -> list[np.ndarray] | None:

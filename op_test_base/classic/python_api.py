@@ -1,4 +1,4 @@
-"""A classic test's `python_api` as a Case, so that it runs in dygraph and as a PIR program."""
+"""A classic test's `python_api` as a function of its inputs, so that it runs in dygraph and as a PIR program."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from op_test_base.classic.call import Call, Named
-from op_test_base.classic.program import Backward
 from op_test_base.device import CPUPlace, cpu, internals
 from op_test_base.device.tensors import to_device
 from op_test_base.modes.guards import dygraph_on
-from op_test_base.records.case import Case, flatten
+from op_test_base.records.call import flatten
+from op_test_base.records.operator import LegacyOperator, Named
 
 import paddle
 
@@ -19,10 +18,10 @@ _ABSENT: Any = object()
 _BY_NAME = ("name", "dtype", "out", "output")  # never filled by position
 
 
-def as_case(
-    call: Call, api: Callable[..., Any], result_slots: Sequence[str] | None, backward: Backward | None
-) -> tuple[Case, list[int]]:
-    """The Case, whose results stand as in `call.outputs`, and the positions of those that it returns.
+def as_function(
+    call: LegacyOperator, api: Callable[..., Any], result_slots: Sequence[str] | None
+) -> Callable[[Sequence[Any]], list[Any]]:
+    """Its results stand as in `call.outputs`, with None for those that `api` does not return.
 
     As files expect, the function's parameters are filled in the order of the kernel's arguments.
     """
@@ -35,7 +34,6 @@ def as_case(
         [position for position, tensor in enumerate(call.outputs) if tensor.slot == slot]
         for slot in result_slots or results
     ]
-    returned: list[int] = []
 
     def function(tensors: Sequence[Any]) -> list[Any]:
         given = {
@@ -49,17 +47,15 @@ def as_case(
             for positions, part in zip(places, parts)
             for position, tensor in zip(positions, flatten(part))
         }
-        returned[:] = found
         return [found.get(position) for position in range(len(call.outputs))]
 
-    names = [tensor.name for tensor in call.inputs]
-    # Optimizers and running statistics update in place the input that an output is named after.
+    return function
+
+
+def updated(call: LegacyOperator) -> frozenset[int]:
+    """Optimizers and running statistics update in place the input that an output is named after."""
     written = {tensor.slot.removesuffix("Out") for tensor in call.outputs if tensor.slot != "Out"}
-    updated = frozenset(position for position, tensor in enumerate(call.inputs) if tensor.slot in written)
-    if backward is None:
-        return Case(function, call.arrays, names, updated=updated), returned
-    upstream = [array if array is not None and array.any() else None for array in backward.upstream]
-    return Case(function, call.arrays, names, tuple(backward.wrt), upstream, updated), returned
+    return frozenset(position for position, tensor in enumerate(call.inputs) if tensor.slot in written)
 
 
 def _by_slot(named: Sequence[Named], tensors: Sequence[Any]) -> dict[str, list[Any]]:

@@ -1,18 +1,19 @@
-"""`npu-qualify doctor`: what a worker finds when it starts."""
+"""`npu-qualify doctor`: what a worker finds when it starts, and what the probes say."""
 
 from __future__ import annotations
 
 import argparse
 import shlex
+import textwrap
 
+from op_test_base.cli.options import DEVICE_HELP
 from op_test_base.records import settings
 from op_test_base.records.errors import SetupError
-from op_test_base.records.results import Header
-from op_test_base.report import terminal as display
+from op_test_base.records.findings import Probe
+from op_test_base.records.header import Header
+from op_test_base.report.terminal import say
 from op_test_base.report.verdict import device_warning, environment_rows
 from op_test_base.runner import pool
-from op_test_base.runner.job import Job
-from op_test_base.runner.options import DEVICE_HELP
 from op_test_base.sim import build
 
 
@@ -21,19 +22,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    chosen = {settings.DEVICE: args.device} if args.device else {}
-    environment = pool.collect(Job(variables=pool.worker_variables(**chosen))).environment
-    header = Header(device=str(settings.device() or environment["device"]), environment=environment)
+    """1 if a probe finds something wrong. What is only missing costs checks, and is no failure."""
+    with pool.started(
+        pool.worker_variables(**{settings.DEVICE: args.device} if args.device else {})
+    ) as workers:
+        workers.probe(Probe)
+    environment, findings = workers.knowledge.environment, workers.knowledge.findings
+    header = Header(device=str(settings.device() or environment.device), environment=environment)
     try:
         compiler = shlex.join(build.compiler())
     except SetupError:
         compiler = "none found; only --device sim needs one"
     # Without one that most tests need, a worker refuses to start, and names it.
-    absent = ", ".join(environment["missing_internals"])
+    absent = ", ".join(environment.missing_internals)
     internals = f"missing, so that some tests will go wrong: {absent}" if absent else "all present"
-    rows = [*environment_rows(header), ("C++ compiler", compiler), ("Paddle internals", internals)]
-    for name, value in rows:
-        display.say(f"{name:18}{value}")
+    for name, value in [
+        *environment_rows(header),
+        ("C++ compiler", compiler),
+        ("Paddle internals", internals),
+    ]:
+        say(f"{name:18}{value}")
+    say()
+    found = {finding.probe: finding for finding in findings}
+    for probe in Probe:
+        finding = found.get(probe)
+        say(
+            f"{probe.title:30}{'not tried' if not finding else 'right' if finding.is_sound else finding.loss}"
+        )
+        if finding and finding.problem:
+            say(textwrap.indent(finding.problem.describe(environment.device, None), "    "))
     if warning := device_warning(header):
-        display.say(f"\n{warning}")
-    return 0
+        say(f"\n{warning}")
+    return int(any(finding.problem for finding in findings))

@@ -7,6 +7,7 @@ import importlib
 import io
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from op_test_base.records.errors import SetupError
 
@@ -53,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             f"npu-qualify {first.command}", description=summary, allow_abbrev=False
         )
         command.add_arguments(parser)
-        return command.main(parser.parse_intermixed_args(arguments[1:]))
+        return command.main(_parse(parser, list(arguments[1:]), first.command))
     except BrokenPipeError:  # as under `| head`
         return 1
     except (SetupError, OSError) as error:
@@ -62,3 +63,28 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("npu-qualify: interrupted", file=sys.stderr)
         return 1
+
+
+def _parse(parser: argparse.ArgumentParser, arguments: list[str], command: str) -> argparse.Namespace:
+    """What follows `--` is for the user's own script."""
+    cut = arguments.index("--") if "--" in arguments and command in ("capture", "model") else len(arguments)
+    try:
+        return parser.parse_intermixed_args(
+            arguments[:cut], argparse.Namespace(script_arguments=arguments[cut + 1 :])
+        )
+    except SystemExit as refusal:
+        if refusal.code and command in ("run", "model", "bench"):
+            _withdraw_reports(arguments[:cut])
+        raise
+
+
+def _withdraw_reports(arguments: list[str]) -> None:
+    """A run that could not start leaves no older report in its place."""
+    from op_test_base.runner import folder
+
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--out", type=Path, nargs="?", default=Path(folder.DEFAULT))
+    out = parser.parse_known_args(arguments)[0].out
+    if out and out.is_dir():
+        with folder.claim(out):
+            folder.withdraw_reports(out)

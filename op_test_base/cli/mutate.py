@@ -3,40 +3,24 @@
 from __future__ import annotations
 
 import argparse
-import faulthandler
-import importlib
 import json
-import multiprocessing
 import os
 import random
-import resource
-import signal
-import sys
 import tempfile
-import warnings
-from collections import deque
-from collections.abc import Callable, Sequence
-from multiprocessing.connection import wait
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from tqdm import tqdm
-
-from op_test_base import bootstrap as startup
-from op_test_base import compat
+from op_test_base import bootstrap, compat
+from op_test_base.cli import options
 from op_test_base.mutation import mutants
-from op_test_base.mutation.journal import Baseline, Journal
+from op_test_base.mutation.journal import Journal
 from op_test_base.mutation.mutants import Mutant
 from op_test_base.mutation.score import Campaign
 from op_test_base.records import settings
-from op_test_base.records.errors import SetupError
-from op_test_base.runner import options, targets
-from op_test_base.runner.targets import Target
+from op_test_base.records.errors import SetupError, did_you_mean
+from op_test_base.runner import targets
 from op_test_base.sim import control, faults
 from op_test_base.sim import settings as sim_settings
-
-if TYPE_CHECKING:
-    from op_test_base.mutation.file_run import FileRun
 
 SHIPPED_LIST = "ascend_kernels.tsv"
 
@@ -67,9 +51,11 @@ def main(args: argparse.Namespace) -> int:
     kernel_list = os.environ.get(sim_settings.KERNELS)
     command = ["env", f"{sim_settings.KERNELS}={kernel_list}"] if kernel_list else []
     offered = _load_device(args)
+    from op_test_base.mutation.pool import Pool  # needs Paddle, which has to wait for the device
+
     with tempfile.TemporaryDirectory(prefix="npu-mutate-") as folder:
         journal = Journal(Path(folder, "journal"))
-        pool = _Pool(journal, args.workers or len(os.sched_getaffinity(0)), args.timeout)
+        pool = Pool(journal, args.workers or len(os.sched_getaffinity(0)), args.timeout)
         pool.run(files, lambda run: run.survey(), "reading tests")
         claimed = {
             file: {kernel for test in tests.values() if test.passed is not False for kernel in test.kernels}
@@ -103,17 +89,14 @@ def _load_device(args: argparse.Namespace) -> dict[str, control.Kernel]:
     # A pool of OpenMP threads does not survive a fork.
     os.environ.update({settings.DEVICE: "sim", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"})
     os.environ.setdefault("GLOG_minloglevel", "1")
-    startup.prepare()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        if not args.keep_base_class:
-            compat.install()
-        importlib.import_module("paddle").disable_signal_handler()
-        importlib.import_module("op_test_base.op_test")
-        importlib.import_module("op_test_base.mutation.file_run")  # once, not in every fork
+    bootstrap.load_paddle()
+    if not args.keep_base_class:
+        compat.install()
     offered = control.kernels()
     if unknown := [name for name in args.kernel if name not in offered]:
-        raise SetupError(f"the simulated NPU has no kernel {', '.join(unknown)}")
+        raise SetupError(
+            f"the simulated NPU has no kernel {', '.join(unknown)}{did_you_mean(unknown[0], offered)}"
+        )
     return offered
 
 
@@ -142,67 +125,3 @@ def _why_nothing(left_out: Sequence[Mutant], journal: Journal) -> str:
         return f"no such mutant can apply: {left_out[0].left_out}"
     broken = [f"; {file} could not be imported: {reason}" for file, reason in journal.broken.items()]
     return "no passing test runs a kernel of the simulated NPU" + "".join(broken)
-
-
-class _Pool:
-    """A forked process for each file. If one dies, its successor goes on from the journal."""
-
-    def __init__(self, journal: Journal, workers: int, timeout: float) -> None:
-        self._journal, self._workers, self._timeout = journal, workers, timeout
-
-    def run(
-        self, files: Sequence[Target], work: Callable[[FileRun], None], title: str, mutants: int = 0
-    ) -> None:
-        waiting = deque(files)
-        running: dict[multiprocessing.context.ForkProcess, Target] = {}
-        tqdm.monitor_interval = 0  # no thread in a process that forks
-        progress = tqdm(desc=title, total=mutants or len(files), leave=False, disable=None)
-        try:
-            while waiting or running:
-                while waiting and len(running) < self._workers:
-                    file = waiting.popleft()
-                    process = multiprocessing.get_context("fork").Process(
-                        target=self._work, args=(file, work)
-                    )
-                    process.start()
-                    running[process] = file
-                wait([process.sentinel for process in running], timeout=0.5)
-                ended = [process for process in running if process.exitcode is not None]
-                self._journal.read()
-                for process in ended:
-                    file = running.pop(process)
-                    if process.exitcode and self._account_for_death(file.name):
-                        waiting.appendleft(file)
-                done = len(self._journal.caught) if mutants else len(files) - len(waiting) - len(running)
-                progress.update(done - progress.n)
-        finally:
-            progress.close()
-            for process in running:
-                os.killpg(process.pid or 0, signal.SIGKILL)
-
-    def _work(self, file: Target, work: Callable[[FileRun], None]) -> None:
-        from op_test_base.mutation.file_run import FileRun  # needs Paddle, which --help does not
-
-        os.setpgid(0, 0)  # so that an interrupted campaign can end this process's children with it
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        faulthandler.disable()
-        silence = os.open(os.devnull, os.O_RDWR)
-        for descriptor in (0, 1, 2):
-            os.dup2(silence, descriptor)
-        try:
-            work(FileRun(file, self._journal, self._timeout))
-        except BaseException as error:
-            if not self._journal.step.get(file.name, ("", ""))[0]:
-                self._journal.write("broken", file.name, reason=f"{type(error).__name__}: {error}")
-            sys.exit(1)
-
-    def _account_for_death(self, file: str) -> bool:
-        """Put the death down to the step that was under way. False if the file cannot go on."""
-        test, mutant = self._journal.step.get(file, ("", ""))
-        if mutant:
-            self._journal.write("caught", file, test=test, mutant=mutant)
-        elif test:
-            self._journal.write_baseline(file, test, Baseline(passed=False))
-        elif file not in self._journal.broken:
-            self._journal.write("broken", file, reason="the process died")
-        return bool(test)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from op_test_base import report
 from op_test_base.records import results
-from op_test_base.report import terminal as display
+from op_test_base.report import terminal
 from op_test_base.runner import folder
 
 
@@ -22,11 +22,12 @@ def main(args: argparse.Namespace) -> int:
     first = args.folders[0]
     source = first / results.FILE_NAME if first.is_dir() else first
     run = runs[0] if len(runs) == 1 else results.merge(runs)
+    run.header.missing_shards = run.header.absent_shards
     out = args.out or (source.parent if len(runs) == 1 else Path(folder.DEFAULT))
     with folder.claim(out):
         if len(runs) > 1 or (out / results.FILE_NAME).resolve() != source.resolve():
             if kept := folder.set_aside(out):
-                display.say(f"Earlier results were moved to {kept}")
+                terminal.say(f"Earlier results were moved to {kept}")
             folder.save(out, run)
         report.write(run, out)
-    return display.closing(run, out)
+    return terminal.closing(run, out)

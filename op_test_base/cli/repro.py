@@ -1,74 +1,115 @@
-"""`npu-qualify repro`: a small script that shows one failing test's fault."""
+"""`npu-qualify repro`: a small script that shows one failure."""
 
 from __future__ import annotations
 
 import argparse
-import os
+import contextlib
+import re
 import shlex
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
-from op_test_base import bootstrap as startup
-from op_test_base.records import settings
+from op_test_base.cli import options
+from op_test_base.records import results, schema, settings
 from op_test_base.records.errors import SetupError
-from op_test_base.runner import targets
+from op_test_base.records.findings import Probe
+from op_test_base.records.header import Header, Options
+from op_test_base.records.problem import FINGERPRINT
+from op_test_base.report.terminal import say
+from op_test_base.runner import folder, pool, targets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("id", metavar="ID", help="a failing declared test: file.py::Class::method")
-    parser.add_argument("--device", metavar="D", help="as for run")
-    parser.add_argument("--seed", type=int, help="the seed of the run that failed")
-    parser.add_argument("--level", choices=settings.LEVELS, help="the level of the run that failed")
-    parser.add_argument("--device-file", metavar="FILE", help="as for run")
-    parser.add_argument(
-        "--timeout", type=float, default=120, metavar="S", help="give up on a hang (default 120)"
+    add = parser.add_argument
+    add("id", metavar="ID", help="a failing declared test, file.py::Class::method, or a fingerprint alone")
+    add("fingerprint", nargs="?", metavar="FINGERPRINT", help="which of its failures (default: the first)")
+    add(
+        "--results",
+        type=Path,
+        default=Path(folder.DEFAULT),
+        metavar="DIR",
+        help="the run that has the fingerprint",
     )
-    parser.add_argument("--out", type=Path, metavar="FILE", help="default: repro_<class>_<method>.py")
+    add("--device", metavar="D", help="as for run")
+    add("--seed", type=options.whole(0), help="the seed of the run that failed")
+    add("--level", choices=settings.LEVELS, help="the level of the run that failed")
+    add("--device-file", metavar="FILE", help="as for run")
+    add("--dtype", help="as for run")
+    add("--timeout", type=options.seconds, default=120, metavar="S", help="give up on a hang (default 120)")
+    add("--out", type=Path, metavar="FILE", help="default: repro_<class>_<method>.py")
 
 
 def main(args: argparse.Namespace) -> int:
-    path, *names = targets.absolute(args.id, {}).split("::")
+    chosen, wanted = _request(args)
+    path, *names = chosen.paths[0].split("::")
     if len(names) != 2:
         raise SetupError(f"{args.id} is not one test; write file.py::Class::method")
-    out = args.out or Path(f"repro_{names[0]}_{names[1]}.py")
+    out = args.out or Path(re.sub(r"\W", "_", f"repro_{names[0]}_{names[1]}") + ".py")
     if out.exists():
         raise SetupError(f"{out} exists; remove it or choose another name with --out")
-    given = {settings.DEVICE: args.device, settings.SEED: args.seed, settings.LEVEL: args.level}
-    given[settings.DEVICE_FILE] = args.device_file
-    os.environ.update({name: str(value) for name, value in given.items() if value is not None})
-    startup.prepare()
-    with tempfile.TemporaryDirectory() as folder:
-        draft = Path(folder, "repro.py")
-        child = _python(["-m", "op_test_base.repro", path, *names, str(draft)], args.timeout)
-        if child and child.returncode > 0:
-            raise SetupError((child.stdout if child.returncode == 2 else child.stderr[-2000:]).strip())
-        if not draft.exists():
-            print("No sample of this test fails with this device, level and seed.")
-            return 1
-        text = draft.read_text("utf-8")
-    out.write_text(text, "utf-8")
-    print("\n".join(line[2:] for line in takewhile(lambda line: line != "#", text.splitlines())))
-    replay = _python([str(out)], args.timeout)
-    if replay and replay.returncode == 0:
-        print(
-            f"Wrote {out}, but it passes: it checks values and inputs, and this fault shows in another way."
-        )
+    text = _script(chosen, wanted)
+    if text is None:
+        say(f"No call of this test fails{' in that way' * bool(wanted)} with this device, level and seed.")
         return 1
-    print(f"Wrote {out}, and saw it fail.")
+    out.write_text(text, "utf-8")
+    say("\n".join(line[2:] for line in takewhile(lambda line: line != "#", text.splitlines())))
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        if not subprocess.run([sys.executable, out], capture_output=True, timeout=args.timeout).returncode:
+            say(
+                f"Wrote {out}, but it passes: it checks values and inputs, and this fault shows in another way."
+            )
+            return 1
+    say(f"Wrote {out}, and saw it fail.")
     if (device := settings.device()) and device.name == "sim":
         load = "from op_test_base import OpTest; import runpy, sys; runpy.run_path(sys.argv[1])"
-        print(f"On the simulated NPU: {settings.DEVICE}=sim", shlex.join(["python", "-c", load, str(out)]))
+        say(f"On the simulated NPU: {settings.DEVICE}=sim {shlex.join(['python', '-c', load, str(out)])}")
     return 0
 
 
-def _python(arguments: list[str], seconds: float) -> subprocess.CompletedProcess[str] | None:
-    """None for a hang."""
-    try:
-        return subprocess.run(
-            [sys.executable, *arguments], capture_output=True, text=True, errors="replace", timeout=seconds
-        )
-    except subprocess.TimeoutExpired:
-        return None
+def _request(args: argparse.Namespace) -> tuple[Options, str | None]:
+    """A fingerprint alone takes its test and its settings from the run that reported it."""
+    args.resume, wanted = False, args.fingerprint
+    if wanted and not FINGERPRINT.fullmatch(wanted):
+        raise SetupError(f"{wanted!r} is not a fingerprint; the report and results.jsonl give them")
+    if not FINGERPRINT.fullmatch(args.id):
+        header = Header()
+        with contextlib.suppress(SetupError):  # it only helps to find the file
+            header = results.read(args.results).header
+        args.paths = [args.id]
+        return options.resolve(args, None, header.files), wanted
+    run = results.read(args.results)
+    args.paths = [result.id for result in run.results if args.id in result.fingerprints][:1]
+    if not args.paths:
+        raise SetupError(f"no failure in {args.results} has the fingerprint {args.id}")
+    return options.resolve(args, replace(run.header.options, machines=[]), run.header.files), args.id
+
+
+def _script(chosen: Options, wanted: str | None) -> str | None:
+    """The test is run as `run` would run it, so its first problem is the one that the report shows."""
+    with pool.started(pool.worker_variables(**chosen.variables()), 1, timeout=chosen.timeout) as workers:
+        found = workers.collect(targets.find(chosen.paths))
+        for result in found.unloadable:
+            raise SetupError(f"{result.id}: {result.message}")
+        workers.probe(probe for probe in Probe if probe is not Probe.COLLECTIVES)
+        (test,) = found.tests.values()
+        (result,) = workers.run([test])
+        if result.status == "unsupported":
+            raise SetupError(f"unsupported: {result.message}")
+        if not (
+            problem := next((each for each in result.problems if wanted in (None, each.fingerprint)), None)
+        ):
+            return None
+        with tempfile.TemporaryDirectory() as scratch:
+            draft, request = Path(scratch, "repro.py"), "op_test_base.repro.shrink:write"
+            (reply,) = workers.each(
+                lambda slot: workers.recovery(slot, test).perform(request, schema.dumps([problem, draft]))
+            )
+            if not draft.exists():
+                raise SetupError(
+                    f"the script could not be written: the process {reply.death and reply.death.how}"
+                )
+            return draft.read_text("utf-8")

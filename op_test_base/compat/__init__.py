@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from op_test_base import bootstrap
 from op_test_base.records import settings
 
 
 def install() -> None:
     """Supply `op_test`, `tests.op_test` and their helpers; with NPU_TEST_FLUID=1, `paddle.fluid` too."""
-    from op_test_base import CPUPlace  # noqa: F401  (the first public name loads Paddle, with its device)
+    bootstrap.load_paddle()
     from op_test_base.compat import modules, places
     from op_test_base.device import internals
 

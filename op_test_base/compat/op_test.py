@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import random
 import unittest
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from op_test_base import op_test
-from op_test_base.classic.call import Call
+from op_test_base.classic.description import operator_of
+from op_test_base.compat.guards import dygraph_guard, static_guard
 from op_test_base.compat.guards import get_places as get_places
 from op_test_base.compat.guards import paddle_static_guard as paddle_static_guard
-from op_test_base.compat.guards import static_guard
 from op_test_base.compat.operator import Operator as Operator
 from op_test_base.compat.testsuite import get_numeric_gradient as get_numeric_gradient
 from op_test_base.device import current, internals
@@ -34,6 +34,8 @@ class OpTest(op_test.OpTest):
 
     dtype: Any = None
     outputs: dict[str, Any] = {}
+    input_shape_is_large = True
+    call_once = is_calc_ref = check_prim = check_prim_pir = _check_cinn = False
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         """Generates no tests: here `api`, `kernels` and `dtypes` are the vendor's own attributes."""
@@ -60,8 +62,58 @@ class OpTest(op_test.OpTest):
 
     is_onednn_op = is_xpu_op = is_mkldnn_op
 
+    def is_fp16_compared_with_fp32(self) -> bool:
+        return self.is_float16_op()
+
+    def is_bf16_compared_with_fp32(self) -> bool:
+        return self.is_bfloat16_op()
+
+    def is_compared_with_fp32(self) -> bool:
+        return self.is_float16_op() or self.is_bfloat16_op()
+
+    def enable_cal_ref_output(self) -> None:
+        self.is_calc_ref = True
+
+    def disable_cal_ref_output(self) -> None:
+        self.is_calc_ref = False
+
+    def try_call_once(self, data_type: Any) -> None:
+        if not self.call_once:
+            self.call_once, self.dtype = True, data_type
+
+    def feed_var(self, input_vars: Collection[str], place: Any) -> dict[str, Any]:
+        tensors = [tensor for tensor in operator_of(self).inputs if tensor.slot in input_vars]
+        return {
+            each.name: self._numpy_to_lod_tensor(to_paddle(each.array), each.lod or None, place)
+            for each in tensors
+        }
+
+    def lod_has_single_zero(self, lod: Sequence[int]) -> bool:
+        return any(before and not length and after for before, length, after in zip(lod, lod[1:], lod[2:]))
+
+    def lod_has_continuous_zero(self, lod: Sequence[int]) -> bool:
+        return any(
+            one and not (two or three) and four
+            for one, two, three, four in zip(lod, lod[1:], lod[2:], lod[3:])
+        )
+
+    def get_sequence_batch_size_1_input(self, lod: Any = None, shape: Any = None) -> tuple[np.ndarray, Any]:
+        """Random values, and the LoD of a single sequence."""
+        shape = [13, 23] if shape is None else shape
+        return np.random.uniform(0.1, 1, shape).astype("float32"), [[shape[0]]] if lod is None else lod
+
+    def get_sequence_instance_size_0_input(
+        self, lod: Any = None, shape: Any = None
+    ) -> tuple[np.ndarray, Any]:
+        """Random values, and a LoD in which some sequences are empty."""
+        lod = [[0, 0, 4, 0, 3, 0, 0, 5, 0, 0]] if lod is None else lod
+        return np.random.uniform(0.1, 1, [12, 10] if shape is None else shape).astype("float32"), lod
+
+    def check_compile_vs_runtime(self, fetch_list: Any, fetch_outs: Any) -> None:
+        """Compares Paddle's two inferences of a LoD level, in which no kernel has a part."""
+
     def infer_dtype_from_inputs_outputs(self, inputs: Any, outputs: Any) -> None:
-        call = Call.of(
+        call = operator_of(
             SimpleNamespace(op_type=getattr(self, "op_type", None), inputs=inputs, outputs=outputs)
         )
         for attribute, tensors in (("dtype", call.inputs), ("output_dtype", call.outputs)):
@@ -74,7 +126,14 @@ class OpTest(op_test.OpTest):
         self.infer_dtype_from_inputs_outputs(getattr(self, "inputs", {}), self.outputs)
 
     def _calc_output(self, place: Any, *args: Any, **ignored: Any) -> tuple[list[np.ndarray], list[str]]:
-        return self.calc_output(place), [tensor.name for tensor in Call.of(self).outputs]
+        return self.calc_output(place), [tensor.name for tensor in operator_of(self).outputs]
+
+    def _calc_dygraph_output(self, place: Any, *args: Any, **ignored: Any) -> dict[str, list[Any]]:
+        slots: dict[str, list[Any]] = {}
+        with dygraph_guard():
+            for tensor, array in zip(operator_of(self).outputs, self.calc_output(place)):
+                slots.setdefault(tensor.slot, []).append(internals.eager_tensor(array, paddle.CPUPlace()))
+        return slots
 
     def _assert_is_close(
         self,

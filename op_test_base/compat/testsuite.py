@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from op_test_base import dtypes
-from op_test_base.classic.call import Call
+from op_test_base.classic.description import operator_of
 from op_test_base.compat.operator import Operator
 from op_test_base.device.tensors import to_host, to_paddle
 
@@ -17,7 +17,7 @@ from op_test_base.device.tensors import to_host, to_paddle
 def create_op(
     scope: Any, op_type: str, inputs: Any, outputs: Any, attrs: Mapping[str, Any], cache_list: Any = None
 ) -> Any:
-    call = Call.of(SimpleNamespace(op_type=op_type, inputs=inputs, outputs=outputs))
+    call = operator_of(SimpleNamespace(op_type=op_type, inputs=inputs, outputs=outputs))
     slots: dict[str, list[str]] = {}
     for tensor in (*call.inputs, *call.outputs):
         scope.var(tensor.name).get_tensor()
@@ -26,7 +26,7 @@ def create_op(
 
 
 def set_input(scope: Any, op: Any, inputs: Any, place: Any) -> None:
-    for tensor in Call.of(SimpleNamespace(op_type=op.type(), inputs=inputs)).inputs:
+    for tensor in operator_of(SimpleNamespace(op_type=op.type(), inputs=inputs)).inputs:
         target = scope.find_var(tensor.name).get_tensor()
         target.set(to_paddle(tensor.array), place)
         target.set_recursive_sequence_lengths(tensor.lod)

@@ -1,61 +1,64 @@
-"""Turn a sample of a declared operator into the Trials that check its outputs."""
+"""Turn a sample of a declared operator into the Calls that check its outputs."""
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from functools import cache, cached_property, partial
+from typing import Any
 
 import numpy as np
 
 from op_test_base import dtypes
 from op_test_base.checks import gradient
 from op_test_base.checks.compare import Expected
-from op_test_base.checks.gradient import draw_cotangent
-from op_test_base.checks.tolerance import Sensitivity, Unspecified
-from op_test_base.device import cpu
+from op_test_base.checks.tolerance import Rule, Sensitivity
+from op_test_base.declared.description import Declared, function_of
 from op_test_base.engine.accuracy import Accuracy
-from op_test_base.engine.trial import Trial
-from op_test_base.modes import dygraph
-from op_test_base.modes.guards import dygraph_on
-from op_test_base.records.case import Case, flatten
-from op_test_base.records.sample import Sample
+from op_test_base.engine.reference import OnCpu
+from op_test_base.records.call import Call, Case, Depth, Form, Observation, flatten
+from op_test_base.records.sample import Sample, Unspecified
+from op_test_base.records.vocabulary import Mode
 
-if TYPE_CHECKING:
-    from op_test_base.op_test import OpTest
+_DYNAMIC = "dynamic"  # in `modes`: static, with a -1
 
 
-def declared_function(test: OpTest, name: str) -> Any:
-    """A class attribute that may be a plain function (`api = paddle.abs`) or a method."""
-    function = inspect.getattr_static(test, name)
-    is_method = inspect.isfunction(function) and function.__code__.co_varnames[:1] == ("self",)
-    return getattr(test, name) if is_method or isinstance(function, staticmethod) else function
+def case_of(sample: Sample, api: Any, updates: Sequence[Any] = ()) -> Case:
+    arrays = sample.arrays()
+    return Case(
+        lambda values: flatten(sample.call(api, values)),
+        [array for _, _, array in arrays],
+        [name for _, name, _ in arrays],
+        updated=frozenset(
+            position for position, (argument, _, _) in enumerate(arrays) if argument in updates
+        ),
+        keeps_layout=sample.keeps_layout,
+    )
 
 
 @dataclass
-class Call:
-    """One sample of a declared operator, in one dtype."""
+class OutputCalls:
+    """One sample of a declared operator, in one dtype, in these of the modes that a class may name."""
 
-    test: OpTest
+    test: Declared
     sample: Sample
     dtype: str
     accuracy: Accuracy
     rng: np.random.Generator
+    mode_names: Sequence[str]
+    depth: Depth = Depth.EVERY_VARIANT
     decoy: Sample | None = None
 
     def __post_init__(self) -> None:
-        arrays = self.sample.arrays()
-        self._arguments = [argument for argument, _, _ in arrays]
-        self._names = [name for _, name, _ in arrays]
-        self._inputs = [array for _, _, array in arrays]
-        self._wide = [dtypes.widen(array) for array in self._inputs]
+        self._inputs = [array for _, _, array in self.sample.arrays()]
+        self._modes = tuple(
+            dict.fromkeys(Mode.STATIC if name == _DYNAMIC else Mode(name) for name in self.mode_names)
+        )
 
-    def output_trials(self) -> Iterator[Trial]:
-        yield self._trial(self._case("api"))
+    def output(self) -> Iterator[Call]:
+        yield self._call(self._case("api"))
 
-    def inplace_trials(self) -> Iterator[Trial]:
+    def in_place(self) -> Iterator[Call]:
         if self._fits_in_place():
             case = self._case("inplace_api")
 
@@ -63,23 +66,22 @@ class Call:
                 case.function(tensors)
                 return [tensors[0]]
 
-            yield self._trial(replace(case, function=function, updated=frozenset({0})), in_place=True)
+            yield self._call(replace(case, function=function, updated=frozenset({0})), Form.IN_PLACE)
+
+    def invalid(self) -> Iterator[Call]:
+        yield Call(
+            self._case("api"), self._describe("api"), self._modes, [], sample=self.sample, form=Form.INVALID
+        )
 
     def has_empty_tensor(self) -> bool:
         shapes = [array.shape for array in self._inputs] + [out.shape for out in self._outputs if out]
         return any(0 in shape for shape in shapes)
 
     def _case(self, api_name: str) -> Case:
-        api = declared_function(self.test, api_name)
-        updated = frozenset(
-            position for position, argument in enumerate(self._arguments) if argument in self.test.updates
-        )
-        return Case(
-            lambda values: flatten(self.sample.call(api, values)), self._inputs, self._names, updated=updated
-        )
+        return case_of(self.sample, function_of(self.test, api_name), self.test.updates)
 
     def _describe(self, api_name: str) -> str:
-        name = getattr(declared_function(self.test, api_name), "__name__", "").lstrip("_")
+        name = getattr(function_of(self.test, api_name), "__name__", "").lstrip("_")
         is_telling = name.isidentifier() and name != api_name
         return f"{name if is_telling else f'{type(self.test).__name__}.{api_name}'}{self._signature}"
 
@@ -87,27 +89,33 @@ class Call:
     def _signature(self) -> str:
         return repr(self.sample)
 
-    def _modes(self) -> tuple[str, ...]:
-        return self.sample.modes or tuple(self.test.modes)
+    @cached_property
+    def _wide(self) -> list[np.ndarray]:
+        return [dtypes.widen(array) for array in self._inputs]
 
-    def _trial(self, case: Case, in_place: bool = False) -> Trial:
+    def _call(self, case: Case, form: Form = Form.PLAIN) -> Call:
         others = self._decoy_inputs
         upstream = [
-            None if array is None else draw_cotangent(array.shape, array.dtype, self.rng)
-            for array in case.cotangents
+            None if array is None else gradient.draw_cotangent(array.shape, array.dtype, self.rng)
+            for array in (case.cotangents if others else ())
         ]
-        verify = self.test.verify
-        return Trial(
+        in_place = form in (Form.IN_PLACE, Form.IN_PLACE_ON_A_COPY)
+        return Call(
             case,
             self._describe("inplace_api" if in_place else "api"),
-            ("dygraph",) if in_place else self._modes(),
+            (Mode.DYGRAPH,) if in_place else self._modes,
             self._outputs[:1] if in_place else self._outputs,
-            sample=self.sample,
-            form="in place" if in_place else "plain",
+            depth=self.depth,
+            dynamic=_DYNAMIC in self.mode_names and self.depth is Depth.EVERY_VARIANT,
             decoy=replace(case, inputs=others, cotangents=upstream) if others else None,
-            verify=verify
-            and (lambda outputs: self.sample.call(partial(verify, as_real(outputs, False)), self._wide)),
+            verify=self.test.verify and self._verify,
+            sample=self.sample,
+            form=form,
         )
+
+    def _verify(self, seen: Observation) -> None:
+        outputs = [None if array is None else dtypes.widen(array) for array in seen.outputs]
+        self.sample.call(partial(self.test.verify, outputs), self._wide)
 
     @cached_property
     def _decoy_inputs(self) -> list[np.ndarray]:
@@ -117,17 +125,25 @@ class Call:
         return [array for _, _, array in self.decoy.arrays()]
 
     def _fits_in_place(self) -> bool:
-        if self.test.inplace_api is None or not self._inputs or "dygraph" not in self._modes():
+        if (
+            self.test.inplace_api is None
+            or not self._inputs
+            or Mode.DYGRAPH not in self._modes
+            or self.sample.keeps_layout
+        ):
             return False
         result = self._outputs[0]
         return bool(result and (result.shape, result.dtype) == (self._inputs[0].shape, self._inputs[0].dtype))
 
+    @cached_property
+    def _on_cpu(self) -> OnCpu:
+        return OnCpu(self._case("api"), self._modes)
+
     def _reference(self, arrays: gradient.Arrays) -> list[Any]:
         if self.test.reference is None:
-            with dygraph_on(cpu()):
-                return dygraph.evaluate(replace(self._case("api"), inputs=arrays), cpu()).outputs
+            return self._on_cpu.forward(arrays)
         with np.errstate(all="ignore"):
-            results = flatten(self.sample.call(declared_function(self.test, "reference"), read_only(arrays)))
+            results = flatten(self.sample.call(function_of(self.test, "reference"), read_only(arrays)))
         return [
             item if item is None or isinstance(item, Unspecified) else np.asarray(item) for item in results
         ]
@@ -137,31 +153,31 @@ class Call:
             dtypes.widen(item) if isinstance(item, np.ndarray) else None for item in self._reference(arrays)
         ]
 
+    def _rule(self, dtype: np.dtype, eps: float = 0.0, is_gradient: bool = False) -> Rule:
+        exact = not is_gradient and (self.test.exact or self.sample.is_exact)
+        return self.accuracy.rule(
+            dtype, exact, (self.test.tolerance, self.sample.tolerance), is_gradient, eps
+        )
+
     @cached_property
     def _outputs(self) -> list[Expected | None]:
         results = self._reference(self._wide)
         values = [dtypes.widen(item) if isinstance(item, np.ndarray) else None for item in results]
         stated = (*self.sample.output_dtypes, *[None] * len(results))
-        exact = self.test.exact or self.sample.is_exact
-        moved: dict[float, Sensitivity] = {}
+        is_single = self.test.reference is None and self._on_cpu.is_single
+        moved = cache(partial(Sensitivity, self._forward, self._wide, values))
         outputs: list[Expected | None] = []
         for position, result in enumerate(results):
-            if result is None:
+            if result is None or position in self.sample.unchecked:
                 outputs.append(None)
             elif isinstance(result, Unspecified):
                 outputs.append(Expected(tuple(result.shape), np.dtype(result.dtype or self.dtype)))
             else:
                 dtype = np.dtype(stated[position] or self._usual_dtype(result.dtype))
-                rule = self.accuracy.rule(dtype, exact, (self.test.tolerance, self.sample.tolerance))
+                rule = self._rule(dtype, float(np.finfo(np.float32).eps) * is_single)
                 rule = replace(rule, signed_zeros=self.sample.has_signed_zeros)
-                sensitivity = moved.setdefault(
-                    rule.eps, Sensitivity(self._forward, self._wide, values, rule.eps)
-                )
-                outputs.append(
-                    Expected(
-                        result.shape, dtype, values[position], rule, partial(sensitivity.spread, position)
-                    )
-                )
+                spread = partial(moved(rule.eps).spread, position)
+                outputs.append(Expected(result.shape, dtype, values[position], rule, spread))
         return outputs
 
     def _usual_dtype(self, computed: np.dtype) -> np.dtype:
@@ -172,17 +188,6 @@ class Call:
         if computed == np.complex128:
             return np.result_type(np.complex64, tested if tested.kind in "fc" else np.float32)
         return computed
-
-
-def as_real(arrays: Sequence[Any], integers_too: bool = True) -> list[Any]:
-    def convert(array: np.ndarray) -> np.ndarray:
-        return (
-            array.astype(np.float64)
-            if integers_too and not dtypes.is_inexact(array.dtype)
-            else dtypes.widen(array)
-        )
-
-    return [None if array is None else convert(array) for array in arrays]
 
 
 def read_only(arrays: gradient.Arrays) -> list[np.ndarray]:

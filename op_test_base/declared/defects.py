@@ -7,15 +7,13 @@ right, and is skipped only if Paddle's CPU, run there and then, gets it wrong as
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 
-import tomli
-
-from op_test_base.records.errors import SetupError
+from op_test_base.records import files, schema
+from op_test_base.records.errors import SetupError, did_you_mean
 
 import paddle
 
@@ -24,13 +22,14 @@ import paddle
 class Defect:
     name: str
     reason: str
-    paddle: Sequence[str]  # the versions that were seen to have it
-    tests: Sequence[str]  # class names or globs
-    samples: Sequence[str]  # labels or globs
-    checks: Sequence[str] = ("output", "inplace", "grad", "second_grad")
-    dtypes: Sequence[str] = ()  # default: all
-    modes: Sequence[str] = ()  # default: all
-    not_in: Sequence[str] = ()  # versions that were seen to be right: there the samples stay in their tests
+    paddle: list[str]  # the versions that were seen to have it
+    tests: list[str]  # class names or globs
+    samples: list[str]  # labels or globs
+    checks: list[str] = field(default_factory=lambda: ["output", "inplace", "grad", "second_grad"])
+    dtypes: list[str] = field(default_factory=list)  # default: all
+    modes: list[str] = field(default_factory=list)  # default: all
+    # Versions that were seen to be right: there the samples stay in their tests.
+    not_in: list[str] = field(default_factory=list)
     crashes: bool = False  # the sample kills the process, so it runs in one of its own
 
     def concerns(self, check: str, dtype: str) -> bool:
@@ -46,28 +45,35 @@ class Defect:
 def load(path: Path) -> list[Defect]:
     if not path.exists():
         return []
+    entries = files.parse_toml(files.read_text(path, files.MOST_TOML), path)
+    return [_defect(f"{path}: [{name}]", name, entry) for name, entry in entries.items()]
+
+
+def _defect(where: str, name: str, entry: object) -> Defect:
+    keys = [each.name for each in fields(Defect)]
+    if not isinstance(entry, dict):
+        raise SetupError(f"{where} must be a table")
+    for key in entry.keys() - keys:
+        raise SetupError(f"{where} has the unknown key {key}{did_you_mean(key, keys)}")
     try:
-        entries = tomli.loads(path.read_text("utf-8-sig"))
-        defects = [Defect(name=name, **entry) for name, entry in entries.items()]
-    except (ValueError, TypeError) as error:
-        raise SetupError(f"{path}: {error}") from None
-    for defect in defects:
-        if not str(defect.reason).strip():
-            raise SetupError(f"{path}: [{defect.name}] needs a reason")
-        for key in ("paddle", "not_in", "tests", "samples", "checks", "dtypes", "modes"):
-            if isinstance(getattr(defect, key), str):
-                raise SetupError(f"{path}: {key} of [{defect.name}] must be a list, in square brackets")
-    return defects
+        defect = schema.load(Defect, {**entry, "name": name})
+    except ValueError as error:
+        raise SetupError(f"{where}: {error}") from None
+    if not defect.reason.strip():
+        raise SetupError(f"{where} needs a reason")
+    return defect
+
+
+def source_of(test_class: type) -> Path | None:
+    file = getattr(inspect.getmodule(test_class), "__file__", None)
+    return Path(file) if file else None
 
 
 def of_class(test_class: type) -> list[Defect]:
-    module = inspect.getmodule(test_class)
-    if not getattr(module, "__file__", None):
-        return []
-    source = Path(inspect.getfile(test_class))
+    source = source_of(test_class)
     return [
         defect
-        for defect in load(source.parent / "paddle_defects" / f"{source.stem}.toml")
+        for defect in (load(source.parent / "paddle_defects" / f"{source.stem}.toml") if source else ())
         if any(fnmatchcase(test_class.__name__, glob) for glob in defect.tests)
         and paddle.__version__ not in defect.not_in
     ]

@@ -1,8 +1,8 @@
-"""The Trials that check the gradients of a declared operator."""
+"""The Calls that check the gradients of a declared operator."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -12,38 +12,56 @@ import numpy as np
 from op_test_base import dtypes
 from op_test_base.checks import gradient
 from op_test_base.checks.compare import Expected, Overflowed
-from op_test_base.checks.gradient import draw_cotangent
-from op_test_base.checks.tolerance import Sensitivity
-from op_test_base.declared.calls import Call, as_real, declared_function, read_only
-from op_test_base.device import cpu
-from op_test_base.engine.trial import Trial
-from op_test_base.modes import dygraph, static
-from op_test_base.modes.guards import dygraph_on
-from op_test_base.records.case import Case, flatten
+from op_test_base.checks.gradient import NoGradient, Precision, TrueGradient, draw_cotangent
+from op_test_base.declared.calls import OutputCalls, read_only
+from op_test_base.declared.description import Check, function_of
+from op_test_base.engine.reference import (
+    OnCpu,
+    Reference,
+    as_real,
+    expected_gradients,
+    require_smooth,
+    true_gradient,
+)
+from op_test_base.modes import static
+from op_test_base.records.call import Call, Case, Form, flatten
 
 _OVERFLOW_ATTEMPTS = 8  # to find an element that the gradient depends on
 _LARGEST_DIFFERENTIABLE_INTEGER = 10_000  # differences cannot resolve the terms of a larger one's sum
 
 
-class DifferentiatedCall(Call):
-    def grad_trials(self) -> Iterator[Trial]:
+class SampleCalls(OutputCalls):
+    def of(self, check: Check) -> Iterator[Call]:
+        builders = {
+            Check.OUTPUT: self.output,
+            Check.IN_PLACE: self.in_place,
+            Check.GRAD: self.grad,
+            Check.SECOND_GRAD: self.second_grad,
+        }
+        return builders[check]()
+
+    def grad(self) -> Iterator[Call]:
         if not self._wrt:
             return
-        gradients = self._gradients
-        case = replace(self._case("api"), wrt=self._wrt, cotangents=self._cotangents)
-        yield replace(self._trial(case), gradients=gradients)
+        yield replace(self._call(self._differentiated), find_gradients=lambda: self._gradients)
         if self._fits_in_place() and 0 in self._wrt:
             in_place = self._case("inplace_api").function
-            # A leaf may not be overwritten.
-            case = replace(case, function=lambda tensors: in_place([tensors[0].clone(), *tensors[1:]]))
-            yield replace(self._trial(case, in_place=True), gradients=gradients, form="on a copy")
+            case = replace(
+                self._differentiated, function=lambda given: in_place([given[0].clone(), *given[1:]])
+            )
+            yield replace(self._call(case, Form.IN_PLACE_ON_A_COPY), find_gradients=lambda: self._gradients)
 
-    def overflow_trials(self) -> Iterator[Trial]:
+    def extreme_upstreams(self) -> Iterator[Call]:
         """NaN or infinity in an upstream gradient must reach what depends on it, for loss scaling."""
         heads = [head for head, array in enumerate(self._cotangents) if array is not None and array.size]
-        if self._wrt and heads and self.dtype == "int64":
-            yield from self._wide_integer_trials()
-        if not (self._wrt and heads and self.dtype in dtypes.FLOATS and self._truth.backward):
+        try:
+            if not (self._wrt and heads and self._gradients):
+                return
+        except NoGradient:  # the plain call says so
+            return
+        if self.dtype == "int64":
+            yield from self._wide_upstream()
+        if self.dtype not in dtypes.FLOATS or not self._truth.backward:
             return
         head, upstream = heads[0], self._cotangents[heads[0]]
         assert upstream is not None
@@ -53,22 +71,15 @@ class DifferentiatedCall(Call):
             weights = [np.abs(found) for found in self._truth.backward(self._real_inputs, unit)]
             if any(weight.any() for weight in weights):
                 break
-        gradients = {
-            position: _overflowed(self._gradients[position], weight)
-            for position, weight in zip(self._wrt, weights)
-        }
+        gradients = {at: _overflowed(self._gradients[at], weight) for at, weight in zip(self._wrt, weights)}
         for value in (np.nan, np.inf):
             cotangents = list(self._cotangents)
             cotangents[head] = spoiled = upstream.copy()
             spoiled.flat[element] = value
-            trial = self._trial(replace(self._case("api"), wrt=self._wrt, cotangents=cotangents))
-            description = f"{trial.description} with {value} in the upstream gradient"
-            modes = tuple(mode for mode in trial.modes if mode != "dynamic")[:1]
-            yield replace(
-                trial, description=description, modes=modes, gradients=gradients, decoy=None, form="overflow"
-            )
+            call = self._with_upstream(cotangents, gradients, f"{value} in the upstream gradient")
+            yield replace(call, modes=call.modes[:1], dynamic=False)
 
-    def _wide_integer_trials(self) -> Iterator[Trial]:
+    def _wide_upstream(self) -> Iterator[Call]:
         """A gradient is linear in its upstream, so one past 2^32 has an exact answer too."""
         values = self._truth.values
         if self.sample.is_on_kink or not all(
@@ -77,25 +88,26 @@ class DifferentiatedCall(Call):
             return
         factor = 2**33 + 1
         cotangents = [None if array is None else np.asarray(array * factor) for array in self._cotangents]
-        trial = self._trial(replace(self._case("api"), wrt=self._wrt, cotangents=cotangents))
-        masks = self._truth.undecided or [np.zeros(found.shape, bool) for found in values]
         gradients = {
-            position: Expected(
-                found.shape,
-                np.dtype("int64"),
-                np.asarray(np.round(found).astype("int64") * factor),
-                undecided=mask,
+            position: replace(
+                usual, values=np.asarray(np.round(found).astype("int64") * factor), _accepted=None
             )
-            for position, found, mask in zip(self._wrt, values, masks)
+            for (position, usual), found in zip(self._gradients.items(), values)
         }
-        description = f"{trial.description} with an upstream gradient past 2^32"
-        yield replace(trial, description=description, gradients=gradients, decoy=None, form="overflow")
+        yield self._with_upstream(cotangents, gradients, "an upstream gradient past 2^32")
 
-    def second_grad_trials(self) -> Iterator[Trial]:
+    def _with_upstream(
+        self, cotangents: gradient.Cotangents, gradients: dict[int, Expected], what: str
+    ) -> Call:
+        call = self._call(replace(self._differentiated, cotangents=cotangents), Form.EXTREME_UPSTREAM)
+        description = f"{call.description} with {what}"
+        return replace(call, description=description, find_gradients=lambda: gradients, decoy=None)
+
+    def second_grad(self) -> Iterator[Call]:
         """The gradient is itself an operator, of the inputs and the cotangents, and is checked like one."""
         if not self._wrt or self.sample.is_on_kink or not all(array.size for array in self._inputs):
             return
-        first_order, api, count = self._truth.backward, self._case("api").function, len(self._inputs)
+        first_order, first, count = self._truth.backward, self._differentiated, len(self._inputs)
         if first_order is None:
             return
         heads = [position for position, array in enumerate(self._cotangents) if array is not None]
@@ -103,7 +115,7 @@ class DifferentiatedCall(Call):
         def function(tensors: Sequence[Any]) -> list[Any]:
             for position in self._wrt:
                 tensors[position].stop_gradient = False
-            outputs = api(tensors[:count])
+            outputs = first.function(tensors[:count])
             sources = [tensors[position] for position in self._wrt]
             return static.gradients([outputs[head] for head in heads], sources, list(tensors[count:]))
 
@@ -111,29 +123,30 @@ class DifferentiatedCall(Call):
             upstream = dict(zip(heads, arrays[count:]))
             return first_order(arrays[:count], [upstream.get(head) for head in range(len(self._cotangents))])
 
-        inputs = [*self._inputs, *(array for array in self._cotangents if array is not None)]
-        wrt = (*self._wrt, *range(count, len(inputs)))
-        cotangents = [
-            draw_cotangent(self._inputs[position].shape, self._inputs[position].dtype, self.rng)
-            for position in self._wrt
-        ]
+        upstream = [array for array in self._cotangents if array is not None]
         case = Case(
-            function, inputs, [*self._names, *(f"upstream {head}" for head in heads)], wrt, cotangents
+            function,
+            [*self._inputs, *upstream],
+            [*first.names, *(f"upstream {head}" for head in heads)],
+            (*self._wrt, *range(count, count + len(heads))),
+            [draw_cotangent(self._inputs[at].shape, self._inputs[at].dtype, self.rng) for at in self._wrt],
         )
-        wide = [dtypes.widen(array) for array in inputs]
-        truth = gradient.true_gradient(
-            forward, partial(_on_cpu, case), wide, wrt, as_real(cotangents), self.rng
-        )
-        description = f"the gradient of {self._describe('api')}"
-        gradients = self._expected_gradients(truth, wide, wrt, cotangents, inputs)
-        yield Trial(
+
+        def gradients() -> dict[int, Expected]:
+            wide = [*self._real_inputs, *as_real(upstream)]
+            reference = Reference(forward, OnCpu(case, self._modes).backward, wide)
+            return self._expected(true_gradient(reference, case.wrt, case.cotangents, self.rng), wide, case)
+
+        # It is not run with a -1, since the inner upstream gradient has fixed sizes.
+        yield Call(
             case,
-            description,
-            tuple(mode for mode in self._modes() if mode != "dynamic"),  # the inner upstream has fixed sizes
+            f"the gradient of {self._describe('api')}",
+            self._modes,
             [None] * len(self._wrt),
             gradients,
+            self.depth,
             sample=self.sample,
-            form="gradient",
+            form=Form.SECOND_ORDER,
         )
 
     @cached_property
@@ -144,25 +157,21 @@ class DifferentiatedCall(Call):
         tested = np.dtype(self.dtype)
         wrt = tuple(
             position
-            for position, (argument, array) in enumerate(zip(self._arguments, self._inputs))
+            for position, (argument, _, array) in enumerate(self.sample.arrays())
             if (chosen is None or argument in chosen)
             and (dtypes.is_inexact(array.dtype) if dtypes.is_inexact(tested) else array.dtype == tested)
         )
         largest = np.inf if dtypes.is_inexact(tested) else _LARGEST_DIFFERENTIABLE_INTEGER
-        is_smooth = all((np.abs(as_real([self._inputs[position]])[0]) < largest).all() for position in wrt)
+        is_smooth = all((np.abs(as_real([self._wide[position]])[0]) < largest).all() for position in wrt)
         return wrt if is_smooth or self.sample.is_on_kink else ()
 
     @cached_property
     def _real_inputs(self) -> list[np.ndarray]:
-        """Integers too are differentiated as float64."""
-        return [
-            as_real([array])[0] if position in self._wrt else array
-            for position, array in enumerate(self._wide)
-        ]
+        return [as_real([array])[0] if at in self._wrt else array for at, array in enumerate(self._wide)]
 
     @cached_property
     def _cotangents(self) -> list[np.ndarray | None]:
-        heads = self.test.differentiable_outputs
+        heads = self.sample.heads or self.test.differentiable_outputs
         tested = np.dtype(self.dtype)
         return [
             draw_cotangent(output.shape, output.dtype, self.rng)
@@ -179,73 +188,42 @@ class DifferentiatedCall(Call):
         ]
 
     @cached_property
-    def _truth(self) -> gradient.TrueGradient:
-        cotangents = as_real(self._cotangents)
-        if self.test.reference_grad is None:
-            if self.sample.is_on_kink:
-                raise gradient.NoGradient("a sample on a kink needs a reference_grad to state the convention")
-            case = replace(self._case("api"), wrt=self._wrt)
-            backward: gradient.Backward = partial(_on_cpu, case, legacy=self._modes() == ("legacy",))
-        else:
-            backward = self._stated_gradient
-            if self.sample.is_on_kink:
-                return gradient.TrueGradient(backward(self._real_inputs, cotangents), backward)
-        return gradient.true_gradient(
-            self._forward, backward, self._real_inputs, self._wrt, cotangents, self.rng
-        )
+    def _differentiated(self) -> Case:
+        return replace(self._case("api"), wrt=self._wrt, cotangents=self._cotangents)
+
+    @cached_property
+    def _truth(self) -> TrueGradient:
+        is_stated = self.test.reference_grad is not None
+        backward = self._stated_gradient if is_stated else OnCpu(self._differentiated, self._modes).backward
+        if self.sample.is_on_kink:
+            if not is_stated and self.test.reference is not None:
+                raise NoGradient("a sample on a kink needs a reference_grad to state the convention")
+            return TrueGradient(backward(self._real_inputs, as_real(self._cotangents)), backward)
+        precision = Precision.DOUBLE
+        if self.test.reference is None:
+            precision = Precision.SINGLE if self._on_cpu.is_single else Precision.MIXED
+        reference = Reference(self._forward, backward, self._real_inputs, precision)
+        return true_gradient(reference, self._wrt, self._cotangents, self.rng)
 
     @cached_property
     def _gradients(self) -> dict[int, Expected]:
-        return self._expected_gradients(self._truth, self._real_inputs, self._wrt, self._cotangents)
+        return self._expected(self._truth, self._real_inputs, self._differentiated)
+
+    def _expected(self, truth: TrueGradient, inputs: gradient.Arrays, case: Case) -> dict[int, Expected]:
+        is_selection = self.test.exact or self.sample.is_on_kink
+        rule_of = partial(self._rule, is_gradient=True)
+        return require_smooth(expected_gradients(truth, inputs, case, rule_of, is_selection))
 
     def _stated_gradient(self, arrays: gradient.Arrays, cotangents: gradient.Cotangents) -> list[np.ndarray]:
         upstream = cotangents[0] if len(cotangents) == 1 else list(cotangents)
-        function = partial(declared_function(self.test, "reference_grad"), upstream)
+        function = partial(function_of(self.test, "reference_grad"), upstream)
         with np.errstate(all="ignore"):
             stated = flatten(self.sample.call(function, read_only(arrays)))
-        return as_real([np.asarray(stated[position]) for position in self._wrt])
-
-    def _expected_gradients(
-        self,
-        truth: gradient.TrueGradient,
-        wide: Sequence[np.ndarray],
-        wrt: Sequence[int],
-        cotangents: gradient.Cotangents,
-        inputs: Sequence[np.ndarray] = (),
-    ) -> dict[int, Expected]:
-        count, backward = len(wide), truth.backward
-        heads = [position for position, array in enumerate(cotangents) if array is not None]
-
-        def recompute(arrays: list[np.ndarray]) -> list[np.ndarray]:
-            assert backward
-            upstream = dict(zip(heads, arrays[count:]))
-            return backward(arrays[:count], [upstream.get(head) for head in range(len(cotangents))])
-
-        # An operator that selects has a gradient that only jumps when its inputs move; that is no rounding.
-        held = frozenset(range(count) if self.test.exact or self.sample.is_on_kink else ())
-        everything = [*wide, *as_real([cotangents[head] for head in heads])]
-        moved: dict[float, Sensitivity] = {}
-        gradients = {}
-        for index, position in enumerate(wrt):
-            dtype, values = (inputs or self._inputs)[position].dtype, truth.values[index]
-            rule = self.accuracy.rule(
-                dtype, False, (self.test.tolerance, self.sample.tolerance), is_gradient=True
-            )
-            if dtypes.is_inexact(dtype):
-                rule = rule.with_eps(truth.eps)
-            else:
-                values = np.trunc(np.round(values, 4))
-            sensitivity = moved.setdefault(
-                rule.eps, Sensitivity(recompute, everything, truth.values, rule.eps, held)
-            )
-            spread = partial(sensitivity.spread, index) if backward else None
-            undecided = truth.undecided[index] if truth.undecided else None
-            if undecided is not None and undecided.size and undecided.mean() > 0.5:
-                raise gradient.NoGradient(
-                    f"most elements of {self._describe('api')} lie on a kink or in a tie"
-                )
-            gradients[position] = Expected(values.shape, dtype, values, rule, spread, undecided)
-        return gradients
+        # A tensor that stands in several places gets the sum of their gradients.
+        parts = [
+            [each for each, source in zip(stated, self.sample.sources()) if source == at] for at in self._wrt
+        ]
+        return as_real([np.asarray(sum(each[1:], each[0])) for each in parts])
 
 
 def _overflowed(usual: Expected, weight: np.ndarray) -> Expected:
@@ -255,27 +233,3 @@ def _overflowed(usual: Expected, weight: np.ndarray) -> Expected:
     return Overflowed(
         usual.shape, usual.dtype, usual.values, usual.rule, usual.spread, undecided, reaches=reaches
     )
-
-
-def _on_cpu(
-    case: Case, arrays: gradient.Arrays, cotangents: gradient.Cotangents, legacy: bool = False
-) -> list[np.ndarray]:
-    """Paddle's own gradient, in float64 on the CPU."""
-    case = replace(case, inputs=arrays, cotangents=cotangents)
-    if legacy:
-        seen = static.run([case], cpu(), launches=[], legacy=True)[0]
-    else:
-        with dygraph_on(cpu()):
-            seen = dygraph.evaluate(case, cpu())
-    return [
-        np.zeros_like(arrays[position]) if found is None else dtypes.widen(found)
-        for position, found in seen.gradients.items()
-    ]
-
-
-BUILDERS: dict[str, Callable[[DifferentiatedCall], Iterator[Trial]]] = {
-    "output": DifferentiatedCall.output_trials,
-    "inplace": DifferentiatedCall.inplace_trials,
-    "grad": DifferentiatedCall.grad_trials,
-    "second_grad": DifferentiatedCall.second_grad_trials,
-}

@@ -1,52 +1,32 @@
-"""What one generated test will run: its samples, as Trials with their expected results."""
+"""What one generated test will run: its samples, as Calls."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-import os
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import lru_cache
+import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import PurePath
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from op_test_base import dtypes
 from op_test_base.declared import defects
-from op_test_base.declared.gradients import BUILDERS, DifferentiatedCall
+from op_test_base.declared.description import Check, Declared, forward_kernels, kernels_of
+from op_test_base.declared.gradients import SampleCalls
 from op_test_base.declared.make import Make, seed_of
 from op_test_base.engine.accuracy import Accuracy
-from op_test_base.engine.trial import Trial
 from op_test_base.modes.dygraph import handles_empty_tensors
 from op_test_base.records import settings
+from op_test_base.records.call import Call, Depth, Form
 from op_test_base.records.sample import Sample
 
-if TYPE_CHECKING:
-    from op_test_base.op_test import OpTest
-
 _RANDOM_SAMPLES = 3
-_SECOND_ORDER = ("_double_grad", "_grad_grad")
-_PLANS_KEPT = 48  # running a test again, as mutation testing does, then needs no new references
+_ALWAYS_AT_REAL_SIZE = ("float32", *dtypes.HALVES)
+_TURNS = 4  # any other dtype gets its real sizes under one seed in so many
+_PLANS_KEPT = 12
 
-
-@dataclass(frozen=True)
-class Plan:
-    trials: list[Trial]
-    relaxed: list[str]
-    refused: list[str]  # labels of the samples that were left out since this Paddle takes no empty tensors
-
-
-def kernels_of(test_class: type[OpTest], check: str) -> tuple[str, ...]:
-    """The declared kernels that a kind of check puts under test."""
-    declared = tuple(test_class.kernels)
-    second = tuple(kernel for kernel in declared if kernel.endswith(_SECOND_ORDER))
-    first = tuple(kernel for kernel in declared if kernel.endswith("_grad") and kernel not in second)
-    forward = tuple(kernel for kernel in declared if kernel not in first + second)
-    if not forward:  # a gradient kernel that `api` calls directly
-        forward, first, second = declared, (), ()
-    if test_class.second_order and not second:  # Paddle composes it of first-order kernels
-        second = first
-    return {"grad": first, "second_grad": second}.get(check, forward)
+_kept: list[dict[object, tuple[list[Call], Accuracy]]] = []
 
 
 def class_seed(test_class: type, *names: str) -> int:
@@ -55,59 +35,99 @@ def class_seed(test_class: type, *names: str) -> int:
     return seed_of(module, test_class.__qualname__, *names)
 
 
-def samples_of(test: OpTest, check: str, dtype: str, stream: str = "") -> Iterator[Sample]:
-    make = Make(dtype, class_seed(type(test), check, dtype, stream), gradient=check.endswith("grad"))
-    yield from test.samples(make)
-    if test.random_sample is not None and settings.level() != "quick":
-        for _ in range(_RANDOM_SAMPLES):
-            sample = test.random_sample(make)
-            yield sample.named(sample.label or "random")
+@contextlib.contextmanager
+def remembering() -> Iterator[None]:
+    """Keep the latest plans, so that running a test again, as mutation testing does, needs no references."""
+    _kept.append({})
+    try:
+        yield
+    finally:
+        _kept.pop()
 
 
-def plan(test_class: type[OpTest], check: str, dtype: str, defect: str | None = None) -> Plan:
+class Plan:
     """With `defect`, only the samples that it covers; without, all but those of any defect."""
-    circumstances = (settings.level(), settings.seed(), os.environ.get(settings.DEVICE_FILE))
-    return _plan(test_class, check, dtype, defect, circumstances)  # type: ignore[arg-type]
 
+    def __init__(
+        self, test_class: type[Declared], check: Check, dtype: str, defect: str | None = None
+    ) -> None:
+        self._class, self._check, self._dtype, self._defect = test_class, check, dtype, defect
+        self._test = test_class()
+        self._is_quick = settings.level() == "quick" and defect is None
+        self._listed = [
+            each
+            for each in defects.of_class(test_class)
+            if each.concerns(check, dtype) or each.name == defect
+        ]
+        self.accuracy = Accuracy(forward_kernels(test_class, check) + kernels_of(test_class, check), dtype)
+        self.has_refused = False  # whether samples were left out, since this Paddle takes no empty tensors
 
-@lru_cache(maxsize=_PLANS_KEPT)
-def _plan(
-    test_class: type[OpTest], check: str, dtype: str, defect: str | None, circumstances: object
-) -> Plan:
-    test = test_class()
-    quick = settings.level() == "quick" and defect is None
-    listed = [
-        entry
-        for entry in defects.of_class(test_class)
-        if entry.concerns(check, dtype) or entry.name == defect
-    ]
-    accuracy = Accuracy(kernels_of(test_class, "output") + kernels_of(test_class, check), dtype)
-    rng = np.random.default_rng(class_seed(test_class, check, dtype, "cotangents"))
-    decoys = () if quick else samples_of(test, check, dtype, "decoys")
+    def calls(self) -> Iterable[Call]:
+        if not _kept:
+            return self._calls()
+        plans, key = _kept[-1], (self._class, self._check, self._dtype, self._defect)
+        calls, self.accuracy = plans[key] = (
+            plans.pop(key) if key in plans else (list(self._calls()), self.accuracy)
+        )
+        if len(plans) > _PLANS_KEPT:
+            del plans[next(iter(plans))]
+        return calls
 
-    refused: list[str] = []
+    def real_size_calls(self) -> Iterator[Call]:
+        depth = Depth.EACH_MODE if self._dtype == "float32" else Depth.ONE_MODE
+        for number, sample in enumerate(self._test.real_size_samples(self._make("real sizes"))):
+            if builder := self.builder(sample, f"real {number}", depth):
+                yield from itertools.islice(builder.of(self._check), 1)
 
-    def is_wanted(label: str, mode: str) -> bool:
-        covering = [entry.name for entry in listed if entry.covers(label, mode)]
-        return defect in covering if defect else not covering
+    def invalid_calls(self) -> Iterator[Call]:
+        for sample in self._test.invalid_samples(Make(self._dtype, class_seed(self._class, "invalid"))):
+            rng, modes = np.random.default_rng(0), sample.modes or self._test.modes
+            yield from SampleCalls(self._test, sample, self._dtype, self.accuracy, rng, modes).invalid()
 
-    def trials() -> Iterator[Trial]:
-        needs_overflow = check == "grad" and not quick and defect is None
-        for sample, decoy in zip(
-            samples_of(test, check, dtype), itertools.chain(decoys, itertools.repeat(None))
-        ):
-            if not any(is_wanted(sample.label, mode) for mode in sample.modes or test.modes):
-                continue
-            call = DifferentiatedCall(test, sample, dtype, accuracy, rng, decoy)
-            if not handles_empty_tensors() and call.has_empty_tensor():
-                refused.append(sample.label)
-                continue
-            for trial in itertools.chain(
-                BUILDERS[check](call), call.overflow_trials() if needs_overflow else ()
-            ):
-                needs_overflow &= trial.form != "overflow"
-                if modes := tuple(mode for mode in trial.modes if is_wanted(sample.label, mode)):
-                    yield replace(trial, modes=modes)
+    def builder(
+        self, sample: Sample, stream: str, depth: Depth, decoy: Sample | None = None
+    ) -> SampleCalls | None:
+        """Each sample draws from a stream of its own, so that leaving one out changes no other."""
+        modes = [mode for mode in sample.modes or self._test.modes if self._is_wanted(sample.label, mode)]
+        rng = np.random.default_rng(class_seed(self._class, self._check, self._dtype, "cotangents", stream))
+        builder = SampleCalls(self._test, sample, self._dtype, self.accuracy, rng, modes, depth, decoy)
+        if modes and not handles_empty_tensors() and builder.has_empty_tensor():
+            self.has_refused = True
+            return None
+        return builder if modes else None
 
-    chosen = list(itertools.islice(trials(), len(kernels_of(test_class, check)) if quick else None))
-    return Plan(chosen, list(dict.fromkeys(accuracy.reasons)), refused)
+    def _calls(self) -> Iterator[Call]:
+        if self._is_quick:
+            return itertools.islice(self._usual_calls(), len(kernels_of(self._class, self._check)))
+        turn = zlib.crc32(f"{self._class.__name__} {self._dtype}".encode()) + settings.seed()
+        is_due = self._dtype in _ALWAYS_AT_REAL_SIZE or turn % _TURNS == 0 or self._defect
+        has_real_sizes = is_due and self._check in (Check.OUTPUT, Check.GRAD)
+        return itertools.chain(self._usual_calls(), self.real_size_calls() if has_real_sizes else ())
+
+    def _usual_calls(self) -> Iterator[Call]:
+        decoys = itertools.chain(() if self._is_quick else self._samples("decoys"), itertools.repeat(None))
+        depth = Depth.EACH_MODE if self._is_quick else Depth.EVERY_VARIANT
+        needs_extremes = self._check is Check.GRAD and not self._is_quick and self._defect is None
+        for number, (sample, decoy) in enumerate(zip(self._samples(), decoys)):
+            if builder := self.builder(sample, str(number), depth, decoy):
+                extremes = builder.extreme_upstreams() if needs_extremes else ()
+                for call in itertools.chain(builder.of(self._check), extremes):
+                    needs_extremes &= call.form is not Form.EXTREME_UPSTREAM
+                    yield call
+
+    def _make(self, stream: str) -> Make:
+        seed = class_seed(self._class, self._check, self._dtype, stream)
+        return Make(self._dtype, seed, gradient=self._check.is_gradient)
+
+    def _samples(self, stream: str = "") -> Iterator[Sample]:
+        make = self._make(stream)
+        yield from self._test.samples(make)
+        if self._test.random_sample is not None and settings.level() != "quick":
+            for _ in range(_RANDOM_SAMPLES):
+                sample = self._test.random_sample(make)
+                sample.is_random = True
+                yield sample.named(sample.label or "random")
+
+    def _is_wanted(self, label: str, mode: str) -> bool:
+        covering = [entry.name for entry in self._listed if entry.covers(label, mode)]
+        return self._defect in covering if self._defect else not covering

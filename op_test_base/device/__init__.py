@@ -1,4 +1,4 @@
-"""Choose the place, list a plugin's kernels, and witness where a kernel ran."""
+"""Choose the place, list a plugin's kernels, and trace where a kernel ran."""
 
 from op_test_base.device.places import CPUPlace, Device, NPUPlace, cpu, current
 

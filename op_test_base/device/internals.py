@@ -24,7 +24,8 @@ from paddle.base import core, executor, framework, libpaddle, unique_name
 _NEEDED = {
     "base.core": """AttrType DataType Job Operator Place Plan Scope StandaloneExecutor VarDesc
         _get_phi_kernel_name _get_registered_phi_kernels _set_has_grad clear_executor_cache
-        get_custom_device_count get_grad_op_desc globals eager.Tensor _Scope._remove_from_pool""",
+        clear_device_manager clear_kernel_factory init_devices
+        get_custom_device_count get_grad_op_desc globals eager.ops eager.Tensor _Scope._remove_from_pool""",
     "base.core.DenseTensor": "_clear _is_initialized _mutable_data _ptr _set_dims _share_data_with",
     "base.dygraph": "guard",
     "base.executor": "_ExecutorCache()._get_cached_program_and_executor_pir_mode _switch_scope global_scope",
@@ -52,7 +53,15 @@ _LEAST_SEVERITY = "_ZN3fLI17FLAGS_minloglevelE"
 _DEFAULT_LOG_LEVEL = "_ZN3fLI7FLAGS_vE"
 _PIR = "FLAGS_enable_pir_api"
 _NO_STACK = traceback.StackSummary()
-_library = ctypes.CDLL(libpaddle.__file__)
+_PLUGIN_VERSIONS = (
+    "_ZN3phi13DeviceManager16GetDriverVersionERKNS_5PlaceE",
+    "_ZN3phi13DeviceManager17GetRuntimeVersionERKNS_5PlaceE",
+)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL(libpaddle.__file__)
 
 
 def missing() -> list[str]:
@@ -61,7 +70,7 @@ def missing() -> list[str]:
 
 def require() -> None:
     glog = (_SET_LOG_LEVEL, _LEAST_SEVERITY, _DEFAULT_LOG_LEVEL)
-    if absent := [f"glog's {name}" for name in glog if not hasattr(_library, name)] + _absent(_NEEDED):
+    if absent := [f"glog's {name}" for name in glog if not hasattr(_library(), name)] + _absent(_NEEDED):
         raise SetupError(f"Paddle {paddle.__version__} lacks what the checks need: {', '.join(absent)}")
 
 
@@ -83,23 +92,42 @@ def registered_kernels() -> dict[str, list[tuple[str, str, str]]]:
     }
 
 
+@functools.cache
+def kernel_names() -> frozenset[str]:
+    """Of every kernel that this Paddle could dispatch, whether or not any device has registered it."""
+    operators = [*dir(core.eager.ops), *framework.OpProtoHolder.instance().op_proto_map]
+    stems = {name.rstrip("_") for name in operators}
+    return frozenset({*registered_kernels(), *stems, *(f"{stem}_grad" for stem in stems)})
+
+
+def plugin_versions(place: Any) -> tuple[int, int]:
+    """Of the driver and the runtime; 0 where the plugin gives none. Python has no call for them."""
+    # pybind11 keeps the C++ object's address right after the header of the Python one.
+    address = ctypes.c_void_p.from_address(id(place) + object.__basicsize__)
+    query = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_void_p)
+    driver, runtime = (
+        query((name, _library()))(address) if hasattr(_library(), name) else 0 for name in _PLUGIN_VERSIONS
+    )
+    return driver, runtime
+
+
 def card_count(device_type: str) -> int:
     return core.get_custom_device_count(device_type)
 
 
 def set_log_level(source_files: str, level: int) -> None:
     """Set glog's verbosity for the C++ files that match a glob."""
-    getattr(_library, _SET_LOG_LEVEL)(source_files.encode(), level)
+    getattr(_library(), _SET_LOG_LEVEL)(source_files.encode(), level)
 
 
 def least_log_severity() -> ctypes.c_int:
     """glog's threshold: 0 shows information, 1 warnings, 2 errors."""
-    return ctypes.c_int.in_dll(_library, _LEAST_SEVERITY)
+    return ctypes.c_int.in_dll(_library(), _LEAST_SEVERITY)
 
 
 def default_log_level() -> ctypes.c_int:
     """glog's verbosity for log lines that first ran before their file had a level of its own."""
-    return ctypes.c_int.in_dll(_library, _DEFAULT_LOG_LEVEL)
+    return ctypes.c_int.in_dll(_library(), _DEFAULT_LOG_LEVEL)
 
 
 def eager_tensor(array: np.ndarray, place: Any) -> Any:
@@ -187,6 +215,12 @@ def fetch(program: Any, place: Any, feed: dict[str, Any], wanted: list[Any]) -> 
 def release_executors() -> None:
     """Those behind `to_static`, which Paddle keeps until the process ends."""
     core.clear_executor_cache()
+
+
+def release_devices() -> None:
+    """What Paddle does as a process ends: the plugin gets to close its driver."""
+    for clear in (core.clear_executor_cache, core.clear_kernel_factory, core.clear_device_manager):
+        clear()
 
 
 def has_memory(tensor: Any) -> bool:
@@ -332,8 +366,16 @@ def rename_places(rename: Callable[[Any], Any]) -> None:
     paddle.device._convert_to_place = lambda name: parse(rename(name))
 
 
+def flag(name: str) -> Any:
+    return core.globals()[name]
+
+
+def uses_pir() -> bool:
+    return flag(_PIR)
+
+
 def use_pir(wanted: bool) -> None:
-    if paddle.get_flags(_PIR)[_PIR] != wanted:
+    if uses_pir() != wanted:
         paddle.set_flags({_PIR: wanted})
         (paddle.pir_utils._switch_to_pir_ if wanted else paddle.pir_utils._switch_to_old_ir_)()
 

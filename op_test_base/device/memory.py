@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -12,13 +12,13 @@ import numpy as np
 
 from op_test_base.device import internals
 from op_test_base.device.tensors import to_device, to_host
+from op_test_base.records.traits import is_view
 
 import paddle
 
 # NaN in every float type when a word is filled with it, and an unlikely integer.
 _POISON = 0xFFF5
-_MOST_PADDING = 512 + 64  # bytes that a plugin's alignment and padding add to a block
-_LARGEST_FENCED = 1 << 20
+LARGEST_GUARDED = 1 << 20
 _SPARE_HOLES = 1  # for a temporary of the same size as a result
 _MOST_GAPS = 6
 _ARENA = 1 << 23
@@ -33,12 +33,12 @@ def _fresh_poison(size: int) -> np.ndarray:
 _poison = lru_cache(maxsize=64)(_fresh_poison)
 
 
-class Fence:
+class GuardBands:
     """Poisoned holes between guard tensors, in the sizes of the results to come.
 
     Paddle's best-fit allocator puts a result into a hole of its size. An element that the kernel does not
     write is then NaN, and a write past the allocation lands in a guard. Guards are live tensors, so
-    a changed one is never a false alarm; under another allocator the fence only catches less.
+    a changed one is never a false alarm; under another allocator they only catch less.
     """
 
     _patience = _PATIENCE
@@ -46,23 +46,25 @@ class Fence:
     def __init__(self, sizes: Iterable[int], place: Any) -> None:
         self._guards: list[Any] = []
         self._holes: list[Any] = []
+        self.are_whole = True  # every hole has a guard on each side
         for size, count in Counter(size for size in sizes if size).items():
-            if size > _LARGEST_FENCED:
+            if size > LARGEST_GUARDED:
                 self._holes.append(internals.dense_tensor(_fresh_poison(size), place))
-            elif not self._lay_row(size, count + _SPARE_HOLES, place) and Fence._patience:
+            elif not self._lay_row(size, count + _SPARE_HOLES, place) and GuardBands._patience:
                 _defragment(place)
                 helped = self._lay_row(size, count + _SPARE_HOLES, place)
-                Fence._patience = _PATIENCE if helped else Fence._patience - 1
+                GuardBands._patience = _PATIENCE if helped else GuardBands._patience - 1
+                self.are_whole &= helped
         self._holes.clear()
 
     def _lay_row(self, size: int, holes: int, place: Any) -> bool:
         row: list[Any] = []
-        address = 0
+        address, reach = 0, size + 2 * granularity(place)
         # The first blocks may fill old gaps here and there; go on until enough stand side by side.
         for _ in range(2 * holes + _MOST_GAPS):
             block = internals.dense_tensor(_poison(size), place)
             previous, address = address, internals.address(block)
-            if not 0 < abs(address - previous) < size + _MOST_PADDING:
+            if not 0 < abs(address - previous) < reach:
                 self._guards += row
                 row = []
             row.append(block)
@@ -73,13 +75,30 @@ class Fence:
         return len(row) > 2 * holes
 
     def is_intact(self) -> bool:
-        return all(held == _poison(len(held)).tobytes() for held in map(internals.dense_bytes, self._guards))
+        return all(map(is_poisoned, self._guards))
+
+
+_granularities: dict[str, int] = {}
+
+
+def granularity(place: Any) -> int:
+    """The room that one byte takes: the plugin's smallest chunk, with its padding."""
+    if str(place) not in _granularities:
+        _defragment(place)
+        blocks = [internals.allocate(1, place) for _ in range(4 * _MOST_GAPS)]
+        _granularities[str(place)] = int(np.diff(sorted(map(internals.address, blocks))).min())
+    return _granularities[str(place)]
+
+
+def is_poisoned(block: Any) -> bool:
+    held = internals.dense_bytes(block)
+    return held == _poison(len(held)).tobytes()
 
 
 def poison_free_memory(place: Any) -> None:
     """For results whose size cannot be foreseen. Else what earlier tests left would decide their verdict."""
     internals.release_free_memory()
-    internals.dense_tensor(_poison(_LARGEST_FENCED), place)
+    internals.dense_tensor(_poison(LARGEST_GUARDED), place)
 
 
 def _defragment(place: Any) -> None:
@@ -108,3 +127,22 @@ class Embedded:
 
     def values(self) -> np.ndarray:
         return to_host(self._buffer)[self._own]
+
+
+def as_laid_out(arrays: Sequence[np.ndarray], place: Any) -> list[Any]:
+    """Tensors that lie in the device's memory as the arrays do in the host's, sharing what they share."""
+    buffers: dict[int, Any] = {}
+
+    def view(array: np.ndarray, base: Any) -> Any:
+        if id(base) not in buffers:
+            buffers[id(base)] = to_device(base.ravel("K"), place)
+        strides = [stride // array.itemsize for stride in array.strides]
+        offset = array.ctypes.data - base.ctypes.data
+        return paddle.as_strided(buffers[id(base)], array.shape, strides, offset).detach()
+
+    shared = {id(array.base) for array in arrays if is_view(array) and min(array.strides) >= 0}
+    bases = [array if array.base is None else array.base for array in arrays]
+    return [
+        view(array, base) if id(base) in shared and array.size and array.ndim else to_device(array, place)
+        for array, base in zip(arrays, bases)
+    ]

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
 from op_test_base.device import internals
-from op_test_base.device import trace as witness
 from op_test_base.records import settings
 from op_test_base.records.errors import SetupError
+from op_test_base.records.launches import Launch, own_kernels
 
 import paddle
 
@@ -54,6 +55,9 @@ class Device:
     def has(self, kernel: str, dtype: str | None = None) -> bool:
         return kernel in self.kernels and (dtype is None or dtype in self.kernels[kernel])
 
+    def own_kernels(self, launches: Iterable[Launch], tested: Collection[str] = ()) -> list[str]:
+        return own_kernels(launches, self.backend, self.kernels, tested)
+
     def is_hidden_by_view(self, kernel: str) -> bool:
         """Whether dygraph would make a view, with a kernel of Paddle's own, instead of running this one."""
         keys = internals.registered_kernels().get(kernel, ())
@@ -61,21 +65,14 @@ class Device:
             backend == self.backend and layout != "STRIDED" for backend, layout, _ in keys
         )
 
-    def describe(self) -> dict[str, Any]:
-        return {
-            "device": self.name,
-            "device_type": self.device_type,
-            "cards": list(self.cards),
-            "notice": self.notice,
-            "paddle": paddle.__version__,
-            "missing_internals": internals.missing(),
-            "plugins": _plugins(),
-            "plugin_root": os.environ.get("CUSTOM_DEVICE_ROOT", ""),
-            "kernels": {name: sorted(dtypes) for name, dtypes in sorted(self.kernels.items())},
-        }
+    def works_on_views(self, kernel: str) -> bool:
+        """Whether it is one that runs only while Paddle makes strided views."""
+        keys = internals.registered_kernels().get(kernel, ())
+        is_strided = any(backend == self.backend and layout == "STRIDED" for backend, layout, _ in keys)
+        return kernel in ("contiguous", "strided_copy") or (is_strided and not self.is_hidden_by_view(kernel))
 
 
-def _plugins() -> list[str]:
+def plugins() -> list[str]:
     return sorted(paddle.device.get_all_custom_device_type() or [])
 
 
@@ -92,26 +89,27 @@ def current() -> Device:
 @cache
 def _resolve(spec: settings.DeviceSpec | None) -> Device:
     internals.require()
-    witness.install()
-    plugins = _plugins()
+    found = plugins()
     if spec is None:
-        if not plugins:
+        if not found:
             print(_FALLBACK_NOTICE, file=sys.stderr)
             return Device("cpu", "cpu", notice=_FALLBACK_NOTICE)
-        if len(plugins) > 1:
-            raise SetupError(f"Several plugins are installed ({', '.join(plugins)}): name one with --device")
-        spec = settings.DeviceSpec(plugins[0])
+        if len(found) > 1:
+            raise SetupError(f"Several plugins are installed ({', '.join(found)}): name one with --device")
+        spec = settings.DeviceSpec(found[0])
     if spec.name == "cpu":
         return cpu()
-    if spec.device_type not in plugins:
+    if spec.device_type not in found:
         root = os.environ.get("CUSTOM_DEVICE_ROOT") or "not set"
         raise SetupError(
-            f"No plugin provides the device {spec.device_type!r} (found: {', '.join(plugins) or 'none'}). "
+            f"No plugin provides the device {spec.device_type!r} (found: {', '.join(found) or 'none'}). "
             f"Paddle loads plugins from the folder in CUSTOM_DEVICE_ROOT (now {root}), or else from "
             "the package folder paddle_custom_device. For the simulated NPU, use the device sim."
         )
     count = internals.card_count(spec.device_type)
-    cards = spec.cards or tuple(range(count))
+    selected = os.environ.get(spec.card_flag, "").strip()
+    cards = spec.cards or (settings.DeviceSpec.parse(f"{spec.name}:{selected}").cards if selected else ())
+    cards = cards or tuple(range(count))
     if not cards or max(cards) >= count:
         raise SetupError(f"{spec} is not available: the {spec.device_type} plugin reports {count} card(s)")
     return Device(spec.name, spec.device_type, cards)

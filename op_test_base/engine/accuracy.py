@@ -8,8 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from op_test_base import dtypes
-from op_test_base.checks.tolerance import Rule, Tolerance
+from op_test_base.checks.tolerance import Rule
 from op_test_base.records import device_file
+from op_test_base.records.sample import Tolerance
 
 
 class Accuracy:
@@ -21,11 +22,17 @@ class Accuracy:
         self.reasons = [str(relaxation) for relaxation in self._relaxations]
 
     def rule(
-        self, result: np.dtype, exact: bool, tolerances: Sequence[Tolerance | None], is_gradient: bool = False
+        self,
+        result: np.dtype,
+        exact: bool = False,
+        tolerances: Sequence[Tolerance | None] = (),
+        is_gradient: bool = False,
+        eps: float = 0.0,
     ) -> Rule:
+        """`eps` is the reference's own precision, where that is less than float64's."""
         if not dtypes.is_inexact(result):
             return Rule()
-        rule = Rule() if exact else Rule.of(result, np.dtype(self._dtype))
+        rule = strict = Rule() if exact else Rule.of(result, np.dtype(self._dtype)).with_eps(eps)
         for relaxation in self._relaxations:
             if relaxation.mantissa_bits is not None and not exact:
                 rule = rule.with_eps(2.0**-relaxation.mantissa_bits)
@@ -36,5 +43,8 @@ class Accuracy:
         for tolerance in tolerances:
             if tolerance and not exact and tolerance.applies(self._dtype, is_gradient):
                 rule = rule.loosened(tolerance.units, tolerance.floor)
-                self.reasons.append(f"set by the test: {tolerance.reason}")
-        return rule
+                reason = f"set by the test: {tolerance.reason}"
+                self.reasons += [reason] * (reason not in self.reasons)
+        # That denormals become zero is the very thing that a device file may state.
+        strict = replace(strict, smallest=rule.smallest).loosened(min(rule.allowed, 1))
+        return rule if rule == strict else replace(rule, strict=strict)

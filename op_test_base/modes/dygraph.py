@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -11,55 +11,67 @@ import numpy as np
 
 from op_test_base import dtypes
 from op_test_base.device import Device, cpu, internals
-from op_test_base.device import trace as witness
-from op_test_base.device.memory import Embedded, Fence
+from op_test_base.device.memory import Embedded, GuardBands, as_laid_out
 from op_test_base.device.tensors import to_device, to_host
-from op_test_base.modes.guards import dygraph_on, flags
-from op_test_base.records.case import Case, Observation
+from op_test_base.device.trace import Trace
+from op_test_base.modes.guards import dygraph_on, stride_kernels
+from op_test_base.records.call import Case, Observation
+from op_test_base.records.vocabulary import Layout, Mode
 
 import paddle
+
+_STEPS = {Layout.DENSE: 0, Layout.OFFSET: 1, Layout.STRIDED: 2}
 
 
 def evaluate(case: Case, device: Device) -> Observation:
     """Results alone, with nothing watched."""
     inputs = [to_device(array, device.place) for array in case.inputs]
-    outputs, gradients = _call(case, inputs, _cotangents(case, device))
-    return _read(outputs, gradients)
+    return _read(*call(case, inputs, cotangents_of(case, device)))
+
+
+def hidden_results(case: Case, device: Device) -> list[np.ndarray | None]:
+    """What the forward pass keeps for the backward one, other than its inputs and its outputs."""
+    saved: list[Any] = []
+    inputs = [to_device(array, device.place) for array in case.inputs]
+
+    def keep(tensor: Any) -> Any:
+        saved.append(tensor)
+        return tensor
+
+    with paddle.autograd.saved_tensors_hooks(keep, lambda tensor: tensor):
+        outputs, _ = call(replace(case, cotangents=()), inputs, [])
+    shown = {tensor.data_ptr() for tensor in (*inputs, *outputs) if isinstance(tensor, paddle.Tensor)}
+    return [_array(tensor) for tensor in saved if tensor.data_ptr() not in shown]
 
 
 def run(
     case: Case,
     device: Device,
+    trace: Trace,
+    layout: Layout = Layout.DENSE,
     *,
-    launches: list[witness.Launch] | None = None,
     result_sizes: Sequence[int] = (),
-    view_step: int = 0,
     views: bool = True,
     watch_memory: bool = True,
 ) -> Observation:
-    """Results, and what the call did to the memory around them.
-
-    `view_step` 1 passes the inputs as views at an offset, 2 as views with gaps. Without `views`, Paddle
-    runs the device's kernel for operators such as transpose, which it would otherwise answer with a view.
-    """
+    """Results, and what the call did to the memory around them. `views` lets Paddle answer with a view."""
     embedded = {
-        position: Embedded(array, device.place, view_step)
+        position: Embedded(array, device.place, _STEPS[layout])
         for position, array in enumerate(case.inputs)
-        if view_step and array.size and array.ndim
+        if layout is not Layout.DENSE and array.size and array.ndim
     }
-    inputs = [
-        embedded[position].tensor if position in embedded else to_device(array, device.place)
-        for position, array in enumerate(case.inputs)
-    ]
+    if case.keeps_layout and not embedded:
+        inputs = as_laid_out(case.inputs, device.place)
+    else:
+        inputs = [
+            embedded[position].tensor if position in embedded else to_device(array, device.place)
+            for position, array in enumerate(case.inputs)
+        ]
     # Upstream gradients arrive at an offset whenever they are a slice of a larger gradient.
-    cotangents = _cotangents(case, device, at_offset=view_step == 1)
-    fence = Fence(() if device.is_cpu else result_sizes, device.place)
-    with contextlib.ExitStack() as stack:
-        if not views:
-            stack.enter_context(flags(FLAGS_use_stride_kernel=False))
-        if launches is not None:
-            stack.enter_context(witness.watch(launches, "dygraph"))
-        outputs, gradients = _call(case, inputs, cotangents, hand_over=view_step == 1)
+    cotangents = cotangents_of(case, device, at_offset=layout is Layout.OFFSET)
+    guards = GuardBands(() if device.is_cpu else result_sizes, device.place)
+    with stride_kernels(views), trace.dispatches(Mode.DYGRAPH):
+        outputs, gradients = call(case, inputs, cotangents, hand_over=layout is Layout.OFFSET)
     seen = _read(outputs, gradients)
     if not watch_memory:
         return seen
@@ -78,7 +90,7 @@ def run(
         for position, view in embedded.items()
         if not view.surroundings_are_intact()
     ]
-    if not fence.is_intact():
+    if not guards.is_intact():
         seen.damaged.append("a tensor next to its result in memory")
     owners = {tensor.data_ptr(): name for name, (tensor, array) in read_only.items() if array.size}
     results = [(f"output {position}", tensor) for position, tensor in enumerate(outputs)]
@@ -89,31 +101,6 @@ def run(
         if isinstance(tensor, paddle.Tensor) and tensor.data_ptr() in owners
     ]
     return seen
-
-
-def can_copy_views(array: np.ndarray, device: Device, write_back: bool) -> bool:
-    """Paddle gathers a strided input with the device's `contiguous`, and updates it with `strided_copy`."""
-    try:
-        if not _holds(Embedded(array, device.place, 2).tensor.contiguous(), array):
-            return False
-        if not write_back:
-            return True
-        target = Embedded(np.zeros_like(array), device.place, 2)
-        paddle.assign(to_device(array, device.place), target.tensor)
-        return target.values().tobytes() == array.tobytes() and target.surroundings_are_intact()
-    except Exception:
-        return False
-
-
-def is_healthy(device: Device) -> bool:
-    """Whether the device still copies, and adds if it has a kernel for that."""
-    values = np.arange(8, dtype=np.float32)
-    try:
-        with dygraph_on(device):
-            tensor = to_device(values, device.place)
-            return _holds(tensor + tensor, 2 * values)
-    except Exception:
-        return False
 
 
 @cache
@@ -131,7 +118,7 @@ def _holds(tensor: Any, array: np.ndarray) -> bool:
     return to_host(tensor).tobytes() == array.tobytes()
 
 
-def _cotangents(case: Case, device: Device, at_offset: bool = False) -> list[Any]:
+def cotangents_of(case: Case, device: Device, at_offset: bool = False) -> list[Any]:
     def place(array: np.ndarray) -> Any:
         if at_offset and array.size and array.ndim:
             return Embedded(array, device.place, 1).tensor
@@ -140,7 +127,7 @@ def _cotangents(case: Case, device: Device, at_offset: bool = False) -> list[Any
     return [None if array is None else place(array) for array in case.cotangents]
 
 
-def _call(
+def call(
     case: Case, inputs: list[Any], cotangents: list[Any], hand_over: bool = False
 ) -> tuple[list[Any], dict[int, Any]]:
     """`paddle.grad` copies the cotangents; with `hand_over` a hook gives the kernel the originals."""

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from op_test_base.device import Device, internals
 
 import paddle
 
-if TYPE_CHECKING:
-    from op_test_base.device import Device
+STRIDE_KERNELS = "FLAGS_use_stride_kernel"
 
 
 def dygraph_on(device: Device) -> contextlib.AbstractContextManager[None]:
@@ -23,6 +24,8 @@ def static_on(device: Device) -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def _mode(device: Device, dynamic: bool) -> Iterator[None]:
     was_dynamic, device_before = paddle.in_dynamic_mode(), paddle.get_device()
+    used_pir = internals.uses_pir()
+    internals.use_pir(True)
     if was_dynamic != dynamic:
         (paddle.disable_static if dynamic else paddle.enable_static)()
     if paddle.get_device() != device.paddle_name:
@@ -34,13 +37,21 @@ def _mode(device: Device, dynamic: bool) -> Iterator[None]:
             (paddle.disable_static if was_dynamic else paddle.enable_static)()
         if paddle.get_device() != device_before:
             paddle.set_device(device_before)
+        internals.use_pir(used_pir)
 
 
 @contextlib.contextmanager
 def flags(**values: Any) -> Iterator[None]:
-    before = paddle.get_flags(list(values))
-    paddle.set_flags(values)
+    before = {name: held for name, value in values.items() if (held := internals.flag(name)) != value}
+    if before:
+        paddle.set_flags(values)
     try:
         yield
     finally:
-        paddle.set_flags(before)
+        if before:
+            paddle.set_flags(before)
+
+
+def stride_kernels(are_on: bool) -> contextlib.AbstractContextManager[None]:
+    """Without them, Paddle runs the device's kernel for operators such as transpose, and makes no view."""
+    return flags(**{STRIDE_KERNELS: are_on})

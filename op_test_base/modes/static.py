@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from op_test_base.device import Device, internals
-from op_test_base.device import trace as witness
-from op_test_base.device.memory import Fence
+from op_test_base.device.memory import GuardBands
 from op_test_base.device.tensors import to_host, to_paddle
+from op_test_base.device.trace import Trace
 from op_test_base.modes.guards import static_on
-from op_test_base.records.case import Case, Observation
+from op_test_base.records.call import Case, Observation
+from op_test_base.records.vocabulary import Mode
 
 import paddle
 
@@ -21,8 +22,8 @@ import paddle
 def run(
     cases: Sequence[Case],
     device: Device,
+    trace: Trace,
     *,
-    launches: list[witness.Launch],
     dynamic: Sequence[bool] = (),
     legacy: bool = False,
     result_sizes: Sequence[int] = (),
@@ -35,11 +36,11 @@ def run(
             program.differentiate(graphs)
         wanted = [value for graph in graphs for value in graph.results() if value is not None]
         # Else an unwritten result could hold the right answer that an earlier run left behind.
-        fence = Fence(() if device.is_cpu else result_sizes, device.place)
-        with internals.without_stacks(), witness.watch(launches, "legacy" if legacy else "static"):
+        guards = GuardBands(() if device.is_cpu else result_sizes, device.place)
+        with internals.without_stacks(), trace.dispatches(Mode.LEGACY if legacy else Mode.STATIC):
             fetched = iter(internals.fetch(program.main, device.place, program.feed, wanted))
     observations = [graph.read(fetched, program.feed) for graph in graphs]
-    if not fence.is_intact():
+    if not guards.is_intact():
         observations[0].damaged.append("a tensor next to a result of this program in memory")
     return observations
 

@@ -3,29 +3,26 @@
 from __future__ import annotations
 
 import gc
-import inspect
-import os
-import signal
 import time
 import unittest
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import NoReturn
+from multiprocessing.connection import Connection
 
-from op_test_base.classic.methods import seed_everything
-from op_test_base.compat.isolation import Isolation
 from op_test_base.compat.state import State
+from op_test_base.declared import plan
+from op_test_base.device import current
+from op_test_base.engine import probes, progress
 from op_test_base.mutation.journal import Baseline, Journal
 from op_test_base.mutation.mutants import Mutant
-from op_test_base.runner.importing import Importer
+from op_test_base.runner.collector import Collector
 from op_test_base.runner.targets import Target
 from op_test_base.sim import control, faults
+from op_test_base.supervisor import child
+from op_test_base.supervisor.process import Died, Process
 
 # A test under a fault has hung once it takes this much longer than it did without.
 _SLOWER, _GRACE_SECONDS = 20, 10.0
-# The planted hang never ends, so there is no need to wait that long for it.
-_POLL_SECONDS = 0.2
 
 
 class FileRun:
@@ -34,28 +31,34 @@ class FileRun:
         self._strikes = control.strike_counter()
         self._forkable: dict[str, bool] = {}
         self._begin("", "", max(timeout, 300))
-        isolation = Isolation()
-        with isolation.importing(Path(target.path)):
-            self._tests = _collect(target)
-        isolation.enter(Path(target.path))
-        self._state = State()
-        gc.freeze()  # so that collections do not copy every page in a fork
+        self._collector = Collector()
+        self._tests = {
+            test.id.partition("::")[2]: test
+            for test in self._collector.tests(target).values()
+            if not target.only or any(map(test.is_named, target.only))
+        }
+        self._state: State | None = None
+        probes.findings(current())  # now, while no fault is planted
+        progress.attempt().stops_early = True
 
     def survey(self) -> None:
         """Find each test's kernels. Only a test that does not declare them has to run for that."""
-        for name, (test_class, method) in self._tests.items():
-            if name not in self._baselines:
-                subject = getattr(getattr(test_class, method), "subject", None)
-                if not subject or not (subject.kernels or subject.large):
+        for name, test in self._tests.items():
+            if name not in self._baselines and not test.subject.large:
+                if test.subject.kernels or test.subject.callbacks or test.subject.needs:
+                    self._journal.write_baseline(self._file, name, Baseline(list(test.subject.kernels)))
+                else:
                     self._run_baseline(name, [])
-                elif not subject.large:
-                    self._journal.write_baseline(self._file, name, Baseline(list(subject.kernels)))
 
     def mutate(self, mutants: Iterable[Mutant]) -> None:
         by_kernel = defaultdict(list)
         for mutant in mutants:
             by_kernel[mutant.kernel].append(mutant)
         # Kernel by kernel, while the engine still holds the references of its tests.
+        with plan.remembering():
+            self._mutate(by_kernel)
+
+    def _mutate(self, by_kernel: dict[str, list[Mutant]]) -> None:
         for kernel, own in by_kernel.items():
             names = [name for name, baseline in self._baselines.items() if kernel in baseline.kernels]
             killers: list[str] = []
@@ -123,42 +126,38 @@ class FileRun:
         return not self._forkable[name]
 
     def _passes_in_fork(self, fault: str, name: str, seconds: float) -> bool:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        child = os.fork()
-        if not child:
-            self._in_child(fault, name, seconds)
-        while "hang" in fault.split(":") and not os.waitid(
-            os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT
-        ):
-            time.sleep(_POLL_SECONDS)
-            if self._strikes.value:
-                os.kill(child, signal.SIGKILL)
-        return os.waitpid(child, 0)[1] == 0
-
-    def _in_child(self, fault: str, name: str, seconds: float) -> NoReturn:
-        passed = False
-        try:
+        def run(channel: Connection) -> None:
             gc.disable()  # an earlier test's executor would wait for its threads as it is freed
-            signal.setitimer(signal.ITIMER_REAL, seconds)
             with control.planted(fault):
-                passed = self._run(name)[0]
+                channel.send(self._run(name)[0])
+
+        child.allow(None)
+        process = Process.fork(run)
+        try:  # the planted hang never ends, so there is no need to wait for it
+            return process.receive(seconds, lambda: "hang" in fault.split(":") and bool(self._strikes.value))
+        except Died:
+            return False
         finally:
-            os._exit(not passed)
+            process.close()
 
     def _begin(self, name: str, mutant: str, seconds: float) -> None:
-        """If the process dies now, by the alarm or otherwise, the journal shows in what."""
+        """If the process dies now, by the watchdog or otherwise, the journal shows in what."""
         self._journal.write("begin", self._file, test=name, mutant=mutant)
-        signal.setitimer(signal.ITIMER_REAL, seconds)
+        child.allow(seconds)
 
     def _run(self, name: str) -> tuple[bool, unittest.TestCase]:
-        test_class, method = self._tests[name]
-        if not hasattr(getattr(test_class, method), "subject"):
+        test, result = self._tests[name], _Verdict()
+        case = test.test_class(test.method)
+        if self._state and not test.is_declared:
             # Else a test could fail from the mode that an earlier failure left, and pass for a catch.
             self._state.restore()
-            seed_everything(f"{Path(self._file).name} {name.replace('::', ' ')}")
-        test, result = test_class(method), _Verdict()
-        unittest.TestSuite([test]).run(result)
-        return result.passed and not result.spoiled, test
+        try:
+            self._collector.enter(test)
+            self._state = self._state or State()
+            case(result)
+        except Exception:
+            return False, case
+        return result.passed and not result.spoiled, case
 
 
 class _Verdict(unittest.TestResult):
@@ -170,18 +169,9 @@ class _Verdict(unittest.TestResult):
         self.passed = True
 
     def addError(self, test: unittest.TestCase, err: object) -> None:
-        # Not for tearDownClass, where Paddle's base class complains if only one of the class's tests ran.
-        self.spoiled |= isinstance(test, unittest.TestCase)
+        self.spoiled = True
 
     addFailure = addError
 
-
-def _collect(target: Target) -> dict[str, tuple[type[unittest.TestCase], str]]:
-    tests = {}
-    for class_name, value in list(vars(Importer().load(Path(target.path))).items()):
-        if isinstance(value, type) and issubclass(value, unittest.TestCase) and not inspect.isabstract(value):
-            for method in unittest.TestLoader().getTestCaseNames(value):
-                name = f"{class_name}::{method}"
-                if not target.only or {class_name, name} & set(target.only):
-                    tests[name] = value, method
-    return tests
+    def addSubTest(self, test: unittest.TestCase, subtest: unittest.TestCase, err: object) -> None:
+        self.spoiled |= err is not None

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-import copy
+import contextlib
 import functools
-import inspect
-import sys
 import unittest
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from op_test_base.declared.bodies import open_session
 from op_test_base.device import current
-from op_test_base.engine.ledger import KernelFailure
+from op_test_base.engine import progress
+from op_test_base.engine.session import Session
 from op_test_base.op_test import OpTest
 from op_test_base.ranks import member
-from op_test_base.ranks.member import Reply, Request
+from op_test_base.ranks.member import Reply
 from op_test_base.ranks.team import Team
-from op_test_base.records.evidence import Evidence, Subject
+from op_test_base.records.errors import Reported
+from op_test_base.records.evidence import Subject
+from op_test_base.records.findings import Probe
+from op_test_base.records.problem import call_hash, fingerprint
+from op_test_base.records.vocabulary import Kind
+from op_test_base.supervisor.address import ClassAddress
 
 __unittest = __tracebackhide__ = True
-
-_START_SECONDS = 300.0
 
 
 class RankTest(OpTest):
@@ -32,7 +35,6 @@ class RankTest(OpTest):
     ranks: ClassVar[int] = 2
     timeout: ClassVar[float] = 60.0  # seconds for a test, once the ranks are up
 
-    first_mismatch: tuple[str, Evidence] | None = None
     _team: ClassVar[Team | None] = None
 
     def __init__(self, methodName: str = "runTest") -> None:
@@ -49,40 +51,33 @@ class RankTest(OpTest):
 
     def assert_close(self, *args: Any, **kwargs: Any) -> None:
         """A mismatch fails the test at its end: a rank that left early would keep the others waiting."""
-        try:
+        with contextlib.suppress(Reported):
             super().assert_close(*args, **kwargs)
-        except KernelFailure as failure:
-            self.first_mismatch = self.first_mismatch or (str(failure), copy.deepcopy(self.evidence))
 
     def _run_on_ranks(self, body: Any) -> None:
         device, subject = current(), getattr(body, "subject", Subject())
         if device.is_cpu or len(device.cards) < self.ranks:
             has = "is not a plugin's device" if device.is_cpu else f"has {len(device.cards)} in use"
             self.skipTest(f"needs {self.ranks} cards, and {device.name} {has}")
-        self._open_ledger(subject.kernels, subject.dtype)
-        test_class = type(self)
-        request = Request(
-            test_class.__module__,
-            inspect.getfile(test_class),
-            test_class.__qualname__,
-            self._testMethodName,
-            sys.path,
-        )
-        try:
-            self._conclude(self._started_team().ask(request, self.timeout))
-        finally:
-            if test_class._team and not test_class._team.is_usable:
-                test_class._dismiss()
+        with self._reporting():
+            session, test_class = open_session(self, subject), type(self)
+            _require_collectives(session)
+            progress.leave_step()
+            team = vars(test_class).get("_team") or self._start_team()
+            try:
+                request = member.run_test, ClassAddress.of(test_class), self._testMethodName
+                self._conclude(
+                    team.ask(self.timeout, *request) if team.is_usable else team.greetings, session
+                )
+            finally:
+                if not team.is_usable:
+                    test_class._dismiss()
 
-    def _started_team(self) -> Team:
-        test_class = type(self)
-        if not vars(test_class).get("_team"):
-            test_class._team = Team(current(), self.ranks)
-            test_class.addClassCleanup(test_class._dismiss)
-            if problems := _problems(test_class._team.ask(None, _START_SECONDS)):
-                raise KernelFailure(f"The ranks did not start.\n{problems}")
-        assert test_class._team
-        return test_class._team
+    @classmethod
+    def _start_team(cls) -> Team:
+        cls._team = Team(current(), cls.ranks)
+        cls.addClassCleanup(cls._dismiss)
+        return cls._team
 
     @classmethod
     def _dismiss(cls) -> None:
@@ -90,31 +85,43 @@ class RankTest(OpTest):
             cls._team = None
             team.close()
 
-    def _conclude(self, replies: Sequence[Reply]) -> None:
-        failed = [reply.evidence for reply in replies if reply.problem]
+    def _conclude(self, replies: Sequence[Reply], session: Session) -> None:
         seen = [reply.evidence for reply in replies]
+        failed = {rank: evidence for rank, evidence in enumerate(seen) if evidence.problems}
         # The account of the rank that says most: one that names a culprit, else the one nearest to its limit.
-        telling = max(failed or seen, key=lambda e: (bool(e.blamed), (e.units or 0) / (e.allowed_units or 1)))
-        if telling.kernels:
-            self.evidence = telling
-        self.evidence.samples = min(evidence.samples for evidence in seen)
+        telling = max(
+            failed.values() or seen, key=lambda e: (bool(e.blamed), (e.units or 0) / (e.allowed_units or 1))
+        )
+        vars(self.evidence).update({name: value for name, value in vars(telling).items() if value})
+        self.evidence.compared = min(evidence.compared for evidence in seen)
         self.evidence.fallbacks = sorted({kernel for evidence in seen for kernel in evidence.fallbacks})
-        if failed:
-            raise KernelFailure(_problems(replies))
-        for reply in replies:
+        for problem in telling.problems:
+            ranks = [str(rank) for rank, each in failed.items() if each.problems[0].kind == problem.kind]
+            problem.message = f"rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}: {problem.message}"
+            if not problem.sample and problem.kind != Kind.ERROR:  # the rank could not say who was at fault
+                names = list(session.subject.callbacks or session.tested)
+                problem.sample, problem.fingerprint = (
+                    session.name,
+                    fingerprint(names, call_hash(session.name, ""), Kind(problem.kind)),
+                )
+                problem.blamed, problem.suspects = (
+                    (names, []) if len(session.subject.callbacks) == 1 else ([], names)
+                )
+        for reply in () if failed else replies:
             if reply.skip is not None:
                 raise unittest.SkipTest(reply.skip)
 
 
+def _require_collectives(session: Session) -> None:
+    """A test of another callback can still be judged when one of the probe's is wrong."""
+    finding = session.executor.spoiled(Probe.COLLECTIVES)
+    if finding and finding.problem:
+        callbacks = session.subject.callbacks
+        if not callbacks or not finding.problem.blamed or set(callbacks) & set(finding.problem.blamed):
+            raise unittest.SkipTest(finding.loss)
+    elif finding:
+        session.lack(session.subject.callbacks, finding.absent)
+
+
 def _nothing() -> None:
     pass
-
-
-def _problems(replies: Sequence[Reply]) -> str:
-    ranks_by_text: dict[str, list[str]] = {}
-    for rank, reply in enumerate(replies):
-        if reply.problem:
-            ranks_by_text.setdefault(reply.problem, []).append(str(rank))
-    return "\n".join(
-        f"rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}: {text}" for text, ranks in ranks_by_text.items()
-    )

@@ -1,9 +1,11 @@
-"""What a test tells the runner beyond pass or fail. Plain data: nothing here needs Paddle or NumPy."""
+"""What a test tells the runner beyond pass or fail. Nothing here needs NumPy."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+
+from op_test_base.records.problem import Mismatch, Omission, Problem
+from op_test_base.records.vocabulary import Status
 
 
 @dataclass(frozen=True)
@@ -14,20 +16,9 @@ class Subject:
     dtype: str | None = None
     large: bool = False  # runs only at level `large`: one at a time, each in a fresh process
     seconds: float | None = None  # the least timeout that the test needs
-
-
-@dataclass
-class Mismatch:
-    """Where a check failed, for the report."""
-
-    sample: str  # the call, with shapes and attributes
-    mode: str
-    tensor: str  # "output 0", "gradient of x"
-    shape: list[int] = field(default_factory=list)
-    wrong: int = 0  # elements outside the tolerance
-    worst: list[dict[str, Any]] = field(default_factory=list)  # index, and got, expected, allowed as text
-    # Share of wrong elements in each cell of a grid of at most 32 x 64: leading axes down, last across.
-    error_map: list[list[float]] = field(default_factory=list)
+    callbacks: tuple[str, ...] = ()  # of the plugin's runtime
+    needs: tuple[str, ...] = ()  # kernels that it uses and does not judge
+    ranks: int = 0
 
 
 @dataclass
@@ -36,11 +27,49 @@ class Evidence:
 
     kernels: list[str] = field(default_factory=list)
     dtype: str | None = None
-    blamed: list[str] = field(default_factory=list)  # on failure: the kernels at fault
-    units: float | None = None  # the largest error seen, in tolerance units
+    callbacks: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    calls: dict[str, int] = field(default_factory=dict)  # by Status
+    problems: list[Problem] = field(default_factory=list)
+    omitted: list[Omission] = field(default_factory=list)
+    lost: list[str] = field(default_factory=list)  # checks that this device or Paddle does not allow
+    compared: int = 0  # elements, in calls that passed
+    reference: str | None = None
+    units: float | None = None  # the error nearest to its limit, in tolerance units
     allowed_units: float | None = None
     samples: int = 0
     modes: list[str] = field(default_factory=list)
     fallbacks: list[str] = field(default_factory=list)  # helper kernels that ran on the CPU
     relaxed: list[str] = field(default_factory=list)  # every loosened tolerance, with its reason
-    mismatch: Mismatch | None = None
+
+    @property
+    def blamed(self) -> list[str]:
+        return list(dict.fromkeys(name for problem in self.problems for name in problem.blamed))
+
+    @property
+    def mismatch(self) -> Mismatch | None:
+        return next((problem.mismatch for problem in self.problems if problem.mismatch), None)
+
+    def count(self, status: Status) -> None:
+        self.calls[status.value] = self.calls.get(status.value, 0) + 1
+
+    def add(self, problem: Problem) -> None:
+        self.count(problem.status)
+        self.problems.append(problem)
+
+    def omit(self, status: Status, reason: str, fingerprint: str = "") -> None:
+        self.count(status)
+        entry = next((each for each in self.omitted if (each.status, each.reason) == (status, reason)), None)
+        if entry is None:
+            self.omitted.append(entry := Omission(status, reason))
+        entry.fingerprints += [fingerprint] * bool(fingerprint)
+
+    def lose(self, check: str) -> None:
+        self.lost += [check] * (check not in self.lost)
+
+    def note_units(self, units: float, allowed: float) -> None:
+        if self.units is None or units / (allowed or 1) > self.units / (self.allowed_units or 1):
+            self.units, self.allowed_units = units, allowed
+
+    def note_relaxed(self, reasons: list[str]) -> None:
+        self.relaxed = list(dict.fromkeys([*self.relaxed, *reasons]))

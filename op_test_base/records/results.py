@@ -3,112 +3,91 @@
 from __future__ import annotations
 
 import dataclasses
-import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
+from op_test_base.records import files, schema
 from op_test_base.records.errors import SetupError
+from op_test_base.records.evidence import Evidence
+from op_test_base.records.header import FORMAT, Header
+from op_test_base.records.problem import Mismatch, Omission, Problem
 
-FORMAT = 1
 FILE_NAME = "results.jsonl"
 # Worst first: where several results share a place in a report, the earliest of these shows.
 STATUSES = ("crash", "timeout", "fail", "known", "unsupported", "pass", "skipped")
 WRONG = ("crash", "timeout", "fail")
+PROBES = "probes"  # the file part of the id under which a wrong probe is reported
 
 
-@dataclass
+@dataclass(slots=True)
 class Result:
     """One test's verdict. docs/results.md describes each field."""
+
+    REQUIRED: ClassVar[int] = 5
 
     id: str
     status: str
     dtype: str | None = None
     kernels: list[str] = field(default_factory=list)
     message: str = ""
-    # The rest are left out of the file while they hold their default.
     plain: bool = False
     seconds: float = 0.0
     card: int | None = None
     machine: str | None = None
+    callbacks: list[str] = field(default_factory=list)
+    calls: dict[str, int] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+    omitted: list[Omission] = field(default_factory=list)
+    lost: list[str] = field(default_factory=list)
     blamed: list[str] = field(default_factory=list)
+    suspects: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    compared: int = 0
+    reference: str | None = None
     units: float | None = None
     allowed_units: float | None = None
     samples: int = 0
     modes: list[str] = field(default_factory=list)
     fallbacks: list[str] = field(default_factory=list)
     relaxed: list[str] = field(default_factory=list)
-    mismatch: dict[str, Any] | None = None
+    mismatch: Mismatch | None = None
     signal: str | None = None
     output: str = ""
     known: str | None = None
     was: str | None = None
 
     @property
-    def judged(self) -> list[str]:
-        """The kernels that this status is about: a failure is not held against the innocent ones."""
-        return [] if self.plain else self.blamed or self.kernels
+    def is_wrong(self) -> bool:
+        """Whether it went wrong, listed as known or not."""
+        return (self.was or self.status) in WRONG
+
+    @property
+    def at_fault(self) -> list[str]:
+        """Results without `problems` are from before blame was certain: they accuse all their kernels."""
+        if not self.is_wrong or self.plain:
+            return []
+        return self.blamed if self.problems else self.blamed or self.kernels
+
+    @property
+    def fingerprints(self) -> list[str]:
+        """Of its failures, and of the crashes that it was spared."""
+        spared = [each for omission in self.omitted for each in omission.fingerprints]
+        return list(dict.fromkeys([*(problem.fingerprint for problem in self.problems), *spared]))
 
     @property
     def headline(self) -> str:
         return self.message.strip().partition("\n")[0]
 
-    def to_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value != _DEFAULTS.get(name, ...)}
+    def adopt(self, evidence: Evidence) -> None:
+        for name, value in vars(evidence).items():
+            setattr(self, name, value)
 
-
-_OPTIONAL: dict[str, type] = {
-    **dict.fromkeys(["dtype", "machine", "signal", "known", "was"], str),
-    **{"card": int, "units": float, "allowed_units": float, "mismatch": dict},
-}
-_DEFAULTS = dict(list(vars(Result("", "")).items())[5:])
-
-
-@dataclass
-class Header:
-    """The first line: what was run, and on what."""
-
-    format: int = FORMAT
-    version: str = ""
-    started: str = ""
-    device: str = ""
-    level: str = "full"
-    seed: int = 0
-    environment: dict[str, Any] = field(default_factory=dict)
-    planned: int = 0  # a file with fewer results than this is of a run that did not finish
-    options: dict[str, Any] = field(default_factory=dict)
-    files: dict[str, str] = field(default_factory=dict)  # the file part of an id: where that file was
-    relaxations: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    unmatched_known: list[str] = field(default_factory=list)
-    shards: list[int] = field(default_factory=list)
-    shard_count: int = 0
-    missing_shards: list[int] = field(default_factory=list)
-
-    @property
-    def device_name(self) -> str:
-        """The device without its cards."""
-        return self.device.partition(":")[0]
-
-    @property
-    def kernels(self) -> dict[str, list[str]]:
-        return self.environment.get("kernels") or {}
-
-    def to_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
-
-    def difference(self, other: Header) -> str | None:
-        """Why results under the two headers may not be joined into one run, if they may not."""
-        for what, ours, theirs in (
-            ("device", self.device_name, other.device_name),
-            ("level", self.level, other.level),
-            ("seed", self.seed, other.seed),
-            ("Paddle version", self.environment.get("paddle"), other.environment.get("paddle")),
-        ):
-            if ours != theirs:
-                return f"the {what} differs ({ours} and {theirs})"
-        return "the plugin's kernels differ" if self.kernels != other.kernels else None
+    def derive_blame(self) -> None:
+        self.blamed = list(dict.fromkeys(name for problem in self.problems for name in problem.blamed))
+        suspects = dict.fromkeys(name for problem in self.problems for name in problem.suspects)
+        self.suspects = [name for name in suspects if name not in self.blamed]
 
 
 @dataclass
@@ -120,64 +99,61 @@ class Run:
     def unfinished(self) -> int:
         return max(0, self.header.planned - len(self.results))
 
+    def unproven(self) -> list[str]:
+        """The tests that --last-failed was to run again, and that this time were skipped, or are gone."""
+        judged = {result.id for result in self.results if result.status in ("pass", "known", *WRONG)}
+        return [
+            test for test in self.header.options.only or () if test not in judged and test.count("::") == 2
+        ]
+
 
 def line(record: Header | Result) -> str:
-    # ASCII only, so that no reader can split a line or a character in a place we did not.
-    return json.dumps(record.to_dict()) + "\n"
+    return schema.dumps(record) + "\n"
 
 
 def read(place: str | Path) -> Run:
     """Read a results folder or file. A last line that was cut off is dropped."""
     path = Path(place, FILE_NAME) if Path(place).is_dir() else Path(place)
+    lines = files.json_lines(path, may_be_cut=True)
+    header = _header(path, next(lines, (1, None))[1])
+    return Run(header, _distinct(_result(f"{path}, line {number}", fields) for number, fields in lines))
+
+
+def _header(path: Path, fields: Any) -> Header:
+    if isinstance(fields, dict) and fields.get("format", FORMAT) != FORMAT:
+        raise SetupError(
+            f"{path} has format {str(fields['format'])[:40]}, and this version reads only format {FORMAT}; "
+            "upgrade npu-qualify to read a newer one"
+        )
     try:
-        lines = path.read_bytes().rstrip().split(b"\n")
-    except OSError as error:
-        raise SetupError(f"cannot read results from {path}: {error.strerror}") from None
-    run = Run(_header(path, lines[0]))
-    for number, text in enumerate(lines[1:], 2):
-        try:
-            if text.strip():
-                run.results.append(_result(json.loads(text)))
-        except (json.JSONDecodeError, UnicodeDecodeError):
-            if number < len(lines):
-                raise SetupError(f"{path}, line {number}: not valid JSON") from None
-        except (TypeError, ValueError) as error:
-            raise SetupError(f"{path}, line {number}: not a test result: {error}") from None
-    return run
+        if not isinstance(fields, dict) or "format" not in fields or "kind" in fields:
+            raise ValueError("it is of another kind of file")
+        return schema.load(Header, fields)
+    except ValueError as error:
+        raise SetupError(f"{path}, line 1: not the header of a results file: {error}") from None
 
 
-def _header(path: Path, text: bytes) -> Header:
+def _result(where: str, fields: Any) -> Result:
     try:
-        fields = json.loads(text)
-        if fields["format"] != FORMAT:
-            raise SetupError(
-                f"{path} has format {fields['format']!r}, and this version reads only format {FORMAT}; "
-                "upgrade npu-qualify to read a newer one"
-            )
-        return Header(**_known_fields(Header(), fields))
-    except (ValueError, TypeError, KeyError):
-        raise SetupError(f"{path}, line 1: not the header of a results file") from None
+        result = schema.load(Result, fields)
+        if result.status not in STATUSES or result.was not in (None, *STATUSES):
+            raise ValueError(f"its status must be one of {', '.join(STATUSES)}")
+    except ValueError as error:
+        raise SetupError(f"{where}: not a test result: {error}") from None
+    return result
 
 
-def _result(fields: Any, blank: Result = Result("", "")) -> Result:  # noqa: B008
-    if not isinstance(fields, dict) or "id" not in fields or fields.get("status") not in STATUSES:
-        raise ValueError(f"it needs an id, and a status out of {', '.join(STATUSES)}")
-    return Result(**_known_fields(blank, fields))
-
-
-def _known_fields(blank: Header | Result, fields: dict[str, Any]) -> dict[str, Any]:
-    """Later versions may add fields without a new format; those are passed over."""
-    defaults = vars(blank)
-    known = {name: value for name, value in fields.items() if name in defaults and value is not None}
-    for name, value in known.items():
-        kind = _OPTIONAL.get(name) or type(defaults[name])
-        if type(value) is not kind and (kind, type(value)) != (float, int):
-            raise TypeError(f"{name} must be a {kind.__name__}")
-    return known
+def _distinct(results: Iterable[Result]) -> list[Result]:
+    """A test that is there twice counts once, with its worst result."""
+    found: dict[str, Result] = {}
+    for result in results:
+        if STATUSES.index(result.status) <= STATUSES.index(found.get(result.id, result).status):
+            found[result.id] = result
+    return list(found.values())
 
 
 def merge(runs: Sequence[Run]) -> Run:
-    """Join shards or partial runs. A test that several of them hold keeps its worst result."""
+    """Join shards, or several selections from the same tests."""
     first, headers = runs[0].header, [run.header for run in runs]
     for header in headers[1:]:
         if difference := first.difference(header):
@@ -185,19 +161,24 @@ def merge(runs: Sequence[Run]) -> Run:
     counts = {header.shard_count for header in headers}
     if len(counts - {0}) > 1:
         raise SetupError("these results cannot be merged: they were split into different numbers of shards")
-    worst_last = sorted((r for run in runs for r in run.results), key=lambda r: -STATUSES.index(r.status))
-    results = sorted({result.id: result for result in worst_last}.values(), key=lambda r: r.id)
-    shards = sorted({shard for header in headers for shard in header.shards})
+    if max(counts) and any(header.selection != first.selection for header in headers):
+        raise SetupError("these results cannot be merged: they are shards of different selections of tests")
+    results = sorted(_distinct(result for run in runs for result in run.results), key=lambda r: r.id)
 
-    def union(name: str) -> list[str]:
-        return list(dict.fromkeys(text for header in headers for text in getattr(header, name)))
+    def union(name: str) -> list[Any]:
+        return list(dict.fromkeys(item for header in headers for item in getattr(header, name)))
 
+    findings = {finding.loss: finding for header in headers for finding in header.findings}
+    shards = sorted(union("shards"))
     merged = dataclasses.replace(
         first,
         planned=len(results) + sum(run.unfinished for run in runs),
-        options={**first.options, "shard": None},
+        options=dataclasses.replace(first.options, shard=None),
         files={name: path for header in headers for name, path in header.files.items()},
+        findings=list(findings.values()),
+        partial=union("partial"),
         relaxations=union("relaxations"),
+        limits=union("limits"),
         notes=union("notes"),
         unmatched_known=[t for t in first.unmatched_known if all(t in h.unmatched_known for h in headers)],
         shards=shards,

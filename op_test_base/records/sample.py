@@ -3,14 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from op_test_base.checks.tolerance import Tolerance
-
 Argument = int | str  # a position or a keyword
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tolerance:
+    """A hand-set exception to the derived tolerance, with its reason in numerical terms."""
+
+    reason: str
+    units: float | None = None  # allow this many units
+    floor: float = 0.0  # the size of intermediate values that cancel: adds eps * floor to the unit
+    dtypes: Sequence[str] = ()  # only for these
+    gradient: bool | None = None  # only for gradients, or only for outputs
+
+    def applies(self, dtype: str, gradient: bool) -> bool:
+        return (not self.dtypes or dtype in self.dtypes) and self.gradient in (None, gradient)
+
+
+@dataclass(frozen=True)
+class Unspecified:
+    """Stands in a reference for an output with no single right value. Shape and dtype are still checked."""
+
+    shape: Sequence[int]
+    dtype: str | None = None  # default: the dtype under test
 
 
 class Sample:
@@ -24,7 +45,11 @@ class Sample:
         self.output_dtypes: tuple[str | None, ...] = ()
         self.tolerance: Tolerance | None = None
         self.errors: tuple[type[BaseException], ...] = ()
-        self.is_exact = self.is_together = self.is_on_kink = self.has_signed_zeros = False
+        self.is_exact = self.is_together = self.is_on_kink = self.has_signed_zeros = self.keeps_layout = False
+        self.is_random = False  # its arguments change with the seed
+        # Of a captured call: the outputs with no single right value, and those that had an upstream gradient.
+        self.unchecked: tuple[int, ...] = ()
+        self.heads: tuple[int, ...] = ()
 
     def named(self, label: str) -> Sample:
         """A label for failure messages and for the list of Paddle's defects."""
@@ -64,13 +89,18 @@ class Sample:
         self.tolerance = tolerance
         return self
 
+    def as_laid_out(self) -> Sample:
+        """An array that is given twice becomes one tensor; NumPy views of an array, views of one tensor."""
+        self.keeps_layout = True
+        return self
+
     def raises(self, *errors: type[BaseException]) -> Sample:
         """For `invalid_samples`: the types of error that are right."""
         self.errors = errors
         return self
 
-    def arrays(self) -> list[tuple[Argument, str, np.ndarray]]:
-        """Each array, with the argument that holds it and a name for messages."""
+    def occurrences(self) -> list[tuple[Argument, str, np.ndarray]]:
+        """Each array wherever it stands, with the argument that holds it and a name for messages."""
         arguments: list[tuple[Argument, Any]] = [*enumerate(self.args), *self.kwargs.items()]
         return [
             (argument, f"{argument}{path}", array)
@@ -78,9 +108,23 @@ class Sample:
             for path, array in _arrays(value)
         ]
 
+    def sources(self) -> list[int]:
+        """For each occurrence, the position of its tensor among the call's inputs."""
+        keys = [id(array) if self.keeps_layout else at for at, (_, _, array) in enumerate(self.occurrences())]
+        positions = {key: position for position, key in enumerate(dict.fromkeys(keys))}
+        return [positions[key] for key in keys]
+
+    def arrays(self) -> list[tuple[Argument, str, np.ndarray]]:
+        """The call's inputs: the occurrences that become tensors of their own."""
+        found = self.occurrences()
+        if not self.keeps_layout:
+            return found
+        sources = self.sources()
+        return [found[sources.index(position)] for position in dict.fromkeys(sources)]
+
     def call(self, function: Callable[..., Any], values: Sequence[Any]) -> Any:
         """Call the function with these values in the places of the arrays."""
-        supply = iter(values)
+        supply = iter([values[source] for source in self.sources()] if self.keeps_layout else values)
         args = [_replace(value, supply) for value in self.args]
         return function(*args, **{key: _replace(value, supply) for key, value in self.kwargs.items()})
 

@@ -13,7 +13,9 @@ LEVEL = "NPU_TEST_LEVEL"
 SEED = "NPU_TEST_SEED"
 DEVICE_FILE = "NPU_TEST_DEVICE_FILE"
 FLUID = "NPU_TEST_FLUID"
-WITNESS_FOLDER = "NPU_TEST_WITNESS_FOLDER"  # set by the runner, to read what a dying worker last wrote
+REPLAY_DTYPE = "NPU_TEST_REPLAY_DTYPE"
+PROCESS_FOLDER = "NPU_TEST_PROCESS_FOLDER"  # of a supervised process, for what must outlive it
+TRACE_FILE = "trace.log"
 LEVELS = ("quick", "full", "large")
 
 
@@ -39,6 +41,11 @@ class DeviceSpec:
         """The name that Paddle knows the device by."""
         return "npu" if self.name == "sim" else self.name
 
+    @property
+    def card_flag(self) -> str:
+        """The variable in which Paddle and its launcher name the cards that a process may use."""
+        return f"FLAGS_selected_{self.device_type}s"
+
     def __str__(self) -> str:
         return self.name + (":" + ",".join(map(str, self.cards)) if self.cards else "")
 
@@ -53,6 +60,10 @@ def level() -> str:
     if text not in LEVELS:
         raise SetupError(f"{LEVEL} is {text!r}; it must be one of {', '.join(LEVELS)}")
     return text
+
+
+def replay_dtype() -> str:
+    return os.environ.get(REPLAY_DTYPE, "")
 
 
 def fluid() -> bool:

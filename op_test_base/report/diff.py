@@ -1,7 +1,8 @@
-"""What changed between two runs, test by test."""
+"""What changed between two runs, call by call."""
 
 from __future__ import annotations
 
+from op_test_base.records.known import Entry
 from op_test_base.records.results import WRONG, Result, Run
 from op_test_base.records.text import visible
 from op_test_base.report.verdict import device_warning, setting
@@ -12,13 +13,22 @@ NEWLY_FAILING, NEWLY_UNSUPPORTED, LESS_ACCURATE = (
     "Newly unsupported",
     "Less accurate, still passing",
 )
+FAILING_OTHERWISE, PARTLY_FIXED = "Failing in another call, or in another way", "Partly fixed"
 FIXED, NEWLY_PASSING, UNCHECKED = "Fixed", "Newly passing", "No longer checked"
 
 
 def _change(old: Result | None, new: Result | None) -> str | None:
     before, after = old.status if old else None, new.status if new else None
     if after in FAILING:
-        return None if before in FAILING else NEWLY_FAILING
+        if not (old and new and before in FAILING):
+            return NEWLY_FAILING
+        return (
+            FAILING_OTHERWISE
+            if _other_failures(old, new)
+            else PARTLY_FIXED
+            if _other_failures(new, old)
+            else None
+        )
     if after == "unsupported" and before in ("pass", *FAILING):
         return NEWLY_UNSUPPORTED
     if after != "pass":
@@ -26,16 +36,38 @@ def _change(old: Result | None, new: Result | None) -> str | None:
     if before != "pass":
         return FIXED if before in FAILING else NEWLY_PASSING
     assert old and new
-    if new.plain and not old.plain:
+    if (new.plain and not old.plain) or (
+        old.calls and new.calls.get("limited", 0) > old.calls.get("limited", 0)
+    ):
         return UNCHECKED
     # The added unit keeps a change in the last bit, such as 0.1 to 0.6, from counting.
     worse = old.units is not None and new.units is not None and new.units > 2 * old.units + 1
     return LESS_ACCURATE if worse else None
 
 
+def _other_failures(old: Result, new: Result) -> list[str]:
+    """Results of the first release have no fingerprints, and only their statuses can be compared."""
+    if not (old.problems and new.problems):
+        is_worse = (new.was or new.status) in ("crash", "timeout") and (old.was or old.status) == "fail"
+        return [new.headline] * is_worse
+    listed = Entry("", "", True, 0, frozenset(old.fingerprints))
+    return [
+        f"{problem.fingerprint} {problem.sample}: {problem.message.partition(chr(10))[0][:200]}"
+        for problem in new.problems
+        if not listed.covers(problem.fingerprint)
+    ]
+
+
 def _describe(old: Result | None, new: Result | None, change: str) -> str:
     if old and new and change == LESS_ACCURATE:
         return f"{old.units:.3g} -> {new.units:.3g} tolerance units"
+    if old and new and change in (FAILING_OTHERWISE, PARTLY_FIXED):
+        first, *others = (
+            _other_failures(old, new) if change == FAILING_OTHERWISE else _other_failures(new, old)
+        )
+        return first + (f" (and {len(others)} more calls)" if others else "")
+    if old and new and old.status == new.status and old.plain == new.plain:
+        return f"{new.calls.get('limited', 0)} calls are limited"
     states = [("plain " * result.plain + result.status) if result else "absent" for result in (old, new)]
     return " -> ".join(states) + (f": {new.headline[:200]}" if new and new.headline else "")
 
@@ -43,7 +75,16 @@ def _describe(old: Result | None, new: Result | None, change: str) -> str:
 class Diff:
     def __init__(self, old: Run, new: Run) -> None:
         self.old, self.new = old, new
-        kinds = (NEWLY_FAILING, NEWLY_UNSUPPORTED, LESS_ACCURATE, UNCHECKED, FIXED, NEWLY_PASSING)
+        kinds = (
+            NEWLY_FAILING,
+            FAILING_OTHERWISE,
+            NEWLY_UNSUPPORTED,
+            LESS_ACCURATE,
+            UNCHECKED,
+            FIXED,
+            PARTLY_FIXED,
+            NEWLY_PASSING,
+        )
         self.changes: dict[str, list[str]] = {kind: [] for kind in kinds}
         before, after = ({result.id: result for result in run.results} for run in (old, new))
         for test_id in sorted(before.keys() | after.keys()):
@@ -54,6 +95,7 @@ class Diff:
         self.incomplete = bool(new.unfinished or new.header.missing_shards or not new.results)
         self.regressed = bool(
             self.changes[NEWLY_FAILING]
+            or self.changes[FAILING_OTHERWISE]
             or self.changes[NEWLY_UNSUPPORTED]
             or (self.changes[LESS_ACCURATE] and self.same_inputs)
             or self.incomplete
@@ -64,7 +106,10 @@ class Diff:
         relaxed_before = {text for result in self.old.results for text in result.relaxed}
         for name, run in (("old", self.old), ("new", self.new)):
             header = run.header
-            lines.append(f"{name}: {len(run.results)} results on {setting(header)}")
+            lines.append(
+                f"{name}: {len(run.results)} results on {setting(header)}"
+                + " (partial)" * bool(header.partial or header.absent_shards)
+            )
             lines += [f"     {warning}" for warning in [device_warning(header)] if warning]
         relaxed = {*self.new.header.relaxations, *(text for r in self.new.results for text in r.relaxed)}
         sections = {

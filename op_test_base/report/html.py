@@ -8,6 +8,7 @@ from importlib.resources import files
 from string import Template
 from typing import Any
 
+from op_test_base.records import schema
 from op_test_base.records.device_file import DTYPES
 from op_test_base.records.results import STATUSES, WRONG
 from op_test_base.records.text import visible
@@ -38,10 +39,10 @@ def _data(verdict: Verdict) -> str:
     rows: list[list[Any]] = []
     shared: dict[str, int] = {}  # most passing tests differ in nothing else, which keeps the page small
     for result in sorted(verdict.run.results, key=lambda result: result.id):
-        rest = result.to_dict()
+        rest = json.loads(schema.dumps(result))
         test_id, units, seconds = (rest.pop(name, None) for name in ("id", "units", "seconds"))
         if result.status in (*WRONG, "known"):
-            rest["rerun"] = verdict.rerun(result)
+            rest["rerun"] = verdict.command(result)
         number = shared.setdefault(json.dumps(rest), len(shared))
         rows.append([visible(test_id), units and _shown(float(f"{units:.3g}")), seconds, number])
     data = {
@@ -63,8 +64,8 @@ def render(verdict: Verdict) -> str:
         counts.append(f'<tr><th><span class="mark {status}"></span> {status}</th>{cells}</tr>')
     lists = [
         f"<details open>{_tag('summary', f'{title} ({len(lines)})')}"
-        f"<ul>{''.join(_tag('li', line) for line in lines)}</ul></details>"
-        for title, lines in verdict.lists()
+        f"<ul>{''.join(_tag('li', str(line)) for line in lines)}</ul></details>"
+        for title, lines in verdict.caveats
     ]
     return Template(_asset("page.html")).substitute(
         style=_asset("page.css"),

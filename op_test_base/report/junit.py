@@ -17,11 +17,16 @@ def render(verdict: Verdict) -> str:
     results = verdict.run.results
     properties = [("verdict", f"{verdict.word}: {verdict.sentence}"), *verdict.facts()]
     properties += [("notice", notice) for notice in verdict.notices()]
-    properties += [(title, line) for title, lines in verdict.lists() for line in lines]
+    properties += [(title, str(caveat)) for title, caveats in verdict.caveats for caveat in caveats]
     device = "the simulated NPU" if verdict.header.device_name == "sim" else verdict.header.device
-    _suite(root, f"kernel tests on {device}", [r for r in results if not r.plain], properties)
+    _suite(
+        root,
+        f"kernel tests on {device}" + " (partial)" * bool(verdict.selection),
+        [r for r in results if not r.plain],
+        properties,
+    )
     if plain := [result for result in results if result.plain]:
-        _suite(root, "plain tests (no kernel witnessed)", plain, [])
+        _suite(root, "plain tests (no kernel judged)", plain, [])
     if verdict.exit_status and not verdict.wrong:
         # Otherwise a CI server would show an unfinished or empty run as green.
         _suite(root, "run", [Result("npu-qualify::verdict", "fail", message=verdict.sentence)], [])

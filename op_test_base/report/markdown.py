@@ -21,6 +21,13 @@ def _code(text: str) -> str:
     return f"{fence} {text} {fence}"
 
 
+def _with_code(text: str) -> str:
+    """Our own sentences have their traits in code spans."""
+    return "".join(
+        part if number % 2 else _text(part) for number, part in enumerate(re.split(r"(`\w+`)", text))
+    )
+
+
 def _section(title: str, lines: list[str]) -> list[str]:
     more = [f"- and {len(lines) - SHOWN} more in report.html"] if len(lines) > SHOWN else []
     return ["", f"### {title}", "", *(f"- {line}" for line in lines[:SHOWN]), *more] if lines else []
@@ -29,15 +36,23 @@ def _section(title: str, lines: list[str]) -> list[str]:
 def render(verdict: Verdict) -> str:
     header = verdict.header
     lines = [f"## npu-qualify on {_text(header.device)}: {verdict.word}", "", _text(verdict.sentence)]
-    lines.append(_text(f"Run on {setting(header)}."))
+    lines += [verdict.kernel_sentence, _text(f"Run on {setting(header)}.")]
     for notice in verdict.notices():
         lines += ["", f"> {_text(notice)}"]
     headings, *rows = verdict.table()
     rule = ["---", *["--:"] * (len(headings) - 1)]
     lines += ["", *(f"| {' | '.join(row)} |" for row in (headings, rule, *rows))]
-    for title, plain in (("What went wrong", False), ("Plain tests that went wrong", True)):
-        wrong = [result for result in verdict.wrong if result.plain == plain]
+    broken = [
+        f"**{_text(each.name)}**: {_with_code(each.sentence)}. {_code(each.smallest.problem.sample or each.smallest.result.id)}"
+        for each in verdict.broken
+    ]
+    lines += _section("Broken kernels", broken)
+    for title, plain in (
+        ("Failures that no single kernel explains", False),
+        ("Plain tests that went wrong", True),
+    ):
+        wrong = [result for result in verdict.unattributed if result.plain == plain]
         lines += _section(title, [f"**{r.status}** {_code(r.id)}: {_code(r.headline)}" for r in wrong])
-    for title, entries in verdict.lists():
-        lines += _section(title, [_code(entry) for entry in entries])
+    for title, caveats in verdict.caveats:
+        lines += _section(f"{title} ({len(caveats)})", [_code(str(caveat)) for caveat in caveats])
     return "\n".join(lines) + "\n"

@@ -11,9 +11,10 @@ from typing import Any
 
 from op_test_base.records.results import WRONG, Result, Run
 from op_test_base.records.text import visible
-from op_test_base.report.verdict import Verdict, setting
+from op_test_base.report.verdict import Verdict, device_warning, setting
 
-SHOWN = 10  # failures in full, and lines of any list; the report has them all
+SHOWN = 10  # kernels in full, and lines of any list; the report has them all
+_MOST_LINES = 14  # of one message
 
 
 def say(text: str = "") -> None:
@@ -28,8 +29,19 @@ class Progress:
         self.total = self.done = 0
         self.counts: Counter[str] = Counter()
 
-    def start(self, total: int, done: int) -> None:
-        self.total, self.done = total, done
+    def __enter__(self) -> Progress:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
+    def start(self, run: Run) -> None:
+        header = run.header
+        total, done = self.total, self.done = header.planned, len(run.results)
+        say(f"{total} {'test' if total == 1 else 'tests'} on {setting(header)}")
+        if warning := device_warning(header):
+            say(warning)
         if sys.stderr.isatty():
             from tqdm import tqdm
 
@@ -47,43 +59,57 @@ class Progress:
         elif self.total >= 100 and self.done * 10 // self.total > (self.done - 1) * 10 // self.total:
             say(f"[{self.done}/{self.total}] {tally}")
 
-    def close(self) -> None:
-        if self.bar is not None:
-            self.bar.close()
 
-
-def opening(verdict: Verdict) -> None:
-    header = verdict.header
-    say(f"{header.planned} {'test' if header.planned == 1 else 'tests'} on {setting(header)}")
-    if verdict.device_warning:
-        say(verdict.device_warning)
-
-
-def closing(run: Run, out: Path) -> int:
-    """Failures, the table by status, and the verdict. Returns the exit status."""
+def closing(run: Run, out: Path, resume: str = "run") -> int:
+    """The broken kernels, all that the verdict does not cover, and the verdict. Returns the exit status."""
     verdict = Verdict(run)
-    for result in verdict.wrong[:SHOWN]:
-        say(f"\n{result.status.upper()} {visible(result.id)}")
-        say(textwrap.indent(result.message, "    "))
-        if result.status != "fail":
-            say(textwrap.indent("\n".join(result.output.split("\n")[-25:]), "    | "))
-            say(f"    rerun: {verdict.rerun(result)}")
-    if len(verdict.wrong) > SHOWN:
-        say(f"\n... and {len(verdict.wrong) - SHOWN} more in the report")
-    for title, lines in verdict.lists():
-        say(f"\n{title}:")
-        for line in lines[:SHOWN]:
-            say(f"    {visible(line)}")
-        if len(lines) > SHOWN:
-            say(f"    ... and {len(lines) - SHOWN} more in the report")
+    failures(verdict)
+    for title, caveats in verdict.caveats:
+        listing(title, list(map(str, caveats)))
+    if suggested := verdict.suggested_limits():
+        say(
+            "\nThese entries in the device file would explain failures. Accept them as limits, or fix the kernels:"
+        )
+        say(f"\n{suggested}")
     say()
     for status, *counts in verdict.table():
         say(f"{status:14}" + "".join(f"{count:>14}" for count in counts))
     say()
-    for notice in verdict.notices():
+    for notice in (*verdict.notices(), verdict.kernel_sentence):
         say(notice)
     say(f"{verdict.word}: {verdict.sentence}")
     if run.unfinished:
-        say(f"To finish it: npu-qualify run --resume --out {shlex.quote(str(out))}")
+        say(f"To finish it: npu-qualify {resume} --resume --out {shlex.quote(str(out))}")
     say(f"Report: {out / 'report.html'}")
     return verdict.exit_status
+
+
+def failures(verdict: Verdict) -> None:
+    device = verdict.header.device_name
+    for number, kernel in enumerate(verdict.broken):
+        say(f"{chr(10) * (number <= SHOWN)}{visible(kernel.name)}: {kernel.sentence}")
+        if number < SHOWN:
+            bad = kernel.smallest
+            _message(bad.problem.describe(device, bad.result.dtype), verdict.command(bad.result, bad.problem))
+    for result in verdict.unattributed[:SHOWN]:
+        say(f"\n{result.status.upper()} {visible(result.id)}")
+        problem = next((problem for problem in result.problems if not problem.blamed), None)
+        text = problem.describe(device, result.dtype) if problem else f"{result.message}\n{result.output}"
+        _message(text, verdict.command(result))
+    if len(verdict.unattributed) > SHOWN:
+        say(f"\n... and {len(verdict.unattributed) - SHOWN} more such tests in the report")
+
+
+def listing(title: str, lines: list[str]) -> None:
+    say(f"\n{title}:")
+    for line in lines[:SHOWN]:
+        say(f"    {visible(line)}")
+    if len(lines) > SHOWN:
+        say(f"    ... and {len(lines) - SHOWN} more in the report")
+
+
+def _message(text: str, command: str) -> None:
+    lines = text.strip().split("\n")
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = ["  [...]"]
+    say(textwrap.indent("\n".join([*lines, f"  again: {command}"]), "    "))

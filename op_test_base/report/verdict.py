@@ -2,47 +2,80 @@
 
 from __future__ import annotations
 
-import re
+import os
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
 
-from op_test_base.records.results import WRONG, Header, Result, Run
+from op_test_base.records.header import SUITE, Header
+from op_test_base.records.problem import Problem
+from op_test_base.records.results import WRONG, Result, Run
+from op_test_base.records.vocabulary import Status, Word
+from op_test_base.report import limits
+from op_test_base.report.kernels import Kernel, Standing, standings
 
 TABLE_ORDER = ("pass", "fail", "crash", "timeout", "unsupported", "known", "skipped")
+_NAMED = 8
+
+
+class Outcome(Word):
+    PASSED = "PASSED"
+    FAILED = "FAILED"
+    INCOMPLETE = "INCOMPLETE"
+    NOTHING_PASSED = "NOTHING PASSED"
+
+
+@dataclass(frozen=True)
+class Caveat:
+    """Something that a pass does not cover, with the kernels that it concerns."""
+
+    text: str
+    kernels: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.text} [{some_of(self.kernels)}]" if self.kernels else self.text
+
+
+def some_of(names: Iterable[str], most: int = _NAMED) -> str:
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def device_warning(header: Header) -> str | None:
     if header.device_name == "sim":
         return "This is the simulated NPU, which computes on the CPU: it says nothing about real hardware."
     if header.device_name == "cpu":
-        return (
-            header.environment.get("notice")
-            or "The device is the CPU: only Paddle's CPU kernels were tested."
-        )
-    return header.environment.get("notice")
+        return header.environment.notice or "The device is the CPU: only Paddle's CPU kernels were tested."
+    return header.environment.notice
 
 
 def setting(header: Header) -> str:
-    paddle = header.environment.get("paddle")
-    return f"{header.device} with Paddle {paddle}, level {header.level}, seed {header.seed}"
+    return (
+        f"{header.device} with Paddle {header.environment.paddle}, level {header.level}, seed {header.seed}"
+    )
 
 
 def environment_rows(header: Header) -> list[tuple[str, str]]:
     found = header.environment
-    pairs = sum(map(len, header.kernels.values()))
     rows = {
         "Device": header.device,
-        "Cards": ", ".join(map(str, found.get("cards") or ())) or "none",
-        "Kernels": f"{len(header.kernels)} ({pairs} kernel and dtype pairs)",
-        "Plugins": ", ".join(map(str, found.get("plugins") or ())) or "none found",
-        "Plugin folder": found.get("plugin_root"),
-        "Paddle": found.get("paddle"),
-        "Python": found.get("python"),
-        "NumPy": found.get("numpy"),
-        "Host": found.get("host"),
-        "Platform": found.get("platform"),
+        "Cards": ", ".join(map(str, found.cards)) or "none",
+        "Kernels": f"{len(header.kernels)} ({sum(map(len, header.kernels.values()))} kernel and dtype pairs)",
+        "Plugins": ", ".join(found.plugins) or "none found",
+        "Plugin SHA-256": ", ".join(f"{digest} ({name})" for name, digest in found.plugin_libraries.items()),
+        "Plugin folder": found.plugin_root,
+        "Driver": found.driver_version,
+        "Runtime": found.runtime_version,
+        "Paddle": found.paddle + (f" (commit {found.paddle_commit[:12]})" if found.paddle_commit else ""),
+        "Flags": " ".join(f"{name}={value}" for name, value in found.flags.items()),
+        "Python": found.python,
+        "NumPy": found.numpy,
+        "Host": found.host,
+        "Platform": found.platform,
     }
-    return [(name, str(value)) for name, value in rows.items() if value]
+    return [(name, value) for name, value in rows.items() if value]
 
 
 class Verdict:
@@ -51,32 +84,84 @@ class Verdict:
         self.counts = Counter(result.status for result in run.results if not result.plain)
         self.plain_counts = Counter(result.status for result in run.results if result.plain)
         self.wrong = sorted((r for r in run.results if r.status in WRONG), key=lambda result: result.id)
+        self.kernels = standings(run)
         self.device_warning = device_warning(run.header)
-        self.word, self.sentence = self._judge()
-        self.exit_status = 0 if self.word == "PASSED" else 1
+        self.outcome, self.sentence = self._judge()
+        self.exit_status = 0 if self.outcome is Outcome.PASSED else 1
 
-    def _judge(self) -> tuple[str, str]:
-        total, gaps = len(self.run.results), []
-        if self.run.unfinished:
-            gaps.append(f"{self.run.unfinished} of {self.header.planned} tests have no result")
-        if shards := self.header.missing_shards:
-            gaps.append(f"shard {', '.join(map(str, shards))} of {self.header.shard_count} is missing")
+    @property
+    def word(self) -> str:
+        """The outcome, with all that keeps a pass from being a whole one."""
+        header, is_pass = self.header, self.outcome is Outcome.PASSED
+        qualifiers = {
+            "partial": self.selection,
+            "level quick": is_pass and header.level == "quick",
+            "with known failures": is_pass and self.counts["known"] + self.plain_counts["known"],
+            "with limits": is_pass and any(kernel.limits for kernel in self.kernels.values()),
+            "with lost checks": is_pass and not all(finding.is_sound for finding in header.findings),
+        }
+        held = [name for name, holds in qualifiers.items() if holds]
+        return f"{self.outcome} ({', '.join(held)})" if held else self.outcome.value
+
+    @property
+    def selection(self) -> list[str]:
+        """What left some of the tests out."""
+        header = self.header
+        shards = [f"--shard {shard}/{header.shard_count}" for shard in header.shards if header.absent_shards]
+        return header.partial + shards
+
+    @cached_property
+    def broken(self) -> list[Kernel]:
+        return [kernel for kernel in self.kernels.values() if kernel.standing is Standing.FAIL]
+
+    @cached_property
+    def unattributed(self) -> list[Result]:
+        """The tests with a failure that no single kernel could be shown to have caused."""
+        return [r for r in self.wrong if not r.at_fault or any(not problem.blamed for problem in r.problems)]
+
+    @cached_property
+    def standing_counts(self) -> dict[Standing, int]:
+        counts = Counter(kernel.standing for kernel in self.kernels.values() if not kernel.is_callback)
+        return {each: counts[each] for each in _STANDINGS if counts[each] or each is not Standing.KNOWN}
+
+    def suggested_limits(self) -> str:
+        return "\n\n".join(limit.toml() for limit in limits.suggestions(self.broken))
+
+    def _judge(self) -> tuple[Outcome, str]:
+        total, gaps = len(self.run.results), self._gaps()
         if self.wrong:
-            kernels = sorted({kernel for result in self.wrong for kernel in result.judged})
-            more = f" and {len(kernels) - 8} more" if len(kernels) > 8 else ""
-            where = f", in {', '.join(kernels[:8])}{more}" if kernels else ""
-            return "FAILED", "; ".join([f"{len(self.wrong)} of {total} tests went wrong{where}", *gaps]) + "."
+            where = f", in {some_of(kernel.name for kernel in self.broken)}" if self.broken else ""
+            return Outcome.FAILED, "; ".join(
+                [f"{len(self.wrong)} of {total} tests went wrong{where}", *gaps]
+            ) + "."
         if gaps:
-            return "INCOMPLETE", "; ".join(gaps) + "."
+            return Outcome.INCOMPLETE, "; ".join(gaps) + "."
         if self.counts["pass"]:
-            kernels = sorted({k for r in self.run.results if r.status == "pass" for k in r.judged})
             passed = f"{self.counts['pass']} of {self.counts.total()} kernel tests passed"
-            return "PASSED", f"{passed} and none went wrong; kernels checked: {len(kernels)}."
-        # Plain tests witness no kernel, so they cannot make up for kernel tests that did not pass.
+            return Outcome.PASSED, f"{passed} and none went wrong."
+        # Plain tests prove no kernel, so they cannot make up for kernel tests that did not pass.
         attempted = self.counts["unsupported"] or any(result.kernels for result in self.run.results)
         if self.plain_counts["pass"] and not attempted:
-            return "PASSED", f"{self.plain_counts['pass']} plain tests passed; no kernel was witnessed."
-        return "NOTHING PASSED", "no kernel test passed." if total else "no test was selected."
+            return Outcome.PASSED, f"{self.plain_counts['pass']} plain tests passed; no kernel was judged."
+        return Outcome.NOTHING_PASSED, "no kernel test passed." if total else "no test was selected."
+
+    def _gaps(self) -> list[str]:
+        header, gaps = self.header, []
+        if self.run.unfinished:
+            gaps.append(f"{self.run.unfinished} of {header.planned} tests have no result")
+        if shards := header.missing_shards:
+            gaps.append(f"shard {some_of(map(str, shards))} of {header.shard_count} is missing")
+        if unproven := self.run.unproven() if not self.run.unfinished else []:
+            gaps.append(f"{len(unproven)} tests that failed before were not judged this time")
+        return gaps
+
+    @property
+    def kernel_sentence(self) -> str:
+        return (
+            "Kernels: "
+            + ", ".join(f"{count} {standing}" for standing, count in self.standing_counts.items())
+            + "."
+        )
 
     def table(self) -> list[list[str]]:
         """Counts by status under a row of headings, with plain tests in a column of their own."""
@@ -89,54 +174,109 @@ class Verdict:
 
     def notices(self) -> list[str]:
         """What a reader must know before trusting the verdict."""
-        header, options = self.header, self.header.options
-        limits = [f"--kernel {kernel}" for kernel in options.get("kernels") or ()]
-        limits += [f"-k {options['keyword']!r}"] if options.get("keyword") else []
-        limits += ["--last-failed"] if options.get("only") is not None else []
-        if len(header.shards) < header.shard_count:
-            limits += [f"--shard {shard}/{header.shard_count}" for shard in header.shards]
         notices = [
             self.device_warning,
-            limits and f"Only part of the tests was selected: {' '.join(limits)}",
+            self.selection
+            and f"This run is partial. Only part of the tests was selected: {' '.join(self.selection)}",
             self.plain_counts
             and "Plain tests do not show which kernels ran, or where; they prove no kernel.",
-            *header.notes,
+            *self.header.notes,
         ]
         return [notice for notice in notices if isinstance(notice, str) and notice]
 
-    def lists(self) -> list[tuple[str, list[str]]]:
-        """Relaxations, and what is out of date in the known-failures file; each under its title."""
-        used = Counter(text for result in self.run.results for text in set(result.relaxed))
-        relaxed = [
-            f"{text} [tests affected: {used[text]}]"
-            for text in dict.fromkeys([*self.header.relaxations, *sorted(used)])
-        ]
-        fixed = [f"{r.id}  # {r.known}" for r in self.run.results if r.status == "pass" and r.known]
-        lists = {
-            "Relaxed tolerances": relaxed,
-            "Listed as known failures, but passing now": sorted(fixed),
-            "Known-failure lines that match no test of this run": self.header.unmatched_known,
+    @cached_property
+    def caveats(self) -> list[tuple[str, list[Caveat]]]:
+        """Under their titles: all that the verdict does not cover, and what is out of date in the user's files."""
+        header = self.header
+        stated = {
+            "Limits": header.limits,
+            "Calls that were not judged": [],
+            "Relaxed tolerances": header.relaxations,
+            "Known failures": [],
+            "Lost checks": [finding.loss for finding in header.findings if not finding.is_sound],
         }
-        return [(title, lines) for title, lines in lists.items() if lines]
+        found: dict[str, dict[str, set[str]]] = {
+            title: defaultdict(set, {text: set() for text in texts}) for title, texts in stated.items()
+        }
+        limited, unjudged, relaxed, known, lost = found.values()
+        for result in self.run.results:
+            notes = [(relaxed, text) for text in result.relaxed] + [(lost, text) for text in result.lost]
+            notes += [
+                (limited if each.status is Status.LIMITED else unjudged, each.reason)
+                for each in result.omitted
+            ]
+            for table, text in notes:
+                table[text].update(result.kernels or result.callbacks)
+            if result.status == "known":
+                known[f"{result.id}: {result.known}"].update(result.at_fault or result.kernels)
+        lists = {
+            title: [Caveat(text, tuple(sorted(names))) for text, names in table.items()]
+            for title, table in found.items()
+        }
+        fixed = sorted(f"{r.id}  # {r.known}" for r in self.run.results if r.status == "pass" and r.known)
+        lists["Listed as known failures, but passing now"] = list(map(Caveat, fixed))
+        lists["Known-failure lines that match no test of this run"] = list(
+            map(Caveat, header.unmatched_known)
+        )
+        return [(title, entries) for title, entries in lists.items() if entries]
 
     def facts(self) -> list[tuple[str, str]]:
-        header = self.header
-        paths, shipped = header.options.get("paths") or (), re.compile(r".*/(?=npu_tests\b)")
+        header, options = self.header, self.header.options
+
+        def stamped(path: str, digest: str) -> str:
+            return os.path.basename(path) + (f" (SHA-256 {digest[:12]})" if digest else "")
+
         rows = {
             "Level and seed": f"{header.level}, {header.seed}",
-            "Tests": ", ".join(shipped.sub("", path) for path in paths) or "the shipped suite",
-            "Known failures": header.options.get("known_failures"),
-            "Device file": header.options.get("device_file"),
+            "Tests": some_of(map(_short, options.short_paths)) or "the shipped suite",
+            "Selection": " ".join(self.selection) or "all of them",
+            "Known failures": stamped(options.known_failures, header.known_failures_sha256),
+            "Device file": stamped(options.device_file, header.device_file_sha256),
             "Started": header.started,
             "npu-qualify": header.version,
         }
         return environment_rows(header) + [(name, value) for name, value in rows.items() if value]
 
-    def rerun(self, result: Result) -> str:
-        header = self.header
-        name, separator, test = result.id.partition("::")
-        place = name if name.startswith("npu_tests/") else header.files.get(name, name)
-        words = ["npu-qualify", "run", place + separator + test, "--device", header.device_name]
-        words += ["--level", header.level, "--seed", str(header.seed)]
-        words += ["--device-file", header.options["device_file"]] if header.options.get("device_file") else []
-        return shlex.join(words + (["--fluid"] if header.options.get("fluid") else []))
+    def command(self, result: Result, problem: Problem | None = None) -> str:
+        """One that shows the failure again on another machine: a reproducer if there is one, else the test."""
+        header, options = self.header, self.header.options
+        if not result.id.partition("::")[0].endswith((".py", ".calls")):  # a probe, or a promise
+            return shlex.join(["npu-qualify", "doctor", "--device", header.device_name])
+        is_call = (
+            problem
+            and problem.call is not None
+            and result.reference not in (None, "stated")
+            and result.id.rpartition("::")[2].startswith(_REPRODUCIBLE)
+        )
+        words = (
+            ["npu-qualify", "repro", result.id, problem.fingerprint]
+            if problem and is_call
+            else ["npu-qualify", "run", result.id]
+        )
+        words += ["--device", header.device_name, "--level", header.level, "--seed", str(header.seed)]
+        words += ["--device-file", os.path.basename(options.device_file)] if options.device_file else []
+        words += ["--dtype", options.dtype] if options.dtype else []
+        flags = {name: value for name, value in header.environment.flags.items() if "_selected_" not in name}
+        return shlex.join(
+            [
+                *["env"] * bool(flags),
+                *(f"{name}={value}" for name, value in flags.items()),
+                *words,
+                *["--fluid"] * options.fluid,
+            ]
+        )
+
+
+_STANDINGS = (
+    Standing.PASS,
+    Standing.LIMITED,
+    Standing.FAIL,
+    Standing.KNOWN,
+    Standing.MISSING,
+    Standing.UNTESTED,
+)
+_REPRODUCIBLE = ("test_output_", "test_inplace_", "test_grad_", "test_second_grad_")
+
+
+def _short(path: str) -> str:
+    return path if path.startswith(SUITE) else os.path.basename(path.rstrip("/"))

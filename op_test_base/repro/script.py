@@ -1,46 +1,50 @@
-"""Write a Trial out as a script for the kernel's author."""
+"""Write a Call out as a script for the kernel's author."""
 
 from __future__ import annotations
 
 import base64
 import io
-import re
 from collections.abc import Iterable
 from importlib.resources import files
 from string import Template
+from typing import Any
 
 import numpy as np
 
-from op_test_base.checks.compare import Expected
-from op_test_base.declared.calls import declared_function
+from op_test_base.declared.description import Declared, function_of
 from op_test_base.device import current
 from op_test_base.device.tensors import to_paddle
-from op_test_base.engine.trial import Trial
-from op_test_base.op_test import OpTest
+from op_test_base.engine.executor import Executor
+from op_test_base.modes.run import narrowed
+from op_test_base.records.call import Call, Case, Expectation, Form
+from op_test_base.records.traits import is_view
+from op_test_base.records.variant import Variant
+from op_test_base.records.vocabulary import Layout
 from op_test_base.repro.source import Code, Source
 
 _LONGEST_LITERAL = 256  # elements
 
 
-def script(test: OpTest, trial: Trial, message: str, mode: str | None) -> str:
-    """With no `mode`, for a sample that killed the process, the script tries dygraph and static."""
-    source, case, device = Source(), trial.case, current()
-    alone = re.search(r"gradient of input (.+)", mode or "")
-    wrt = [list(case.names).index(alone[1])] if alone else list(case.wrt)
-    modes = [mode.split()[0].rstrip(",")] if mode else [name for name in trial.modes if name != "dynamic"]
-    results = {f"output {position}": expected for position, expected in enumerate(trial.outputs)}
-    results |= {f"gradient {position}": trial.gradients[position] for position in wrt}
-    body = _body(test, trial, source)
+def script(test: Declared, call: Call, message: str, variant: Variant) -> str:
+    source, case, device = Source(), narrowed(call.case, variant), current()
+    wrt = list(case.wrt)
+    results = {f"output {position}": expected for position, expected in enumerate(call.outputs)}
+    results |= {f"gradient {position}": call.gradients[position] for position in wrt}
+    body = _body(test, call, source)
     return Template(files(__package__).joinpath("script.template").read_text("utf-8")).substitute(
         failure="\n".join(f"# {line}".rstrip() for line in message.replace("\0", "").splitlines()),
         definitions=source.text(),
         body=body,
         device=repr(device.paddle_name),
-        modes=modes,
-        view_step=2 if "strided" in (mode or "") else int("offset" in (mode or "")),
-        stride_kernels=not any(map(device.is_hidden_by_view, test.kernels)),
+        modes=[variant.mode.value],
+        dynamic=variant.dynamic,
+        view_step=list(Layout).index(variant.layout),
+        stride_kernels=Executor(device, test.kernels).makes_views(
+            [array.dtype.name for array in case.inputs]
+        ),
         inputs=_lines(map(_array, case.inputs)),
-        earlier=_lines(map(_array, (trial.decoy or case).inputs)),
+        earlier=_lines(map(_array, (call.decoy or case).inputs)),
+        views=_views(case),
         updated=sorted(case.updated),
         wrt=wrt,
         upstream=_lines("None" if array is None else _array(array) for array in case.cotangents),
@@ -48,33 +52,48 @@ def script(test: OpTest, trial: Trial, message: str, mode: str | None) -> str:
     )
 
 
-def _body(test: OpTest, trial: Trial, source: Source) -> str:
-    assert trial.sample
-    count = len(trial.sample.arrays())
+def _body(test: Declared, call: Call, source: Source) -> str:
+    assert call.sample
+    count = len(call.sample.arrays())
     api = source.expression(
-        declared_function(test, "inplace_api" if trial.form in ("in place", "on a copy") else "api")
+        function_of(test, "inplace_api" if call.form in (Form.IN_PLACE, Form.IN_PLACE_ON_A_COPY) else "api")
     )
     tensors = [Code(f"x[{position}]") for position in range(count)]
-    if trial.form == "on a copy":
+    if call.form is Form.IN_PLACE_ON_A_COPY:
         tensors[0] = Code("x[0].clone()")
-    call = f"{api}({trial.sample.call(source.arguments, tensors)})"
-    if trial.form == "in place":
-        return f"{call}\n    return [x[0]]"
-    if trial.form != "gradient":
-        return f"return flatten({call})"
-    heads = [int(name.removeprefix("upstream ")) for name in trial.case.names[count:]]
-    sources = [position for position in trial.case.wrt if position < count]
+    made = f"{api}({call.sample.call(source.arguments, tensors)})"
+    if call.form is Form.IN_PLACE:
+        return f"{made}\n    return [x[0]]"
+    if call.form is not Form.SECOND_ORDER:
+        return f"return flatten({made})"
+    heads = [int(name.removeprefix("upstream ")) for name in call.case.names[count:]]
+    sources = [position for position in call.case.wrt if position < count]
     return (
-        f"for i in {sources}:\n        x[i].stop_gradient = False\n    out = flatten({call})\n"
+        f"for i in {sources}:\n        x[i].stop_gradient = False\n    out = flatten({made})\n"
         f"    return gradients([out[i] for i in {heads}], [x[i] for i in {sources}], x[{count}:], again=True)"
     )
+
+
+def _views(case: Case) -> dict[int, tuple[int, int, list[int], int]]:
+    """For each input that is a view: which buffer it lies in, that buffer's size, its strides and its offset."""
+    views = {at: array for at, array in enumerate(case.inputs) if case.keeps_layout and is_view(array)}
+    bases: list[Any] = [array.base for array in views.values()]
+    return {
+        at: (
+            [id(each) for each in bases].index(id(base)),
+            base.size,
+            list(array.strides),
+            array.ctypes.data - base.ctypes.data,
+        )
+        for (at, array), base in zip(views.items(), bases)
+    }
 
 
 def _lines(items: Iterable[str]) -> str:
     return "".join(f"\n    {item}," for item in items) + "\n"
 
 
-def _expected(expected: Expected) -> str:
+def _expected(expected: Expectation) -> str:
     head = f"{expected.shape}, {to_paddle(np.empty(0, expected.dtype)).dtype.name!r}"
     if expected.values is None:
         return f"({head}, None, None)"

@@ -1,108 +1,128 @@
-"""Find the failing sample of a declared test, and make it smaller while it fails in the same way."""
+"""In a worker: find a failing call, make it smaller while it fails in the same way, and write its script."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import itertools
+import json
+import math
 import unittest
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
-from op_test_base.declared.gradients import BUILDERS, DifferentiatedCall
-from op_test_base.declared.plan import kernels_of, plan
+from op_test_base.declared import bodies
+from op_test_base.declared.description import Check, Declared, forward_kernels, kernels_of
+from op_test_base.declared.plan import Plan
 from op_test_base.device import Device, cpu, current
-from op_test_base.engine.accuracy import Accuracy
-from op_test_base.engine.examine import Examiner
-from op_test_base.engine.ledger import KernelFailure, Ledger
-from op_test_base.engine.trial import Trial
-from op_test_base.op_test import OpTest
-from op_test_base.records.evidence import Evidence
+from op_test_base.engine.examiner import Examiner
+from op_test_base.engine.session import Session, Stop
+from op_test_base.records import files, schema
+from op_test_base.records.call import Call, Form
+from op_test_base.records.errors import SetupError
+from op_test_base.records.evidence import Evidence, Subject
+from op_test_base.records.problem import Problem
 from op_test_base.records.sample import Sample
+from op_test_base.records.vocabulary import Status
+from op_test_base.repro.script import script
 
 _MOST_ATTEMPTS = 300
 
 
-@dataclass
-class Finding:
-    trial: Trial
-    message: str
-    mode: str
-    has_wrong_values: bool
+def write(test: Declared, request: str) -> str:
+    """A smaller call may kill the process, so the script on disk is always the best one so far."""
+    fields, draft = json.loads(request)
+    problem, method = schema.load(Problem, fields), getattr(test, test._testMethodName)
+    if getattr(method, "body", None) is not bodies.run_check or problem.call is None or not problem.run:
+        raise SetupError("only the output, in-place and gradient tests of a declared class have reproducers")
+    shrinker = Shrinker(type(test), *method.arguments)
+    call = next(itertools.islice(shrinker.plan.calls(), problem.call, None))
+    smaller = shrinker.smaller(call) if problem.status is Status.FAIL else ()
+    for each, found in itertools.chain([(call, problem)], smaller):
+        if each is not call and found.fingerprint.split("-")[2:] != problem.fingerprint.split("-")[2:]:
+            break
+        found.blamed, found.suspects = problem.blamed, problem.suspects
+        with files.replacing(Path(draft)) as file:
+            file.write(script(test, each, found.describe(current().name, method.subject.dtype), problem.run))
+    return ""
 
 
 class Shrinker:
-    def __init__(self, test_class: type[OpTest], check: str, dtype: str) -> None:
+    def __init__(self, test_class: type[Declared], check: Check, dtype: str) -> None:
         self._class, self._check, self._dtype = test_class, check, dtype
-        self._kernels = kernels_of(test_class, check)
+        self.plan = Plan(test_class, check, dtype)
 
-    def first_failure(self, before_each: Callable[[Trial], None]) -> Finding | None:
-        """`before_each` can save a sample that is about to kill the process."""
-        Ledger(current(), self._kernels, self._dtype, Evidence(), "").require_kernels()
-        for trial in plan(self._class, self._check, self._dtype).trials:
-            before_each(trial)
-            if finding := self._failure(trial, current()):
-                return finding
-        return None
-
-    def smaller(self, finding: Finding) -> Iterator[Finding]:
-        """Ever smaller failing samples."""
-        attempts = 0
-        while attempts < _MOST_ATTEMPTS:
-            for sample, decoy in _cuts(finding.trial):
-                attempts += 1
-                if found := self._fails_alike(sample, decoy, finding):
-                    yield (finding := found)
-                    break
-            else:
+    def smaller(self, call: Call) -> Iterator[tuple[Call, Problem]]:
+        """Ever smaller calls that fail as this one does."""
+        original, attempts = self._problem(call, current()), iter(range(_MOST_ATTEMPTS))
+        while original:
+            tried = (self._fails_alike(*cut, call, original) for cut, _ in zip(_cuts(call), attempts))
+            if not (found := next(filter(None, tried), None)):
                 return
+            call = found[0]
+            yield found
 
-    def _fails_alike(self, sample: Sample, decoy: Sample | None, original: Finding) -> Finding | None:
-        accuracy = Accuracy(kernels_of(self._class, "output") + self._kernels, self._dtype)
-        call = DifferentiatedCall(
-            self._class(), sample, self._dtype, accuracy, np.random.default_rng(0), decoy
-        )
+    def _fails_alike(
+        self, sample: Sample, decoy: Sample | None, model: Call, original: Problem
+    ) -> tuple[Call, Problem] | None:
         try:
+            builder = self.plan.builder(sample, "smaller", model.depth, decoy)
+            assert builder
             built = (
-                call.overflow_trials() if original.trial.form == "overflow" else BUILDERS[self._check](call)
+                builder.extreme_upstreams()
+                if model.form is Form.EXTREME_UPSTREAM
+                else builder.of(self._check)
             )
-            trial = next(trial for trial in built if trial.form == original.trial.form)
-            trial.modes = original.trial.modes
-            found = self._failure(trial, current())
+            call = next(call for call in built if call.form is model.form)
+            found = self._problem(call, current())
         except Exception:  # the cut arguments no longer fit together
             return None
-        if not found or (found.mode, found.has_wrong_values) != (original.mode, original.has_wrong_values):
+        if (
+            not found
+            or _symptoms(found) != _symptoms(original)
+            or not set(found.traits) <= set(original.traits)
+        ):
             return None
-        if current().is_cpu:
-            return found if found.has_wrong_values else None
-        try:
-            return None if self._failure(trial, cpu()) else found
-        except unittest.SkipTest:  # the CPU lacks the dtype, and cannot tell whether the call is valid
-            return found if found.has_wrong_values else None
+        is_comparison = bool(found.mismatch and found.mismatch.wrong)
+        with contextlib.suppress(unittest.SkipTest, Stop):  # the CPU lacks the dtype, and cannot tell
+            if not current().is_cpu and cpu().has(kernels_of(self._class, self._check)[0], self._dtype):
+                return None if self._problem(call, cpu()) else (call, found)
+        return (call, found) if is_comparison else None
 
-    def _failure(self, trial: Trial, device: Device) -> Finding | None:
-        ledger = Ledger(device, self._kernels, self._dtype, Evidence(), "")
-        forward = kernels_of(self._class, "output") if self._check.endswith("grad") else ()
-        try:
-            Examiner(ledger, forward).examine([trial])
-        except KernelFailure as failure:
-            mismatch = ledger.evidence.mismatch
-            message = str(failure).partition("\n  rerun")[0]
-            return Finding(trial, message, failure.mode, bool(mismatch and mismatch.wrong))
-        return None
+    def _problem(self, call: Call, device: Device) -> Problem | None:
+        subject = Subject(kernels_of(self._class, self._check), self._dtype)
+        session = Session(device, subject, Evidence(), "", forward_kernels(self._class, self._check))
+        Examiner(session).examine([call])
+        return next(iter(session.evidence.problems), None)
 
 
-def _cuts(trial: Trial) -> Iterator[tuple[Sample, Sample | None]]:
-    """Shorten all axes of one length together, since they often have to agree; then each on its own."""
-    assert trial.sample
-    sample = trial.sample
+def _symptoms(problem: Problem) -> tuple[object, ...]:
+    """Two faults of one kernel rarely agree in all of these."""
+    mismatch = problem.mismatch
+    if not (mismatch and mismatch.worst):
+        words = "".join(filter(str.isalpha, problem.message.partition("\n")[0]))
+        return problem.kind, problem.run, problem.blamed, words
+    got = [complex(each["got"].replace("True", "1").replace("False", "0")) for each in mismatch.worst]
+    is_lost = not all(math.isfinite(abs(value)) for value in got)
+    return problem.kind, problem.run, problem.blamed, mismatch.tensor, is_lost, not any(got)
+
+
+def _cuts(call: Call) -> Iterator[tuple[Sample, Sample | None]]:
+    """Shorten all axes of one length together, since they often have to agree; then each on its own.
+
+    No cut takes more than half, so that it cannot leap from the sizes of one fault to those of another.
+    """
+    assert call.sample
+    sample = call.sample
     arrays = [array for _, _, array in sample.arrays()]
-    others = list(trial.decoy.inputs[: len(arrays)]) if trial.decoy else []
+    others = list(call.decoy.inputs[: len(arrays)]) if call.decoy else []
     axes = [(index, axis) for index, array in enumerate(arrays) for axis in range(array.ndim)]
     for length in sorted({size for array in arrays for size in array.shape if size > 1}, reverse=True):
         alike = [(index, axis) for index, axis in axes if arrays[index].shape[axis] == length]
         for group in [alike] + [[one] for one in alike] * (len(alike) > 1):
-            for part in (slice(1), slice(length // 2), slice(length // 2, None), slice(length - 1)):
+            for part in (slice(length // 2), slice(length // 2, None), slice(length - 1)):
                 yield _cut(sample, arrays, group, part), _cut(sample, others, group, part) if others else None
 
 

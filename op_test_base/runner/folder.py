@@ -8,11 +8,12 @@ from pathlib import Path
 
 import filelock
 
-from op_test_base import report
-from op_test_base.records import results
+from op_test_base.records import files, results
 from op_test_base.records.errors import SetupError
 
 DEFAULT = "npu-results"
+REPORTS = ("report.html", "junit.xml", "summary.md", "support.md", "support.csv")
+_DATA = (results.FILE_NAME, "model.json", "model.calls", "bench.jsonl")
 
 
 @contextlib.contextmanager
@@ -33,24 +34,28 @@ def claim(folder: Path) -> Iterator[None]:
 
 def set_aside(folder: Path) -> Path | None:
     """Move earlier results and reports to `previous/N`, and return that folder if there were any."""
-    files = [folder / name for name in (results.FILE_NAME, *report.FILE_NAMES) if (folder / name).exists()]
-    if not files:
+    found = [folder / name for name in (*_DATA, *REPORTS) if (folder / name).exists()]
+    if not found:
         return None
     taken = [int(path.name) for path in folder.glob("previous/*") if path.name.isdecimal()]
     keep = folder / "previous" / str(max(taken, default=0) + 1)
     keep.mkdir(parents=True)
-    for file in files:
+    for file in found:
         file.rename(keep / file.name)
     return keep
 
 
+def withdraw_reports(folder: Path) -> None:
+    """For a run that goes on from the results there. `npu-qualify report` makes them again."""
+    for name in REPORTS:
+        (folder / name).unlink(missing_ok=True)
+
+
 def save(folder: Path, run: results.Run) -> None:
     """Write a whole results file in one step, so that a kill leaves the old one or the new one."""
-    draft = folder / (results.FILE_NAME + ".new")
-    with draft.open("w") as file:
+    with files.replacing(folder / results.FILE_NAME) as file:
         file.write(results.line(run.header))
         file.writelines(map(results.line, run.results))
-    draft.replace(folder / results.FILE_NAME)
 
 
 def append(folder: Path, result: results.Result) -> None:

@@ -7,6 +7,8 @@ import gc
 
 import psutil
 
+from op_test_base.device import internals
+
 _TESTS_BETWEEN = 200
 _UNTIDY = 1.1  # growth since the last tidying that is worth a full collection
 _MOST_GROWTH = 1.25  # relative, since a large runtime is also slow to start again
@@ -25,8 +27,6 @@ class Footprint:
 
     def settle(self) -> bool:
         """Give back what the tests have left. False if the process has grown too much to go on."""
-        from op_test_base.device import internals  # needs Paddle, which starts after this module
-
         if self._tests < _TESTS_BETWEEN and _own_memory() <= _UNTIDY * self._tidy:
             return True
         self._tests = 0

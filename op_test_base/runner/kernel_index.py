@@ -11,14 +11,16 @@ import json
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
 
-from op_test_base.records import settings
-from op_test_base.runner.job import Collection, Job
-from op_test_base.runner.targets import SUITE, Target
+from op_test_base.records import files, schema, settings
+from op_test_base.records.errors import SetupError
+from op_test_base.records.header import SUITE
+from op_test_base.runner.targets import Target
 
 DATA_SUFFIXES = (".tsv", ".csv", ".txt", ".toml", ".json", ".yaml", ".yml")
 
@@ -34,41 +36,46 @@ def loaded_sources() -> list[str]:
     ]
 
 
-def _digest(paths: Iterable[str]) -> str:
-    digest = hashlib.sha256()
+def _digest(paths: Iterable[str], content: object) -> str:
+    digest = hashlib.sha256(json.dumps(content).encode())
     for path in paths:
         with contextlib.suppress(OSError):
             digest.update(os.fsencode(path) + b"\0" + Path(path).read_bytes())
     return digest.hexdigest()
 
 
+@dataclass
+class _Stored:
+    sources: list[str]
+    digest: str
+    file_kernels: dict[str, list[str]]
+
+
 class KernelIndex:
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        context = [[target.path for target in job.targets], sys.prefix]
-        context += [job.variables.get(name, "") for name in (settings.DEVICE, settings.LEVEL, settings.FLUID)]
+    def __init__(self, targets: Sequence[Target], variables: Mapping[str, str]) -> None:
+        self._targets = targets
+        context = [[target.path for target in targets], sys.prefix]
+        context += [variables.get(name, "") for name in (settings.DEVICE, settings.LEVEL, settings.FLUID)]
         key = hashlib.sha256(json.dumps(context).encode()).hexdigest()[:24]
-        self.path = platformdirs.user_cache_path("npu-qualify") / "index" / f"{key}.json"
+        self._path = platformdirs.user_cache_path("npu-qualify") / "index" / f"{key}.json"
         self.file_kernels: dict[str, list[str]] = {}
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            index = json.loads(self.path.read_text())
-            if index["digest"] == _digest(index["sources"]):
-                self.file_kernels = index["file_kernels"]
+        with contextlib.suppress(SetupError, ValueError, StopIteration):  # then it is built again
+            stored = schema.load(_Stored, next(files.json_lines(self._path))[1])
+            if stored.digest == _digest(stored.sources, stored.file_kernels):
+                self.file_kernels = stored.file_kernels
 
-    def candidates(self) -> list[Target]:
-        """The files that may hold a test of the job's kernels. One that is not indexed always may."""
-        wanted = self.job.kernels
-        return [t for t in self.job.targets if set(wanted) & set(self.file_kernels.get(t.name, wanted))]
+    def candidates(self, kernels: Sequence[str]) -> list[Target]:
+        """The files that may hold a test of these kernels. One that is not indexed always may."""
+        return [t for t in self._targets if set(kernels) & set(self.file_kernels.get(t.name, kernels))]
 
-    def store(self, collection: Collection) -> None:
+    def store(self, file_kernels: dict[str, list[str]], loaded: Iterable[str]) -> None:
         if self.file_kernels:
             return
-        files = {target.path for target in self.job.targets}
-        folders = {Path(file).parent for file in files}
+        paths = {target.path for target in self._targets}
+        folders = {Path(path).parent for path in paths}
         data = {str(path) for folder in folders for path in folder.iterdir() if path.suffix in DATA_SUFFIXES}
-        sources = sorted({*collection.sources, *files, *data})
-        index = {"sources": sources, "digest": _digest(sources), "file_kernels": collection.file_kernels}
-        # Without a writable cache the run is only slower; a torn file reads as no index.
-        with contextlib.suppress(OSError):
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self.path.write_text(json.dumps(index))
+        sources = sorted({*loaded, *paths, *data})
+        with contextlib.suppress(OSError):  # without a writable cache the run is only slower
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with files.replacing(self._path) as file:
+                file.write(schema.dumps(_Stored(sources, _digest(sources, file_kernels), file_kernels)))

@@ -1,35 +1,44 @@
-"""Runs a Job on pytest-xdist, with every worker under a keeper, here or on other machines."""
+"""The slots of a run, each in a thread of its own: open the device, probe it, collect, and run tests."""
 
 from __future__ import annotations
 
-import functools
+import contextlib
+import itertools
 import os
-import re
-import shlex
-import sys
-from collections.abc import Callable, Generator, Sequence
-from typing import Any
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
-import execnet
-import pytest
-
-from op_test_base import bootstrap as startup
+from op_test_base import bootstrap
 from op_test_base.records import settings
 from op_test_base.records.errors import SetupError
+from op_test_base.records.findings import Finding, Probe
+from op_test_base.records.header import first_difference
 from op_test_base.records.results import Result
-from op_test_base.runner import keeper
-from op_test_base.runner.job import Collection, Job
-from op_test_base.runner.scheduler import Finished, Node, Scheduler, WorkerState
+from op_test_base.runner import recovery, workers
+from op_test_base.runner.knowledge import Knowledge
+from op_test_base.runner.orders import IMPORT_SECONDS, Listed, Order, Selection
+from op_test_base.runner.slot import BLACK_LIST, Slot
+from op_test_base.runner.targets import Target, file_of
+from op_test_base.supervisor.server import Server
+
+Task = TypeVar("Task")
+Answer = TypeVar("Answer")
 
 # One thread a worker: the references are small, and workers would only fight over the cores.
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-# The user's own pytest set-up has no say in a verdict.
-PYTEST_VARIABLES = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
-# They capture output, keep every warning or report, or write into the user's folder.
-UNUSED_PLUGINS = (
-    *("cacheprovider", "capture", "doctest", "faulthandler", "junitxml", "logging", "pastebin", "stepwise"),
-    *("threadexception", "tmpdir", "legacypath", "unraisableexception", "warnings", "terminalprogress"),
-)
+_PROBE_SECONDS = 600.0
+
+
+@dataclass
+class Collection:
+    tests: dict[str, Listed] = field(default_factory=dict)
+    unloadable: list[Result] = field(default_factory=list)  # files that failed, crashed or hung on import
+    file_kernels: dict[str, list[str]] = field(default_factory=dict)  # all that a file tests, where known
+    sources: set[str] = field(default_factory=set)  # the files on which that depends
 
 
 def worker_variables(**chosen: str) -> dict[str, str]:
@@ -40,130 +49,169 @@ def worker_variables(**chosen: str) -> dict[str, str]:
             del os.environ[name]
     for name in THREAD_VARIABLES:
         os.environ.setdefault(name, "1")
-    shared = ("NPU_TEST_", "NPU_SIM_", "FLAGS_", *THREAD_VARIABLES)
+    shared = ("NPU_TEST_", "NPU_SIM_", "FLAGS_", BLACK_LIST, *THREAD_VARIABLES)
     return {name: value for name, value in os.environ.items() if name.startswith(shared)}
 
 
-def run(
-    job: Job,
-    choose: Callable[[Collection], list[str]],
-    record: Callable[[Result], None],
-    workers: int = 1,
-    machines: Sequence[str] = (),
-) -> None:
-    """Start `workers` on each machine, or on this one, and run what `choose` picks from their collection."""
-    if not machines:
-        startup.prepare()  # once, and where a compiler's complaint can be shown
-    os.environ.update(PYTEST_VARIABLES)
-    arguments = ["-c", os.devnull, "--rootdir", "/", "--noconftest", "--assert=plain"]
-    arguments += ["-p", "xdist.plugin", "-p", "op_test_base.runner.worker"]
-    arguments += [f"-pno:{name}" for name in (*UNUSED_PLUGINS, "terminal")]
-    arguments += ["--dist", "load", f"--max-worker-restart={sys.maxsize}", *_gateways(workers, machines)]
-    controller = _Controller(Scheduler(job, choose, record), machines)
-    status = pytest.main(arguments, plugins=[controller])
-    if controller.error:
-        raise controller.error
-    if status == pytest.ExitCode.INTERRUPTED:
-        raise KeyboardInterrupt
-    if not controller.scheduler.tests_finished:
-        raise SetupError(f"pytest stopped early, with status {status}")
-
-
-def collect(job: Job) -> Collection:
-    found: list[Collection] = []
-
-    def keep(collection: Collection) -> list[str]:
-        found.append(collection)
-        return []
-
-    run(job, keep, lambda _: None)
-    return found[0]
-
-
-def default_workers() -> int:
-    """One for each card that was named."""
+@contextlib.contextmanager
+def started(
+    variables: Mapping[str, str], count: int = 1, machines: Sequence[str] = (), timeout: float = 300.0
+) -> Iterator[Pool]:
+    """`count` workers on each machine, or on this one; 0 is one for each card that was named."""
     device = settings.device()
-    return max(1, len(device.cards)) if device else 1
+    count = count or max(1, len(device.cards) if device else 0)
+    with contextlib.ExitStack() as stack:
+        if machines:
+            import execnet  # only runs on several machines pay for its import
+
+            group = execnet.Group()
+            stack.callback(group.terminate, 5)
+            gateways = {machine.partition("//")[0]: workers.connect(group, machine) for machine in machines}
+            places = [
+                (name, workers.RemoteWorkers(gateway, variables))
+                for name, gateway in gateways.items()
+                for _ in range(count)
+            ]
+            slots = [
+                Slot(each, number % count, name, variables, timeout)
+                for number, (name, each) in enumerate(places)
+            ]
+        else:
+            server = stack.enter_context(contextlib.closing(Server.start(variables)))
+            bootstrap.prepare()  # once, and where a compiler's complaint can be shown
+            slots = [
+                Slot(workers.LocalWorkers(server), number, None, variables, timeout)
+                for number in range(count)
+            ]
+        pool = Pool(slots)
+        yield pool
+        list(pool.each(lambda slot: slot.dismiss()))
 
 
-def _gateways(workers: int, machines: Sequence[str]) -> list[str]:
-    if not machines:
-        python = shlex.join([sys.executable, "-I", "-S", keeper.__file__])
-        return [f"--tx=popen//python={python}//slot={slot}" for slot in range(workers)]
-    arguments = []
-    for number, machine in enumerate(machines):
-        # The gateway only starts workers, so that a crash takes down neither it nor a socket server.
-        python = f"{execnet.XSpec(machine).python or 'python'} -m {keeper.__name__}"
-        if machine.startswith("socket="):  # its server is running already, so execnet refuses the key
-            machine = re.sub("//python=.*?(?=//|$)", "", machine)
-        arguments.append(f"--px={machine}//id=machine{number}//execmodel=thread")
-        worker = f"--tx=popen//via=machine{number}//python={python}"
-        worker += "".join(f"//env:{name}={value}" for name, value in PYTEST_VARIABLES.items())
-        arguments += [f"{worker}//slot={slot}" for slot in range(workers)]
-    return arguments
+class Pool:
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self._slots = slots
+        self._targets: dict[str, Target] = {}
+        replies = dict(self.each(lambda slot: (slot, slot.describe())))
+        first = replies[slots[0]]
+        assert first.environment
+        self.knowledge = Knowledge(first.environment, first.cpu_kernels, first.kernel_names)
+        for other in filter(None, (reply.environment for reply in replies.values())):
+            if difference := first_difference(first.environment.identity(), other.identity()):
+                raise SetupError(
+                    f"between the workers on {first.environment.host} and {other.host}, {difference}"
+                )
 
+    def each(self, work: Callable[[Slot], Answer]) -> Iterator[Answer]:
+        return _gather(self._slots, lambda slot: [work(slot)])
 
-def _take_remote_remains(gateway: execnet.Gateway, path: str) -> tuple[str, str, str]:
-    source = f"from {keeper.__name__} import take_remains; channel.send(take_remains(channel.receive()))"
-    try:
-        channel = gateway.remote_exec(source)
-        channel.send(path)
-        return channel.receive(60)
-    except (OSError, EOFError) as error:
-        raise SetupError(f"lost the machine {gateway.spec}: {error}") from None
+    def share(
+        self, tasks: Iterable[Task], work: Callable[[Slot, Task], Iterable[Answer]], alone: bool = False
+    ) -> Iterator[Answer]:
+        """Each slot takes the next task as it becomes free. The answers come as they are ready."""
+        waiting = deque(tasks)
 
+        def drain(slot: Slot) -> Iterator[Answer]:
+            while True:
+                try:
+                    task = waiting.popleft()
+                except IndexError:
+                    return
+                yield from work(slot, task)
 
-class _Controller:
-    """The pytest plugin of the controlling process."""
-
-    def __init__(self, scheduler: Scheduler, machines: Sequence[str]) -> None:
-        self.scheduler = scheduler
-        self.machines = {f"machine{number}": machine for number, machine in enumerate(machines)}
-        self.error: BaseException | None = None
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_sessionstart(self) -> Generator[None, object, object]:
         try:
-            return (yield)
-        except (OSError, EOFError, execnet.HostNotFound, execnet.RemoteError) as error:
-            where = ", ".join(self.machines.values()) or "this machine"
-            raise SetupError(f"cannot start workers on {where}: {error}") from None
+            yield from _gather(self._slots[:1] if alone else self._slots, drain)
+        finally:
+            waiting.clear()
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtestloop(self) -> Generator[None, object, object]:
+    def probe(self, which: Iterable[Probe]) -> None:
+        findings, slot = self.knowledge.findings, self._slots[0]
+        for probe in which:
+            if probe.can_run_after(findings):
+                reply = slot.ask(
+                    Order(probe=probe, attempt=self.knowledge.attempt()),
+                    _PROBE_SECONDS if probe is Probe.COLLECTIVES else IMPORT_SECONDS,
+                )
+                findings.append(reply.finding or self._fatal_finding(probe, reply.death))
+
+    def _fatal_finding(self, probe: Probe, death: Any) -> Finding:
+        if not (step := recovery.step_of(death)):
+            raise SetupError(f"a worker {death.how} in the probe of {probe.title.lower()}:\n{death.output}")
+        return Finding(probe, problem=recovery.casualty(step, death, self.knowledge))
+
+    def collect(self, targets: Sequence[Target], selection: Selection | None = None) -> Collection:
+        def ask(slot: Slot, target: Target) -> Iterator[Any]:
+            yield target.name, slot.ask(Order(target=target, selection=selection or Selection()))
+
+        self._targets.update({target.name: target for target in targets})
+        found, replies = Collection(), dict(self.share(targets, ask))
+        for name, reply in ((target.name, replies[target.name]) for target in targets):
+            found.tests.update({test.id: test for test in reply.tests})
+            found.sources.update(reply.sources)
+            if reply.judged is not None:
+                found.file_kernels[name] = reply.judged
+            if death := reply.death:
+                status, text = (
+                    "crash" if death.hung is None else "timeout",
+                    f"the process {death.how} in the import of this file",
+                )
+                found.unloadable.append(
+                    Result(name, status, message=text, signal=death.signal, output=death.output)
+                )
+            elif reply.result:
+                found.unloadable.append(recovery.finished(reply.result, self.knowledge.environment.device))
+        return found
+
+    def run(self, tests: Sequence[Listed]) -> Iterator[Result]:
+        """Large tests run last, one at a time."""
+
+        def work(slot: Slot, batch: list[Listed]) -> Iterator[Result]:
+            for test, following in itertools.zip_longest(batch, batch[1:]):
+                yield self.recovery(slot, test).result(following.id if following else None)
+
+        yield from self.share(
+            _batches([test for test in tests if not test.subject.large], len(self._slots)), work
+        )
+        if large := [[test] for test in tests if test.subject.large]:
+            list(self.each(lambda slot: slot.dismiss()))
+            yield from self.share(large, work, alone=True)
+
+    def recovery(self, slot: Slot, test: Listed) -> recovery.Recovery:
+        return recovery.Recovery(slot, self.knowledge, self._targets[file_of(test.id)], test)
+
+
+def _batches(tests: Sequence[Listed], slots: int) -> Iterator[list[Listed]]:
+    """Undeclared tests may count on what their file's earlier tests left behind, so they stay together."""
+    left = len(tests)
+    for (_, is_declared), group in itertools.groupby(
+        tests,
+        lambda test: (test.id.rpartition("::")[0] if test.declared else file_of(test.id), test.declared),
+    ):
+        members = list(group)
+        while members:
+            # Towards the end the batches shrink, so that the slots finish together. Ranks start once a class.
+            is_whole = not is_declared or slots == 1 or members[0].subject.ranks
+            size = len(members) if is_whole else max(1, left // (4 * slots))
+            batch, members = members[:size], members[size:]
+            left -= len(batch)
+            yield batch
+
+
+def _gather(slots: Sequence[Slot], work: Callable[[Slot], Iterable[Answer]]) -> Iterator[Answer]:
+    answers: queue.SimpleQueue[tuple[bool, Any]] = queue.SimpleQueue()
+
+    def run(slot: Slot) -> None:
         try:
-            return (yield)
-        except Finished:
-            return True
-        except (Exception, KeyboardInterrupt) as error:  # raised again once the workers are down
-            self.error = error
-            return True
+            for answer in work(slot):
+                answers.put((True, answer))
+            answers.put((False, None))
+        except BaseException as error:
+            answers.put((False, error))
 
-    def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
-        error = excinfo.value
-        raise error if isinstance(error, SetupError) else SetupError(f"pytest itself failed: {error}")
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_make_scheduler(self) -> Any:
-        return self.scheduler
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_newgateway(self, gateway: execnet.Gateway) -> None:
-        if gateway.spec.via:  # while the worker still has that machine's own sys.path
-            gateway.remote_exec("import op_test_base.runner.worker, xdist.plugin").waitclose()
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_configure_node(self, node: Node) -> None:
-        spec = node.gateway.spec
-        take_remains: Callable[[str], tuple[str, str, str]] = keeper.take_remains
-        if spec.via:
-            take_remains = functools.partial(_take_remote_remains, node.nodemanager.group[spec.via])
-        machine = self.machines[spec.via].partition("//")[0] if spec.via else None
-        worker = WorkerState(machine, f"{spec.via}/{spec.slot}", take_remains)
-        events = node.gateway.newchannel()
-        events.setcallback(worker.events.append)
-        node.workerinput.update(job=self.scheduler.enlist(node, worker), slot=int(spec.slot), events=events)
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodedown(self, node: Node, error: object) -> None:
-        self.scheduler.bury(node, None if error is None else str(error))
+    for slot in slots:
+        threading.Thread(target=run, args=(slot,), daemon=True).start()
+    for _ in slots:
+        while (item := answers.get())[0]:
+            yield item[1]
+        if item[1]:
+            raise item[1]

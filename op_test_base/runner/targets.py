@@ -11,9 +11,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from op_test_base.records.errors import SetupError
+from op_test_base.records.header import SUITE
 from op_test_base.records.packages import package_root
-
-SUITE = "npu_tests"
 
 
 @dataclass

@@ -7,46 +7,17 @@ import dataclasses
 import math
 import os
 import re
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from op_test_base.records import settings
 from op_test_base.records.errors import SetupError
+from op_test_base.records.header import MOST_SHARDS, Options
 from op_test_base.runner import folder, targets
 
 DEVICE_HELP = f"cpu, sim, or a plugin's device type with optional cards, as in npu:0,1 (or {settings.DEVICE})"
 # What --resume may change, since none of it alters which tests run or what they check.
 _FREE_ON_RESUME = ("timeout", "workers", "machines", "device")
-
-
-@dataclass
-class Options:
-    """Stored in the header of the results, so that a run can be resumed from any folder."""
-
-    paths: list[str] = field(default_factory=list)
-    device: str = ""
-    kernels: list[str] = field(default_factory=list)
-    keyword: str = ""
-    level: str = "full"
-    seed: int = 0
-    timeout: float = 300.0
-    workers: int = 0
-    machines: list[str] = field(default_factory=list)
-    shard: list[int] | None = None
-    known_failures: str = ""
-    device_file: str = ""
-    fluid: bool = False
-    only: list[str] | None = None  # under --last-failed: the ids to run again
-
-    def variables(self) -> dict[str, str]:
-        return {
-            settings.DEVICE: self.device,
-            settings.LEVEL: self.level,
-            settings.SEED: str(self.seed),
-            settings.DEVICE_FILE: self.device_file,
-            settings.FLUID: "1" if self.fluid else "",
-        }
 
 
 def whole(least: int) -> Any:
@@ -66,7 +37,7 @@ def seconds(text: str) -> float:
 
 def _shard(text: str) -> list[int]:
     match = re.fullmatch(r"(\d+)/(\d+)", text)
-    if not match or not 1 <= int(match[1]) <= int(match[2]):
+    if not match or not 1 <= int(match[1]) <= int(match[2]) <= MOST_SHARDS:
         raise argparse.ArgumentTypeError(f"{text!r} is not K/N with K from 1 to N, as in 2/4")
     return [int(match[1]), int(match[2])]
 
@@ -81,14 +52,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, path = parser.add_argument, os.path.abspath
     add("paths", nargs="*", metavar="PATH", help="files, folders or test ids (default: the shipped suite)")
     add("--device", metavar="D", help=DEVICE_HELP)
-    add("--kernel", dest="kernels", action="append", metavar="NAME", help="run what exercises this kernel")
+    add(
+        "--kernel",
+        dest="kernels",
+        action="append",
+        metavar="NAME",
+        help="run the tests that judge this kernel",
+    )
     add("-k", dest="keyword", metavar="EXPR", help="run the tests whose names match, as in pytest")
     add("-n", dest="workers", type=whole(1), help="workers on each machine (default: one per named card)")
     add("--timeout", type=seconds, metavar="S", help="seconds that a test may take (default: 300)")
     add("--level", choices=settings.LEVELS, help="how many samples, and how large (default: full)")
     add("--seed", type=whole(0), metavar="N", help="the seed of all inputs (default: 0)")
     add("--known-failures", type=path, metavar="FILE", help="failures to record as `known`")
-    add("--device-file", type=path, metavar="FILE", help="promised kernels and relaxed tolerances")
+    add("--device-file", type=path, metavar="FILE", help="promised kernels, limits and relaxed tolerances")
     add("--fluid", action="store_const", const=True, help="supply paddle.fluid for files of Paddle 2")
     add("--shard", type=_shard, metavar="K/N", help="run only the Kth of N parts")
     machine_help = "run on this machine, not here: ssh=HOST or socket=HOST:PORT, then //python=PATH"
@@ -99,7 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     again.add_argument("--last-failed", action="store_true", help="run again what went wrong in DIR")
 
 
-def resolve(args: argparse.Namespace, stored: dict[str, Any] | None, files: dict[str, str]) -> Options:
+def resolve(args: argparse.Namespace, stored: Options | None, files: dict[str, str]) -> Options:
     names = [option.name for option in dataclasses.fields(Options)]
     given = {name: getattr(args, name) for name in names if getattr(args, name, None) not in (None, [])}
     if "paths" in given:
@@ -110,10 +87,10 @@ def resolve(args: argparse.Namespace, stored: dict[str, Any] | None, files: dict
         return Options(**{**_from_environment(given), **given})
     if args.resume:
         for name, value in given.items():
-            if name not in _FREE_ON_RESUME and value != stored.get(name):
-                was = stored.get(name)
+            if name not in _FREE_ON_RESUME and value != getattr(stored, name):
+                was = getattr(stored, name)
                 raise SetupError(f"cannot resume: {name} is {value!r}, and the run in {args.out} had {was!r}")
-    return Options(**{**{name: stored[name] for name in names if name in stored}, **given})
+    return dataclasses.replace(stored, **given)
 
 
 def _from_environment(given: dict[str, Any]) -> dict[str, Any]:

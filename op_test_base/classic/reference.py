@@ -1,4 +1,4 @@
-"""The same Call in the highest precision that Paddle's CPU has for it: the reference of a classic test."""
+"""The same operator in the highest precision that Paddle's CPU has for it: the reference of a classic test."""
 
 from __future__ import annotations
 
@@ -9,45 +9,46 @@ from typing import Any
 import numpy as np
 
 from op_test_base import dtypes
-from op_test_base.checks import gradient
-from op_test_base.checks.gradient import Arrays, Cotangents, NoGradient, TrueGradient
-from op_test_base.classic.call import Call, dtype_code
-from op_test_base.classic.program import Backward, Direct
+from op_test_base.checks.gradient import Arrays, Cotangents, Precision
+from op_test_base.classic.description import dtype_code, float_attributes, half_of
 from op_test_base.device import CPUPlace, Device
+from op_test_base.engine.reference import Reference
+from op_test_base.modes.operator import Direct
+from op_test_base.records.operator import LegacyOperator
 
-_FLOAT32_EPS = float(np.finfo(np.float32).eps)
 _SETTING_SIZE = 4  # a float tensor this small may be a setting, such as a scale, that has to stay float32
 
 
-class Twin:
+class WiderOperator:
     """Takes and returns float64 arrays, whatever it computes in."""
 
-    def __init__(self, call: Call, place: Any, backward: Backward | None) -> None:
+    first_gradients: list[np.ndarray]  # for the upstream gradients that `find` was given
+
+    def __init__(self, call: LegacyOperator, place: Any, wrt: Sequence[int]) -> None:
         self._types = [array.dtype for array in call.arrays]
-        self._direct = Direct(call, place, backward)
-        self._wrt = backward.wrt if backward else ()
+        self._direct, self._wrt = Direct(call, place, wrt), wrt
         self.on_cpu = isinstance(place, CPUPlace)
         self.raw_outputs = self._direct.forward(call.arrays)
         self.inputs = [dtypes.widen(array) for array in call.arrays]
         self.outputs = _wide(self.raw_outputs)
 
     @classmethod
-    def find(cls, call: Call, device: Device, backward: Backward | None = None) -> Twin | None:
+    def find(
+        cls, call: LegacyOperator, device: Device, wrt: Sequence[int] = (), upstream: Cotangents = ()
+    ) -> WiderOperator | None:
         """For an operator that only the device has, its own float32 kernel is all that there is."""
-        candidates = [(wider, CPUPlace()) for wider in _wider_calls(call, backward.wrt if backward else ())]
-        if backward or call.half:
+        candidates = [(wider, CPUPlace()) for wider in _wider_calls(call, wrt)]
+        if wrt or half_of(call):
             candidates.append((candidates[-1][0], device.place))
         for wider, place in candidates:
             try:
-                twin = cls(wider, place, backward)
-                if backward:
-                    twin.first_gradients = twin.backward(twin.inputs, backward.upstream)
+                found = cls(wider, place, wrt)
+                if wrt:
+                    found.first_gradients = found.backward(found.inputs, upstream)
             except Exception:  # no kernel for this dtype, or it insists on float32 somewhere
                 continue
-            return twin
+            return found
         return None
-
-    first_gradients: list[np.ndarray]  # for the upstream gradients that `find` was given
 
     def forward(self, arrays: Arrays) -> list[np.ndarray | None]:
         return _wide(self._direct.forward(self._typed(arrays)))
@@ -55,7 +56,7 @@ class Twin:
     def backward(self, arrays: Arrays, cotangents: Cotangents) -> list[np.ndarray]:
         upstream = [
             None if output is None or array is None else array.astype(output.dtype).reshape(output.shape)
-            for array, output in zip(cotangents, self.raw_outputs)
+            for array, output in zip(with_zeros(cotangents, self.outputs), self.raw_outputs)
         ]
         found = _wide(self._direct.gradients(self._typed(arrays), upstream))
         return [
@@ -63,30 +64,18 @@ class Twin:
             for position, values in zip(self._wrt, found)
         ]
 
-    def true_gradient(self, cotangents: Cotangents, rng: np.random.Generator) -> TrueGradient:
-        """Link 1. `cotangents` are None for the outputs that are not differentiated."""
-        used = [(array, out) for array, out in zip(cotangents, self.raw_outputs) if array is not None]
-        types = [self._types[position] for position in self._wrt] + [
-            out.dtype for _, out in used if out is not None
+    def reference(self, cotangents: Cotangents) -> Reference:
+        """`cotangents` are None for the outputs that are not differentiated."""
+        heads = [
+            out.dtype
+            for array, out in zip(cotangents, self.raw_outputs)
+            if array is not None and out is not None
         ]
+        types = {*(self._types[position] for position in self._wrt), *heads}
         is_double = all(dtype in (np.float64, np.complex128) for dtype in types)
-        values = self.first_gradients
-        if is_double and gradient.agrees(self.forward, self.inputs, self._wrt, cotangents, values, rng):
-            return TrueGradient(values, self.backward)
-        # Some float64 kernels hold a float32 inside, which drowns a fine step.
-        if gradient.agrees(self.forward, self.inputs, self._wrt, cotangents, values, rng, gradient.SINGLE):
-            return TrueGradient(values, self.backward, eps=_FLOAT32_EPS)
-        if not is_double:
-            where = "the CPU" if self.on_cpu else "the device"
-            raise NoGradient(f"the float32 gradient on {where} disagrees with central differences")
-
-        def backward(arrays: Arrays, given: Cotangents) -> list[np.ndarray]:
-            return self.backward(arrays, self.with_zeros(given))
-
-        return gradient.true_gradient(self.forward, backward, self.inputs, self._wrt, cotangents, rng)
-
-    def with_zeros(self, cotangents: Cotangents) -> list[np.ndarray | None]:
-        return with_zeros(cotangents, self.outputs)
+        return Reference(
+            self.forward, self.backward, self.inputs, Precision.MIXED if is_double else Precision.SINGLE
+        )
 
     def _typed(self, arrays: Arrays) -> list[np.ndarray]:
         return [np.asarray(array).astype(dtype, copy=False) for array, dtype in zip(arrays, self._types)]
@@ -102,7 +91,7 @@ def with_zeros(cotangents: Cotangents, outputs: Cotangents) -> list[np.ndarray |
     ]
 
 
-def _wider_calls(call: Call, wrt: Sequence[int]) -> Iterator[Call]:
+def _wider_calls(call: LegacyOperator, wrt: Sequence[int]) -> Iterator[LegacyOperator]:
     double = [dtypes.widen(array) for array in call.arrays]
     single = [
         array.astype(np.float32) if array.dtype.name in dtypes.HALVES else array for array in call.arrays
@@ -118,9 +107,9 @@ def _wider_calls(call: Call, wrt: Sequence[int]) -> Iterator[Call]:
     yield _retyped(call, single, "float32")
 
 
-def _retyped(call: Call, arrays: Arrays, dtype: str) -> Call:
+def _retyped(call: LegacyOperator, arrays: Arrays, dtype: str) -> LegacyOperator:
     """Attributes that name a float type follow the inputs."""
-    attributes = {**call.attributes, **dict.fromkeys(call.float_attributes(), dtype_code(dtype))}
+    attributes = {**call.attributes, **dict.fromkeys(float_attributes(call), dtype_code(dtype))}
     return replace(call.with_arrays(arrays), attributes=attributes)
 
 

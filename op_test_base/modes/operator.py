@@ -1,50 +1,32 @@
-"""Run a Call as a legacy program: through an executor to be judged, or directly to serve as a reference."""
+"""Run a classic test's operator: through an executor to be judged, or directly to serve as a reference."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from op_test_base import dtypes
-from op_test_base.classic.call import Call, Named
 from op_test_base.device import Device, internals
-from op_test_base.device import trace as witness
-from op_test_base.device.memory import Fence, poison_free_memory
+from op_test_base.device.memory import LARGEST_GUARDED, GuardBands, poison_free_memory
 from op_test_base.device.tensors import to_host, to_paddle
-from op_test_base.records.case import Observation
+from op_test_base.device.trace import Trace
+from op_test_base.records.call import Case, Observation
+from op_test_base.records.operator import LegacyOperator, Named
+from op_test_base.records.vocabulary import Mode
 
 import paddle
 
 __unittest = __tracebackhide__ = True
 
-FIXED, FREE = "legacy", "legacy with -1"
-# A kernel sees the real sizes whatever the graph declared, so a large call is not made a second time.
-_LARGEST_FREE = 1 << 16
-_LARGEST_FENCED = 1 << 20
 _GRAD = "@GRAD"
 
 
-@dataclass(frozen=True)
-class Backward:
-    """Which gradients to compute, and from what."""
-
-    wrt: Sequence[int]  # positions of inputs
-    upstream: Sequence[np.ndarray | None] = ()  # for each output; None where there is no such tensor
-    without: Collection[str] = ()  # names of inputs whose gradient the kernel must not be asked for
-
-
-@dataclass
-class Result(Observation):
-    lods: list[Any] = field(default_factory=list)
-
-
 class Graph:
-    """A Call's operators in a block. With `free`, the leading dimension of its first input is -1."""
+    """An operator and its backward ones in a block. With `free`, the leading dimension of its first input is -1."""
 
-    def __init__(self, block: Any, call: Call, backward: Backward | None = None, free: bool = False) -> None:
+    def __init__(self, block: Any, call: LegacyOperator, backward: bool, free: bool = False) -> None:
         self._block, self._prefix = block, "free." * free
         inputs: dict[str, list[Any]] = {}
         self.input_names = [self._prefix + tensor.name for tensor in call.inputs]
@@ -63,7 +45,7 @@ class Graph:
         )
         self.backward: list[Any] = []
         if backward:
-            without = {self._prefix + name for name in backward.without}
+            without = {self._prefix + name for name in call.without}
             self.backward = internals.gradient_operators(self.operator, without)
 
     def _variable(self, name: str, tensor: Named, shape: Sequence[int] | None) -> Any:
@@ -95,87 +77,59 @@ class Graph:
         return [name if name in written else None for name in names]
 
 
-class Program:
-    """The Call with fixed dimensions and, where Paddle can infer its shapes so, with a -1 as well."""
-
-    def __init__(self, call: Call, backward: Backward | None = None, with_free: bool = True) -> None:
-        self._call, self._backward = call, backward
-        first = call.arrays[:1]
-        with_free &= any(array.ndim and array.size for array in first)
-        with_free &= sum(tensor.array.size for tensor in (*call.inputs, *call.outputs)) <= _LARGEST_FREE
-        with internals.legacy_programs(), internals.without_stacks():
-            try:
-                self._build([FIXED, FREE] if with_free else [FIXED])
-            except Exception:
-                if not with_free:
-                    raise
-                self._build([FIXED])
-
-    def _build(self, modes: list[str]) -> None:
-        self._main = paddle.static.Program()
-        block = self._main.global_block()
-        self._graphs = {mode: Graph(block, self._call, self._backward, mode == FREE) for mode in modes}
-        self._upstream: dict[str, np.ndarray] = {}
-        if self._backward:
-            for graph in self._graphs.values():
-                self._upstream.update(graph.append_backward(self._backward.upstream))
-        for variable in block.vars.values():
+def run(case: Case, device: Device, trace: Trace, dynamic: Sequence[bool]) -> list[Observation]:
+    """One program that holds the operator once for each of `dynamic`: with a -1, or with fixed dimensions."""
+    assert case.operator
+    call = case.operator.with_arrays(case.inputs)
+    with internals.legacy_programs(), internals.without_stacks():
+        main = paddle.static.Program()
+        graphs = [Graph(main.global_block(), call, bool(case.wrt), free) for free in dynamic]
+        upstream = [graph.append_backward(case.cotangents) for graph in graphs if case.wrt]
+        for variable in main.global_block().vars.values():
             variable.persistable = True
-
-    @property
-    def tested_operators(self) -> set[str]:
-        backward = self._graphs[FIXED].backward
-        return {description.type() for description in backward} if self._backward else {self._call.op_type}
-
-    def run(self, device: Device, launches: list[witness.Launch], wanted: Sequence[int]) -> dict[str, Result]:
-        """The outputs at the `wanted` positions and the gradients, for each mode."""
-        if not device.is_cpu:
-            poison_free_memory(device.place)
-        with internals.scope() as scope:
-            return self._run_in(scope, device, launches, wanted)
-
-    def _run_in(
-        self, scope: Any, device: Device, launches: list[witness.Launch], wanted: Sequence[int]
-    ) -> dict[str, Result]:
-        call, wrt = self._call, self._backward.wrt if self._backward else ()
+    trace.operators = {each.type() for each in graphs[0].backward} if case.wrt else {call.op_type}
+    if not device.is_cpu:
+        poison_free_memory(device.place)
+    with internals.scope() as scope:
         # Variables that persist in the scope spare the executor a feed or fetch operator for each.
-        for name, array in self._upstream.items():
+        for name, array in (item for feed in upstream for item in feed.items()):
             _set(scope, name, array, (), device.place)
-        for graph in self._graphs.values():
+        for graph in graphs:
             for name, tensor in zip(graph.input_names, call.inputs):
                 _set(scope, name, tensor.array, tensor.lod, device.place)
-        sizes = [call.inputs[position].array.nbytes for position in wrt]
-        sizes += [call.outputs[position].array.nbytes for position in wanted]
-        fence = Fence([size for size in sizes if size <= _LARGEST_FENCED and not device.is_cpu], device.place)
-        with internals.legacy_programs(), witness.watch(launches, "legacy"):
-            internals.execute(self._main, device.place, scope)
-        results = {mode: self._read(graph, scope, wanted, wrt) for mode, graph in self._graphs.items()}
-        if not fence.is_intact():
-            results[FIXED].damaged.append("a tensor next to its result in memory")
-        return results
+        sizes = [case.inputs[position].nbytes for position in case.wrt]
+        sizes += [call.outputs[position].array.nbytes for position in call.wanted]
+        guarded = [size for size in sizes if size <= LARGEST_GUARDED and not device.is_cpu]
+        guards = GuardBands(guarded, device.place)
+        with internals.legacy_programs(), trace.dispatches(Mode.LEGACY):
+            internals.execute(main, device.place, scope)
+        seen = [_read(graph, scope, call, case.wrt) for graph in graphs]
+    if not guards.is_intact():
+        seen[0].damaged.append("a tensor next to its result in memory")
+    return seen
 
-    def _read(self, graph: Graph, scope: Any, wanted: Sequence[int], wrt: Sequence[int]) -> Result:
-        outputs = [
-            _tensor(scope, name if at in wanted else None) for at, name in enumerate(graph.output_names)
-        ]
-        gradients = [_array(_tensor(scope, name)) for name in graph.gradient_names(wrt)]
-        damaged = [
-            f"input {tensor.name}"
-            for name, tensor in zip(graph.input_names, self._call.inputs)
-            if name not in graph.output_names and not _holds(_tensor(scope, name), tensor.array)
-        ]
-        lods = [[np.diff(level).tolist() for level in tensor.lod()] if tensor else [] for tensor in outputs]
-        return Result(list(map(_array, outputs)), dict(zip(wrt, gradients)), damaged, lods=lods)
+
+def _read(graph: Graph, scope: Any, call: LegacyOperator, wrt: Sequence[int]) -> Observation:
+    names = [name if position in call.wanted else None for position, name in enumerate(graph.output_names)]
+    outputs = [_tensor(scope, name) for name in names]
+    gradients = [_array(_tensor(scope, name)) for name in graph.gradient_names(wrt)]
+    damaged = [
+        f"input {tensor.name}"
+        for name, tensor in zip(graph.input_names, call.inputs)
+        if name not in graph.output_names and not _holds(_tensor(scope, name), tensor.array)
+    ]
+    lods = [[np.diff(level).tolist() for level in tensor.lod()] if tensor else [] for tensor in outputs]
+    return Observation(list(map(_array, outputs)), dict(zip(wrt, gradients)), damaged, lods=lods)
 
 
 class Direct:
-    """A Call as a function of its input arrays. A run costs a twentieth of an executor's start."""
+    """An operator as a function of its input arrays. A run costs a twentieth of an executor's start."""
 
-    def __init__(self, call: Call, place: Any, backward: Backward | None = None) -> None:
-        self._call, self._place, self._wrt = call, place, backward.wrt if backward else ()
+    def __init__(self, call: LegacyOperator, place: Any, wrt: Sequence[int] = ()) -> None:
+        self._call, self._place, self._wrt = call, place, wrt
         with internals.legacy_programs(), internals.without_stacks():
             self._program = paddle.static.Program()  # owns the descriptions
-            self._graph = Graph(self._program.global_block(), call, backward)
+            self._graph = Graph(self._program.global_block(), call, bool(wrt))
         descriptions = [self._graph.operator.desc, *self._graph.backward]
         self._names = {name for description in descriptions for name in _variables(description)}
         self._forward, *self._backward = map(internals.runnable, descriptions)

@@ -1,0 +1,48 @@
+"""Say exactly what is being tested: the plugin's libraries, its driver, Paddle and its flags."""
+
+from __future__ import annotations
+
+import os
+import platform
+from pathlib import Path
+
+import numpy as np
+
+from op_test_base.device import internals
+from op_test_base.device.places import Device, plugins
+from op_test_base.records import files
+from op_test_base.records.header import Environment
+
+import paddle
+
+
+def describe(device: Device) -> Environment:
+    root = os.environ.get("CUSTOM_DEVICE_ROOT", "")
+    libraries = sorted(Path(root).glob("*.so")) if root and not device.is_cpu else []
+    driver, runtime = (0, 0) if device.is_cpu else internals.plugin_versions(device.place)
+    prefixes = ("FLAGS_", "CUSTOM_DEVICE_BLACK_LIST", *["NPU_SIM_"] * (device.name == "sim"))
+    derived = ("NPU_SIM_SELECTION", "NPU_SIM_PLANTED")
+    return Environment(
+        device=device.name,
+        device_type=device.device_type,
+        cards=list(device.cards),
+        notice=device.notice,
+        paddle=paddle.__version__,
+        paddle_commit=paddle.version.commit,
+        missing_internals=internals.missing(),
+        plugins=plugins(),
+        plugin_root=root,
+        plugin_libraries={path.name: files.sha256(path) for path in libraries},
+        driver_version=str(driver or ""),
+        runtime_version=str(runtime or ""),
+        flags={
+            name: value
+            for name, value in sorted(os.environ.items())
+            if name.startswith(prefixes) and name not in derived and value
+        },
+        python=platform.python_version(),
+        numpy=np.__version__,
+        host=platform.node(),
+        platform=platform.platform(),
+        kernels={name: sorted(dtypes) for name, dtypes in sorted(device.kernels.items())},
+    )

@@ -1,0 +1,149 @@
+"""After a run has gone wrong: whether a kernel is at fault at all, and which ones may be."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from op_test_base import dtypes
+from op_test_base.checks.compare import Difference, Expected
+from op_test_base.checks.tolerance import Rule
+from op_test_base.device import cpu
+from op_test_base.device.trace import Trace
+from op_test_base.engine import probes
+from op_test_base.engine.errors import missing_kernel
+from op_test_base.engine.executor import Executor, Run
+from op_test_base.engine.judge import Wrong, judge
+from op_test_base.engine.reference import retyped
+from op_test_base.modes import dygraph
+from op_test_base.modes.guards import dygraph_on, stride_kernels
+from op_test_base.modes.run import narrowed
+from op_test_base.records.call import Call, Case, Observation
+from op_test_base.records.variant import Variant
+from op_test_base.records.vocabulary import Layout, Mode
+
+_WIDER = dict.fromkeys(dtypes.HALVES, "float32")
+
+
+def on_cpu(case: Case, variant: Variant, kernels: list[str]) -> Run:
+    """The same run on Paddle's CPU, which has few kernels in half precision."""
+    return Executor(cpu(), kernels).run([(retyped(case, _WIDER), variant)])
+
+
+def raises_on_cpu(call: Call, variant: Variant, kernels: list[str]) -> bool:
+    error = on_cpu(call.case, variant, kernels).error
+    return error is not None and not missing_kernel(error)
+
+
+def passes_on_cpu(call: Call, variant: Variant, kernels: list[str], like: Observation | None) -> bool:
+    """`like` is the device's own result, whose dtypes the wider run is rounded to."""
+    run = on_cpu(call.case, variant, kernels)
+    if run.error:
+        return False
+    half = next((array.dtype for array in call.case.inputs if array.dtype.name in _WIDER), None)
+
+    def rounded(array: np.ndarray | None, model: np.ndarray | None) -> np.ndarray | None:
+        dtype = model.dtype if model is not None and dtypes.is_inexact(model.dtype) else half
+        return (
+            dtypes.narrow(array, dtype)
+            if half and dtype and array is not None and array.dtype == "float32"
+            else array
+        )
+
+    seen, models = run.seen[0], like.outputs if like else []
+    outputs = [
+        rounded(array, model) for array, model in zip(seen.outputs, [*models, *[None] * len(seen.outputs)])
+    ]
+    gradients = {at: rounded(array, call.case.inputs[at]) for at, array in seen.gradients.items()}
+    try:
+        judge(call, replace(seen, outputs=outputs, gradients=gradients), may_omit=True)
+    except Wrong:
+        return False
+    return True
+
+
+def aliases_by_design(call: Call, variant: Variant, kernels: list[str]) -> bool:
+    """Views and no-ops return their input's memory on the CPU as well."""
+    run = Executor(cpu(), kernels).run([(call.case, variant)])
+    seen = run.seen or on_cpu(call.case, variant, kernels).seen
+    return bool(seen and seen[0].aliases)
+
+
+def is_carried_intact(call: Call, variant: Variant, executor: Executor) -> bool:
+    """Whether tensors like the call's come through this variant when there is no operator in it."""
+    case, device = call.case, executor.device
+    if case.operator or device.is_cpu:
+        return True
+    arrays = [array for array in (*case.inputs, *case.cotangents) if array is not None]
+    arrays += [np.ones(output.shape, output.dtype) for output in call.outputs if output]
+    if not (arrays := [array for array in arrays if array.size]):
+        return True
+    with contextlib.suppress(Exception), Trace(is_on=False):
+        updated = [case.inputs[at] for at in case.updated if case.inputs[at].size and case.inputs[at].ndim]
+        with dygraph_on(device):
+            written = [
+                probes.scattered(array, device) for array in updated if variant.layout is Layout.STRIDED
+            ]
+        return probes.are_same([*probes.carried(arrays, variant, device), *written], [*arrays, *updated])
+    return False
+
+
+def candidates(
+    call: Call, variant: Variant, run: Run, wrong: Wrong, executor: Executor, tested: list[str]
+) -> list[str]:
+    """The kernels that may have made a run go wrong. Of a gradient's, the forward ones are tried alone."""
+    device = executor.device
+    launched = device.own_kernels(run.launches, tested)
+    if len(launched) < 2 or not call.case.wrt:
+        return launched
+    case = replace(narrowed(call.case, variant), wrt=(), cotangents=())
+    forward = executor.run([(case, replace(variant, alone=None))])
+    in_forward = device.own_kernels(forward.launches, tested)
+    if wrong.is_forward:
+        return in_forward or launched
+    try:
+        if forward.error or not _forward_is_right(call, variant, forward.seen[0], executor, tested):
+            return launched
+    except Wrong:  # the forward pass overwrites its input, say
+        return in_forward or launched
+    # Of a program that several calls shared, only the names can be compared.
+    later = (
+        Counter(run.launches) - Counter(forward.launches)
+        if len(run.seen) < 2
+        else set(run.launches) - set(forward.launches)
+    )
+    return device.own_kernels([launch for launch in run.launches if launch in later], tested) or launched
+
+
+def _forward_is_right(
+    call: Call, variant: Variant, seen: Observation, executor: Executor, tested: list[str]
+) -> bool:
+    """Also in what only the backward pass reads, such as a saved mean. Raises Wrong if it is plainly not."""
+    forward = replace(call, case=replace(call.case, wrt=(), cotangents=()))
+    judge(forward, seen)
+    if call.case.operator:  # a classic test states no outputs beside its gradients
+        others = on_cpu(forward.case, replace(variant, alone=None), tested).seen
+        return bool(others) and _are_close(seen.outputs, others[0].outputs)
+    if Mode.DYGRAPH not in call.modes:
+        return True
+    with contextlib.suppress(Exception), Trace(is_on=False), stride_kernels(False):
+        with dygraph_on(executor.device):
+            hidden = dygraph.hidden_results(call.case, executor.device)
+        with dygraph_on(cpu()):
+            return not hidden or _are_close(hidden, dygraph.hidden_results(retyped(call.case, _WIDER), cpu()))
+    return False
+
+
+def _are_close(got: list[np.ndarray | None], wider: list[np.ndarray | None]) -> bool:
+    coarsest = [array.dtype for array in got if array is not None]
+    try:
+        for array, values in zip(got, wider, strict=True):
+            if array is not None and values is not None:
+                rule = Rule.of(*coarsest) if dtypes.is_inexact(array.dtype) else Rule()
+                Expected(values.shape, array.dtype, dtypes.widen(values), rule).judge(array)
+    except (Difference, ValueError):
+        return False
+    return True

@@ -1,0 +1,40 @@
+"""What an error from Paddle says about its cause."""
+
+from __future__ import annotations
+
+import re
+
+_MISSING_KERNEL = re.compile(
+    r"kernel `(\w+)` is not registered|not found kernel for \[(\w+)\]|\((\w+)\) does not have kernel for"
+    r"|no kernels which are registered in the (\w+) operator"
+    # Registered for the CPU, but only to refuse.
+    r"|Do not support (\w+) for cpu kernel|float16 can only be used on [\s\S]*\[operator < (\w+)"
+)
+_MISSING_CALLBACK = re.compile(r"\(Unimplemented\).*?(\w+) is not implemented on")
+_NO_GRADIENT = re.compile(r"The Op (\w+) doesn't have any grad op")
+_OF_PYTHON = (NameError, TypeError, AttributeError, KeyError, ImportError, SyntaxError)
+
+
+def missing_kernel(error: BaseException) -> str | None:
+    """The kernel that neither the device nor the CPU has."""
+    match = _MISSING_KERNEL.search(str(error))
+    return match[match.lastindex or 0] if match else None
+
+
+def missing_callback(error: BaseException) -> str | None:
+    match = _MISSING_CALLBACK.search(str(error))
+    return match[1] if match else None
+
+
+def undifferentiable(error: BaseException) -> str | None:
+    match = _NO_GRADIENT.search(str(error))
+    return match[1] if match else None
+
+
+def is_unimplemented(error: BaseException) -> bool:
+    return isinstance(error, NotImplementedError) or "(Unimplemented)" in str(error)
+
+
+def may_be_a_kernels(error: BaseException) -> bool:
+    """No kernel raises the errors that Python has for a slip in the test's own code."""
+    return not isinstance(error, _OF_PYTHON)

@@ -1,0 +1,340 @@
+"""The engine's loop: put each call of a test through its variants, and give it an outcome."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import time
+import unittest
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from op_test_base.checks.gradient import NoGradient
+from op_test_base.engine import admission, diagnosis, progress
+from op_test_base.engine.errors import is_unimplemented, missing_kernel, undifferentiable
+from op_test_base.engine.executor import Run, still_works
+from op_test_base.engine.judge import Wrong, compared, judge, under_test
+from op_test_base.engine.session import Session
+from op_test_base.engine.variants import Variants
+from op_test_base.records.attempt import Step
+from op_test_base.records.call import Call, Depth, Form, Observation
+from op_test_base.records.findings import Probe
+from op_test_base.records.problem import Problem, call_hash, fingerprint
+from op_test_base.records.variant import Variant
+from op_test_base.records.vocabulary import Kind, Layout, Mode, Status, Trait
+
+__unittest = __tracebackhide__ = True
+
+_BYTES_PER_PROGRAM = 1 << 22
+
+
+@dataclass(eq=False)
+class Pending:
+    """A call that has no outcome yet."""
+
+    call: Call
+    index: int
+    hash: str
+    effort: float = 0.0  # seconds spent on its reference
+    compared: int | None = None  # None until a variant has passed
+    seen: Observation | None = None  # of that variant
+    ending: Problem | tuple[Status, str] | None = None
+    lacks: str = ""  # the kernel for want of which a variant was left out
+    errors: list[tuple[float, float]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Job:
+    pending: Pending
+    variant: Variant
+    is_decoy: bool = False
+
+
+class Examiner:
+    """`asks_cpu` is off for samples that are known to crash Paddle's CPU."""
+
+    def __init__(self, session: Session, asks_cpu: bool = True) -> None:
+        self._session, self._evidence = session, session.evidence
+        self._asks_cpu = asks_cpu and not session.device.is_cpu
+        self._variants = Variants()
+        self._names: Counter[str] = Counter()
+        self._is_broken = False
+
+    def examine(self, calls: Iterable[Call]) -> list[Pending]:
+        """Starting an executor costs more than most kernels, so the calls share their programs."""
+        waiting: list[Pending] = []
+        queue: list[Job] = []
+        for pending, variants in self._admitted(calls):
+            if progress.attempt().stops_early and any(isinstance(each.ending, Problem) for each in waiting):
+                queue.clear()
+                break
+            waiting.append(pending)
+            is_apart = pending.call.case.operator or pending.call.form is Form.INVALID
+            for mode, group in itertools.groupby(self._jobs(pending, variants), lambda job: job.variant.mode):
+                jobs = list(group)
+                if mode is Mode.DYGRAPH or (progress.attempt().singly and not jobs[0].is_decoy):
+                    for job in jobs:
+                        self._run([job])
+                elif is_apart or progress.attempt().singly:
+                    self._run(jobs)
+                else:
+                    queue += jobs
+            if (
+                sum(array.nbytes for job in queue for array in job.pending.call.case.inputs)
+                > _BYTES_PER_PROGRAM
+            ):
+                self._finish(queue, waiting)
+        return self._finish(queue, waiting)
+
+    def may_try(self, call: Call) -> bool:
+        """Whether nothing speaks against running a call outside `examine`, to learn the shapes of its results."""
+        session = self._session
+        is_fatal = any(problem.call == self._evidence.samples for problem in progress.attempt().fatal)
+        facts = call.traits, session.kernels, session.dtype
+        return not (is_fatal or admission.limit_on(*facts) or admission.cut_off(*facts))
+
+    def trying(self, call: Call) -> contextlib.AbstractContextManager[None]:
+        """A crash in the block is charged to the next call that is examined."""
+        pending = Pending(call, self._evidence.samples, call_hash(self._session.name, "forward"))
+        return progress.taking(self._step(pending, Variant(call.modes[0])))
+
+    def _finish(self, queue: list[Job], waiting: list[Pending]) -> list[Pending]:
+        for mode in Mode:
+            self._run([job for job in queue if job.variant.mode is mode])
+        finished = list(waiting)
+        queue.clear()
+        waiting.clear()
+        for pending in finished:
+            self._settle(pending)
+        self._evidence.problems.sort(key=lambda problem: problem.call or 0)
+        return finished
+
+    def _admitted(self, calls: Iterable[Call]) -> Iterator[tuple[Pending, list[Variant]]]:
+        attempt, supply = progress.attempt(), iter(calls)
+        while True:
+            started = time.perf_counter()
+            progress.leave_step()
+            if (call := next(supply, None)) is None:
+                return
+            pending, variants = self._name(call), self._variants.of(call)
+            if attempt.only not in (None, pending.index):
+                continue
+            if problem := next((each for each in attempt.fatal if each.call == pending.index), None):
+                self._evidence.add(problem)
+            elif self._is_broken:
+                self._evidence.omit(Status.SKIPPED, "the device is unusable after an earlier error")
+            elif not self._is_barred(pending, call.traits):
+                with progress.taking(self._step(pending, None)):
+                    self._find_gradients(pending)
+                pending.effort = time.perf_counter() - started
+                yield pending, variants
+
+    def _name(self, call: Call) -> Pending:
+        """By what no seed changes: its label and its inputs' shapes, and its place among calls like it."""
+        is_random = bool(call.sample and call.sample.is_random)
+        shapes = "" if is_random else [(array.dtype.name, array.shape) for array in call.case.inputs]
+        key = f"{call.form.name} {call.sample.label if call.sample and not is_random else None} {shapes}"
+        self._names[key] += 1
+        return Pending(
+            call,
+            self._session.next_index(),
+            call_hash(self._session.name, f"{key} {self._names[key]}", is_random),
+        )
+
+    def _is_barred(self, pending: Pending, traits: frozenset[Trait]) -> bool:
+        session, call = self._session, pending.call
+
+        def helpers() -> list[str]:
+            with progress.taking(self._step(pending, None)):
+                run = diagnosis.on_cpu(call.case, Variant(call.modes[0]), session.kernels)
+            return [launch.kernel for launch in run.launches if session.device.has(launch.kernel)]
+
+        if limit := admission.limit_on(
+            traits, session.kernels, session.dtype, helpers if self._asks_cpu else tuple
+        ):
+            self._evidence.omit(Status.LIMITED, str(limit))
+        elif cut := admission.cut_off(traits, session.kernels, session.dtype):
+            self._evidence.omit(
+                Status.SKIPPED, str(cut), fingerprint(session.kernels, pending.hash, Kind(cut.kind))
+            )
+        else:
+            return False
+        return True
+
+    def _find_gradients(self, pending: Pending) -> None:
+        try:
+            under_test(pending.call)
+        except NoGradient as doubt:
+            pending.ending = self._problem(
+                pending, None, Wrong(Kind.ERROR, f"this call proves nothing: {doubt}"), []
+            )
+
+    def _jobs(self, pending: Pending, variants: list[Variant]) -> Iterator[Job]:
+        call, executor = pending.call, self._session.executor
+        if any(variant.layout is not Layout.DENSE for variant in variants) and self._is_barred(
+            pending, frozenset({Trait.VIEW})
+        ):
+            variants = [variant for variant in variants if variant.layout is Layout.DENSE]
+        repeated = {variant.mode for variant in variants if variant.repeated}
+        for variant in variants:
+            if obstacle := executor.obstacle(call.case, variant):
+                self._evidence.lose(obstacle.loss)
+                pending.lacks = obstacle.cause
+            elif variant.layout is not Layout.STRIDED or executor.makes_views([self._session.dtype or ""]):
+                if call.decoy and variant == Variant(variant.mode) and variant.mode in repeated:
+                    yield Job(pending, variant, is_decoy=True)
+                yield Job(pending, variant)
+
+    def _run(self, jobs: list[Job]) -> None:
+        if not (jobs := [job for job in jobs if job.pending.ending is None]):
+            return
+        session, (first, *others) = self._session, jobs
+        calls = [job.pending.call for job in jobs]
+        cases = [
+            (call.decoy if job.is_decoy and call.decoy else call.case, job.variant)
+            for job, call in zip(jobs, calls)
+        ]
+        is_first = first.variant == Variant(Mode.DYGRAPH) and not first.is_decoy
+        is_guarded = is_first or first.variant.mode is not Mode.DYGRAPH
+        sizes = [size for call in calls if call.depth is Depth.EVERY_VARIANT for size in call.result_sizes()]
+        # The same kernels run again; a failure is traced then.
+        is_traced = progress.attempt().singly or not (
+            first.variant.layout is Layout.OFFSET
+            or (not is_guarded and (first.is_decoy or first.variant.repeated))
+        )
+        step = replace(self._step(first.pending, first.variant), shared=bool(others))
+        with progress.taking(step, sum(job.pending.effort for job in jobs)):
+            run = session.executor.run(cases, sizes if is_guarded else (), is_traced)
+        if calls[0].form is Form.INVALID:
+            return self._expect_error(first, run)
+        if run.error and others:
+            for job in jobs:
+                self._run([job])
+            if any(job.pending.ending or job.variant.dynamic or job.pending.lacks for job in jobs):
+                return
+        if is_traced and first.variant.mode not in calls[0].unconfirmed:
+            is_telling = any(call.verify or any(each.compared for each in under_test(call)) for call in calls)
+            session.record(first.variant.mode, run, counts=is_telling and not run.error)
+        if run.error:
+            return None if first.is_decoy else self._fail(first, run, Wrong.raised(run.error))
+        for job, seen in zip(jobs, run.seen):
+            if not (job.is_decoy or job.pending.ending):
+                self._judge(job, run, seen)
+
+    def _judge(self, job: Job, run: Run, seen: Observation) -> None:
+        pending, call, session = job.pending, job.pending.call, self._session
+        try:
+            pending.errors += judge(call, seen, job.variant.mode in call.unconfirmed)
+            if seen.aliases and self._asks_cpu:
+                with progress.taking(self._step(pending, None)):
+                    if not diagnosis.aliases_by_design(call, job.variant, session.kernels):
+                        raise Wrong(Kind.ALIASED, seen.aliases[0])
+        except Wrong as wrong:
+            return self._fail(job, run, wrong, seen)
+        if pending.compared is None:
+            pending.compared, pending.seen = compared(call, seen), seen if call.case.operator else None
+        if job.variant.mode in call.unconfirmed and any(
+            each.kernel in session.tested for each in run.launches
+        ):
+            session.record(job.variant.mode, run)
+
+    def _expect_error(self, job: Job, run: Run) -> None:
+        pending, sample = job.pending, job.pending.call.sample
+        if run.error is None:
+            text = "accepted invalid arguments"
+        elif sample and sample.errors and not isinstance(run.error, sample.errors):
+            wanted = " or ".join(kind.__name__ for kind in sample.errors)
+            text = f"raised {type(run.error).__name__} instead of {wanted}: {run.error}"
+        else:
+            pending.compared = 0
+            return
+        kernels = self._session.device.own_kernels(run.launches, self._session.tested)
+        pending.ending = self._problem(pending, job.variant, Wrong(Kind.ACCEPTED, text), kernels)
+
+    def _fail(self, job: Job, run: Run, wrong: Wrong, seen: Observation | None = None) -> None:
+        pending, variant, call, session = job.pending, job.variant, job.pending.call, self._session
+        if run.error and (last := undifferentiable(run.error)):
+            raise unittest.SkipTest(f"this Paddle cannot differentiate {last}, on any device")
+        if run.error and (absent := missing_kernel(run.error)):
+            pending.lacks = f"the call needs a kernel {absent} that neither the device nor the CPU has"
+            return self._evidence.lose(f"{variant.mode} was left out: {pending.lacks}")
+        output, launched = run.trace.output(), session.device.own_kernels(run.launches, session.tested)
+        with progress.taking(self._step(pending, variant), pending.effort):
+            if run.error and still_works(session.device) is False:
+                pending.ending = self._problem(
+                    pending, variant, wrong, launched[::-1] or session.kernels, output
+                )
+                self._is_broken = True
+                return progress.abandon(pending.ending)
+        with progress.taking(self._step(pending, None)):
+            if reason := self._fault_of_the_variant(job, run, pending.seen):
+                return self._evidence.lose(reason)
+            if run.error and self._asks_cpu and diagnosis.raises_on_cpu(call, variant, session.kernels):
+                wrong.kind, wrong.text = Kind.ERROR, f"on Paddle's CPU too, the call {wrong.text}"
+        with progress.taking(self._step(pending, variant), pending.effort):
+            if excuse := session.executor.spoiled(Probe.DEVICE_COPIES, Probe.STREAMS):
+                if excuse.problem:
+                    pending.ending = Status.SKIPPED, excuse.loss
+                    return
+            is_copy = {"contiguous", "strided_copy", "as_strided", "memcpy_d2h"}.intersection(session.kernels)
+            if not is_copy and not diagnosis.is_carried_intact(call, variant, session.executor):
+                if variant.mode is not Mode.DYGRAPH or variant.layout is not Layout.DENSE:
+                    return self._evidence.lose(f"{variant} was left out: the tensors are spoiled on the way")
+                kernels = ["memory_copy_h2d", "memory_copy_d2h"]
+            else:
+                traced = run if run.launches else session.executor.run([(call.case, variant)])
+                kernels = diagnosis.candidates(call, variant, traced, wrong, session.executor, session.tested)
+        if run.error and is_unimplemented(run.error):
+            wrong.text = f"is registered, but only throws Unimplemented for this call: {wrong.text}"
+        ordered = kernels[::-1] if run.error else sorted(kernels, key=lambda name: name not in session.tested)
+        pending.ending = self._problem(pending, variant, wrong, ordered, output)
+
+    def _fault_of_the_variant(self, job: Job, run: Run, like: Observation | None) -> str | None:
+        """Why a failure says nothing of the device, where the call has to be described anew for its variant."""
+        call, variant, kernels = job.pending.call, job.variant, self._session.kernels
+        if variant.dynamic and run.error:
+            if not (self._asks_cpu and run.launches) or diagnosis.raises_on_cpu(call, variant, kernels):
+                return f"{variant} was left out: Paddle cannot build the operator with a -1 in its shape"
+        if variant.mode in call.unconfirmed:
+            if not (self._asks_cpu and diagnosis.passes_on_cpu(call, variant, kernels, like)):
+                return f"python_api was left out in {variant.mode}: on the CPU too it does not compute what op_type does"
+        return None
+
+    def _settle(self, pending: Pending) -> None:
+        evidence, ending = self._evidence, pending.ending
+        if isinstance(ending, Problem):
+            evidence.add(ending)
+        elif ending:
+            evidence.omit(*ending)
+        elif pending.compared is None:
+            evidence.omit(Status.UNSUPPORTED, pending.lacks or "no variant of the call could be run")
+        elif any(result.is_too_loose() for result in under_test(pending.call)):
+            self._session.discount()
+        else:
+            self._session.credit(pending.compared, pending.errors, under_test(pending.call))
+
+    def _step(self, pending: Pending, variant: Variant | None) -> Step:
+        call, session = pending.call, self._session
+        is_view = variant is not None and variant.layout is not Layout.DENSE
+        traits = [trait.value for trait in Trait if trait in call.traits or (is_view and trait is Trait.VIEW)]
+        return Step(
+            session.kernels,
+            session.dtype,
+            call.description,
+            pending.hash,
+            traits,
+            variant,
+            pending.index,
+            elements=call.elements,
+        )
+
+    def _problem(
+        self,
+        pending: Pending,
+        variant: Variant | None,
+        wrong: Wrong,
+        kernels: Sequence[str],
+        output: str = "",
+    ) -> Problem:
+        return self._session.problem(self._step(pending, variant), wrong, kernels, output)

@@ -1,0 +1,90 @@
+"""Run calls on the device as far as its probes allow, and keep what each run showed."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from op_test_base.device import Device
+from op_test_base.device.trace import Trace
+from op_test_base.engine import probes
+from op_test_base.modes.run import run
+from op_test_base.records.call import Case, Observation
+from op_test_base.records.findings import Finding, Probe
+from op_test_base.records.launches import Launch
+from op_test_base.records.variant import Variant
+from op_test_base.records.vocabulary import Layout, Mode
+
+_SMALL = 1 << 14  # bytes of a run that is kept, to be tried again as a sign of life
+_last_good: dict[Device, tuple[Case, Variant, bool]] = {}
+
+
+@dataclass
+class Run:
+    seen: list[Observation] = field(default_factory=list)
+    error: Exception | None = None
+    launches: list[Launch] = field(default_factory=list)
+    trace: Trace = field(default_factory=Trace)
+
+
+class Executor:
+    def __init__(self, device: Device, kernels: Sequence[str]) -> None:
+        self.device = device
+        self._findings = probes.findings(device)
+        self._needs_views = any(map(device.works_on_views, kernels))
+        self._shuns_views = any(map(device.is_hidden_by_view, kernels)) and not self._needs_views
+
+    def spoiled(self, *which: Probe, dtypes: Sequence[str] = ()) -> Finding | None:
+        return next((each for each in self._findings for one in which if each.spoils(one, dtypes)), None)
+
+    def obstacle(self, case: Case, variant: Variant) -> Finding | None:
+        """What keeps this variant from being run, if anything."""
+        dtypes = [array.dtype.name for array in case.inputs] if variant.layout is Layout.STRIDED else []
+        if variant.mode is not Mode.DYGRAPH:
+            return None if case.operator else self.spoiled(Probe.PROGRAMS)
+        if variant.layout is Layout.DENSE:
+            return None
+        if variant.layout is Layout.OFFSET:
+            return self.spoiled(Probe.VIEWS)
+        writes = [Probe.STRIDED_COPY] * bool(case.updated)
+        return self.spoiled(Probe.VIEWS, Probe.CONTIGUOUS, *writes, dtypes=dtypes)
+
+    def makes_views(self, dtypes: Sequence[str]) -> bool:
+        """Whether Paddle may answer an operator with a view, which the plugin then has to gather."""
+        if self._needs_views or self._shuns_views:
+            return self._needs_views
+        return not self.spoiled(Probe.VIEWS, Probe.CONTIGUOUS, dtypes=dtypes)
+
+    def run(
+        self, jobs: Sequence[tuple[Case, Variant]], result_sizes: Sequence[int] = (), is_traced: bool = True
+    ) -> Run:
+        case, variant = jobs[0]
+        views = not case.operator and self.makes_views([array.dtype.name for array in case.inputs])
+        if case.keeps_layout and not views:
+            jobs = [(replace(each, keeps_layout=False), how) for each, how in jobs]
+        outcome = Run()
+        with Trace(is_traced) as trace:
+            try:
+                outcome.seen = run(jobs, self.device, trace, result_sizes=result_sizes, views=views)
+            except Exception as error:
+                outcome.error = error.with_traceback(None)  # its frames hold the call's tensors
+        outcome.launches, outcome.trace = trace.launches(), trace
+        is_small = sum(array.nbytes for array in case.inputs) < _SMALL
+        if not outcome.error and len(jobs) == 1 and is_small and outcome.launches:
+            _last_good[self.device] = (*jobs[0], views)
+        return outcome
+
+
+def still_works(device: Device) -> bool | None:
+    """After an error: whether the last run that raised none still raises none. None if there was no such run."""
+    array = np.arange(8, dtype=np.float32)
+    with contextlib.suppress(Exception), Trace(is_on=False) as trace:
+        probes.carried([array], Variant(Mode.DYGRAPH), device)
+        if device not in _last_good:
+            return None
+        case, variant, views = _last_good[device]
+        return bool(run([(case, variant)], device, trace, views=views))
+    return False

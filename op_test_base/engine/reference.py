@@ -1,0 +1,153 @@
+"""What a call should give, from a function that computes it in float64."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import numpy as np
+
+from op_test_base import dtypes
+from op_test_base.checks import gradient
+from op_test_base.checks.compare import Expected
+from op_test_base.checks.gradient import Arrays, Cotangents, NoGradient, Precision, TrueGradient
+from op_test_base.checks.tolerance import Rule, Sensitivity
+from op_test_base.device import cpu
+from op_test_base.device.trace import Trace
+from op_test_base.engine.errors import missing_kernel
+from op_test_base.modes import dygraph, static
+from op_test_base.modes.guards import dygraph_on, stride_kernels
+from op_test_base.records.call import Case, Observation
+from op_test_base.records.vocabulary import Mode
+
+
+@dataclass
+class Reference:
+    forward: gradient.Forward
+    backward: gradient.Backward  # it is believed only where central differences of `forward` agree
+    inputs: Arrays  # in float64
+    precision: Precision = Precision.DOUBLE
+
+
+class OnCpu:
+    """A Case as a function of float64 arrays: Paddle's own kernels, in the widest dtype that they take."""
+
+    def __init__(self, case: Case, modes: Sequence[Mode]) -> None:
+        self._case = replace(case, keeps_layout=False)
+        self._mode = Mode.DYGRAPH if Mode.DYGRAPH in modes else modes[0]
+        self._retypings = [_as_given, _single, _wide_integers, self._as_sampled]
+        self.is_single = False
+
+    def forward(self, arrays: Arrays) -> list[np.ndarray | None]:
+        seen = self._run(replace(self._case, inputs=arrays, wrt=(), cotangents=()))
+        return [dtypes.widen(out) if self.is_single and out is not None else out for out in seen.outputs]
+
+    def backward(self, arrays: Arrays, cotangents: Cotangents) -> list[np.ndarray]:
+        seen = self._run(replace(self._case, inputs=arrays, cotangents=cotangents))
+        return [
+            np.zeros_like(arrays[position]) if found is None else dtypes.widen(found)
+            for position, found in seen.gradients.items()
+        ]
+
+    def _run(self, case: Case) -> Observation:
+        first: Exception | None = None
+        for retype in self._retypings:
+            try:
+                seen = self._evaluate(retype(case))
+            except Exception as error:  # no kernel for this dtype, or it insists on float32 somewhere
+                first = error if first is None or missing_kernel(first) else first
+                continue
+            self._retypings, self.is_single = [retype], retype in (_single, self._as_sampled)
+            return seen
+        assert first
+        raise first
+
+    def _evaluate(self, case: Case) -> Observation:
+        if self._mode is not Mode.DYGRAPH:
+            return static.run([case], cpu(), Trace(is_on=False), legacy=self._mode is Mode.LEGACY)[0]
+        with dygraph_on(cpu()), stride_kernels(True):
+            return dygraph.evaluate(case, cpu())
+
+    def _as_sampled(self, case: Case) -> Case:
+        inputs = [array.astype(given.dtype) for array, given in zip(case.inputs, self._case.inputs)]
+        return replace(_single(case), inputs=inputs)
+
+
+def retyped(case: Case, types: dict[str, str]) -> Case:
+    def convert(array: np.ndarray) -> np.ndarray:
+        return array.astype(types[array.dtype.name]) if array.dtype.name in types else array
+
+    upstream = [None if array is None else convert(array) for array in case.cotangents]
+    return replace(case, inputs=list(map(convert, case.inputs)), cotangents=upstream)
+
+
+def _as_given(case: Case) -> Case:
+    return case
+
+
+def _single(case: Case) -> Case:
+    return retyped(case, {"float64": "float32", "complex128": "complex64"})
+
+
+def _wide_integers(case: Case) -> Case:
+    return retyped(case, dict.fromkeys(("uint8", "int8", "int16"), "int64"))
+
+
+def true_gradient(
+    reference: Reference, wrt: Sequence[int], cotangents: Cotangents, rng: np.random.Generator
+) -> TrueGradient:
+    wide = as_real(cotangents)
+    return gradient.true_gradient(
+        reference.forward, reference.backward, reference.inputs, wrt, wide, rng, reference.precision
+    )
+
+
+def expected_gradients(
+    truth: TrueGradient,
+    inputs: Arrays,
+    case: Case,
+    rule_of: Callable[[np.dtype, float], Rule],
+    is_selection: bool = False,
+) -> dict[int, Expected]:
+    """The gradient of each input in `case.wrt`, with its tolerance. `inputs` are the reference's.
+
+    An operator that selects has a gradient that only jumps when its inputs move; that is no rounding.
+    """
+    count, backward = len(inputs), truth.backward
+    heads = [position for position, array in enumerate(case.cotangents) if array is not None]
+    everything = [*inputs, *as_real([case.cotangents[head] for head in heads])]
+
+    def recompute(arrays: list[np.ndarray]) -> list[np.ndarray]:
+        assert backward
+        upstream = dict(zip(heads, arrays[count:]))
+        return backward(arrays[:count], [upstream.get(head) for head in range(len(case.cotangents))])
+
+    held = frozenset(range(count) if is_selection else ())
+    moved = cache(lambda eps: Sensitivity(recompute, everything, truth.values, eps, held))
+    gradients = {}
+    for index, position in enumerate(case.wrt):
+        dtype, values = case.inputs[position].dtype, truth.values[index]
+        rule = rule_of(dtype, truth.eps)
+        if not dtypes.is_inexact(dtype):
+            values = np.trunc(np.round(values, 4))
+        undecided = truth.undecided[index] if truth.undecided else None
+        spread = partial(moved(rule.eps).spread, index) if backward else None
+        gradients[position] = Expected(values.shape, dtype, values, rule, spread, undecided)
+    return gradients
+
+
+def require_smooth(gradients: dict[int, Expected]) -> dict[int, Expected]:
+    for expected in gradients.values():
+        if expected.undecided is not None and expected.undecided.size and expected.undecided.mean() > 0.5:
+            raise NoGradient("most elements lie on a kink or in a tie")
+    return gradients
+
+
+def as_real(arrays: Cotangents) -> list[np.ndarray]:
+    """Integers too are differentiated as float64."""
+
+    def convert(array: np.ndarray) -> np.ndarray:
+        return dtypes.widen(array) if dtypes.is_inexact(array.dtype) else array.astype(np.float64)
+
+    return [None if array is None else convert(array) for array in arrays]  # type: ignore[misc]

@@ -1,0 +1,73 @@
+"""Probe the collectives that every test on several cards rests on."""
+
+from __future__ import annotations
+
+import contextlib
+
+import numpy as np
+
+from op_test_base.device import Device, current
+from op_test_base.device.tensors import to_host
+from op_test_base.engine.probes import Failed, Prober
+from op_test_base.ranks import member
+from op_test_base.ranks.member import Reply
+from op_test_base.ranks.team import Team
+from op_test_base.records.errors import Unsupported
+from op_test_base.records.findings import Finding, Probe
+from op_test_base.records.problem import call_hash, fingerprint
+from op_test_base.records.vocabulary import Kind
+
+import paddle.distributed as dist
+
+_SECONDS = 60.0
+
+
+def probe(device: Device) -> Finding:
+    if device.is_cpu or len(device.cards) < 2:
+        return Finding(Probe.COLLECTIVES, "fewer than two cards are in use")
+    with contextlib.closing(Team(device, 2)) as team:
+        finding = _finding("xccl_comm_init_rank", team.greetings)
+        for callback in ("xccl_all_reduce", "xccl_broadcast"):
+            finding = finding or _finding(callback, team.ask(_SECONDS, _try, callback))
+    return finding or Finding(Probe.COLLECTIVES)
+
+
+def _finding(callback: str, replies: list[Reply]) -> Finding | None:
+    for reply in replies:
+        for problem in reply.evidence.problems:
+            # Paddle ends the start of the ranks with a barrier, which is an all_reduce.
+            problem.accuse([callback, *["xccl_all_reduce"] * (callback == "xccl_comm_init_rank")])
+            problem.sample = problem.sample or "on two cards"
+            problem.fingerprint = fingerprint(
+                [callback], call_hash("probe", Probe.COLLECTIVES), Kind(problem.kind)
+            )
+            return Finding(Probe.COLLECTIVES, problem=problem)
+    absent = next((reply.skip for reply in replies if reply.skip), None)
+    return Finding(Probe.COLLECTIVES, absent.removeprefix(Unsupported.PREFIX)) if absent else None
+
+
+def _try(callback: str) -> Reply:
+    """On each of two ranks."""
+    prober, parts = (
+        Prober(current(), Probe.COLLECTIVES),
+        np.arange(1, 103, dtype=np.float32).reshape(2, 3, 17),
+    )
+    is_sum = callback == "xccl_all_reduce"
+
+    def act() -> np.ndarray:
+        tensor = prober.upload(parts[member.rank])
+        dist.all_reduce(tensor) if is_sum else dist.broadcast(tensor, 1)
+        return to_host(tensor)
+
+    try:
+        prober.check(
+            [callback],
+            "a sum over two cards" if is_sum else "a broadcast",
+            parts.sum(0) if is_sum else parts[1],
+            act,
+        )
+    except Failed as failure:
+        reply = Reply(failure.finding.absent and Unsupported.PREFIX + failure.finding.absent or None, False)
+        reply.evidence.problems += filter(None, [failure.finding.problem])
+        return reply
+    return Reply()

@@ -1,0 +1,176 @@
+"""Where each kernel stands after a run, dtype by dtype, and what its bad calls have in common."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from op_test_base.records.header import Header
+from op_test_base.records.problem import Problem
+from op_test_base.records.results import Result, Run
+from op_test_base.records.vocabulary import Status, Trait, Word
+
+_VERBS = {
+    Status.CRASH: ("crashes", "crash"),
+    Status.TIMEOUT: ("hangs", "hang"),
+    Status.FAIL: ("fails", "fail"),
+}
+
+
+class Standing(Word):
+    """Worst first: a kernel stands as the worst of its dtypes that were tested."""
+
+    FAIL = "fail"
+    KNOWN = "known to fail"
+    LIMITED = "pass with limits"
+    PASS = "pass"
+    UNTESTED = "untested"
+    MISSING = "missing"
+
+
+_ORDER = list(Standing)
+
+
+@dataclass(frozen=True)
+class BadCall:
+    result: Result
+    problem: Problem
+
+
+@dataclass
+class Kernel:
+    """Or a callback of the runtime."""
+
+    name: str
+    is_callback: bool = False
+    dtypes: dict[str, Standing] = field(default_factory=dict)  # "" stands for tests without one
+    bad_calls: list[BadCall] = field(default_factory=list)
+    calls: int = 0
+    spared: int = 0  # calls that were not run, for fear of another crash
+    limits: dict[str, None] = field(default_factory=dict)
+    limited: set[str] = field(default_factory=set)  # the dtypes that have any
+    references: dict[str, None] = field(default_factory=dict)
+    nearest: dict[str, tuple[float, float]] = field(
+        default_factory=dict
+    )  # by dtype: units, and units allowed
+
+    @property
+    def standing(self) -> Standing:
+        return min(self.dtypes.values(), key=_ORDER.index, default=Standing.UNTESTED)
+
+    def mark(self, dtype: str | None, standing: Standing) -> None:
+        self.dtypes[dtype or ""] = min(standing, self.dtypes.get(dtype or "", standing), key=_ORDER.index)
+
+    @property
+    def smallest(self) -> BadCall:
+        """Of those that are not known yet, the one that is easiest to look at."""
+
+        def size(bad: BadCall) -> tuple[bool, bool, bool, int]:
+            problem = bad.problem
+            return bad.result.status == "known", problem.call is None, not problem.mismatch, problem.elements
+
+        return min(self.bad_calls, key=size)
+
+    @property
+    def sentence(self) -> str:
+        """As in: 9 of 212 calls crash, all `empty`."""
+        parts: list[str] = []
+        for status, (singular, plural) in _VERBS.items():
+            if group := [bad for bad in self.bad_calls if bad.problem.status is status]:
+                total = "" if parts else f" of {max(self.calls, len(self.bad_calls))} calls"
+                shared = _shared(group, len(self.dtypes) > 1)
+                parts.append(f"{len(group)}{total} {singular if len(group) == 1 else plural}{shared}")
+        return "; ".join(parts + [f"{self.spared} more like them were not run"] * bool(self.spared))
+
+
+def standings(run: Run) -> dict[str, Kernel]:
+    """Of every kernel that the device registers or a test names."""
+    offered = run.header.kernels
+    kernels = {
+        name: Kernel(name, False, dict.fromkeys(dtypes, Standing.UNTESTED))
+        for name, dtypes in offered.items()
+    }
+
+    def kernel(name: str, result: Result) -> Kernel:
+        if name not in kernels:
+            kernels[name] = Kernel(name, name not in result.kernels)
+        return kernels[name]
+
+    for result in run.results:
+        for name in (
+            () if result.plain else dict.fromkeys([*result.kernels, *result.callbacks, *result.at_fault])
+        ):
+            _count(kernel(name, result), result, run.header)
+    for each in kernels.values():  # a test that was limited as a whole has marked nothing
+        each.dtypes.update(
+            {dtype: Standing.LIMITED for dtype in each.limited if each.dtypes.get(dtype) is Standing.PASS}
+        )
+    return dict(sorted(kernels.items()))
+
+
+def _count(kernel: Kernel, result: Result, header: Header) -> None:
+    name, dtype, offered = kernel.name, result.dtype, header.kernels
+    is_own = name in result.kernels or name in result.callbacks
+    if is_own:
+        kernel.calls += sum(result.calls.values())
+    if name in result.at_fault:
+        problems = [each for each in result.problems if name in each.blamed] or [_as_problem(result)]
+        kernel.bad_calls += [BadCall(result, problem) for problem in problems]
+        kernel.calls += 0 if is_own else len(problems)
+        is_registered = dtype in offered.get(name, ()) or name not in offered
+        kernel.mark(
+            dtype if is_registered else None, Standing.KNOWN if result.status == "known" else Standing.FAIL
+        )
+    if not is_own:
+        return
+    kernel.spared += sum(
+        len(each.fingerprints) for each in result.omitted if each.reason.startswith(f"{name} ")
+    )
+    limits = [each.reason for each in result.omitted] + [
+        each for each in result.relaxed if each in header.relaxations
+    ]
+    if result.status == "known" and not result.was:
+        limits.append(result.message)
+    kernel.limits.update(dict.fromkeys(limits))
+    kernel.limited.update([dtype or ""] if limits else ())
+    if result.status == "pass" or (result.status == "skipped" and result.compared):
+        kernel.mark(dtype, Standing.PASS if result.status == "pass" else Standing.LIMITED)
+        kernel.references.update(dict.fromkeys([result.reference] if result.reference else ()))
+        if result.units is not None and result.allowed_units:
+            pairs = [(result.units, result.allowed_units), kernel.nearest.get(dtype or "", (0.0, 1.0))]
+            kernel.nearest[dtype or ""] = max(pairs, key=lambda pair: pair[0] / pair[1])
+    elif result.status == "unsupported" and (
+        name in result.missing or (name not in offered and not kernel.is_callback)
+    ):
+        kernel.mark(dtype, Standing.MISSING)
+
+
+def _as_problem(result: Result) -> Problem:
+    """For results of the first release, which have one failure and no calls."""
+    mismatch = result.mismatch
+    sample, variant = (mismatch.sample, mismatch.mode) if mismatch else ("", "")
+    return Problem(
+        Status(result.was or result.status), sample, [], variant, message=result.message, mismatch=mismatch
+    )
+
+
+def explaining_traits(problems: Iterable[Problem]) -> list[str]:
+    """The fewest traits of which each problem has one; none if some problem has no trait."""
+    left, chosen = [set(problem.traits) for problem in problems], []
+    while left and all(left):
+        counts = Counter(trait for traits in left for trait in traits)
+        chosen.append(max([*(each.value for each in Trait), *counts], key=counts.__getitem__))
+        left = [traits for traits in left if chosen[-1] not in traits]
+    return [] if left else chosen
+
+
+def _shared(group: Sequence[BadCall], has_dtypes: bool) -> str:
+    traits = [f"`{trait}`" for trait in explaining_traits(bad.problem for bad in group)]
+    facts = [" or ".join(traits)] if traits else []
+    dtypes, variants = {bad.result.dtype for bad in group}, {bad.problem.variant for bad in group}
+    if has_dtypes and len(dtypes) == 1 and None not in dtypes:
+        facts.append(f"in {dtypes.pop()}")
+    if len(variants) == 1 and not variants & {"", "dygraph", "legacy"}:
+        facts.append(f"run as {variants.pop()}")
+    return f", {'all ' * (len(group) > 1)}{', '.join(facts)}" if facts else ""

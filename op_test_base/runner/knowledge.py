@@ -1,0 +1,72 @@
+"""What a run has learnt of its device so far. Every slot reads it and adds to it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from op_test_base.records.attempt import Attempt, CutOff, Step
+from op_test_base.records.findings import Finding
+from op_test_base.records.header import Environment
+from op_test_base.records.problem import Problem
+from op_test_base.records.vocabulary import Status, Trait
+
+_DEATHS = 3  # of one kernel on one trait, after which its calls with that trait are not run
+_IMMOVABLE = ("contiguous", "strided_copy", "as_strided")  # Paddle never runs them on another device
+_HALVES = ("float16", "bfloat16")
+
+
+@dataclass
+class Knowledge:
+    environment: Environment = field(default_factory=Environment)
+    cpu_kernels: dict[str, list[str]] = field(default_factory=dict)
+    kernel_names: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    slowest: float = 0.0
+    blamed: set[str] = field(default_factory=set)
+    # Who was to blame, for these suspects in this dtype and this kind of failure.
+    verdicts: dict[tuple[frozenset[str], str | None, str], list[str]] = field(default_factory=dict)
+    _hung: set[str] = field(default_factory=set)
+    _deaths: Counter[tuple[str, str]] = field(default_factory=Counter)
+    _cut_offs: list[CutOff] = field(default_factory=list)
+
+    @property
+    def backend(self) -> str:
+        return "CPU" if self.environment.device_type == "cpu" else self.environment.device_type
+
+    def attempt(self) -> Attempt:
+        return Attempt(
+            self.findings, cut_offs=list(self._cut_offs), slowest=self.slowest, hung=sorted(self._hung.copy())
+        )
+
+    def can_move(self, kernel: str, dtype: str | None) -> bool:
+        """Whether Paddle can run the kernel on the CPU instead."""
+        dtypes = (
+            self.cpu_kernels.get(kernel, []) if self.backend != "CPU" and kernel not in _IMMOVABLE else []
+        )
+        return dtype in dtypes or (bool(dtypes) and dtype not in _HALVES)
+
+    def has_died(self, kernel: str, traits: list[str]) -> bool:
+        return any(self._deaths[kernel, trait] for trait in traits or [""])
+
+    def count_death(self, step: Step, problem: Problem, earlier: list[Problem]) -> None:
+        """`earlier` are the test's other fatal calls. If one of them had no trait, no trait explains this one."""
+        if not problem.blamed or problem.status is Status.FAIL:
+            return
+        kernel = problem.blamed[0] if problem.blamed[0] in step.kernels else step.kernels[0]
+        self._hung.update(problem.blamed if problem.status is Status.TIMEOUT else ())
+        is_explained = step.traits and all(
+            other.traits for other in earlier if other.status is problem.status
+        )
+        for trait in step.traits if is_explained else [""]:
+            self._deaths[kernel, trait] += 1
+            if trait and self._deaths[kernel, trait] == _DEATHS:
+                self._cut_offs.append(CutOff(kernel, problem.status.value, Trait(trait)))
+        # A kernel that dies on each call from the first is given up, the sooner if it was in another dtype.
+        is_given_up = any(each.kernel == kernel and not each.trait for each in self._cut_offs)
+        if (
+            not is_explained
+            and step.call == len(earlier)
+            and len(earlier) + 1 >= (1 if is_given_up else _DEATHS)
+        ):
+            self._cut_offs.append(CutOff(kernel, problem.status.value, dtype=step.dtype))

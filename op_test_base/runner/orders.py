@@ -1,0 +1,76 @@
+"""What the controller asks of a worker, and what it hears back. They cross as JSON, to other machines too."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from op_test_base.records.attempt import Attempt
+from op_test_base.records.evidence import Subject
+from op_test_base.records.findings import Finding, Probe
+from op_test_base.records.header import Environment
+from op_test_base.records.results import Result
+from op_test_base.runner.targets import Target
+from op_test_base.supervisor.process import Death
+
+IMPORT_SECONDS = 60.0  # a file's import may take longer than a short --timeout allows a test
+
+
+@dataclass
+class Selection:
+    kernels: list[str] = field(default_factory=list)
+    keyword: str = ""
+
+
+@dataclass
+class Order:
+    """One of: open the device (`slot`), a probe, import a file (`target`) and list its tests, run a test."""
+
+    slot: int | None = None
+    probe: Probe | None = None
+    target: Target | None = None
+    selection: Selection | None = None
+    test: str | None = None
+    following: str | None = None  # the next test: what it shares with this one is not torn down
+    attempt: Attempt | None = None
+    # Instead of running the test: `module:function`, which is given the test and `argument`, and answers in text.
+    task: str | None = None
+    argument: str = ""
+
+
+@dataclass
+class Listed:
+    """A test, as far as it is known before it runs."""
+
+    id: str
+    subject: Subject
+    plain: bool = False
+    declared: bool = False
+
+    def result(self, status: str, message: str) -> Result:
+        subject = self.subject
+        return Result(
+            self.id,
+            status,
+            subject.dtype,
+            list(subject.kernels),
+            message,
+            self.plain,
+            callbacks=list(subject.callbacks),
+        )
+
+
+@dataclass
+class Reply:
+    broken: str | None = None  # a SetupError: the run cannot go on
+    death: Death | None = None
+    environment: Environment | None = None
+    cpu_kernels: dict[str, list[str]] = field(default_factory=dict)
+    kernel_names: list[str] = field(default_factory=list)
+    finding: Finding | None = None
+    tests: list[Listed] = field(default_factory=list)
+    judged: list[str] | None = None  # every kernel and callback that the file tests, where that is known
+    sources: list[str] = field(default_factory=list)  # the files on which that depends
+    result: Result | None = None  # of a test, or of a file that cannot be imported
+    answer: str = ""
+    slowest: float = 0.0
+    is_spent: bool = False  # the worker should be replaced

@@ -1,0 +1,51 @@
+"""Under plain pytest: set the device up before any file can import Paddle, and refuse an empty success."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from op_test_base import bootstrap
+from op_test_base.records import tally
+from op_test_base.records.errors import SetupError
+
+_PROPERTY = "npu-qualify"
+
+
+def pytest_load_initial_conftests() -> None:
+    try:
+        bootstrap.prepare()
+    except SetupError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.pluginmanager.register(_Verdict())
+
+
+class _Verdict:
+    def __init__(self) -> None:
+        self._marks: set[str] = set()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        """A test's properties reach the controlling process under xdist too."""
+        tally.latest.clear()
+        try:
+            return (yield)
+        finally:
+            if hasattr(getattr(item, "cls", None), "evidence"):
+                item.user_properties += [(_PROPERTY, mark.value) for mark in tally.latest]
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._marks.update(str(mark) for name, mark in report.user_properties if name == _PROPERTY)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if tally.is_empty_handed(self._marks) and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if tally.is_empty_handed(self._marks):
+            terminalreporter.write_line(tally.NOTHING_PASSED, red=True)

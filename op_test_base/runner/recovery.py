@@ -1,0 +1,217 @@
+"""Bring one test to its result, whatever its calls do to the worker, and find the kernels to blame."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+
+from op_test_base.records import schema
+from op_test_base.records.attempt import Attempt, Step
+from op_test_base.records.launches import launches_in, own_kernels
+from op_test_base.records.problem import Problem, call_hash, fingerprint, summary, with_output
+from op_test_base.records.results import STATUSES, Result
+from op_test_base.records.vocabulary import Kind, Mode, Status
+from op_test_base.runner import blame
+from op_test_base.runner.knowledge import Knowledge
+from op_test_base.runner.orders import Listed, Order, Reply
+from op_test_base.runner.slot import Slot
+from op_test_base.runner.targets import Target
+from op_test_base.supervisor.process import Death
+
+_RECENT = 6  # kernels that may have spoiled a process which dies later
+
+
+class Recovery:
+    def __init__(self, slot: Slot, knowledge: Knowledge, target: Target, test: Listed) -> None:
+        self._slot, self._knowledge, self._target, self._test = slot, knowledge, target, test
+        self._fatal: list[Problem] = []
+        self._unexplained: dict[int | None, Problem] = {}  # deaths that have not happened again, by call
+        self._hung: list[str] = []
+        self._deaths: list[Death] = []
+
+    def result(self, following: str | None = None) -> Result:
+        result = None
+        while result is None:
+            attempt = self._attempt(fatal=self._fatal, singly=bool(self._unexplained))
+            reply = self._ask(attempt, following)
+            result = self._after(reply.death) if reply.death else reply.result
+            self._knowledge.slowest = max(self._knowledge.slowest, reply.slowest)
+        self._slot.history += [*result.kernels, *result.callbacks]
+        result.id, result.card, result.machine = self._test.id, self._slot.card, self._slot.machine
+        if not any(problem.status is not Status.FAIL for problem in result.problems):
+            for problem in self._unexplained.values():
+                result.problems.append(problem)
+                result.calls[problem.status] = result.calls.get(problem.status, 0) + 1
+        for problem in result.problems:
+            if problem.status is Status.FAIL and problem.sample:
+                self._isolate(problem, result.dtype)
+        if self._deaths and result.problems:
+            result.signal, result.output = self._deaths[-1].signal, self._deaths[-1].output
+        return finished(result, self._knowledge.environment.device)
+
+    def perform(self, task: str, argument: str) -> Reply:
+        order = Order(
+            target=self._target, test=self._test.id, attempt=self._attempt(), task=task, argument=argument
+        )
+        return self._slot.ask(order)
+
+    def _attempt(self, **fields: object) -> Attempt:
+        attempt = self._knowledge.attempt()
+        return replace(attempt, hung=attempt.hung + self._hung, **fields)  # type: ignore[arg-type]
+
+    def _ask(self, attempt: Attempt, following: str | None = None, on_cpu: list[str] | None = None) -> Reply:
+        order = Order(target=self._target, test=self._test.id, following=following, attempt=attempt)
+        return self._slot.ask(order, self._test.subject.seconds or 0, on_cpu)
+
+    def _after(self, death: Death) -> Result | None:
+        """The test's result if it cannot go on, or None to run it again."""
+        if death.note and "problem" in death.note:  # it left a card that no longer works
+            self._fatal.append(schema.load(Problem, death.note["problem"]))
+            return None
+        self._deaths.append(death)
+        step = step_of(death) or self._whole_test()
+        budget = max(self._slot.timeout, self._test.subject.seconds or 0)
+        if death.hung is not None and death.hung < min(budget / 2, (step.seconds or budget) * 0.9):
+            death.hung, step = budget, self._whole_test()  # no call hung: they were too slow together
+        problem, recent = casualty(step, death, self._knowledge), self._slot.history[::-1][:_RECENT]
+        self._hung += step.kernels if problem.status is Status.TIMEOUT else []
+        if step.shared and None not in self._unexplained:
+            problem.blamed, problem.suspects = [], problem.blamed + problem.suspects
+            self._unexplained[None] = problem
+            return None
+        if not self._is_confirmed(problem, step):
+            problem.blamed, problem.suspects = [], list(dict.fromkeys([*step.kernels, *recent]))
+            problem.message += (
+                "\n  It did not happen again in a fresh process: an earlier kernel may have spoiled this one."
+            )
+            self._unexplained[step.call] = problem
+            return None
+        self._isolate(problem, step.dtype)
+        self._knowledge.count_death(step, problem, self._fatal)
+        self._fatal.append(problem)
+        if step.call is not None:
+            return None
+        result = self._test.result(problem.status, "")
+        result.kernels, result.dtype = result.kernels or step.kernels[:1], result.dtype or step.dtype
+        result.problems = self._fatal
+        for each in self._fatal:
+            result.calls[each.status] = result.calls.get(each.status, 0) + 1
+        return result
+
+    def _is_confirmed(self, problem: Problem, step: Step) -> bool:
+        """A kernel that spoils the heap kills a later one, so a crash counts only once it has happened again."""
+        is_known = len(problem.blamed) == 1 and self._knowledge.has_died(problem.blamed[0], step.traits)
+        is_again = step.call in self._unexplained or None in self._unexplained
+        if (
+            is_known
+            or is_again
+            or problem.status is Status.TIMEOUT
+            or not self._test.subject.kernels
+            and not step.variant
+        ):
+            return True
+        if step.call is None:
+            return False  # the next attempt is the repetition
+        death = self._ask(self._attempt(only=step.call, singly=True, isolating=True)).death
+        if death and (again := step_of(death)) and again.variant:
+            problem.accuse(candidates(again, death, self._knowledge))
+        return death is not None
+
+    def _isolate(self, problem: Problem, dtype: str | None) -> None:
+        knowledge = self._knowledge
+        key = frozenset(problem.suspects), dtype, problem.kind
+        if problem.suspects and key not in knowledge.verdicts:
+            suspects = sorted(problem.suspects, key=lambda name: name not in knowledge.blamed)
+            movable = [name for name in suspects if knowledge.can_move(name, dtype)]
+            knowledge.verdicts[key] = suspects
+            with contextlib.suppress(blame.Inconclusive):
+                found = blame.isolate(
+                    suspects, movable, lambda on_cpu: self._fails(problem, on_cpu, on_cpu == movable)
+                )
+                knowledge.verdicts[key] = found or suspects
+        if problem.suspects:
+            problem.accuse(knowledge.verdicts[key])
+        knowledge.blamed.update(problem.blamed)
+
+    def _fails(self, problem: Problem, on_cpu: list[str], is_control: bool) -> bool:
+        reply = self._ask(
+            self._attempt(only=problem.call, singly=True, isolating=True, cut_offs=[]), on_cpu=on_cpu
+        )
+        if death := reply.death:
+            kinds = {
+                (death.note or {}).get("problem")
+                and Kind.RAISED
+                or (Kind.CRASH if death.hung is None else Kind.TIMEOUT)
+            }
+        elif reply.result and reply.result.status in ("pass", "fail") and not reply.result.omitted:
+            kinds = {Kind(each.kind) for each in reply.result.problems}
+        else:
+            raise blame.Inconclusive
+        if is_control and kinds and problem.kind not in kinds:  # the CPU is wrong in a way of its own
+            raise blame.Inconclusive
+        return bool(kinds)
+
+    def _whole_test(self) -> Step:
+        subject, name = self._test.subject, self._test.id.partition("::")[2]
+        return Step(
+            [*subject.callbacks, *subject.kernels], subject.dtype, "", call_hash(name.replace("::", "."), "")
+        )
+
+
+def step_of(death: Death) -> Step | None:
+    return schema.load(Step, death.note["step"]) if death.note and "step" in death.note else None
+
+
+def candidates(step: Step, death: Death, knowledge: Knowledge) -> list[str]:
+    """The kernels that a dead process had launched in its last step, the last one first."""
+    if step.variant is None:
+        return []
+    if step.callbacks:
+        return step.callbacks
+    launches = launches_in(death.trace, Mode)
+    return (
+        own_kernels(launches, knowledge.backend, knowledge.environment.kernels, step.kernels)[::-1]
+        or step.kernels
+    )
+
+
+def casualty(step: Step, death: Death, knowledge: Knowledge) -> Problem:
+    kind = Kind.CRASH if death.hung is None else Kind.TIMEOUT
+    where = (
+        ""
+        if step.variant
+        else " while Paddle's CPU computed the reference"
+        if step.sample
+        else " in this test"
+    )
+    problem = Problem(
+        kind.status,
+        step.sample,
+        step.traits,
+        str(step.variant or ""),
+        fingerprint=fingerprint(step.kernels, step.hash, kind),
+        message=with_output(f"the process {death.how}{where}", death.output),
+        call=step.call,
+        run=step.variant,
+        elements=step.elements,
+    )
+    problem.accuse(candidates(step, death, knowledge))
+    return problem
+
+
+def finished(result: Result, device: str) -> Result:
+    """Derive from a result's problems its status, message and blame. Only the smallest keeps its map."""
+    if not result.problems:
+        return result
+    result.status = min((problem.status.value for problem in result.problems), key=STATUSES.index)
+    result.message = summary(result.problems, device, result.dtype)
+    result.derive_blame()
+    mapped = [problem for problem in result.problems if problem.mismatch]
+    result.mismatch = mapped[0].mismatch if mapped else None
+    for problem in sorted(
+        mapped, key=lambda each: (not each.mismatch or not each.mismatch.wrong, each.elements)
+    )[1:]:
+        problem.mismatch = None
+    if result.units is not None and result.units <= (result.allowed_units or 0):
+        result.units = result.allowed_units = None  # they are of the calls that passed
+    return result

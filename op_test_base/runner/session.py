@@ -1,0 +1,211 @@
+"""A run from its options to its results file: choose the tests, have the workers run them, keep the results."""
+
+from __future__ import annotations
+
+import contextlib
+import zlib
+from collections.abc import Callable, Iterator
+from datetime import datetime, timezone
+from importlib.metadata import version
+from pathlib import Path
+from typing import Protocol
+
+from op_test_base.records import device_file, files, globs, known
+from op_test_base.records.errors import SetupError, did_you_mean
+from op_test_base.records.findings import Probe
+from op_test_base.records.header import Header, Options
+from op_test_base.records.problem import Problem, call_hash, fingerprint
+from op_test_base.records.results import PROBES, Result, Run
+from op_test_base.records.vocabulary import Kind, Status
+from op_test_base.runner import folder, keyword, pool, recovery, targets
+from op_test_base.runner.kernel_index import KernelIndex
+from op_test_base.runner.orders import Listed, Selection
+from op_test_base.runner.pool import Collection, Pool
+
+
+class Progress(Protocol):
+    def start(self, run: Run) -> None: ...
+
+    def advance(self, result: Result) -> None: ...
+
+
+class Session:
+    def __init__(self, options: Options, out: Path, resumed: Run | None, progress: Progress) -> None:
+        self.options, self.out, self._resumed, self._progress = options, out, resumed, progress
+        self._variables = pool.worker_variables(**options.variables())
+        self._device_file = device_file.current()
+        self._known = known.load(options.known_failures) if options.known_failures else known.KnownFailures()
+        self._targets = targets.find(options.paths)
+        self._index = KernelIndex(self._targets, self._variables) if options.kernels else None
+        keyword.matcher(options.keyword)  # a mistake in it shows before any worker starts
+        self.run: Run | None = None
+        self.is_wanted: Callable[[Listed], bool] = lambda test: True
+
+    def execute(self) -> None:
+        with self.started() as (workers, tests):
+            for result in workers.run(tests):
+                self.record(result)
+
+    @contextlib.contextmanager
+    def started(self) -> Iterator[tuple[Pool, list[Listed]]]:
+        """Begin the results file. Gives the workers, and the tests that are still to be run."""
+        options = self.options
+        wanted = self._index.candidates(options.kernels) if self._index else self._targets
+        if options.only is not None:
+            wanted = [target for target in wanted if target.name in set(map(targets.file_of, options.only))]
+        # A file that crashes on import has no tests to list, so its own name can be barred.
+        barred = {entry.pattern: entry for entry in self._known.entries if not entry.run}
+        with pool.started(self._variables, options.workers, options.machines, options.timeout) as workers:
+            self._device_file.check_names(
+                {*workers.knowledge.kernel_names, *workers.knowledge.environment.custom_operators}
+            )
+            found = workers.collect(
+                [t for t in wanted if t.name not in barred], Selection(options.kernels, options.keyword)
+            )
+            self._require_tests_of_kernels(found, workers)
+            tests = [test for test in found.tests.values() if self._selects(test.id) and self.is_wanted(test)]
+            has_ranks = any(test.subject.ranks for test in tests)
+            workers.probe(probe for probe in Probe if has_ranks or probe is not Probe.COLLECTIVES)
+            settled = [
+                *self._wrong_probes(workers),
+                *found.unloadable,
+                *self._broken_promises(found, workers),
+            ]
+            settled += [_not_run(Result(t.name, ""), barred[t.name]) for t in wanted if t.name in barred]
+            settled += [
+                _not_run(test.result("", ""), entry)
+                for test in tests
+                if (entry := self._known.barring(test.id))
+            ]
+            done = {result.id for result in self._resumed.results} if self._resumed else set()
+            planned = done | {test.id for test in tests} | {result.id for result in settled}
+            self._begin(self._header(found, workers, len(planned)))
+            for result in settled:
+                if result.id not in done:
+                    done.add(result.id)
+                    self.record(result)
+            yield workers, [test for test in tests if test.id not in done]
+
+    def record(self, result: Result) -> None:
+        assert self.run
+        if result.status == "pass" and result.plain and not self.run.header.kernels:
+            result.status = "unsupported"
+            result.message = "the device has no kernels, so whatever this test computed ran on the CPU"
+        self._known.apply(result)
+        self.run.results.append(result)
+        folder.append(self.out, result)
+        self._progress.advance(result)
+
+    def _selects(self, test_id: str) -> bool:
+        only = self.options.only
+        if only is not None and test_id not in only and targets.file_of(test_id) not in only:
+            return False
+        part, parts = self.options.shard or (1, 1)
+        # By a hash of the id, so that machines agree whatever else they collect.
+        return zlib.crc32(test_id.encode(errors="replace")) % parts == part - 1
+
+    def _require_tests_of_kernels(self, found: Collection, workers: Pool) -> None:
+        if not self._index:
+            return
+        self._index.store(found.file_kernels, found.sources)
+        tested = {
+            name for names in {**self._index.file_kernels, **found.file_kernels}.values() for name in names
+        }
+        tested.update(name for test in found.tests.values() for name in test.subject.kernels)
+        # A classic file whose set-up failed may test anything, and so may one that could not be imported.
+        is_known = not found.unloadable and all(test.declared for test in found.tests.values())
+        for name in self.options.kernels:
+            if name not in tested and (is_known or name not in workers.knowledge.kernel_names):
+                real = name in workers.knowledge.kernel_names
+                raise SetupError(
+                    f"no test judges `{name}`"
+                    + (
+                        ""
+                        if real
+                        else did_you_mean(name, tested) or did_you_mean(name, workers.knowledge.kernel_names)
+                    )
+                )
+
+    def _wrong_probes(self, workers: Pool) -> Iterator[Result]:
+        for finding in workers.knowledge.findings:
+            if problem := finding.problem:
+                result = Result(
+                    f"{PROBES}::{finding.probe}", "fail", problems=[problem], calls={problem.status: 1}
+                )
+                yield recovery.finished(result, workers.knowledge.environment.device)
+
+    def _broken_promises(self, found: Collection, workers: Pool) -> Iterator[Result]:
+        """The tests of a promised kernel fail if it is missing. These are the ones that have no test."""
+        offered, promised = workers.knowledge.environment.kernels, self._device_file.promised
+        tested = {name for test in found.tests.values() for name in test.subject.kernels}
+        for name in () if self.options.restrictions() else promised:
+            if (
+                not globs.is_glob(name)
+                and name not in tested
+                and not (name in offered and set(promised[name]) <= set(offered[name]))
+            ):
+                text = f"the device file promises {name}, but the device does not register it"
+                problem = Problem(
+                    Status.FAIL,
+                    blamed=[name],
+                    fingerprint=fingerprint([name], call_hash("promise", ""), Kind.MISSING),
+                    message=text,
+                )
+                yield recovery.finished(
+                    Result(f"promises::{name}", "fail", None, [name], problems=[problem], missing=[name]), ""
+                )
+
+    def _header(self, found: Collection, workers: Pool, planned: int) -> Header:
+        options, environment = self.options, workers.knowledge.environment
+        part, parts = options.shard or (0, 0)
+        listed = [
+            *found.tests,
+            *(result.id for result in found.unloadable),
+            *(target.name for target in self._targets),
+        ]
+        unmatched = (
+            self._known.unmatched([*listed, *(result.id for result in self._wrong_probes(workers))])
+            if options.only is None
+            else []
+        )
+        absent = [
+            name
+            for name in self._device_file.promised
+            if not globs.is_glob(name) and name not in environment.kernels
+        ]
+        return Header(
+            version=version("npu-qualify"),
+            started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            device=options.device or environment.device,
+            level=options.level,
+            seed=options.seed,
+            environment=environment,
+            planned=planned,
+            options=options,
+            files={target.name: target.path for target in self._targets},
+            device_file_sha256=options.device_file and files.sha256(options.device_file),
+            known_failures_sha256=options.known_failures and files.sha256(options.known_failures),
+            findings=workers.knowledge.findings,
+            relaxations=list(map(str, self._device_file.relax)),
+            limits=list(map(str, self._device_file.limits)),
+            notes=[f"Promised, but not registered by the device: {', '.join(absent)}."] if absent else [],
+            unmatched_known=list(map(str, unmatched)),
+            shards=[part] if parts else [],
+            shard_count=parts,
+        )
+
+    def _begin(self, header: Header) -> None:
+        if self._resumed:
+            if difference := self._resumed.header.difference(header):
+                raise SetupError(f"cannot resume the run in {self.out}: {difference}")
+            header.started = self._resumed.header.started
+        else:
+            folder.set_aside(self.out)
+        self.run = Run(header, self._resumed.results if self._resumed else [])
+        folder.save(self.out, self.run)
+        self._progress.start(self.run)
+
+
+def _not_run(result: Result, entry: known.Entry) -> Result:
+    result.status, result.known, result.message = "known", entry.reason, f"not run: {entry.reason}"
+    return result
