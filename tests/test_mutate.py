@@ -138,8 +138,8 @@ def test_a_wrong_call_needs_no_paddle(tmp_path):
 def test_every_row_and_trigger_has_mutants_and_all_can_be_planted():
     planned = [m for kernel in control.kernels().values() for m in mutants.of_kernel(kernel, 0)]
     applicable = [mutant for mutant in planned if not mutant.left_out]
-    assert {mutant.row for mutant in applicable} == set(faults.ROWS)
-    assert {mutant.trigger for mutant in applicable} >= {*faults.TRIGGERS, "output1", "bfloat16"}
+    assert {mutant.row for mutant in applicable} == {f"E{number}" for number in range(16)}
+    assert {mutant.trigger for mutant in applicable} >= {*mutants.TRIGGERS, "output1", "bfloat16"}
     assert all(map(faults.spell_out_fault, {mutant.fault for mutant in applicable}))
 
 

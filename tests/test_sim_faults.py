@@ -137,6 +137,83 @@ def test_fault(fault):
     np.testing.assert_equal(call().tolist(), right)
 
 
+def ones(*shape):
+    return t(np.ones(shape))
+
+
+def squared():
+    x = ones(2)
+    return x * x
+
+
+def batch_norm():
+    return paddle.nn.functional.batch_norm(ones(2, 3), ones(3), ones(3), training=True)
+
+
+# kernel:trigger, a call that does not meet it, and one that does
+TRIGGERS = [
+    ("abs:empty", lambda: ones(2).abs(), lambda: ones(2, 0).abs()),
+    ("concat:empty", lambda: paddle.concat([ones(2), ones(1)]), lambda: paddle.concat([ones(2), ones(0)])),
+    ("nonzero:empty", lambda: t([0, 1]).nonzero(), lambda: t([0, 0]).nonzero()),
+    ("batch_norm:empty", batch_norm, None),
+    ("batch_norm:zero_rank", batch_norm, None),
+    ("add:zero_rank", lambda: ones(2) + ones(1), lambda: ones(2) + ones()),
+    ("sum:zero_rank", lambda: ones(2, 2).sum(0), lambda: ones(2, 2).sum()),
+    ("abs:high_rank", lambda: ones(1, 1, 1, 1).abs(), lambda: ones(1, 1, 1, 1, 1).abs()),
+    ("abs:nonfinite", lambda: t([3e38]).abs(), lambda: t([NAN]).abs()),
+    ("exp:nonfinite", lambda: t([80]).exp(), lambda: t([90]).exp()),
+    ("add:broadcast", lambda: ones(2, 3) + ones(2, 3), lambda: ones(2, 1) + ones(2, 3)),
+    ("matmul:broadcast", lambda: ones(3, 1) @ ones(1, 4), lambda: ones(2, 3, 1) @ ones(1, 4)),
+    ("abs:view", lambda: ones(4).abs(), lambda: ones(4)[1:].abs()),
+    ("contiguous:view", lambda: ones(4).abs(), lambda: ones(4)[::2].abs()),
+    ("tile:elements=6", lambda: ones(3).tile([2]), lambda: ones(1).tile([7])),
+    ("abs:length=5", lambda: ones(4, 4).abs(), lambda: ones(1, 5, 1).abs()),
+    ("abs:length=5/0", lambda: ones(4, 5).abs(), lambda: ones(5, 4).abs()),
+    ("abs:length=5/-2", lambda: ones(5).abs(), lambda: ones(1, 5, 1).abs()),
+    ("matmul:length=5/-1/1", lambda: ones(5, 5) @ ones(5, 4), lambda: ones(1, 1) @ ones(1, 5)),
+    ("add:shape=2x3", lambda: ones(2, 1) + ones(1, 3), lambda: ones(1) + ones(2, 3)),
+    ("multiply:same_input", lambda: ones(2) * ones(2), squared),
+    ("abs:call=2", lambda: ones(1).abs(), lambda: ones(2).abs()),
+]
+
+
+@pytest.mark.parametrize("planted, spared, struck", TRIGGERS, ids=[row[0] for row in TRIGGERS])
+def test_trigger(planted, spared, struck):
+    with control.planted(planted.replace(":", ":error:")):
+        spared()
+        for _ in range(2 if struck else 0):
+            with pytest.raises(OSError, match="NPU error"):
+                struck()
+
+
+def test_looking_at_a_result_in_advance_draws_no_random_numbers():
+    def draw():
+        paddle.seed(1)
+        return paddle.rand([4]).tolist()
+
+    with control.planted("uniform:error:nonfinite"):
+        watched = draw()
+    assert watched == draw()
+
+
+def test_an_explained_error_leaves_its_reason_on_stderr(capfd):
+    with control.planted("abs:explained_error"), pytest.raises(OSError) as raised:
+        t([1]).abs()
+    assert "abs failed: the tiling" in capfd.readouterr().err and "tiling" not in str(raised.value)
+
+
+def test_an_unimplemented_kernel_says_so():
+    with control.planted("abs:unimplemented"), pytest.raises(NotImplementedError, match="kernel abs"):
+        t([1]).abs()
+
+
+@pytest.mark.parametrize("fault", ["delay=10.5", "slower=1.5", "cliff=3", "needless_wait", "compile=0.001"])
+def test_a_speed_fault_strikes_and_leaves_the_result_right(fault):
+    strikes = control.strike_counter()
+    with control.planted(f"abs:{fault}"):
+        assert (t([-2]).abs().item(), t([0]).exp().item(), strikes.value) == (2, 1, 1)
+
+
 def test_a_mode_trigger_tells_dygraph_from_programs():
     def both():
         with paddle.base.dygraph.guard(paddle.CustomPlace("npu", 0)):
@@ -193,7 +270,7 @@ def test_a_star_plants_in_every_kernel_that_is_not_named():
 
 def test_the_plugin_knows_every_fault_and_every_row_has_one():
     for name, fault in faults.FAULTS.items():
-        argument = "=0/1" if name == "attribute" else "=0" * bool(fault.argument)
+        argument = "=0/1" if name == "attribute" else "=1" * bool(fault.argument)
         with control.planted(f"abs:{name}{argument}"):
             pass
     assert {fault.row for fault in faults.FAULTS.values()} == set(faults.ROWS)
@@ -205,6 +282,8 @@ def test_the_plugin_knows_every_fault_and_every_row_has_one():
         ("abs", "is not kernel:fault"),
         ("abs:zero", "'zero' is no fault"),
         ("abs:zeros:big", "'big' is no trigger"),
+        ("abs:zeros:length=5/x", "'length=5/x' is no trigger"),
+        ("abs:slower=0.5", "1 or more"),
         ("abs:attribute", "needs an argument"),
         ("abs:zeros=1", "takes no argument"),
         ("abs:zeros,abs:scaled", "two faults"),

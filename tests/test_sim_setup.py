@@ -80,10 +80,28 @@ def test_an_unknown_kernel_stops_the_process(tmp_path):
 def test_a_kernel_list_reads_the_same_however_it_was_saved(tmp_path):
     path = tmp_path / "list.tsv"
     path.write_bytes(b"\xef\xbb\xbfkernel\tdtypes\r\n abs\tyes\tint64  float32 \r\n\r\nexp # all\r\n")
-    assert exported(NPU_SIM_KERNELS=str(path)) == "?abs:int64,?abs:float32,?exp"
+    assert exported(NPU_SIM_KERNELS=str(path)) == "?abs:int64:float32,?exp"
     path.write_text("abs\nexp flaot32\n")
     with pytest.raises(SetupError, match="line 2"):
         exported(NPU_SIM_KERNELS=str(path))
+
+
+@pytest.mark.parametrize(
+    "content, complaint",
+    [
+        (b"abs\n" * 2**19, "larger than 1 MiB"),
+        (b"\x7fELF\0\0\n", "is not text"),
+        (b"\xff\xfe", "UTF-8"),
+        (b"?" * 10**5, "line 1"),
+        (b"".join(b"kernel_%d\n" % n for n in range(20000)), "far more kernels"),
+    ],
+    ids=["huge", "binary", "encoding", "long line", "many names"],
+)
+def test_a_file_that_is_no_kernel_list_gets_one_short_line(tmp_path, content, complaint):
+    (tmp_path / "list").write_bytes(content)
+    with pytest.raises(SetupError, match=complaint) as raised:
+        exported(NPU_SIM_KERNELS=str(tmp_path / "list"))
+    assert "\n" not in str(raised.value) and len(str(raised.value)) < 400
 
 
 @pytest.mark.parametrize("text, selection", [("", "*"), ("none", ""), ("abs, exp", "abs,exp")])
@@ -93,7 +111,8 @@ def test_kernel_names(text, selection):
 
 @pytest.mark.parametrize(
     "name, text",
-    [("CARDS", "0"), ("NOISE", "on"), ("FAULT", "abs"), ("KERNELS", "no/such.tsv"), ("TRACE", "no/such/t")],
+    [("CARDS", "0"), ("NOISE", "on"), ("FAULT", "abs"), ("KERNELS", "no/such.tsv"), ("TRACE", "no/such/t")]
+    + [("MIN_CHUNK", "100"), ("PADDING", "-1"), ("PROFILE", "old"), ("AS_STRIDED", "NCHW")],
 )
 def test_a_bad_setting_is_named(name, text):
     with pytest.raises(SetupError, match=f"NPU_SIM_{name}"):
@@ -131,6 +150,21 @@ def test_workers_share_one_build_and_a_change_recompiles_only_its_file(tmp_path)
     assert build_in(1)[0] not in paths and len(list(tmp_path.glob("objects/*.o"))) == 3
     (sources / "b.cc").write_text("nonsense")
     assert "did not compile" in build_in(1)[1]
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:500], lambda b: b[:500] + b"?" + b[501:]])
+def test_a_damaged_cache_is_rebuilt(tmp_path, monkeypatch, capsys, damage):
+    (tmp_path / "csrc").mkdir()
+    (tmp_path / "csrc/a.cc").write_text("int a() { return 1; }")
+    monkeypatch.setattr(build, "SOURCES", tmp_path / "csrc")
+    monkeypatch.setenv("NPU_SIM_CACHE", str(tmp_path))
+    library = build.library()
+    sound = {path: path.read_bytes() for path in [library, *tmp_path.glob("objects/*.o")]}
+    for path, content in sound.items():
+        path.write_bytes(damage(content))
+    assert build.library() == build.library() == library
+    assert {path: path.read_bytes() for path in sound} == sound
+    assert capsys.readouterr().err.count("Compiling") == 2
 
 
 def test_no_check_knows_that_the_device_is_simulated():

@@ -9,6 +9,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -40,21 +41,18 @@ def cache_folder() -> Path:
 
 
 def library() -> Path:
-    """The plugin, alone in its folder as Paddle wants it. Built now if the cache lacks it."""
+    """The plugin, alone in its folder as Paddle wants it. Built now if the cache lacks a sound one."""
     paddle, command = _paddle_folder(), compiler()
     headers = [path.read_bytes() for path in sorted(SOURCES.glob("*.h"))]
     common = _digest(command, FLAGS, _stamp(Path(command[0])), _stamp(paddle / "base/libpaddle.so"), headers)
     cache = cache_folder()
-    objects = {
-        cache / "objects" / f"{_digest(common, [source.read_bytes() for source in unit])}.o": unit
-        for unit in _units()
-    }
+    objects = {cache / "objects" / f"{_digest(common, _contents(unit))}.o": unit for unit in _units()}
     plugin = cache / _digest([path.name for path in objects]) / LIBRARY
-    if not plugin.exists():
+    if not _is_sound(plugin):
         try:
             (cache / "objects").mkdir(parents=True, exist_ok=True)
             with FileLock(cache / "build.lock"):
-                if not plugin.exists():
+                if not _is_sound(plugin):
                     _build(command, paddle, objects, plugin)
         except OSError as error:
             raise SetupError(
@@ -69,6 +67,12 @@ def _units() -> list[list[Path]]:
     return [*filter(None, folders), *([source] for source in sorted(SOURCES.glob("*.cc")))]
 
 
+def _contents(unit: list[Path]) -> list[bytes]:
+    """Its sources, and the headers that only its folder uses."""
+    headers = [] if unit[0].parent == SOURCES else sorted(unit[0].parent.glob("*.h"))
+    return [path.read_bytes() for path in [*unit, *headers]]
+
+
 def _build(command: list[str], paddle: Path, objects: dict[Path, list[Path]], plugin: Path) -> None:
     print("Compiling the simulated NPU (first use only) ...", file=sys.stderr, flush=True)
     folders = [f"-I{folder}" for folder in (SOURCES, paddle / "include", paddle / "include/third_party")]
@@ -79,7 +83,7 @@ def _build(command: list[str], paddle: Path, objects: dict[Path, list[Path]], pl
         _make(target, target.with_suffix(".part"), [*command, *FLAGS, *folders, *includes, "-c", last])
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        list(pool.map(compile_unit, [target for target in objects if not target.exists()]))
+        list(pool.map(compile_unit, [target for target in objects if not _is_sound(target)]))
     plugin.parent.mkdir(exist_ok=True)
     libraries = [path for name in ("phi_core", "phi", "common") for path in paddle.glob(f"libs/lib{name}.so")]
     link = [*command, "-shared", "-pthread", *map(str, [*objects, *libraries])]
@@ -95,7 +99,23 @@ def _make(target: Path, partial: Path, command: list[str]) -> None:
     done = subprocess.run([*command, "-o", str(partial)], capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise SetupError(f"The simulated NPU did not compile.\n$ {shlex.join(command)}\n{done.stderr[:4000]}")
+    checksum = _checksum(partial.read_bytes())
+    with partial.open("ab") as file:
+        file.write(checksum)
     partial.replace(target)
+
+
+def _is_sound(path: Path) -> bool:
+    """Whether the file ends in the checksum of the rest. The linker and the loader ignore that tail."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return False
+    return len(content) > 4 and content[-4:] == _checksum(content[:-4])
+
+
+def _checksum(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(4, "little")
 
 
 def _paddle_folder() -> Path:

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from op_test_base.errors import SetupError
-from op_test_base.sim import build, faults, settings
+from op_test_base.sim import build, settings
 
 _COUNTERS: list[ctypes.c_int64] = []  # the plugin holds their addresses
 
@@ -64,7 +64,7 @@ def strike_counter() -> ctypes.c_int64:
 @contextmanager
 def planted(text: str) -> Iterator[None]:
     """Plant `kernel:fault[:trigger],...` for the length of a `with` block."""
-    if problem := _ask("plant", faults.spell_out(text).encode()):
+    if problem := _ask("plant", settings.with_profile_faults(text).encode()):
         raise SetupError(problem)
     try:
         yield

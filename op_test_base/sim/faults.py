@@ -26,7 +26,10 @@ ROWS = {
     "E13": "bounds",
     "E14": "random numbers",
     "E15": "dtype, shape, crash, hang, fallback",
+    "E16": "speed",
 }
+_NUMBER = r"\d{1,9}(\.\d+)?"
+_FACTOR = r"[1-9]\d{0,5}(\.\d+)?"
 
 
 @dataclass(frozen=True)
@@ -57,13 +60,13 @@ FAULTS = {
     ),
     "negative_axis": Fault("E3", "wrong if attribute N is negative", "garbage:negative_attribute{}", r"\d+"),
     "no_axes": Fault("E3", "wrong if attribute N is an empty list", "garbage:empty_attribute{}", r"\d+"),
-    "high_rank": Fault("E3", "wrong at rank 5 and more", "garbage:rank5"),
+    "high_rank": Fault("E3", "wrong at rank 5 and more", "garbage:high_rank"),
     "first_batch": Fault("E3", "every item along the leading axis repeats the first"),
     "broadcast_x": Fault("E4", "wrong if the first operand has to be expanded", "garbage:broadcast_x"),
     "broadcast_y": Fault("E4", "wrong if the second operand has to be expanded", "garbage:broadcast_y"),
     "unsummed": Fault("E4", "the gradient of a broadcast operand is a mean, not a sum"),
-    "zero_rank": Fault("E5", "wrong for a 0-D input", "garbage:rank0"),
-    "zero_size": Fault("E5", "an error for a 0-size input or result", "error:empty"),
+    "zero_rank": Fault("E5", "wrong for a 0-D input", "garbage:first_scalar"),
+    "zero_size": Fault("E5", "an error for a 0-size input or result", "error:first_empty"),
     "list_of_one": Fault("E5", "wrong for a list of one input", "garbage:single"),
     "offset_ignored": Fault("E6", "a view is read from the start of its buffer", "offset_ignored:offset"),
     "strides_ignored": Fault(
@@ -105,10 +108,20 @@ FAULTS = {
     "wrong_shape": Fault("E15", "the right values under an extra leading axis", fatal=True),
     "error": Fault("E15", "the device reports an error"),
     "sticky_error": Fault("E15", "an error, after which every kernel fails"),
+    "explained_error": Fault("E15", "the driver writes its reason to stderr, then reports an error"),
+    "unimplemented": Fault("E15", "the kernel only throws Unimplemented"),
+    "thread_crash": Fault("E15", "a segmentation fault in a thread of the plugin's own", fatal=True),
     "crash": Fault("E15", "a segmentation fault", fatal=True),
     "abort": Fault("E15", "abort()", fatal=True),
     "hang": Fault("E15", "the kernel never returns", fatal=True),
     "cpu_fallback": Fault("E15", "the kernel is not registered, so Paddle runs it on the CPU", fatal=True),
+    "delay": Fault("E16", "each call takes MICROSECONDS longer on the device", "delay={}", _NUMBER),
+    "slower": Fault("E16", "each call takes FACTOR times as long, which is 1 or more", "slower={}", _FACTOR),
+    "cliff": Fault("E16", "FACTOR times as long if the last axis is no multiple of 16", "cliff={}", _FACTOR),
+    "needless_wait": Fault(
+        "E16", "the kernel blocks the host until the device is idle", "needless_wait={}", f"({_NUMBER})?"
+    ),
+    "compile": Fault("E16", "the first call with each new shape takes SECONDS", "compile={}", _NUMBER),
 }
 
 # Each with the row under which a mutant with that trigger is counted. A dtype's is E9, outputN's E7.
@@ -121,7 +134,27 @@ TRIGGERS = {
     "second": "E12",
     "nan": "E8",
     "negative": "E8",
+    "empty": "E5",
+    "zero_rank": "E5",
+    "high_rank": "E3",
+    "nonfinite": "E8",
+    "broadcast": "E4",
+    "view": "E6",
+    "same_input": "E7",
 }
+# Triggers with numbers: how each is written, and its pattern.
+_NUMBERED_TRIGGERS = {
+    "outputN": r"output\d{1,9}",
+    "elements=N": r"elements=\d{1,18}",
+    "length=N[/AXIS[/INPUT]]": r"length=\d{1,18}(/-?\d(/\d\d?)?)?",
+    "shape=2x3x4": r"shape=\d{1,18}(x\d{1,18})*",
+    "call=N": r"call=\d{1,18}",
+}
+
+
+def is_traced(trigger: str) -> bool:
+    """Whether `control.trace` reports that a call met it. These others need an argument or a trial run."""
+    return "=" not in trigger and trigger not in ("empty", "zero_rank", "nonfinite")
 
 
 def spell_out(text: str) -> str:
@@ -143,12 +176,13 @@ def spell_out_fault(text: str) -> str:
     if name not in FAULTS:
         raise SetupError(f"{name!r} is no fault; the faults are {', '.join(FAULTS)}")
     fault = FAULTS[name]
-    if not re.fullmatch(fault.argument, argument):
+    if not re.fullmatch(fault.argument, argument, re.ASCII):
         wanted = f"needs an argument after `=`: {fault.effect}" if fault.argument else "takes no argument"
         raise SetupError(f"the fault {name} {wanted}")
     for trigger in triggers:
-        if trigger not in (*TRIGGERS, *DTYPES) and not re.fullmatch(r"output\d+", trigger):
-            raise SetupError(f"{trigger!r} is no trigger; use a dtype, outputN, {', '.join(TRIGGERS)}")
+        if not re.fullmatch("|".join([*TRIGGERS, *DTYPES, *_NUMBERED_TRIGGERS.values()]), trigger, re.ASCII):
+            known = ", ".join([*TRIGGERS, *_NUMBERED_TRIGGERS])
+            raise SetupError(f"{trigger!r} is no trigger; use a dtype, {known}")
     if triggers and name == "cpu_fallback":
         raise SetupError("the fault cpu_fallback takes no trigger")
     return ":".join([(fault.spelled or name).format(argument), *triggers])

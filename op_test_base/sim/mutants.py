@@ -22,6 +22,10 @@ _PLAIN = ("last_element", "zeros")
 # garbage is part of other faults, and tf32 adds nothing to `scaled`. Narrow indices and leaks are the
 # business of the large and runtime tests.
 _NOT_IN_CAMPAIGN = ("garbage", "tf32", "index16", "index32", "leak")
+# These try out the runner and the timing, and say nothing about a test's samples.
+_FOR_THE_RUNNER = ("explained_error", "unimplemented", "thread_crash")
+_SPEED = "E16"
+TRIGGERS = ("rank4", "ragged", "large", "dygraph", "static", "second", "nan", "negative")
 _FLOATING = {"float16", "bfloat16", "float32", "float64", "complex64", "complex128"}
 _FROM_TABLE = {"attribute": "ignored", "negative_axis": "axis", "no_axes": "axes"}
 
@@ -65,14 +69,16 @@ class Mutant:
     @property
     def needs(self) -> set[str]:
         """The triggers, its own and the fault's, that a test must meet for it to strike."""
-        return set(faults.spell_out_fault(self.fault).split(":")[1:])
+        return set(filter(faults.is_traced, faults.spell_out_fault(self.fault).split(":")[1:]))
 
 
 def of_kernel(kernel: Kernel, seed: int) -> Iterator[Mutant]:
     """Every mutant of a campaign, those left out included. The seed decides what takes turns."""
     rng = random.Random(f"{seed} {kernel.name}")
     ending = rng.choice(_ENDINGS)
-    for name in faults.FAULTS:
+    for name, fault in faults.FAULTS.items():
+        if name in _FOR_THE_RUNNER or fault.row == _SPEED:
+            continue
         if name in _FROM_TABLE:
             yield from _on_attributes(kernel, name)
         elif name not in _NOT_IN_CAMPAIGN and (name == ending or name not in _ENDINGS):
@@ -80,7 +86,7 @@ def of_kernel(kernel: Kernel, seed: int) -> Iterator[Mutant]:
     dtypes = [dtype for dtype in faults.DTYPES if dtype in kernel.dtypes]
     outputs = [f"output{index}" for index in range(len(kernel.outputs))]
     plain = [name for name in _PLAIN if not rule_against(kernel, name)] or ["garbage"]
-    for trigger in [*faults.TRIGGERS, rng.choice(dtypes or kernel.dtypes), *outputs]:
+    for trigger in [*TRIGGERS, rng.choice(dtypes or kernel.dtypes), *outputs]:
         # The right answer to a NaN may well be zero.
         name = rng.choice(plain[:1] if trigger in ("nan", "negative") else plain)
         yield Mutant(kernel.name, f"{name}:{trigger}", left_out=rule_against(kernel, trigger))

@@ -66,6 +66,7 @@ void provide(const std::string& name, DataType dtype, const phi::Kernel& kernel)
 
 // tensors.cc
 bool is_list(std::type_index argument);
+bool is_optional(std::type_index argument);
 std::vector<DenseTensor*> leaves(const phi::TensorBase* tensor);  // of a dense tensor, rows or an array
 std::vector<DenseTensor*> input_tensors(const Call& call);
 std::vector<DenseTensor*> output_tensors(const Call& call);

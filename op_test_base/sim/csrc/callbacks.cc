@@ -4,7 +4,9 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdio>
 #include <cstdlib>
+#include <thread>
 #include <tuple>
 
 #include "plugin.h"
@@ -15,15 +17,29 @@ void accept_faults_in(std::initializer_list<const char*> callbacks) {
   callback_names().insert(callbacks.begin(), callbacks.end());
 }
 
+void explain_error(const std::string& name) {
+  fprintf(stderr, "[ERROR] NPU driver: %s failed: the tiling does not fit the on-chip buffer.\n", name.c_str());
+}
+
+// A real bad access: unlike raise(), it is met again if a handler returns.
+void crash_in_thread() {
+  std::thread([] {
+    static volatile int* volatile nowhere = nullptr;
+    *nowhere = 0;
+  }).join();
+}
+
 C_Status finish(const char* callback, Values result) {
   std::string fault = fault_in(callback);
   if (fault.empty()) return C_SUCCESS;
-  if (fault == "error") return C_ERROR;
+  if (fault == "explained_error") explain_error(callback);
+  if (fault == "error" || fault == "explained_error") return C_ERROR;
+  if (fault == "thread_crash") crash_in_thread();
   if (fault == "crash") raise(SIGSEGV);
   if (fault == "abort") abort();
   while (fault == "hang") pause();
   if (fault != "zeros" && fault != "last_element")
-    refuse(std::string(callback) + " takes only the faults zeros, last_element, error, crash, abort and hang");
+    refuse(std::string(callback) + " does not take the fault " + fault);
   for (int64_t i = 0; i < result.size; ++i) {
     if (fault == "zeros") result.set(i, 0);
     else if (i == result.size - 1) result.set(i, result.get(i) > 0 ? 0 : 1);

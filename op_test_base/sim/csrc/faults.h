@@ -12,10 +12,10 @@ namespace sim {
 
 // What a planted fault remembers between calls, by the shapes of a call.
 struct Memo {
-  std::set<std::string> seen;
+  std::set<std::string> seen, compiled;
   std::map<std::string, std::vector<std::string>> results;
   std::map<std::string, std::vector<phi::Attribute>> attributes;
-  int64_t strikes = 0;
+  int64_t calls = 0, strikes = 0;
 };
 
 // One faulty call. The fault runs the kernel itself, so it can act before and after.
@@ -61,7 +61,11 @@ int last_operand(const Call& call);  // in a gradient kernel, the upstream gradi
 std::deque<DenseTensor> compute_aside(const Call& call, const Inputs& inputs);
 
 // triggers.cc
-std::set<std::string> triggers_met(const Call& call, Memo& memo);
+class Facts;
+using Trigger = std::function<bool(Facts&)>;
+Trigger trigger_named(const std::string& text);
+bool meets_all(const std::vector<Trigger>& triggers, const Call& call, Memo& memo);
+void add_triggers_met(const Call& call, Memo& memo, std::set<std::string>& met);
 std::string shapes_of(const std::vector<DenseTensor*>& tensors);
 std::string text_of(const phi::Attribute& attribute);
 std::vector<int64_t> integers_of(const phi::Attribute& attribute);

@@ -105,6 +105,20 @@ bool gives_statistics(const std::string& name) {
   return match(name);
 }
 
+bool updates_output(const std::string& name) {
+  static const Patterns match = "strided_* set coalesce_tensor fill fill_diagonal";
+  return match(name);
+}
+
+int broadcast_operands(const std::string& name) {
+  static const Patterns three = "where where_grad lerp*";
+  static const Patterns two =
+      "add add_raw add_*grad grad_add subtract* multiply* divide* maximum* minimum* fmax* fmin* remainder* "
+      "floor_divide* elementwise_pow* heaviside* atan2* copysign* nextafter complex* equal equal_raw not_equal* "
+      "less_* greater_* logical_* bitwise_* isclose dist dist_grad masked_fill* matmul matmul_*grad";
+  return three(name) ? 3 : two(name) ? 2 : 0;
+}
+
 int master_weight_from_end(const std::string& name) {
   static const Patterns last =
       "sgd sgd_dense_* momentum momentum_dense_* merged_momentum merged_adam adagrad adagrad_dense_* "

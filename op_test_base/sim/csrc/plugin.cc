@@ -10,18 +10,18 @@
 #include <fstream>
 #include <limits>
 #include <sstream>
+#include <tuple>
 
 #include "paddle/phi/backends/device_ext.h"
 
 namespace sim {
 namespace {
 
-constexpr size_t kAlignment = 64;
 // Spare bytes after each block, so that a planted overrun harms tensors and never the C heap.
 constexpr size_t kSlack = 1024;
 constexpr size_t kLargeBlock = 64 << 20;
 
-size_t cards = 2;
+size_t cards, min_chunk, padding, driver_version, runtime_version;
 thread_local int card = 0;
 
 auto& extensions() {
@@ -52,7 +52,7 @@ size_t free_memory() {
 C_Status allocate(const C_Device, void** block, size_t size) {
   // Linux would grant the request and kill the process later.
   if (size > kLargeBlock && size > free_memory()) return C_FAILED;
-  if (posix_memalign(block, kAlignment, size + kSlack)) return C_FAILED;
+  if (posix_memalign(block, min_chunk, size + kSlack)) return C_FAILED;
   if (size > kLargeBlock) granted += size;
   return C_SUCCESS;
 }
@@ -87,7 +87,11 @@ void install_memory(C_DeviceInterface& d) {
     return C_SUCCESS;
   };
   d.device_min_chunk_size = [](C_Device, size_t* size) {
-    *size = kAlignment;
+    *size = min_chunk;
+    return C_SUCCESS;
+  };
+  d.device_extra_padding_size = [](C_Device, size_t* size) {
+    *size = padding;
     return C_SUCCESS;
   };
 }
@@ -135,6 +139,26 @@ void install_cards(C_DeviceInterface& d) {
     for (size_t i = 0; i < cards; ++i) list[i] = i;
     return C_SUCCESS;
   };
+  // Paddle 3.0 passes no device to these.
+  d.get_driver_version = [](auto... arguments) {
+    return *std::get<size_t*>(std::tuple(arguments...)) = driver_version, C_SUCCESS;
+  };
+  d.get_runtime_version = [](auto... arguments) {
+    return *std::get<size_t*>(std::tuple(arguments...)) = runtime_version, C_SUCCESS;
+  };
+}
+
+size_t number(const char* setting, size_t otherwise) {
+  auto words = split(environment(setting), ' ');
+  return words.empty() ? otherwise : atoll(words[0].c_str());
+}
+
+void read_settings() {
+  cards = number("NPU_SIM_CARDS", 2);
+  min_chunk = number("NPU_SIM_MIN_CHUNK", 64);
+  padding = number("NPU_SIM_PADDING", 0);
+  driver_version = number("NPU_SIM_DRIVER_VERSION", 1000);
+  runtime_version = number("NPU_SIM_RUNTIME_VERSION", 1000);
 }
 
 }  // namespace
@@ -174,12 +198,14 @@ void InitPlugin(CustomRuntimeParams* params) {
   PADDLE_CUSTOM_RUNTIME_CHECK_VERSION(params);
   params->device_type = const_cast<char*>("npu");
   params->sub_device_type = const_cast<char*>("simulated");
-  if (int cards = atoi(sim::environment("NPU_SIM_CARDS").c_str())) sim::cards = cards;
+  sim::read_settings();
   C_DeviceInterface& device = *params->interface;
   sim::install_cards(device);
   sim::install_streams(device);
   sim::install_memory(device);
   for (auto install : sim::extensions()) install(device);
+  sim::drop_callbacks(device);
   sim::register_kernels();
+  sim::refuse_unmatched_drops();
   sim::configure_from_environment();
 }

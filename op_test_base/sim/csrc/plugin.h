@@ -24,4 +24,13 @@ std::vector<std::string> split(const std::string& text, char separator);
 void configure_from_environment();
 void register_kernels();
 
+// callbacks.cc: faults that kernels and callbacks share.
+void explain_error(const std::string& name);
+void crash_in_thread();
+
+// without.cc
+bool is_dropped(const std::string& name);
+void drop_callbacks(C_DeviceInterface& device);
+void refuse_unmatched_drops();
+
 }  // namespace sim

@@ -123,6 +123,17 @@ void Values::set(int64_t index, Number value) const {
   });
 }
 
+void survey(const Values& values, Survey& found) {
+  typed(values, [&](auto* items) {
+    Survey seen = found;
+    for (int64_t i = 0; i < values.size; ++i) {
+      double value = +items[i];
+      seen.nan |= std::isnan(value), seen.infinite |= std::isinf(value), seen.negative |= value < 0;
+    }
+    found = seen;
+  });
+}
+
 void convert(const Values& from, const Values& to) {
   auto is = [&](DataType source, DataType target) { return from.dtype == source && to.dtype == target; };
   if (is(DataType::FLOAT16, DataType::FLOAT32)) return convert_all<Half, float>(from, to);

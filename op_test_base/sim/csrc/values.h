@@ -34,6 +34,13 @@ struct Values {
   }
 };
 
+// Which special values occur.
+struct Survey {
+  bool nan = false, infinite = false, negative = false;
+};
+
+void survey(const Values& values, Survey& found);
+
 // Rounds to nearest even, as hardware does.
 void convert(const Values& from, const Values& to);
 

@@ -1,5 +1,8 @@
 // The switches: faults, noise and the trace. Set from the environment, or through the C functions below.
-#include <fstream>
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <mutex>
 #include <optional>
 
@@ -12,7 +15,8 @@ namespace {
 
 struct Planted {
   std::string name, argument;
-  std::vector<std::string> triggers;
+  std::vector<Trigger> triggers;
+  int only_output = -1;
   Memo memo;
 };
 
@@ -35,15 +39,21 @@ int64_t* strikes = nullptr;
 void refresh() { plain = planted.empty() && !tracing && trace_file.empty() && !noise; }
 
 // Takes `kernel:fault[=argument][:trigger...],...` as faults.py has checked and spelled it out.
-// Returns what is wrong with it, if anything.
+// A `?` before a kernel lets the device lack it. Returns what is wrong with it, if anything.
 std::string plant(const std::string& text) {
   std::map<std::string, Planted> wanted;
   for (auto& item : split(text, ',')) {
     auto parts = split(item, ':'), named = split(parts.at(1), '=');
     if (!faults().count(named[0])) return item + " names no fault";
-    Planted fault{named[0], named.size() > 1 ? named[1] : "", {parts.begin() + 2, parts.end()}};
+    Planted fault{named[0], named.size() > 1 ? named[1] : ""};
+    for (size_t i = 2; i < parts.size(); ++i) {
+      fault.triggers.push_back(trigger_named(parts[i]));
+      sscanf(parts[i].c_str(), "output%d", &fault.only_output);
+    }
     if (parts[0] == "*") {
       for (auto& [kernel, _] : entries()) wanted.emplace(kernel, fault);
+    } else if (parts[0][0] == '?') {
+      if (entries().count(parts[0].substr(1))) wanted[parts[0].substr(1)] = fault;
     } else if (entries().count(parts[0]) ||
                (callback_names().count(parts[0]) && fault.name != "cpu_fallback")) {
       wanted[parts[0]] = fault;
@@ -67,26 +77,30 @@ void set_noise(const std::string& seed) {
   refresh();
 }
 
+// The file stays open, unless its reader has removed it.
+void append_to_trace_file(const std::string& line) {
+  static int file = -1;
+  struct stat status;
+  if (file >= 0 && !fstat(file, &status) && !status.st_nlink) close(std::exchange(file, -1));
+  if (file < 0) file = open(trace_file.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+  write(file, line.data(), line.size());
+}
+
 void record(const Call& call) {
+  if (!tracing && trace_file.empty()) return;
   std::string dtype = phi::DataTypeToString(call.entry.dtype());
   if (!trace_file.empty())
-    std::ofstream(trace_file, std::ios::app)
-        << call.entry.name + "\t" + dtype + (call.dygraph ? "\tdygraph\n" : "\tstatic\n");
+    append_to_trace_file(call.entry.name + "\t" + dtype + (call.dygraph ? "\tdygraph\n" : "\tstatic\n"));
   if (!tracing) return;
   Traced& traced = trace[{call.entry.name, dtype}];
   ++traced.calls;
-  traced.triggers.merge(triggers_met(call, traced.memo));
+  add_triggers_met(call, traced.memo, traced.triggers);
 }
 
 bool strike(Call& call, Planted& fault) {
-  Strike strike{call, fault.memo, fault.argument};
-  if (!fault.triggers.empty()) {
-    auto met = triggers_met(call, fault.memo);
-    for (auto& trigger : fault.triggers) {
-      if (!met.count(trigger)) return false;
-      sscanf(trigger.c_str(), "output%d", &strike.only_output);
-    }
-  }
+  ++fault.memo.calls;
+  if (!meets_all(fault.triggers, call, fault.memo)) return false;
+  Strike strike{call, fault.memo, fault.argument, fault.only_output};
   ++fault.memo.strikes;
   if (strikes) ++*strikes;
   faults().at(fault.name)(strike);
@@ -98,7 +112,7 @@ std::string describe(const Arguments& arguments) {
   std::string text;
   for (auto& argument : arguments) {
     std::string type = argument.type_index.name();
-    text += type.find("optional") != std::string::npos      ? 'o'
+    text += is_optional(argument.type_index)                ? 'o'
             : is_list(argument.type_index)                  ? 'l'
             : type.find("DenseTensor") != std::string::npos ? 't'
                                                             : 'x';

@@ -4,6 +4,7 @@
 #include <csignal>
 
 #include "faults.h"
+#include "plugin.h"
 
 namespace sim {
 
@@ -42,12 +43,25 @@ void error(Strike& strike) {
                                         strike.call.entry.name));
 }
 
+void explained_error(Strike& strike) {
+  explain_error(strike.call.entry.name);
+  error(strike);
+}
+
+void unimplemented(Strike& strike) {
+  PADDLE_THROW(common::errors::Unimplemented("The kernel %s is not implemented on this device.",
+                                             strike.call.entry.name));
+}
+
 Faults fatal_faults{
     {"wrong_dtype", wrong_dtype},
     {"wrong_shape", wrong_shape},
     {"error", error},
+    {"explained_error", explained_error},
+    {"unimplemented", unimplemented},
     {"sticky_error", [](Strike& s) { device_lost = true, error(s); }},
     {"crash", [](Strike&) { raise(SIGSEGV); }},
+    {"thread_crash", [](Strike&) { crash_in_thread(); }},
     {"abort", [](Strike&) { abort(); }},
     {"hang",
      [](Strike&) {

@@ -1,13 +1,91 @@
 // The conditions that a call meets.
-#include <cmath>
+#include <optional>
 #include <sstream>
 
 #include "faults.h"
+#include "kinds.h"
+#include "plugin.h"
 
 namespace sim {
-namespace {
 
-using Met = std::set<std::string>;
+// A call as its triggers see it. What is costly to find out is found out once, and only if asked for.
+class Facts {
+ public:
+  Facts(const Call& call, Memo& memo)
+      : call(call), inputs(input_tensors(call)), outputs(output_tensors(call)), memo_(memo) {}
+
+  const Call& call;
+  const std::vector<DenseTensor*> inputs, outputs;
+
+  int64_t ordinal() const { return memo_.calls; }
+
+  bool repeats_shapes() {
+    if (!repeats_) repeats_ = !memo_.seen.insert(shapes_of(inputs) + shapes_of(outputs)).second;
+    return *repeats_;
+  }
+
+  const Survey& input_values() {
+    if (!input_values_) input_values_ = survey_of(inputs);
+    return *input_values_;
+  }
+
+  Survey result_values() { return survey_of(trial_results()); }
+
+  // The inputs and the results. The shape of a result such as nonzero's is known only after a trial run.
+  std::vector<DenseTensor*> shaped() {
+    auto unknown = [](DenseTensor* output) { return common::contain_unknown_dim(output->dims()); };
+    auto all = std::any_of(outputs.begin(), outputs.end(), unknown) ? trial_results() : outputs;
+    // Scratch outputs, such as reserve_space, have no elements either.
+    for (size_t i = all.size(); i-- > first_output_size();)
+      if (all[i]->numel() <= 0) all.erase(all.begin() + i);
+    auto& signature = call.entry.worker.args_def().input_defs();
+    for (size_t i = 0; i < call.inputs.size(); ++i)
+      for (auto* tensor : call.inputs[i])
+        for (DenseTensor* leaf : leaves(tensor))
+          if (leaf->numel() > 0 || !is_optional(signature[i].type_index)) all.push_back(leaf);
+    return all;
+  }
+
+  bool in_place() const {
+    for (DenseTensor* input : inputs)
+      for (DenseTensor* output : outputs)
+        if (has_values(*input) && output->Holder() == input->Holder()) return true;
+    return false;
+  }
+
+ private:
+  static Survey survey_of(const std::vector<DenseTensor*>& tensors) {
+    Survey found;
+    for (DenseTensor* tensor : tensors) survey(values(*tensor), found);
+    return found;
+  }
+
+  size_t first_output_size() const { return call.outputs.empty() ? 0 : call.outputs[0].size(); }
+
+  // Empty if the kernel cannot be run without effect, as when it updates what its output holds.
+  std::vector<DenseTensor*> trial_results() {
+    if (!trial_) {
+      trial_.emplace();
+      bool possible = !in_place() && !call.entry.worker_on_device && !updates_output(call.entry.name);
+      for (auto& list : call.outputs)
+        for (auto* output : list) possible &= !output || dynamic_cast<DenseTensor*>(output);
+      auto engine = call.device.GetGenerator()->GetCPUEngine();
+      std::mt19937_64 before = *engine;
+      if (possible) trial_ = compute_aside(call, call.inputs);
+      *engine = before;
+    }
+    std::vector<DenseTensor*> results;
+    for (DenseTensor& result : *trial_) results.push_back(&result);
+    return results;
+  }
+
+  Memo& memo_;
+  std::optional<bool> repeats_;
+  std::optional<Survey> input_values_;
+  std::optional<std::deque<DenseTensor>> trial_;
+};
+
+namespace {
 
 struct Printer {
   std::ostream& text;
@@ -27,35 +105,142 @@ struct Printer {
   }
 };
 
-void look_at_values(const DenseTensor& input, Met& met) {
-  Values numbers = values(input);
-  bool nan = false, infinite = false, negative = false;
-  for (int64_t i = 0; i < numbers.size; ++i) {
-    auto value = numbers.get(i);
-    nan |= std::isnan(value), infinite |= std::isinf(value), negative |= value < 0;
-  }
-  if (nan) met.insert("nan");
-  if (infinite) met.insert("infinite");
-  if (negative) met.insert("negative");
+using Test = std::function<bool(const DenseTensor&)>;
+
+bool any(const std::vector<DenseTensor*>& tensors, const Test& test) {
+  for (DenseTensor* tensor : tensors)
+    if (test(*tensor)) return true;
+  return false;
 }
 
-void look_at_shape(const DenseTensor& tensor, Met& met) {
-  if (tensor.dims().size() == 0) met.insert("rank0");
-  if (tensor.dims().size() >= 4) met.insert("rank4");
-  if (tensor.dims().size() >= 5) met.insert("rank5");
-  if (tensor.numel() > 1024) met.insert("large");
-  if (tensor.numel() > 0 && tensor.numel() % 16) met.insert("ragged");
-  if (tensor.numel() == 0) met.insert("empty");
+Trigger in_inputs(Test test) {
+  return [=](Facts& facts) { return any(facts.inputs, test); };
 }
 
-// Of two operands, the one that has to be expanded to the other's shape.
-void look_at_broadcast(const phi::DDim& x, const phi::DDim& y, Met& met) {
-  for (int back = 1; back <= std::max(x.size(), y.size()); ++back) {
-    int64_t left = back <= x.size() ? x[x.size() - back] : 1,
-            right = back <= y.size() ? y[y.size() - back] : 1;
-    if (left == 1 && right > 1) met.insert("broadcast_x");
-    if (right == 1 && left > 1) met.insert("broadcast_y");
-  }
+// Going by the shapes that Paddle infers before the call.
+Trigger in_arguments(Test test) {
+  return [=](Facts& facts) { return any(facts.inputs, test) || any(facts.outputs, test); };
+}
+
+Trigger in_inputs_or_results(Test test) {
+  return [=](Facts& facts) { return any(facts.shaped(), test); };
+}
+
+// Scalars and scratch tensors beside the first operand do not count.
+bool first_is(Facts& facts, const Test& test) {
+  auto& tensors = facts.inputs.empty() ? facts.outputs : facts.inputs;
+  return !tensors.empty() && test(*tensors[0]);
+}
+
+bool is_empty(const DenseTensor& tensor) { return tensor.numel() == 0 && tensor.dims().size() > 0; }
+
+bool is_scalar(const DenseTensor& tensor) { return tensor.dims().size() == 0; }
+
+bool at_offset(const DenseTensor& tensor) { return has_values(tensor) && tensor.meta().offset; }
+
+bool has_gaps(const DenseTensor& tensor) { return has_values(tensor) && !tensor.meta().is_contiguous(); }
+
+int64_t length_from_end(const DenseTensor& tensor, int back) {
+  return back <= tensor.dims().size() ? tensor.dims()[tensor.dims().size() - back] : 1;
+}
+
+// Whether `x` has length 1 on an axis where `y` is longer, the last `skipped` axes apart.
+bool expands_to(const DenseTensor& x, const DenseTensor& y, int skipped = 0) {
+  for (int back = skipped + 1; back <= y.dims().size(); ++back)
+    if (length_from_end(x, back) == 1 && length_from_end(y, back) > 1) return true;
+  return false;
+}
+
+bool broadcasts(Facts& facts) {
+  int skipped = facts.call.entry.name.rfind("matmul", 0) == 0 ? 2 : 0;
+  size_t operands = std::min<size_t>(broadcast_operands(facts.call.entry.name), facts.inputs.size());
+  for (size_t i = 0; i < operands; ++i)
+    for (size_t j = 0; j < operands; ++j)
+      if (expands_to(*facts.inputs[i], *facts.inputs[j], skipped)) return true;
+  return false;
+}
+
+bool shares_input(Facts& facts) {
+  std::set<const char*> starts;
+  return any(facts.inputs, [&](auto& input) { return has_values(input) && !starts.insert(address(input)).second; });
+}
+
+bool has_list_of_one(Facts& facts) {
+  auto& inputs = facts.call.inputs;
+  auto& signature = facts.call.entry.worker.args_def().input_defs();
+  for (size_t i = 0; i < inputs.size(); ++i)
+    if (inputs[i].size() == 1 && inputs[i][0] && is_list(signature[i].type_index)) return true;
+  return false;
+}
+
+bool lacks_output(Facts& facts) {
+  for (auto& list : facts.call.outputs)
+    if (std::count(list.begin(), list.end(), nullptr)) return true;
+  return false;
+}
+
+bool has_output(const Call& call, size_t index) {
+  if (index >= call.outputs.size()) return false;
+  auto& list = call.outputs[index];
+  return std::count(list.begin(), list.end(), nullptr) < list.size();
+}
+
+bool has_negative(const std::vector<int64_t>& numbers) {
+  return std::any_of(numbers.begin(), numbers.end(), [](int64_t number) { return number < 0; });
+}
+
+// Those that a trace reports: they take no argument, and need no trial run.
+const std::map<std::string, Trigger> kTraced = {
+    {"dygraph", [](Facts& f) { return f.call.dygraph; }},
+    {"static", [](Facts& f) { return !f.call.dygraph; }},
+    {"second", [](Facts& f) { return f.repeats_shapes(); }},
+    {"nan", [](Facts& f) { return f.input_values().nan; }},
+    {"infinite", [](Facts& f) { return f.input_values().infinite; }},
+    {"negative", [](Facts& f) { return f.input_values().negative; }},
+    {"rank4", in_arguments([](auto& t) { return t.dims().size() >= 4; })},
+    {"high_rank", in_arguments([](auto& t) { return t.dims().size() >= 5; })},
+    {"large", in_arguments([](auto& t) { return t.numel() > 1024; })},
+    {"ragged", in_arguments([](auto& t) { return t.numel() > 0 && t.numel() % 16; })},
+    {"first_scalar", [](Facts& f) { return first_is(f, is_scalar); }},
+    {"first_empty",
+     [](Facts& f) {
+       return first_is(f, [](auto& t) { return !t.numel(); }) || (!f.outputs.empty() && !f.outputs[0]->numel());
+     }},
+    {"offset", in_inputs(at_offset)},
+    {"strided", in_inputs(has_gaps)},
+    {"view", in_inputs([](auto& t) { return at_offset(t) || has_gaps(t); })},
+    {"in_place", [](Facts& f) { return f.in_place(); }},
+    {"same_input", shares_input},
+    {"broadcast", broadcasts},
+    {"broadcast_x", [](Facts& f) { return f.inputs.size() >= 2 && expands_to(*f.inputs[0], *f.inputs[1]); }},
+    {"broadcast_y", [](Facts& f) { return f.inputs.size() >= 2 && expands_to(*f.inputs[1], *f.inputs[0]); }},
+    {"single", has_list_of_one},
+    {"partial", lacks_output},
+};
+
+bool meets_nonfinite(Facts& facts) {
+  auto nonfinite = [](const Survey& found) { return found.nan || found.infinite; };
+  return nonfinite(facts.input_values()) || nonfinite(facts.result_values());
+}
+
+// The numbers are N, or N and an axis, or those and the place of an input.
+Trigger long_axis(std::vector<int64_t> numbers) {
+  if (numbers.size() == 1)
+    return in_inputs_or_results([=](auto& tensor) {
+      for (int axis = 0; axis < tensor.dims().size(); ++axis)
+        if (tensor.dims()[axis] >= numbers[0]) return true;
+      return false;
+    });
+  numbers.resize(3);
+  return [=](Facts& facts) {
+    if (size_t(numbers[2]) >= facts.call.inputs.size()) return false;
+    for (auto* tensor : facts.call.inputs[numbers[2]])
+      for (DenseTensor* leaf : leaves(tensor)) {
+        int64_t rank = leaf->dims().size(), axis = numbers[1] < 0 ? numbers[1] + rank : numbers[1];
+        if (axis >= 0 && axis < rank && leaf->dims()[axis] >= numbers[0]) return true;
+      }
+    return false;
+  };
 }
 
 }  // namespace
@@ -73,46 +258,54 @@ std::vector<int64_t> integers_of(const phi::Attribute& attribute) {
 
 std::string shapes_of(const std::vector<DenseTensor*>& tensors) {
   std::string text;
-  for (auto* tensor : tensors)
-    text += phi::DataTypeToString(tensor->dtype()) + "[" + tensor->dims().to_str() + "]";
+  for (auto* tensor : tensors) {
+    text += std::to_string(int(tensor->dtype())) + "[";
+    for (int axis = 0; axis < tensor->dims().size(); ++axis) text += std::to_string(tensor->dims()[axis]) + ",";
+  }
   return text;
 }
 
-Met triggers_met(const Call& call, Memo& memo) {
-  Met met{phi::DataTypeToString(call.entry.dtype()), call.dygraph ? "dygraph" : "static"};
-  auto inputs = input_tensors(call), outputs = output_tensors(call);
-  if (!memo.seen.insert(shapes_of(inputs) + shapes_of(outputs)).second) met.insert("second");
-  for (DenseTensor* input : inputs) {
-    look_at_values(*input, met);
-    if (!has_values(*input)) continue;
-    if (input->meta().offset) met.insert("offset");
-    if (!input->meta().is_contiguous()) met.insert("strided");
-    for (DenseTensor* output : outputs)
-      if (output->Holder() == input->Holder()) met.insert("in_place");
+Trigger trigger_named(const std::string& text) {
+  if (kTraced.count(text)) return kTraced.at(text);
+  if (text == "empty") return in_inputs_or_results(is_empty);
+  if (text == "zero_rank") return in_inputs_or_results(is_scalar);
+  if (text == "nonfinite") return meets_nonfinite;
+  if (auto parts = split(text, '='); parts.size() == 2) {
+    std::vector<int64_t> numbers;
+    for (auto& word : split(parts[1], parts[0] == "shape" ? 'x' : '/')) numbers.push_back(std::stoll(word));
+    if (parts[0] == "length") return long_axis(numbers);
+    if (parts[0] == "shape") return in_inputs([=](auto& t) { return common::vectorize(t.dims()) == numbers; });
+    if (parts[0] == "elements") return in_inputs_or_results([=](auto& t) { return t.numel() > numbers[0]; });
+    if (parts[0] == "call") return [=](Facts& f) { return f.ordinal() >= numbers[0]; };
   }
-  // Scalars and scratch tensors beside the operands do not make a call 0-D or empty.
-  if (auto& main = inputs.empty() ? outputs : inputs; !main.empty()) look_at_shape(*main[0], met);
-  Met others;
-  for (auto* tensors : {&inputs, &outputs})
-    for (DenseTensor* tensor : *tensors) look_at_shape(*tensor, others);
-  others.erase("rank0");
-  if (outputs.empty() || outputs[0]->numel()) others.erase("empty");
-  met.merge(others);
-  if (inputs.size() >= 2) look_at_broadcast(inputs[0]->dims(), inputs[1]->dims(), met);
+  size_t n;
+  if (sscanf(text.c_str(), "output%zu", &n) == 1) return [=](Facts& f) { return has_output(f.call, n); };
+  if (sscanf(text.c_str(), "empty_attribute%zu", &n) == 1)
+    return [=](Facts& f) { return n < f.call.attributes.size() && integers_of(f.call.attributes[n]).empty(); };
+  if (sscanf(text.c_str(), "negative_attribute%zu", &n) == 1)
+    return [=](Facts& f) { return n < f.call.attributes.size() && has_negative(integers_of(f.call.attributes[n])); };
+  return [=](Facts& f) { return phi::DataTypeToString(f.call.entry.dtype()) == text; };
+}
 
-  auto& signature = call.entry.worker.args_def();
-  for (size_t i = 0; i < call.inputs.size(); ++i)
-    if (call.inputs[i].size() == 1 && call.inputs[i][0] && is_list(signature.input_defs()[i].type_index))
-      met.insert("single");
+bool meets_all(const std::vector<Trigger>& triggers, const Call& call, Memo& memo) {
+  if (triggers.empty()) return true;
+  Facts facts(call, memo);
+  facts.repeats_shapes();  // a call counts as seen even if it fails another trigger
+  return std::all_of(triggers.begin(), triggers.end(), [&](auto& trigger) { return trigger(facts); });
+}
+
+void add_triggers_met(const Call& call, Memo& memo, std::set<std::string>& met) {
+  Facts facts(call, memo);
+  met.insert(phi::DataTypeToString(call.entry.dtype()));
+  for (auto& [name, trigger] : kTraced)
+    if (!met.count(name) && trigger(facts)) met.insert(name);
   for (size_t i = 0; i < call.outputs.size(); ++i)
-    for (auto* output : call.outputs[i]) met.insert(output ? "output" + std::to_string(i) : "partial");
+    if (has_output(call, i)) met.insert("output" + std::to_string(i));
   for (size_t i = 0; i < call.attributes.size(); ++i) {
     auto numbers = integers_of(call.attributes[i]);
     if (numbers.empty()) met.insert("empty_attribute" + std::to_string(i));
-    for (int64_t number : numbers)
-      if (number < 0) met.insert("negative_attribute" + std::to_string(i));
+    if (has_negative(numbers)) met.insert("negative_attribute" + std::to_string(i));
   }
-  return met;
 }
 
 }  // namespace sim

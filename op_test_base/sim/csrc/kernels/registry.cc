@@ -43,34 +43,28 @@ Backend device_backend() {
                  phi::CustomRegisteredDeviceMap::Instance().GetOrRegisterGlobalDeviceTypeId("npu"));
 }
 
-// The user's choice, as settings.py spells it out: `*`, or items `name`, `name:dtype` and `?name:dtype`.
+// The user's choice, as settings.py spells it out: `*`, or items `name`, `?name` and `?name:dtype:dtype...`.
 // A `?` marks a line of a file, which may list kernels that this Paddle lacks.
 class Selection {
  public:
   Selection() {
     for (auto& item : split(environment("NPU_SIM_SELECTION"), ',')) {
-      wanted_.insert(item.substr(item[0] == '?'));
-      if (item[0] != '?' && item != "*") require(item, "NPU_SIM_KERNELS");
-    }
-    for (auto& name : split(environment("NPU_SIM_WITHOUT"), ',')) {
-      require(name, "NPU_SIM_WITHOUT");
-      dropped_.insert(name);
+      auto words = split(item.substr(item[0] == '?'), ':');
+      wanted_[words[0]].insert(words.begin() + 1, words.end());
+      if (item[0] != '?' && item != "*" && !phi::KernelFactory::Instance().kernels().count(item) &&
+          !provided.count(item))
+        refuse("NPU_SIM_KERNELS names " + item + ", but Paddle has no such kernel");
     }
   }
 
   bool has(const std::string& name, DataType dtype) const {
-    if (dropped_.count(name)) return false;
-    return wanted_.count("*") || wanted_.count(name) ||
-           wanted_.count(name + ":" + phi::DataTypeToString(dtype));
+    auto dtypes = wanted_.find(wanted_.count("*") ? "*" : name);
+    return dtypes != wanted_.end() &&
+           (dtypes->second.empty() || dtypes->second.count(phi::DataTypeToString(dtype)));
   }
 
  private:
-  static void require(const std::string& name, const std::string& setting) {
-    if (!phi::KernelFactory::Instance().kernels().count(name) && !provided.count(name))
-      refuse(setting + " names " + name + ", but Paddle has no such kernel");
-  }
-
-  std::set<std::string> wanted_, dropped_;
+  std::map<std::string, std::set<std::string>> wanted_;  // no dtypes stands for all
 };
 
 bool takes_plain_tensors(const phi::Kernel& kernel) {
@@ -164,9 +158,10 @@ void provide(const std::string& name, DataType dtype, const phi::Kernel& kernel)
 
 void register_kernels() {
   Selection selection;
-  for (auto& [name, kernels] : provided) offer_cpu_kernels(name, kernels, selection);
+  for (auto& [name, kernels] : provided)
+    if (!is_dropped(name)) offer_cpu_kernels(name, kernels, selection);
   for (auto& [name, kernels] : phi::KernelFactory::Instance().kernels()) {
-    if (provided.count(name)) continue;
+    if (is_dropped(name) || provided.count(name)) continue;
     if (wraps_device_kernel(name)) offer_device_kernels(name, kernels, selection);
     else if (!left_to_paddle(name) && workers_in(kernels, Backend::CUSTOM, DataLayout::ALL_LAYOUT).empty())
       offer_cpu_kernels(name, kernels, selection);

@@ -4,9 +4,9 @@
 
 namespace sim {
 
-bool is_list(std::type_index argument) {
-  return std::string(argument.name()).find("vector") != std::string::npos;
-}
+bool is_list(std::type_index argument) { return strstr(argument.name(), "vector"); }
+
+bool is_optional(std::type_index argument) { return strstr(argument.name(), "optional"); }
 
 std::vector<DenseTensor*> leaves(const phi::TensorBase* constant) {
   auto* tensor = const_cast<phi::TensorBase*>(constant);

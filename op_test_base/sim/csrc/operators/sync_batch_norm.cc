@@ -1,11 +1,8 @@
 // Batch norm with statistics over all ranks. Paddle has no CPU kernel of it to wrap.
 #include <cmath>
 
-#include "call.h"
 #include "callbacks.h"
-#include "paddle/phi/backends/cpu/cpu_context.h"
-#include "paddle/phi/core/kernel_registry.h"
-#include "plugin.h"
+#include "provide.h"
 
 namespace sim {
 namespace {
@@ -101,9 +98,7 @@ void backward(const phi::CPUContext& context, const DenseTensor& x, const DenseT
 template <auto function>
 void provide_in_floats(const std::string& name) {
   for (DataType dtype : {DataType::FLOAT32, DataType::FLOAT64}) {
-    phi::Kernel kernel(phi::KernelImpl<decltype(function), function>::Compute, reinterpret_cast<void*>(function));
-    phi::KernelArgsParseFunctor<decltype(function)>::Parse({phi::Backend::CPU, phi::DataLayout::ALL_LAYOUT, dtype},
-                                                          kernel.mutable_args_def());
+    phi::Kernel kernel = kernel_of<function>(dtype);
     // Parameters and statistics are float32 beside half-precision data.
     auto& signature = *kernel.mutable_args_def();
     bool is_forward = name == "sync_batch_norm";
