@@ -72,7 +72,12 @@ class TestCopies(RuntimeTest):
             self.skipTest(f"needs 2 cards, and {current().name} has 1 in use")
         with callback(self, "memory_copy_p2p") as check:
             for values, blocking, name in self.samples_and_ways(make):
-                there = self.copy(computed(self, values), NPUPlace(1), blocking)
+                source = computed(self, values)
+                if (
+                    not blocking
+                ):  # Paddle queues this copy on the target's stream, which waits for no other card
+                    paddle.device.synchronize()
+                there = self.copy(source, NPUPlace(1), blocking)
                 check(there, values, f"{name} to the second card")
                 back = self.copy(there, NPUPlace(0), blocking)
                 check(back + back, 2 * values, f"{name} back to the first card", exact=False)
