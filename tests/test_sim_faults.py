@@ -271,7 +271,7 @@ def test_a_star_plants_in_every_kernel_that_is_not_named():
 def test_the_plugin_knows_every_fault_and_every_row_has_one():
     for name, fault in faults.FAULTS.items():
         argument = "=0/1" if name == "attribute" else "=1" * bool(fault.argument)
-        with control.planted(f"abs:{name}{argument}"):
+        with control.planted(f"{(*fault.callbacks, 'abs')[0]}:{name}{argument}"):
             pass
     assert {fault.row for fault in faults.FAULTS.values()} == set(faults.ROWS)
 

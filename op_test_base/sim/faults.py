@@ -27,6 +27,7 @@ ROWS = {
     "E14": "random numbers",
     "E15": "dtype, shape, crash, hang, fallback",
     "E16": "speed",
+    "E17": "missing waits",
 }
 _NUMBER = r"\d{1,9}(\.\d+)?"
 _FACTOR = r"[1-9]\d{0,5}(\.\d+)?"
@@ -41,6 +42,7 @@ class Fault:
     spelled: str = ""
     argument: str = ""  # a pattern, for a fault that takes one
     fatal: bool = False  # may end or corrupt the process
+    callbacks: tuple[str, ...] = ()  # for a fault that only these callbacks of the runtime can have
 
 
 FAULTS = {
@@ -122,6 +124,30 @@ FAULTS = {
         "E16", "the kernel blocks the host until the device is idle", "needless_wait={}", f"({_NUMBER})?"
     ),
     "compile": Fault("E16", "the first call with each new shape takes SECONDS", "compile={}", _NUMBER),
+    "no_wait": Fault(
+        "E17",
+        "the wait returns at once",
+        callbacks=("stream_wait_event", "synchronize_stream", "synchronize_event", "synchronize_device"),
+    ),
+    "always_ready": Fault("E17", "unfinished work is called done", callbacks=("query_event", "query_stream")),
+    "no_record": Fault("E17", "the event stays as it was", callbacks=("record_event",)),
+    "late_read": Fault(
+        "E17",
+        "the host's buffer is read after the call has returned",
+        callbacks=("memory_copy_h2d", "async_memory_copy_h2d"),
+    ),
+    "scratch_freed": Fault(
+        "E17", "the staging buffer goes to the next copy while in use", callbacks=("async_memory_copy_h2d",)
+    ),
+    "unordered": Fault(
+        "E17",
+        "the source is read without waiting for the stream",
+        callbacks=(
+            *("async_memory_copy_d2h", "async_memory_copy_d2d"),
+            *("xccl_all_reduce", "xccl_reduce", "xccl_reduce_scatter", "xccl_broadcast"),
+            *("xccl_all_gather", "xccl_all_to_all", "xccl_send"),
+        ),
+    ),
 }
 
 # Each with the row under which a mutant with that trigger is counted. A dtype's is E9, outputN's E7.
@@ -167,6 +193,9 @@ def spell_out(text: str) -> str:
         if kernel in items:
             raise SetupError(f"{kernel} is given two faults; a kernel takes one at a time")
         items[kernel] = f"{kernel}:{spell_out_fault(fault)}"
+        name = re.split("[:=]", fault)[0]
+        if (callbacks := FAULTS[name].callbacks) and kernel not in callbacks:
+            raise SetupError(f"the fault {name} is not for {kernel}, but for {', '.join(callbacks)}")
     return ",".join(items.values())
 
 
@@ -183,6 +212,6 @@ def spell_out_fault(text: str) -> str:
         if not re.fullmatch("|".join([*TRIGGERS, *DTYPES, *_NUMBERED_TRIGGERS.values()]), trigger, re.ASCII):
             known = ", ".join([*TRIGGERS, *_NUMBERED_TRIGGERS])
             raise SetupError(f"{trigger!r} is no trigger; use a dtype, {known}")
-    if triggers and name == "cpu_fallback":
-        raise SetupError("the fault cpu_fallback takes no trigger")
+    if triggers and (name == "cpu_fallback" or fault.callbacks):
+        raise SetupError(f"the fault {name} takes no trigger")
     return ":".join([(fault.spelled or name).format(argument), *triggers])

@@ -77,7 +77,7 @@ def of_kernel(kernel: Kernel, seed: int) -> Iterator[Mutant]:
     rng = random.Random(f"{seed} {kernel.name}")
     ending = rng.choice(_ENDINGS)
     for name, fault in faults.FAULTS.items():
-        if name in _FOR_THE_RUNNER or fault.row == _SPEED:
+        if name in _FOR_THE_RUNNER or fault.row == _SPEED or fault.callbacks:
             continue
         if name in _FROM_TABLE:
             yield from _on_attributes(kernel, name)

@@ -17,6 +17,7 @@ FAULT = "NPU_SIM_FAULT"
 NOISE = "NPU_SIM_NOISE"
 CARDS = "NPU_SIM_CARDS"
 TRACE = "NPU_SIM_TRACE"
+ASYNC = "NPU_SIM_ASYNC"
 MIN_CHUNK = "NPU_SIM_MIN_CHUNK"
 PADDING = "NPU_SIM_PADDING"
 AS_STRIDED = "NPU_SIM_AS_STRIDED"
@@ -54,6 +55,7 @@ def export() -> None:
     """Check every setting, and leave in the environment what the plugin will read."""
     _check_number(CARDS, 1, 64)
     _check_number(NOISE, 0, 2**32 - 1)
+    _check_number(ASYNC, 0, 1)
     _check_number(PADDING, 0, 2**20)
     _check_number(DRIVER_VERSION, 0, 2**31 - 1)
     _check_number(RUNTIME_VERSION, 0, 2**31 - 1)

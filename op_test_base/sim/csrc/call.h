@@ -12,6 +12,8 @@
 #include "paddle/phi/core/kernel_factory.h"
 #include "values.h"
 
+struct C_Stream_st;
+
 namespace sim {
 
 using phi::DenseTensor;
@@ -25,6 +27,7 @@ struct Entry {
   DataType worker_dtype;
   bool worker_on_device = false;  // Paddle's own kernel for plugins, which takes the device's context
   unsigned widened_inputs = ~0u;  // a bit for each input that may be converted to worker_dtype
+  bool touches_no_values = false;
 
   DataType dtype() const { return key.dtype(); }
   bool widens() const { return worker_dtype != dtype(); }
@@ -49,6 +52,10 @@ struct Call {
 phi::Kernel callable(const Entry& entry);
 void invoke(const phi::Kernel& kernel, const phi::DeviceContext& context, const Inputs& inputs,
             const std::vector<phi::Attribute>& attributes, const Outputs& outputs);
+
+// launch.cc: run a call in the order of its stream.
+void launch(Call& call);
+C_Stream_st* stream_of(const Call& call);
 
 // control.cc: run a call with whatever faults, noise and tracing are set.
 void dispatch(Call& call);

@@ -17,6 +17,12 @@ void accept_faults_in(std::initializer_list<const char*> callbacks) {
   callback_names().insert(callbacks.begin(), callbacks.end());
 }
 
+bool is_missing_wait(const std::string& fault) {
+  for (const char* name : {"no_wait", "always_ready", "no_record", "late_read", "scratch_freed", "unordered"})
+    if (fault == name) return true;
+  return false;
+}
+
 void explain_error(const std::string& name) {
   fprintf(stderr, "[ERROR] NPU driver: %s failed: the tiling does not fit the on-chip buffer.\n", name.c_str());
 }
@@ -31,7 +37,7 @@ void crash_in_thread() {
 
 C_Status finish(const char* callback, Values result) {
   std::string fault = fault_in(callback);
-  if (fault.empty()) return C_SUCCESS;
+  if (fault.empty() || is_missing_wait(fault)) return C_SUCCESS;
   if (fault == "explained_error") explain_error(callback);
   if (fault == "error" || fault == "explained_error") return C_ERROR;
   if (fault == "thread_crash") crash_in_thread();
@@ -59,17 +65,15 @@ C_Status copy(const char* name, C_Status (*callback)(Where...), Where... argumen
   return finish(name, {to, int64_t(std::get<sizeof...(Where) - 1>(all)), DataType::UINT8});
 }
 
-// A fault in a copy strikes its asynchronous form too.
-#define HOOK_COPY(name)                                                                   \
-  accept_faults_in({#name});                                                              \
-  device.name = [](auto... arguments) { return copy(#name, honest.name, arguments...); }; \
-  device.async_##name = [](auto... arguments) { return copy(#name, honest.async_##name, arguments...); }
+#define HOOK_COPY(name) \
+  accept_faults_in({#name}); \
+  device.name = [](auto... arguments) { return copy(#name, honest.name, arguments...); }
 
-#define HOOK(name)                                \
-  accept_faults_in({#name});                      \
-  device.name = [](auto... arguments) {           \
-    C_Status status = honest.name(arguments...);  \
-    return status ? status : finish(#name);       \
+#define HOOK(name)                               \
+  accept_faults_in({#name});                     \
+  device.name = [](auto... arguments) {          \
+    C_Status status = honest.name(arguments...); \
+    return std::max(status, finish(#name));      \
   }
 
 Extension hooks([](C_DeviceInterface& device) {
@@ -78,6 +82,12 @@ Extension hooks([](C_DeviceInterface& device) {
   HOOK_COPY(memory_copy_d2h);
   HOOK_COPY(memory_copy_d2d);
   HOOK_COPY(memory_copy_p2p);
+  HOOK_COPY(async_memory_copy_h2d);
+  HOOK_COPY(async_memory_copy_d2h);
+  HOOK_COPY(async_memory_copy_d2d);
+  HOOK_COPY(async_memory_copy_p2p);
+  HOOK(record_event);
+  HOOK(synchronize_device);
   HOOK(stream_wait_event);
   HOOK(synchronize_event);
   HOOK(query_event);

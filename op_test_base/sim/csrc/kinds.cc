@@ -105,6 +105,11 @@ bool gives_statistics(const std::string& name) {
   return match(name);
 }
 
+bool touches_no_values(const std::string& name) {
+  static const Patterns match = "empty empty_like share_* view_dtype view_shape view_slice tensor_unfold";
+  return match(name);
+}
+
 bool updates_output(const std::string& name) {
   static const Patterns match = "strided_* set coalesce_tensor fill fill_diagonal";
   return match(name);

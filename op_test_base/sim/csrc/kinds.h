@@ -14,6 +14,7 @@ bool is_random(const std::string& name);
 bool sums_first_input(const std::string& name);  // every output is a sum, linear in that input
 bool sums_upstream(const std::string& name);
 bool gives_statistics(const std::string& name);
+bool touches_no_values(const std::string& name);
 bool updates_output(const std::string& name);     // it writes into what its output already holds
 int broadcast_operands(const std::string& name);  // how many of its first inputs are broadcast together
 int master_weight_from_end(const std::string& name);  // its place among the inputs; 0 if there is none

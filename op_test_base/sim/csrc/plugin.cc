@@ -1,4 +1,4 @@
-// The plugin's entry point and its runtime: cards, streams, events and memory, all on the host.
+// The plugin's entry point and its cards and their memory, all on the host.
 #include "plugin.h"
 
 #include <unistd.h>
@@ -12,7 +12,7 @@
 #include <sstream>
 #include <tuple>
 
-#include "paddle/phi/backends/device_ext.h"
+#include "streams.h"
 
 namespace sim {
 namespace {
@@ -59,28 +59,14 @@ C_Status allocate(const C_Device, void** block, size_t size) {
 
 C_Status release(const C_Device, void* block, size_t size) {
   if (size > kLargeBlock) granted -= size;
+  forget_writes(block, size);
   free(block);
-  return C_SUCCESS;
-}
-
-C_Status move_bytes(void* to, const void* from, size_t size) {
-  memmove(to, from, size);
   return C_SUCCESS;
 }
 
 void install_memory(C_DeviceInterface& d) {
   d.device_memory_allocate = d.host_memory_allocate = d.unified_memory_allocate = allocate;
   d.device_memory_deallocate = d.host_memory_deallocate = d.unified_memory_deallocate = release;
-  d.device_memory_set = [](C_Device, void* block, unsigned char value, size_t size) {
-    memset(block, value, size);
-    return C_SUCCESS;
-  };
-  d.memory_copy_h2d = d.memory_copy_d2h =
-      d.memory_copy_d2d = [](C_Device, auto... copy) { return move_bytes(copy...); };
-  d.memory_copy_p2p = [](C_Device, C_Device, auto... copy) { return move_bytes(copy...); };
-  d.async_memory_copy_h2d = d.async_memory_copy_d2h =
-      d.async_memory_copy_d2d = [](C_Device, C_Stream, auto... copy) { return move_bytes(copy...); };
-  d.async_memory_copy_p2p = [](C_Device, C_Device, C_Stream, auto... copy) { return move_bytes(copy...); };
   d.device_memory_stats = [](C_Device, size_t* total, size_t* available) {
     *total = host_memory("MemTotal:");
     *available = free_memory();
@@ -96,32 +82,9 @@ void install_memory(C_DeviceInterface& d) {
   };
 }
 
-// Work is done by the time it is queued, so streams and events have nothing to wait for.
-void install_streams(C_DeviceInterface& d) {
-  auto done = [](auto...) { return C_SUCCESS; };
-  d.create_stream = [](C_Device, C_Stream* stream) {
-    *stream = static_cast<C_Stream>(malloc(1));
-    return C_SUCCESS;
-  };
-  d.create_event = [](C_Device, C_Event* event) {
-    *event = static_cast<C_Event>(malloc(1));
-    return C_SUCCESS;
-  };
-  d.destroy_stream = [](C_Device device, C_Stream stream) { return release(device, stream, 1); };
-  d.destroy_event = [](C_Device device, C_Event event) { return release(device, event, 1); };
-  d.stream_add_callback = [](C_Device device, C_Stream stream, C_Callback callback, void* data) {
-    C_Status status = C_SUCCESS;
-    callback(device, stream, data, &status);
-    return status;
-  };
-  d.query_stream = d.synchronize_stream = done;
-  d.query_event = d.synchronize_event = done;
-  d.record_event = d.stream_wait_event = done;
-  d.synchronize_device = d.init_device = d.deinit_device = done;
-  d.initialize = d.finalize = done;
-}
-
 void install_cards(C_DeviceInterface& d) {
+  d.initialize = d.finalize = [] { return C_SUCCESS; };
+  d.init_device = d.deinit_device = [](C_Device) { return C_SUCCESS; };
   d.set_device = [](C_Device device) {
     if (device->id < 0 || size_t(device->id) >= cards) return C_ERROR;
     card = device->id;
@@ -201,10 +164,14 @@ void InitPlugin(CustomRuntimeParams* params) {
   sim::read_settings();
   C_DeviceInterface& device = *params->interface;
   sim::install_cards(device);
-  sim::install_streams(device);
+  sim::install_waits(device);
+  sim::install_copies(device);
   sim::install_memory(device);
   for (auto install : sim::extensions()) install(device);
   sim::drop_callbacks(device);
+  // A plugin without the means to wait can only be right if it has nothing to wait for.
+  if (sim::number("NPU_SIM_ASYNC", 1) && device.create_stream && device.synchronize_stream && device.stream_wait_event)
+    sim::work_asynchronously();
   sim::register_kernels();
   sim::refuse_unmatched_drops();
   sim::configure_from_environment();

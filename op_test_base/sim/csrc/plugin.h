@@ -24,7 +24,8 @@ std::vector<std::string> split(const std::string& text, char separator);
 void configure_from_environment();
 void register_kernels();
 
-// callbacks.cc: faults that kernels and callbacks share.
+// callbacks.cc
+bool is_missing_wait(const std::string& fault);  // those are for callbacks alone
 void explain_error(const std::string& name);
 void crash_in_thread();
 

@@ -9,10 +9,12 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <list>
 #include <set>
 
 #include "callbacks.h"
 #include "plugin.h"
+#include "streams.h"
 
 namespace {
 
@@ -57,6 +59,7 @@ struct Transfer {
 C_CCLComm world = nullptr;
 thread_local std::vector<Transfer> queued;
 thread_local std::vector<std::pair<const char*, Values>> results;
+thread_local std::list<std::string> stale_inputs;
 thread_local int open_groups = 0;
 
 Values buffer(const void* data, size_t count, C_DataType type) {
@@ -69,6 +72,19 @@ Values buffer(const void* data, size_t count, C_DataType type) {
 }
 
 size_t bytes(Values values) { return values.size * phi::SizeOf(values.dtype); }
+
+// An input as the collective's stream sees it.
+Values seen(const char* callback, C_Stream stream, Values input) {
+  if (auto stale = stale_bytes(reader_for(callback, stream), input.data, bytes(input)))
+    input.data = stale_inputs.emplace_back(std::move(*stale)).data();
+  return input;
+}
+
+// Call it after `seen`: an output may be an input too.
+Values written(C_Stream stream, Values output) {
+  note_write(stream, output.data, bytes(output), bytes_before(output.data, bytes(output)));
+  return output;
+}
 
 Values part(Values first, size_t index) { return {first.data + index * bytes(first), first.size, first.dtype}; }
 
@@ -121,6 +137,7 @@ C_Status flush(const char* callback = nullptr, Values result = {}) {
   C_Status worst = C_SUCCESS;
   for (auto [name, values] : results) worst = std::max(worst, finish(name, values));
   results.clear();
+  stale_inputs.clear();
   return worst;
 }
 
@@ -159,51 +176,61 @@ void install_collectives(C_DeviceInterface& d) {
   accept_faults_in({"xccl_all_reduce", "xccl_reduce", "xccl_reduce_scatter", "xccl_broadcast", "xccl_all_gather",
                     "xccl_all_to_all", "xccl_send", "xccl_recv"});
   d.xccl_all_reduce = [](void* in, void* out, size_t count, C_DataType type, C_CCLReduceOp operation,
-                         C_CCLComm comm, C_Stream) {
-    combine(comm, buffer(in, count, type), false, operation, buffer(out, count, type));
-    return flush("xccl_all_reduce", buffer(out, count, type));
+                         C_CCLComm comm, C_Stream stream) {
+    Values input = seen("xccl_all_reduce", stream, buffer(in, count, type));
+    Values result = written(stream, buffer(out, count, type));
+    combine(comm, input, false, operation, result);
+    return flush("xccl_all_reduce", result);
   };
   d.xccl_reduce = [](void* in, void* out, size_t count, C_DataType type, C_CCLReduceOp operation, size_t root,
-                     C_CCLComm comm, C_Stream) {
-    Values result = buffer(out, comm->rank == root ? count : 0, type);
-    combine(comm, buffer(in, count, type), false, operation, result);
+                     C_CCLComm comm, C_Stream stream) {
+    Values input = seen("xccl_reduce", stream, buffer(in, count, type));
+    Values result = written(stream, buffer(out, comm->rank == root ? count : 0, type));
+    combine(comm, input, false, operation, result);
     return flush("xccl_reduce", result);
   };
   d.xccl_reduce_scatter = [](void* in, void* out, size_t count, C_DataType type, C_CCLReduceOp operation,
-                             C_CCLComm comm, C_Stream) {
-    combine(comm, buffer(in, count, type), true, operation, buffer(out, count, type));
-    return flush("xccl_reduce_scatter", buffer(out, count, type));
+                             C_CCLComm comm, C_Stream stream) {
+    Values input = seen("xccl_reduce_scatter", stream, buffer(in, count * comm->ranks, type));
+    Values result = written(stream, buffer(out, count, type));
+    combine(comm, buffer(input.data, count, type), true, operation, result);
+    return flush("xccl_reduce_scatter", result);
   };
-  d.xccl_broadcast = [](void* data, size_t count, C_DataType type, size_t root, C_CCLComm comm, C_Stream) {
+  d.xccl_broadcast = [](void* data, size_t count, C_DataType type, size_t root, C_CCLComm comm, C_Stream stream) {
     Values values = buffer(data, count, type);
-    if (comm->rank != root) return receive(comm, root, values), flush("xccl_broadcast", values);
+    if (comm->rank != root) return receive(comm, root, written(stream, values)), flush("xccl_broadcast", values);
+    values = seen("xccl_broadcast", stream, values);
     for (size_t peer = 0; peer < comm->ranks; ++peer)
       if (peer != root) send(comm, peer, values);
     return flush("xccl_broadcast");
   };
-  d.xccl_all_gather = [](void* in, void* out, size_t count, C_DataType type, C_CCLComm comm, C_Stream) {
+  d.xccl_all_gather = [](void* in, void* out, size_t count, C_DataType type, C_CCLComm comm, C_Stream stream) {
+    Values input = seen("xccl_all_gather", stream, buffer(in, count, type));
+    Values result = written(stream, buffer(out, count * comm->ranks, type));
     for (size_t peer = 0; peer < comm->ranks; ++peer) {
-      send(comm, peer, buffer(in, count, type));
+      send(comm, peer, input);
       receive(comm, peer, part(buffer(out, count, type), peer));
     }
-    return flush("xccl_all_gather", buffer(out, count * comm->ranks, type));
+    return flush("xccl_all_gather", result);
   };
   d.xccl_all_to_all = [](const void** in, const size_t* in_counts, const C_DataType* in_types, void** out,
                          const size_t* out_counts, const C_DataType* out_types, size_t, size_t ranks,
-                         C_CCLComm comm, C_Stream) {
+                         C_CCLComm comm, C_Stream stream) {
+    for (size_t peer = 0; peer < ranks; ++peer)
+      send(comm, peer, seen("xccl_all_to_all", stream, buffer(in[peer], in_counts[peer], in_types[peer])));
     for (size_t peer = 0; peer < ranks; ++peer) {
-      Values result = buffer(out[peer], out_counts[peer], out_types[peer]);
-      send(comm, peer, buffer(in[peer], in_counts[peer], in_types[peer]));
+      Values result = written(stream, buffer(out[peer], out_counts[peer], out_types[peer]));
       receive(comm, peer, result);
       results.push_back({"xccl_all_to_all", result});
     }
     return flush();
   };
-  d.xccl_send = [](void* data, size_t count, C_DataType type, size_t to, C_CCLComm comm, C_Stream) {
-    return send(comm, to, buffer(data, count, type)), flush("xccl_send");
+  d.xccl_send = [](void* data, size_t count, C_DataType type, size_t to, C_CCLComm comm, C_Stream stream) {
+    return send(comm, to, seen("xccl_send", stream, buffer(data, count, type))), flush("xccl_send");
   };
-  d.xccl_recv = [](void* data, size_t count, C_DataType type, size_t from, C_CCLComm comm, C_Stream) {
-    return receive(comm, from, buffer(data, count, type)), flush("xccl_recv", buffer(data, count, type));
+  d.xccl_recv = [](void* data, size_t count, C_DataType type, size_t from, C_CCLComm comm, C_Stream stream) {
+    Values result = written(stream, buffer(data, count, type));
+    return receive(comm, from, result), flush("xccl_recv", result);
   };
 }
 

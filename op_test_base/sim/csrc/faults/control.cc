@@ -9,6 +9,7 @@
 #include "faults.h"
 #include "kinds.h"
 #include "plugin.h"
+#include "streams.h"
 
 namespace sim {
 namespace {
@@ -44,7 +45,8 @@ std::string plant(const std::string& text) {
   std::map<std::string, Planted> wanted;
   for (auto& item : split(text, ',')) {
     auto parts = split(item, ':'), named = split(parts.at(1), '=');
-    if (!faults().count(named[0])) return item + " names no fault";
+    if (!faults().count(named[0]) && !is_missing_wait(named[0])) return item + " names no fault";
+    if (is_missing_wait(named[0]) && !is_asynchronous()) return item + " needs a device that works asynchronously";
     Planted fault{named[0], named.size() > 1 ? named[1] : ""};
     for (size_t i = 2; i < parts.size(); ++i) {
       fault.triggers.push_back(trigger_named(parts[i]));
@@ -86,7 +88,7 @@ void append_to_trace_file(const std::string& line) {
   write(file, line.data(), line.size());
 }
 
-void record(const Call& call) {
+void trace_call(const Call& call) {
   if (!tracing && trace_file.empty()) return;
   std::string dtype = phi::DataTypeToString(call.entry.dtype());
   if (!trace_file.empty())
@@ -138,7 +140,7 @@ void dispatch(Call& call) {
   if (device_lost)
     PADDLE_THROW(
         common::errors::External("NPU error 507011: the device is unusable after an earlier error."));
-  record(call);
+  trace_call(call);
   if (auto fault = planted.find(call.entry.name); fault != planted.end() && strike(call, fault->second))
     return;
   if (noise) compute_with_noise(call, *noise);
@@ -149,6 +151,8 @@ std::string fault_in(const std::string& callback) {
   if (plain) return "";
   std::lock_guard lock(replanting);
   auto fault = planted.find(callback);
+  // A fault in a copy strikes its asynchronous form too.
+  if (fault == planted.end() && callback.rfind("async_", 0) == 0) fault = planted.find(callback.substr(6));
   return fault == planted.end() ? "" : fault->second.name;
 }
 

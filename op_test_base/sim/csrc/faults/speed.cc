@@ -1,6 +1,7 @@
 // Faults that give the right results late.
 #include "clock.h"
 #include "faults.h"
+#include "streams.h"
 
 namespace sim {
 namespace {
@@ -9,13 +10,13 @@ double argument_of(const Strike& strike) { return atof(strike.argument.c_str());
 
 void delay(Strike& strike) {
   compute(strike.call);
-  sleep_until(now() + argument_of(strike) * 1e-6);
+  occupy(stream_of(strike.call), now(), argument_of(strike) * 1e-6);
 }
 
 void slower(Strike& strike) {
   double start = now();
   compute(strike.call);
-  sleep_until(start + (now() - start) * argument_of(strike));
+  occupy(stream_of(strike.call), now(), (now() - start) * (argument_of(strike) - 1));
 }
 
 void cliff(Strike& strike) {
@@ -28,7 +29,7 @@ void cliff(Strike& strike) {
 
 void needless_wait(Strike& strike) {
   delay(strike);
-  strike.call.device.Wait();
+  wait_for_card(strike.call.device.GetPlace().GetDeviceId());
 }
 
 void compile(Strike& strike) {

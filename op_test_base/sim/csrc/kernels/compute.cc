@@ -2,10 +2,12 @@
 #include <cstring>
 
 #include "call.h"
+#include "clock.h"
 #include "kinds.h"
 #include "paddle/phi/backends/cpu/cpu_context.h"
 #include "paddle/phi/core/selected_rows.h"
 #include "paddle/phi/core/tensor_array.h"
+#include "streams.h"
 
 namespace sim {
 namespace {
@@ -213,6 +215,7 @@ void compute(Call& call) {
   if (entry.name == "rnn_grad" && (call.outputs.back().empty() || !call.outputs.back()[0]))
     PADDLE_THROW(common::errors::InvalidArgument("The CPU's rnn_grad needs the weights' gradients too."));
 
+  double start = now();
   Twins twins(call);
   Inputs inputs = call.inputs;
   Outputs outputs = call.outputs;
@@ -233,6 +236,7 @@ void compute(Call& call) {
     for (auto* tensor : call.outputs[i])
       if (tensor) twins.bring_back(tensor, i);
   if (has_master) keep_master_weights(call, outputs, twins);
+  occupy(stream_of(call), start, now() - start);
 }
 
 }  // namespace sim

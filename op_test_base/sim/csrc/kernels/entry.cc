@@ -124,7 +124,7 @@ void enter_from_executor(const Entry& entry, phi::KernelContext* context) {
     auto& list = call.outputs.emplace_back();
     for (int at = first; at < end; ++at) list.push_back(context->MutableOutputAt(at));
   }
-  dispatch(call);
+  launch(call);
 }
 
 }  // namespace
@@ -146,7 +146,7 @@ extern "C" __attribute__((visibility("hidden"), used)) void npu_sim_enter(uint64
   for (auto& output : signature.output_defs())
     call.outputs.push_back(read_output(arguments, output.type_index));
   va_end(rest);
-  dispatch(call);
+  launch(call);
 }
 
 phi::Kernel callable(const Entry& entry) {

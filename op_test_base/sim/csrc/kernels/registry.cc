@@ -92,6 +92,7 @@ Workers workers_in(const phi::KernelKeyMap& kernels, Backend backend, DataLayout
 void add(Entry draft, const phi::Kernel& model, DataType model_dtype) {
   Entry& entry = storage.emplace_back(std::move(draft));
   entry.offered = callable(entry);
+  entry.touches_no_values = touches_no_values(entry.name);
   entry.offered.get_kerneltype_forvar_fn_ = model.get_kerneltype_forvar_fn_;
   auto& signature = *entry.offered.mutable_args_def() = model.args_def();
   auto adopt = [&](phi::TensorArgDef& argument) {
