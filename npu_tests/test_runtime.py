@@ -82,6 +82,14 @@ class TestCopies(RuntimeTest):
                 check(back + back, 2 * values, f"{name} back to the first card", exact=False)
 
 
+class KeepingStream(paddle.device.Stream):
+    """Dropping an event waits for it, which would hide a wait that does not."""
+
+    def record_event(self, event=None):
+        self.latest = super().record_event(event)
+        return self.latest
+
+
 class TestStreams(RuntimeTest):
     """A chain of kernels keeps one stream busy, so whoever does not wait for it reads an early value."""
 
@@ -90,7 +98,7 @@ class TestStreams(RuntimeTest):
     def start_chain(self, make):
         """The stream, the tensor that it is still writing, and that tensor's final value."""
         values = make(2**18, dtype="int32").astype(make.dtype)
-        total, step, stream = self.tensor(values), computed(self, values), paddle.device.Stream()
+        total, step, stream = self.tensor(values), computed(self, values), KeepingStream()
         paddle.device.synchronize()
         self.operand = step  # must outlive the chain
         with paddle.device.stream_guard(stream):

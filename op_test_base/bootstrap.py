@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import importlib
@@ -11,7 +12,7 @@ import warnings
 from collections.abc import Callable
 from importlib.machinery import ExtensionFileLoader
 from types import ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from op_test_base.records import settings
 from op_test_base.records.errors import SetupError
@@ -89,22 +90,58 @@ def _choose_plugin() -> bool:
 
 
 def _import_without_devices() -> Callable[[], None]:
-    """Returns the function with which Paddle would have loaded the plugins and started their drivers."""
+    """Returns the function with which Paddle would have loaded the plugins and started their drivers.
+
+    Paddle's modules choose their back end by the plugins' device types, so those are told in advance.
+    """
     execute = ExtensionFileLoader.exec_module
-    held: dict[str, Callable[[], None]] = {}
+    native: dict[str, Any] = {}
+    types: list[str] = []
+    is_importing = True
 
-    def holding_back(loader: ExtensionFileLoader, module: ModuleType) -> None:
+    def hold_back() -> None:
+        types.extend(_device_types(native["init_devices"], native["get_all_custom_device_type"]))
+
+    stand_ins = {
+        "init_devices": hold_back,
+        "get_all_custom_device_type": lambda: types if is_importing else native["get_all_custom_device_type"](),
+        "is_compiled_with_custom_device": lambda name: (
+            name in types if is_importing else native["is_compiled_with_custom_device"](name)
+        ),
+    }
+
+    def substitute(loader: ExtensionFileLoader, module: ModuleType) -> None:
         execute(loader, module)
-        if module.__name__.endswith("libpaddle") and not held:
-            held["init_devices"] = module.init_devices
-            vars(module)["init_devices"] = lambda: None
+        if module.__name__.endswith("libpaddle") and not native:
+            native.update({name: getattr(module, name) for name in stand_ins})
+            vars(module).update(stand_ins)
 
-    ExtensionFileLoader.exec_module = holding_back  # type: ignore[assignment, method-assign]
+    ExtensionFileLoader.exec_module = substitute  # type: ignore[assignment, method-assign]
     try:
-        _install_trace()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "You are using CUSTOM_DEVICE version Paddle")
+            _install_trace()
     finally:
         ExtensionFileLoader.exec_module = execute  # type: ignore[method-assign]
-    return held["init_devices"]
+        is_importing = False
+    return native["init_devices"]
+
+
+def _device_types(init_devices: Callable[[], None], ask: Callable[[], list[str]]) -> list[str]:
+    """That of the named device, or else those that a process finds which loads the plugins and ends."""
+    from op_test_base.supervisor.process import Died, Process
+    from op_test_base.supervisor.server import START_SECONDS
+
+    if device := settings.device():
+        return [] if device.name == "cpu" else [device.device_type]
+
+    def look(channel: Any) -> None:
+        init_devices()
+        channel.send(ask() or [])
+
+    with contextlib.closing(Process.fork(look)) as process, contextlib.suppress(Died):
+        return process.receive(START_SECONDS)
+    return []  # the first worker will die too, and say how
 
 
 def _can_start_again() -> bool:

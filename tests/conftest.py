@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from op_test_base import bootstrap as startup
+from op_test_base import bootstrap
 from op_test_base.records import settings
 from op_test_base.sim import control
 
@@ -15,7 +15,10 @@ for name in [name for name in os.environ if name.startswith(("NPU_TEST_", "NPU_S
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 with mock.patch.dict(os.environ, {settings.DEVICE: "sim"}):
-    startup.prepare()
+    bootstrap.load_paddle()
+    from op_test_base.device import current
+    from op_test_base.engine import probes
+
     import paddle
 
     with control.trace():  # finds the library while the environment still names it
@@ -35,6 +38,7 @@ def on_the_npu():
 def verdict(monkeypatch):
     """Run one test method on the simulated NPU, with a fault planted: its status, message and evidence."""
     monkeypatch.setenv(settings.DEVICE, "sim")
+    probes.findings(current())  # once, and with no fault planted
 
     def run(test_class, method, fault=""):
         test, result = test_class(method), unittest.TestResult()
@@ -46,8 +50,9 @@ def verdict(monkeypatch):
             ("error", result.errors),
             ("skipped", result.skipped),
         ):
-            for _, text in entries:
-                test.status, test.message = "unsupported" if text.startswith("unsupported") else status, text
+            if entries:
+                test.message = "\n".join(text for _, text in entries)
+                test.status = "unsupported" if test.message.startswith("unsupported") else status
         return test
 
     return run

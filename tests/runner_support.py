@@ -25,7 +25,7 @@ def about(kernels, dtype=None, **more):
 class Witnessed(unittest.TestCase):
     def setUp(self):
         subject = getattr(self, self._testMethodName).subject
-        self.evidence = Evidence(list(subject.kernels), subject.dtype, samples=1)
+        self.evidence = Evidence(list(subject.kernels), subject.dtype, samples=1, compared=1)
 """
 
 

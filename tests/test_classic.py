@@ -5,7 +5,7 @@ import pytest
 
 from op_test_base import CPUPlace, NPUPlace, OpTest
 from op_test_base.classic import expected
-from op_test_base.classic.call import dtype_code
+from op_test_base.classic.description import dtype_code
 from op_test_base.compat.op_test import convert_float_to_uint16
 from op_test_base.device import internals
 
@@ -157,7 +157,7 @@ def test_python_api_adds_dygraph_and_pir(verdict, check):
 def test_a_python_api_that_is_another_function_is_not_the_kernels_fault(verdict):
     test = verdict(classic("softmax", softmax, output(), python_api=staticmethod(paddle.tan)), "test_it")
     assert (test.status, test.evidence.modes) == ("pass", ["legacy"])
-    assert "python_api was left out" in test.evidence.relaxed[0]
+    assert "python_api was left out" in test.evidence.lost[0]
 
 
 def test_user_defined_grads_are_those_of_the_mean(verdict):

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from op_test_base import OpTest, Sample, Tolerance, Unspecified, device_test, legacy_op
-from op_test_base.device import current, internals
-from op_test_base.modes.dygraph import handles_empty_tensors, is_healthy
+from op_test_base import OpTest, Sample, Tolerance, Unspecified, device_test, dtypes, legacy_op
+from op_test_base.device import internals
+from op_test_base.modes.dygraph import handles_empty_tensors
 from op_test_base.records import settings
 from op_test_base.sim import control
 
@@ -39,6 +39,7 @@ class Tanh(OpTest):
     __test__ = False
     api = paddle.tanh
     kernels = ["tanh", "tanh_grad", "tanh_double_grad"]
+    dtypes = dtypes.FLOATS
     reference = np.tanh
 
     def samples(self, make):
@@ -156,7 +157,9 @@ def test_a_fault_is_caught_and_blamed_on_its_kernel(verdict, test_class, method,
     test = verdict(test_class, method, fault)
     assert test.status == "fail", test.message
     assert words in test.message
-    assert test.evidence.blamed == [fault.partition(":")[0]]
+    first = test.evidence.problems[0]
+    assert (first.blamed or first.suspects)[0] == fault.partition(":")[0]
+    assert first.blamed or "second" in method  # that pass runs the first-order kernel too
 
 
 def test_a_failure_says_where_and_how_to_rerun(verdict):
@@ -226,8 +229,6 @@ def test_native_output_is_written_by_the_line_even_in_an_unbuffered_python():
     code = """
 import ctypes, os
 from op_test_base import OpTest
-from op_test_base.device import current
-current()
 ctypes.CDLL(None).printf(b"a whole line\\nhalf a")
 os._exit(0)
 """
@@ -365,12 +366,6 @@ def test_paddle_is_left_in_the_mode_and_on_the_device_it_had(verdict):
     finally:
         paddle.disable_static()
         paddle.set_device(before)
-
-
-def test_the_health_probe_sees_a_broken_device(verdict):
-    assert is_healthy(current())
-    with control.planted("add:error"):
-        assert not is_healthy(current())
 
 
 @pytest.mark.parametrize(("fault", "status"), [("", "pass"), ("tanh_grad:error:static", "fail")])

@@ -74,7 +74,7 @@ def convolutional():
 
 def recurrent():
     """For 7 tokens below 11."""
-    return Chain(nn.Embedding(11, 9), "embedding"), (Lstm(9, 17), *classifier(7 * 17))
+    return Chain(nn.Embedding(11, 9), Lstm(9, 17), *classifier(7 * 17))
 
 
 def transformer():

@@ -50,6 +50,10 @@ class OperatorCheck:
             dtype.name,
             likely_kernels(operator.op_type, False) if is_gradient else (),
         )
+        if session.tested and not any(map(session.device.has, session.tested)):
+            session.evidence.kernels = list(dict.fromkeys([*session.evidence.kernels, session.tested[0]]))
+            session.evidence.dtype = session.evidence.dtype or dtype.name
+            session.lack(session.tested[:1], f"{session.device.name} has no kernel {session.tested[0]}")
         self._accuracy = Accuracy(session.kernels, dtype.name if dtype.name in dtypes.ALL else "float32")
         self._examiner = Examiner(session)
 

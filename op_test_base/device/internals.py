@@ -36,7 +36,7 @@ _NEEDED = {
         switch_main_program switch_startup_program""",
     "pir_utils": "OldIrGuard _switch_to_old_ir_ _switch_to_pir_",
     "Tensor": "_is_initialized",
-    "_pir_ops": "data",
+    "_pir_ops": "data set_persistable_value",
     "autograd.ir_backward": "grad",
     "device": "_convert_to_place",
 }
@@ -143,14 +143,20 @@ def dense_tensor(array: np.ndarray, place: Any) -> Any:
     return tensor
 
 
-def dense_bytes(tensor: Any) -> bytes:
+def dense_array(tensor: Any) -> np.ndarray:
     """Through an eager tensor, since `np.array` adds some 60 µs to each copy from a device."""
+    if not tensor._is_initialized() or 0 in tensor.shape():
+        return np.array(tensor)
     window, dense = _window()
     dense._share_data_with(tensor)
     try:
-        return window.numpy().tobytes()
+        return window.numpy()
     finally:
         dense._clear()
+
+
+def dense_bytes(tensor: Any) -> bytes:
+    return dense_array(tensor).tobytes()
 
 
 @functools.cache
@@ -198,18 +204,55 @@ def scope() -> Iterator[Any]:
         variables._remove_from_pool()
 
 
-def fetch(program: Any, place: Any, feed: dict[str, Any], wanted: list[Any]) -> list[Any]:
-    """Run a program once, and keep nothing. Paddle's own executor would stay, threads and all, in a cycle."""
+def fetch(program: Any, place: Any, feed: dict[str, Any], wanted: list[Any], by_kernel: bool = False) -> list[Any]:
+    """Run a program once, and keep nothing. Paddle's own executor would stay, threads and all, in a cycle.
+
+    Dense results stay on the device and are read by a plain copy, unless `by_kernel`: a fetch would make
+    every result depend on the plugin's `memcpy_d2h`.
+    """
+    kept = {} if by_kernel else {at: name for at, value in enumerate(wanted) if (name := _keep(program, value, at))}
     with scope() as variables:
         runner = paddle.static.Executor(place)
         try:
-            return runner.run(program, dict(feed), wanted, scope=variables)
+            others = [value for at, value in enumerate(wanted) if at not in kept]
+            fetched = iter(runner.run(program, dict(feed), others, scope=variables))
+            return [_held(variables, kept[at]) if at in kept else next(fetched) for at in range(len(wanted))]
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold it too
             raise
         finally:
             runner._executor_cache._get_cached_program_and_executor_pir_mode.cache_clear()
             runner._executor_cache.clear()
+
+
+def refuses_to_keep(error: Exception) -> bool:
+    """The executor makes the variables of a few operators in a scope of its own, and says so before it runs."""
+    return "Original variable with name" in str(error)
+
+
+def _keep(program: Any, value: Any, position: int) -> str | None:
+    """The name under which a dense result outlives the run."""
+    if not isinstance(value, paddle.pir.Value):
+        if isinstance(value, str) or value.type != core.VarDesc.VarType.DENSE_TENSOR:
+            return None
+        value.persistable = True
+        return value.name
+    if not value.is_dense_tensor_type() or value.get_defining_op().name().startswith("builtin."):
+        return None
+    shadows = [op for op in value.all_used_ops() if op.name() == "builtin.shadow_output"]
+    if value.get_defining_op().name() == "pd_op.data":
+        return value.name
+    value.persistable = True
+    if shadows:
+        return shadows[0].attrs()["output_name"]
+    with paddle.static.program_guard(program):
+        paddle._pir_ops.set_persistable_value(value, f"result_{position}")
+    return f"result_{position}"
+
+
+def _held(variables: Any, name: str) -> Any:
+    tensor = variables.find_var(name).get_tensor()
+    return dense_array(tensor) if is_filled(tensor) else None
 
 
 def release_executors() -> None:

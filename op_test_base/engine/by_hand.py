@@ -159,9 +159,6 @@ class HandWritten:
 
     def _fail(self, wrong: Wrong, blamed: Sequence[str] = ()) -> NoReturn:
         session = self._session
-        excuse = session.executor.spoiled(Probe.DEVICE_COPIES, Probe.STREAMS)
-        if excuse and excuse.problem:
-            raise unittest.SkipTest(excuse.loss) from None
         inside = session.device.own_kernels(
             [each for trace in self._traces for each in trace.launches()], session.tested
         )
@@ -171,6 +168,9 @@ class HandWritten:
             if wrong.kind is Kind.RAISED
             else sorted(launched, key=lambda name: name not in session.tested)
         )
+        excuse = session.wrong_helper(launched) or session.executor.spoiled(Probe.DEVICE_COPIES, Probe.STREAMS)
+        if excuse and excuse.problem:
+            raise unittest.SkipTest(excuse.loss) from None
         output = "\n".join([*(trace.output() for trace in self._traces), self._output]).strip()
         problem = session.problem(self._step(), wrong, blamed or launched, output)
         if not self._evidence.problems:

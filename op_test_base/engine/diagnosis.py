@@ -23,7 +23,7 @@ from op_test_base.modes.guards import dygraph_on, stride_kernels
 from op_test_base.modes.run import narrowed
 from op_test_base.records.call import Call, Case, Observation
 from op_test_base.records.variant import Variant
-from op_test_base.records.vocabulary import Layout, Mode
+from op_test_base.records.vocabulary import Kind, Layout, Mode
 
 _WIDER = dict.fromkeys(dtypes.HALVES, "float32")
 
@@ -126,24 +126,27 @@ def _forward_is_right(
     judge(forward, seen)
     if call.case.operator:  # a classic test states no outputs beside its gradients
         others = on_cpu(forward.case, replace(variant, alone=None), tested).seen
-        return bool(others) and _are_close(seen.outputs, others[0].outputs)
+        difference = _difference(seen.outputs, others[0].outputs) if others else Kind.MISSING
+        if difference in (Kind.VALUES, Kind.ONE_ELEMENT):
+            raise Wrong(difference, "differs from the CPU's", is_forward=True)
+        return difference is None
     if Mode.DYGRAPH not in call.modes:
         return True
     with contextlib.suppress(Exception), Trace(is_on=False), stride_kernels(False):
         with dygraph_on(executor.device):
             hidden = dygraph.hidden_results(call.case, executor.device)
         with dygraph_on(cpu()):
-            return not hidden or _are_close(hidden, dygraph.hidden_results(retyped(call.case, _WIDER), cpu()))
+            return not hidden or not _difference(hidden, dygraph.hidden_results(retyped(call.case, _WIDER), cpu()))
     return False
 
 
-def _are_close(got: list[np.ndarray | None], wider: list[np.ndarray | None]) -> bool:
+def _difference(got: list[np.ndarray | None], wider: list[np.ndarray | None]) -> Kind | None:
     coarsest = [array.dtype for array in got if array is not None]
     try:
-        for array, values in zip(got, wider, strict=True):
+        for array, values in zip(got, wider):
             if array is not None and values is not None:
                 rule = Rule.of(*coarsest) if dtypes.is_inexact(array.dtype) else Rule()
                 Expected(values.shape, array.dtype, dtypes.widen(values), rule).judge(array)
-    except (Difference, ValueError):
-        return False
-    return True
+    except Difference as difference:
+        return difference.kind
+    return None if len(got) == len(wider) else Kind.MISSING

@@ -19,7 +19,7 @@ from op_test_base.engine.session import Session
 from op_test_base.engine.variants import Variants
 from op_test_base.records.attempt import Step
 from op_test_base.records.call import Call, Depth, Form, Observation
-from op_test_base.records.findings import Probe
+from op_test_base.records.findings import Finding, Probe
 from op_test_base.records.problem import Problem, call_hash, fingerprint
 from op_test_base.records.variant import Variant
 from op_test_base.records.vocabulary import Kind, Layout, Mode, Status, Trait
@@ -120,8 +120,13 @@ class Examiner:
             pending, variants = self._name(call), self._variants.of(call)
             if attempt.only not in (None, pending.index):
                 continue
-            if problem := next((each for each in attempt.fatal if each.call == pending.index), None):
-                self._evidence.add(problem)
+            fatal = [problem for problem in attempt.fatal if problem.call == pending.index]
+            for problem in fatal:
+                if helper := self._session.wrong_helper(problem.blamed):
+                    variants = [each for each in variants if problem.run and each.mode is not problem.run.mode]
+                    self._lose(pending, helper)
+            if own := [problem for problem in fatal if not self._session.wrong_helper(problem.blamed)]:
+                self._evidence.add(own[0])
             elif self._is_broken:
                 self._evidence.omit(Status.SKIPPED, "the device is unusable after an earlier error")
             elif not self._is_barred(pending, call.traits):
@@ -179,12 +184,15 @@ class Examiner:
         repeated = {variant.mode for variant in variants if variant.repeated}
         for variant in variants:
             if obstacle := executor.obstacle(call.case, variant):
-                self._evidence.lose(obstacle.loss)
-                pending.lacks = obstacle.cause
+                self._lose(pending, obstacle)
             elif variant.layout is not Layout.STRIDED or executor.makes_views([self._session.dtype or ""]):
                 if call.decoy and variant == Variant(variant.mode) and variant.mode in repeated:
                     yield Job(pending, variant, is_decoy=True)
                 yield Job(pending, variant)
+
+    def _lose(self, pending: Pending, finding: Finding) -> None:
+        self._evidence.lose(finding.loss)
+        pending.lacks = finding.cause
 
     def _run(self, jobs: list[Job]) -> None:
         if not (jobs := [job for job in jobs if job.pending.ending is None]):
@@ -272,11 +280,12 @@ class Examiner:
                 return self._evidence.lose(reason)
             if run.error and self._asks_cpu and diagnosis.raises_on_cpu(call, variant, session.kernels):
                 wrong.kind, wrong.text = Kind.ERROR, f"on Paddle's CPU too, the call {wrong.text}"
+        if helper := session.wrong_helper(launched):
+            return self._lose(pending, helper)
+        if (excuse := session.executor.spoiled(Probe.DEVICE_COPIES, Probe.STREAMS)) and excuse.problem:
+            pending.ending = Status.SKIPPED, excuse.loss
+            return
         with progress.taking(self._step(pending, variant), pending.effort):
-            if excuse := session.executor.spoiled(Probe.DEVICE_COPIES, Probe.STREAMS):
-                if excuse.problem:
-                    pending.ending = Status.SKIPPED, excuse.loss
-                    return
             is_copy = {"contiguous", "strided_copy", "as_strided", "memcpy_d2h"}.intersection(session.kernels)
             if not is_copy and not diagnosis.is_carried_intact(call, variant, session.executor):
                 if variant.mode is not Mode.DYGRAPH or variant.layout is not Layout.DENSE:
@@ -293,12 +302,12 @@ class Examiner:
     def _fault_of_the_variant(self, job: Job, run: Run, like: Observation | None) -> str | None:
         """Why a failure says nothing of the device, where the call has to be described anew for its variant."""
         call, variant, kernels = job.pending.call, job.variant, self._session.kernels
-        if variant.dynamic and run.error:
-            if not (self._asks_cpu and run.launches) or diagnosis.raises_on_cpu(call, variant, kernels):
-                return f"{variant} was left out: Paddle cannot build the operator with a -1 in its shape"
-        if variant.mode in call.unconfirmed:
-            if not (self._asks_cpu and diagnosis.passes_on_cpu(call, variant, kernels, like)):
-                return f"python_api was left out in {variant.mode}: on the CPU too it does not compute what op_type does"
+        may_run = self._asks_cpu and run.launches
+        if variant.dynamic and run.error and (not may_run or diagnosis.raises_on_cpu(call, variant, kernels)):
+            return f"{variant} was left out: Paddle cannot build the operator with a -1 in its shape"
+        is_unconfirmed = variant.mode in call.unconfirmed
+        if is_unconfirmed and not (self._asks_cpu and diagnosis.passes_on_cpu(call, variant, kernels, like)):
+            return f"python_api was left out in {variant.mode}: on the CPU too it differs from op_type"
         return None
 
     def _settle(self, pending: Pending) -> None:

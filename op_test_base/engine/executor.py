@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -70,7 +71,8 @@ class Executor:
             try:
                 outcome.seen = run(jobs, self.device, trace, result_sizes=result_sizes, views=views)
             except Exception as error:
-                outcome.error = error.with_traceback(None)  # its frames hold the call's tensors
+                traceback.clear_frames(error.__traceback__)  # they hold the call's tensors
+                outcome.error = error
         outcome.launches, outcome.trace = trace.launches(), trace
         is_small = sum(array.nbytes for array in case.inputs) < _SMALL
         if not outcome.error and len(jobs) == 1 and is_small and outcome.launches:

@@ -18,6 +18,8 @@ from op_test_base.device.trace import Trace
 from op_test_base.engine import progress
 from op_test_base.engine.errors import missing_callback, missing_kernel
 from op_test_base.engine.judge import Wrong
+from op_test_base.engine.streams import Recipes
+from op_test_base.modes import static
 from op_test_base.modes.guards import STRIDE_KERNELS, dygraph_on
 from op_test_base.modes.run import run
 from op_test_base.records.attempt import Step
@@ -155,18 +157,31 @@ def _device_copies(prober: Prober) -> None:
 
 
 def _streams(prober: Prober) -> None:
-    pass
+    recipes = Recipes(prober.device)
+    for callback, what, recipe in recipes.in_order():
+        try:
+            prober.check([callback], what, recipes.new, recipe)
+        except Failed as failure:  # a callback that is missing misses no wait, and has a test of its own
+            if failure.finding.problem:
+                raise
 
 
 def _programs(prober: Prober) -> None:
-    fetchers = [name for name in ("memcpy_d2h",) if prober.device.has(name)] or [D2H]
     array = _values("float32", _SHAPES[1])
-    prober.check(
-        fetchers,
-        "feeding and fetching",
-        array,
-        lambda: carried([array], Variant(Mode.STATIC), prober.device)[0],
-    )
+    prober.check([D2H], "a program", array, lambda: carried([array], Variant(Mode.STATIC), prober.device)[0])
+
+
+def _transfers(prober: Prober) -> None:
+    """Many small tensors: a kernel that writes past a buffer on the host shows only in what it breaks."""
+    arrays = [_values("float32", (size,)) for size in range(1, 17)]
+
+    def fetched() -> np.ndarray:
+        case = Case(list, arrays, list(map(str, range(len(arrays)))))
+        runs = [static.run([case], prober.device, Trace(is_on=False), by_kernel=True)[0] for _ in range(3)]
+        return np.concatenate([array for array in runs[-1].outputs if array is not None])
+
+    if prober.device.has("memcpy_d2h", "float32") and progress.is_supervised():
+        prober.check(["memcpy_d2h"], "fetching tensors of 1 to 16 elements", np.concatenate(arrays), fetched)
 
 
 def _views(prober: Prober) -> Finding | None:
@@ -215,6 +230,7 @@ _PROBES: dict[Probe, Callable[[Prober], Finding | None]] = {
     Probe.DEVICE_COPIES: _device_copies,
     Probe.STREAMS: _streams,
     Probe.PROGRAMS: _programs,
+    Probe.TRANSFERS: _transfers,
     Probe.VIEWS: _views,
     Probe.CONTIGUOUS: _contiguous,
     Probe.STRIDED_COPY: _strided_copy,

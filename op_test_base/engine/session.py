@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NoReturn
 
 from op_test_base.device import Device, internals
-from op_test_base.engine import progress
+from op_test_base.engine import probes, progress
 from op_test_base.engine.dispatches import Dispatches
 from op_test_base.engine.executor import Executor, Run
 from op_test_base.engine.judge import Wrong
@@ -17,7 +17,7 @@ from op_test_base.records.attempt import Step
 from op_test_base.records.call import Expectation
 from op_test_base.records.errors import Unsupported, did_you_mean
 from op_test_base.records.evidence import Evidence, Subject
-from op_test_base.records.findings import Probe
+from op_test_base.records.findings import Finding, Probe, wrong_helpers
 from op_test_base.records.problem import Mismatch, Problem, call_hash, fingerprint, with_output
 from op_test_base.records.vocabulary import Kind, Mode, Status
 
@@ -79,6 +79,11 @@ class Session:
         if spoiled := self.executor.spoiled(Probe.COPIES):
             raise unittest.SkipTest(spoiled.loss)
 
+    def wrong_helper(self, kernels: Iterable[str]) -> Finding | None:
+        """A kernel among these that a probe has reported already, unless it is the one under test."""
+        wrong = wrong_helpers(probes.findings(self.device))
+        return next((wrong[name] for name in kernels if name in wrong and name not in self.tested), None)
+
     def lack(self, names: Sequence[str], reason: str) -> NoReturn:
         self.evidence.missing = list(names)
         promised = [
@@ -101,7 +106,9 @@ class Session:
 
     def record(self, mode: Mode, run: Run, counts: bool = True) -> None:
         """Note where the run's kernels ran. Only the trace can say which ones a legacy operator chose."""
-        if progress.attempt().isolating:
+        attempt = progress.attempt()
+        attempt.is_tainted |= bool(attempt.harmful and set(attempt.harmful) & set(self.device.own_kernels(run.launches)))
+        if attempt.isolating:
             return
         own = [launch for launch in run.launches if launch.op in run.trace.operators]
         if own:

@@ -33,15 +33,13 @@ def hidden_results(case: Case, device: Device) -> list[np.ndarray | None]:
     """What the forward pass keeps for the backward one, other than its inputs and its outputs."""
     saved: list[Any] = []
     inputs = [to_device(array, device.place) for array in case.inputs]
-
-    def keep(tensor: Any) -> Any:
-        saved.append(tensor)
-        return tensor
-
-    with paddle.autograd.saved_tensors_hooks(keep, lambda tensor: tensor):
+    # Paddle never lets go of a hook, or of what it returns.
+    with paddle.autograd.saved_tensors_hooks(saved.append, lambda _: None):
         outputs, _ = call(replace(case, cotangents=()), inputs, [])
     shown = {tensor.data_ptr() for tensor in (*inputs, *outputs) if isinstance(tensor, paddle.Tensor)}
-    return [_array(tensor) for tensor in saved if tensor.data_ptr() not in shown]
+    hidden = [_array(tensor) for tensor in saved if tensor.data_ptr() not in shown]
+    saved.clear()
+    return hidden
 
 
 def run(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -27,8 +28,19 @@ def run(
     dynamic: Sequence[bool] = (),
     legacy: bool = False,
     result_sizes: Sequence[int] = (),
+    by_kernel: bool = False,
 ) -> list[Observation]:
     """Where `dynamic` is set for a Case, the leading dimension of its first input is declared as -1."""
+    run_as = functools.partial(_run, cases, device, trace, dynamic, legacy, result_sizes)
+    try:
+        return run_as(by_kernel)
+    except RuntimeError as error:
+        if not internals.refuses_to_keep(error):
+            raise
+    return run_as(True)
+
+
+def _run(cases: Sequence[Case], device: Device, trace: Trace, dynamic: Sequence[bool], legacy: bool, result_sizes: Sequence[int], by_kernel: bool) -> list[Observation]:
     with static_on(device), internals.legacy_programs() if legacy else contextlib.nullcontext():
         program = _Program(device)
         with paddle.static.program_guard(program.main, paddle.static.Program()), internals.without_stacks():
@@ -38,7 +50,7 @@ def run(
         # Else an unwritten result could hold the right answer that an earlier run left behind.
         guards = GuardBands(() if device.is_cpu else result_sizes, device.place)
         with internals.without_stacks(), trace.dispatches(Mode.LEGACY if legacy else Mode.STATIC):
-            fetched = iter(internals.fetch(program.main, device.place, program.feed, wanted))
+            fetched = iter(internals.fetch(program.main, device.place, program.feed, wanted, by_kernel))
     observations = [graph.read(fetched, program.feed) for graph in graphs]
     if not guards.is_intact():
         observations[0].damaged.append("a tensor next to a result of this program in memory")
@@ -72,7 +84,8 @@ class _Graph:
         return [*self.outputs, *self.gradients.values()]
 
     def read(self, fetched: Iterator[Any], feed: dict[str, Any]) -> Observation:
-        arrays = [None if value is None else to_host(next(fetched)) for value in self.results()]
+        held = [None if value is None else next(fetched) for value in self.results()]
+        arrays = [None if value is None else to_host(value) for value in held]
         damaged = [
             label
             for name, (label, array) in self.read_only.items()

@@ -55,7 +55,9 @@ def _try(callback: str) -> Reply:
     is_sum = callback == "xccl_all_reduce"
 
     def act() -> np.ndarray:
-        tensor = prober.upload(parts[member.rank])
+        # The collective has to wait for this copy, which is still on the compute stream.
+        tensor, source = prober.upload(np.zeros_like(parts[0])), prober.upload(parts[member.rank])
+        tensor.copy_(source, False)
         dist.all_reduce(tensor) if is_sum else dist.broadcast(tensor, 1)
         return to_host(tensor)
 

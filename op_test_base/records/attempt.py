@@ -38,6 +38,8 @@ class Attempt:
     isolating: bool = False  # some kernels were sent to the CPU on purpose
     slowest: float = 0.0  # seconds that a run on this device has needed
     hung: list[str] = field(default_factory=list)  # kernels
+    harmful: list[str] = field(default_factory=list)  # kernels that were seen to spoil memory
+    is_tainted: bool = False  # set by the test: one of those has run in this process
 
 
 @dataclass

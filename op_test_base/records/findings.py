@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from op_test_base.records.problem import Problem
@@ -16,6 +16,7 @@ class Probe(Word):
     DEVICE_COPIES = "device_copies"
     STREAMS = "streams"
     PROGRAMS = "programs"
+    TRANSFERS = "transfers"
     VIEWS = "views"
     CONTIGUOUS = "contiguous"
     STRIDED_COPY = "strided_copy"
@@ -28,7 +29,7 @@ class Probe(Word):
 
     def can_run_after(self, findings: Sequence[Finding]) -> bool:
         unsound = {finding.probe for finding in findings if not (finding.is_sound or finding.dtypes)}
-        needs = {Probe.CONTIGUOUS: [Probe.VIEWS], Probe.STRIDED_COPY: [Probe.VIEWS, Probe.CONTIGUOUS]}
+        needs = {Probe.TRANSFERS: [Probe.PROGRAMS], Probe.CONTIGUOUS: [Probe.VIEWS], Probe.STRIDED_COPY: [Probe.VIEWS, Probe.CONTIGUOUS]}
         return not unsound.intersection([Probe.COPIES, *needs.get(self, [])])
 
     @property
@@ -41,7 +42,8 @@ _WORDS = {
     Probe.COPIES: ("Copies to and from the host", "no kernel can be judged"),
     Probe.DEVICE_COPIES: ("Copies within a card", "a call that fails is not held against its kernel"),
     Probe.STREAMS: ("Streams and events", "a call that fails is not held against its kernel"),
-    Probe.PROGRAMS: ("Feeding and fetching", "no call runs in a static program"),
+    Probe.PROGRAMS: ("Static programs", "no call runs in a static program"),
+    Probe.TRANSFERS: ("Fetching from a program", "a run that needs it is not held against its kernel"),
     Probe.VIEWS: ("Views", "no call runs on views"),
     Probe.CONTIGUOUS: ("contiguous", "no call runs on strided views"),
     Probe.STRIDED_COPY: ("strided_copy", "no call updates a strided view"),
@@ -75,3 +77,8 @@ class Finding:
     def loss(self) -> str:
         dtypes = f" in {', '.join(self.dtypes)}" if self.dtypes else ""
         return f"{self.cause}{dtypes}, so {self.probe.cost}"
+
+
+def wrong_helpers(findings: Iterable[Finding]) -> dict[str, Finding]:
+    """The kernels and callbacks that a probe has shown to be wrong."""
+    return {name: each for each in findings if each.problem for name in each.problem.blamed}

@@ -61,7 +61,7 @@ def own_kernels(
         launch.kernel
         for launch in launches
         if launch.backend == backend and launch.kernel in offered and launch.op != ATTRIBUTE
-        if launch.kernel in tested or not (launch.view or launch.is_plumbing)
+        if launch.kernel in tested or launch.kernel.startswith("memcpy") or not (launch.view or launch.is_plumbing)
     ]
     return list(dict.fromkeys(reversed(names)))[::-1]
 

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from op_test_base.records.attempt import Attempt, CutOff, Step
-from op_test_base.records.findings import Finding
+from op_test_base.records.findings import Finding, wrong_helpers
 from op_test_base.records.header import Environment
 from op_test_base.records.problem import Problem
 from op_test_base.records.vocabulary import Status, Trait
@@ -23,6 +23,7 @@ class Knowledge:
     kernel_names: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     slowest: float = 0.0
+    harmful: set[str] = field(default_factory=set)
     blamed: set[str] = field(default_factory=set)
     # Who was to blame, for these suspects in this dtype and this kind of failure.
     verdicts: dict[tuple[frozenset[str], str | None, str], list[str]] = field(default_factory=dict)
@@ -36,7 +37,8 @@ class Knowledge:
 
     def attempt(self) -> Attempt:
         return Attempt(
-            self.findings, cut_offs=list(self._cut_offs), slowest=self.slowest, hung=sorted(self._hung.copy())
+            self.findings, cut_offs=list(self._cut_offs), slowest=self.slowest, hung=sorted(self._hung.copy()),
+            harmful=[*self.harmful.copy(), *wrong_helpers(self.findings)]
         )
 
     def can_move(self, kernel: str, dtype: str | None) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from op_test_base.records import schema
 from op_test_base.records.attempt import Attempt, Step
+from op_test_base.records.findings import wrong_helpers
 from op_test_base.records.launches import launches_in, own_kernels
 from op_test_base.records.problem import Problem, call_hash, fingerprint, summary, with_output
 from op_test_base.records.results import STATUSES, Result
@@ -27,12 +28,13 @@ class Recovery:
         self._fatal: list[Problem] = []
         self._unexplained: dict[int | None, Problem] = {}  # deaths that have not happened again, by call
         self._hung: list[str] = []
+        self._is_singly = False
         self._deaths: list[Death] = []
 
     def result(self, following: str | None = None) -> Result:
         result = None
         while result is None:
-            attempt = self._attempt(fatal=self._fatal, singly=bool(self._unexplained))
+            attempt = self._attempt(fatal=self._fatal, singly=self._is_singly or bool(self._unexplained))
             reply = self._ask(attempt, following)
             result = self._after(reply.death) if reply.death else reply.result
             self._knowledge.slowest = max(self._knowledge.slowest, reply.slowest)
@@ -75,6 +77,14 @@ class Recovery:
             death.hung, step = budget, self._whole_test()  # no call hung: they were too slow together
         problem, recent = casualty(step, death, self._knowledge), self._slot.history[::-1][:_RECENT]
         self._hung += step.kernels if problem.status is Status.TIMEOUT else []
+        wrong = wrong_helpers(self._knowledge.findings)
+        helpers = [name for name in (*problem.blamed, *problem.suspects) if name in wrong and name not in step.kernels]
+        if helpers and not step.shared:  # a probe has reported it, so this costs the variant and is no failure
+            problem.accuse(helpers[:1])
+            self._fatal.append(problem)
+            self._unexplained.pop(None, None)
+            self._is_singly = True
+            return None if step.call is not None else self._test.result("skipped", wrong[helpers[0]].loss)
         if step.shared and None not in self._unexplained:
             problem.blamed, problem.suspects = [], problem.blamed + problem.suspects
             self._unexplained[None] = problem
@@ -87,6 +97,7 @@ class Recovery:
             self._unexplained[step.call] = problem
             return None
         self._isolate(problem, step.dtype)
+        self._knowledge.harmful.update(problem.blamed if death.signal == "SIGABRT" else ())  # glibc found the heap spoiled
         self._knowledge.count_death(step, problem, self._fatal)
         self._fatal.append(problem)
         if step.call is not None:
@@ -168,11 +179,13 @@ def candidates(step: Step, death: Death, knowledge: Knowledge) -> list[str]:
         return []
     if step.callbacks:
         return step.callbacks
-    launches = launches_in(death.trace, Mode)
-    return (
-        own_kernels(launches, knowledge.backend, knowledge.environment.kernels, step.kernels)[::-1]
-        or step.kernels
-    )
+    offered, launches = knowledge.environment.kernels, launches_in(death.trace, Mode)
+    if not launches:  # the run was not traced, or died before its first kernel
+        return [name for name in step.kernels if name in offered]
+    # A legacy executor does not say when it fetches an operand for a kernel that falls back to the CPU.
+    has_transfer = step.variant.mode is Mode.LEGACY and any(each.backend == "CPU" for each in launches)
+    transfers = ["memcpy_d2h"] * (has_transfer and knowledge.backend != "CPU" and "memcpy_d2h" in offered)
+    return list(dict.fromkeys(own_kernels(launches, knowledge.backend, offered, step.kernels)[::-1] + transfers))
 
 
 def casualty(step: Step, death: Death, knowledge: Knowledge) -> Problem:

@@ -68,6 +68,7 @@ class Worker:
 
     def obey(self, order: Order) -> Reply:
         if order.probe:
+            child.take_output()
             with progress.attempting(order.attempt or Attempt()):
                 is_shared = order.probe is Probe.COLLECTIVES
                 return Reply(
@@ -160,7 +161,7 @@ class Worker:
         result.seconds = round(time.perf_counter() - started, 4)
         is_spent = (
             test.subject.large
-            or self._may_be_harmed(result)
+            or attempt.is_tainted or self._may_be_harmed(result)
             or (not following and not self._footprint.settle())
         )
         return Reply(result=result, slowest=attempt.slowest, is_spent=is_spent)

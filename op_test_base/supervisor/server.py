@@ -24,7 +24,7 @@ from typing import Any, NoReturn
 
 from op_test_base.records.errors import SetupError
 from op_test_base.supervisor import child
-from op_test_base.supervisor.process import Process
+from op_test_base.supervisor.process import Death, Process
 
 START_SECONDS = 600.0  # a runtime may take longer to start than a short --timeout allows a test
 _PROGRAM = "from op_test_base import bootstrap; bootstrap.serve_forks()"
@@ -93,7 +93,8 @@ class Server:
             if self._program and self._program.stdout and not self._program.stdout.closed:
                 with self._program.stdout as output:
                     text = output.read().decode(errors="replace")
-                self._complaint = "" if text.endswith("\0") else text[-4000:].strip() or "it died"
+                if not text.endswith("\0"):
+                    self._complaint = f"the import of Paddle {Death(self._program.wait()).how}:\n{text[-4000:].strip()}"
         if self._complaint:
             raise SetupError(f"a worker could not start: {self._complaint}")
 
