@@ -53,6 +53,7 @@ def verdict(monkeypatch):
             if entries:
                 test.message = "\n".join(text for _, text in entries)
                 test.status = "unsupported" if test.message.startswith("unsupported") else status
+        test.named = [name for each in test.evidence.problems for name in each.blamed or each.suspects]
         return test
 
     return run

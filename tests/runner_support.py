@@ -2,13 +2,16 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 COMMAND = [sys.executable, "-m", "op_test_base"]
+COMPILING = "Compiling the simulated NPU (first use only) ...\n"
 
 # Tests that leave the evidence of a kernel test, without the cost of one.
 WITNESSED = """
@@ -81,3 +84,27 @@ def is_alive(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
+
+
+def run_on_sim(folder, *arguments, **variables):
+    """A run on the simulated NPU, with what it wrote."""
+    words = list(map(str, arguments))
+    done = qualify(folder, "run", "--device=sim", *words, **variables)
+    assert done.returncode in (0, 1) and not done.stderr.replace(COMPILING, ""), done.stderr
+    named = re.search(r"--out[= ](\S+)", " ".join(words))
+    out = Path(folder, named[1] if named else "npu-results")
+    results = records(out)
+    return SimpleNamespace(
+        status=done.returncode,
+        stdout=done.stdout,
+        verdict=re.search(r"^(PASSED|FAILED|INCOMPLETE|NOTHING PASSED).*", done.stdout, re.MULTILINE)[0],
+        out=out,
+        header=json.loads((out / "results.jsonl").read_text().partition("\n")[0]),
+        results=results,
+        summary=(out / "summary.md").read_text("utf-8"),
+        blamed={name for result in results.values() for name in result.get("blamed", ())},
+    )
+
+
+def problems(results):
+    return [problem for result in results.values() for problem in result.get("problems", ())]

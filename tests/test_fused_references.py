@@ -15,14 +15,14 @@ import numpy as np
 import pytest
 
 from npu_tests import test_attention, test_fused
-from op_test_base.declared.calls import declared_function
+from op_test_base.declared.description import function_of
 from op_test_base.declared.make import Make
 from op_test_base.declared.plan import plan
 from op_test_base.device import cpu
 from op_test_base.dtypes import widen
 from op_test_base.modes import static
 from op_test_base.modes.guards import dygraph_on, static_on
-from op_test_base.records.case import flatten
+from op_test_base.records.call import flatten
 
 import paddle
 import paddle.nn.functional as F
@@ -141,7 +141,7 @@ def test_reference_equals_plain_operators(owner, dtype):
     test = owner()
     for sample in test.samples(Make(dtype, seed=0)):
         arrays = [widen(array) for _, _, array in sample.arrays()]
-        expected = flatten(sample.call(declared_function(test, "reference"), arrays))
+        expected = flatten(sample.call(function_of(test, "reference"), arrays))
         with dygraph_on(cpu()):
             got = flatten(sample.call(COMPOSED[owner], [paddle.to_tensor(array) for array in arrays]))
         for tensor, array in zip(got, expected, strict=True):

@@ -35,7 +35,7 @@ def test_every_case_catches_an_index_that_wraps_at_its_edge(verdict, cases):
         for check in ("output", "grad"):
             for kernel in test_class.kernels_of(check):
                 test = verdict(test_class, method(test_class, check, "small"), f"{kernel}:index16")
-                outcomes[name, kernel] = test.status == "fail" and kernel in test.evidence.blamed
+                outcomes[name, kernel] = test.status == "fail" and kernel in test.named
     assert len(outcomes) > 60
     assert [case for case, caught in outcomes.items() if not caught] == []
 

@@ -147,7 +147,7 @@ def test_every_row_and_trigger_has_mutants_and_all_can_be_planted():
 @pytest.mark.skipif(paddle.__version__ != "3.3.1", reason="the tables name the kernels of Paddle 3.3.1")
 def test_the_tables_name_only_what_exists():
     def read(name):
-        return tomli.loads((build.SOURCES.parent / name).read_text())
+        return tomli.loads((build.SOURCES.parents[1] / "mutation" / name).read_text())
 
     rules, kernels = read("limits.toml")["rule"], list(control.kernels())
     subjects = [*faults.FAULTS, *faults.TRIGGERS, *faults.DTYPES, *(f"output{index}" for index in range(10))]

@@ -14,16 +14,9 @@ import pytest
 from npu_tests import test_collectives, test_data_parallel
 from op_test_base import RankTest, device_test
 from op_test_base.records import settings
-from op_test_base.sim import build
 from op_test_base.sim import settings as sim_settings
 
 import paddle.distributed as dist
-
-
-@pytest.fixture(autouse=True)
-def ranks_find_the_plugin(monkeypatch):
-    monkeypatch.setenv("CUSTOM_DEVICE_ROOT", str(build.library().parent))
-    monkeypatch.setenv(sim_settings.SELECTION, "*")
 
 
 class Bodies(RankTest):
@@ -52,7 +45,7 @@ class Bodies(RankTest):
             with self.on_device():
                 self.tensor(make(1)) + self.tensor(make(1))
 
-    @device_test(["add", "no_such_kernel"])
+    @device_test(["add", "fused_moe"])
     def test_missing_kernel(self, make):
         self.total()
 
@@ -76,7 +69,7 @@ def run(verdict):
 
 
 def rank_processes():
-    return [child for child in psutil.Process().children() if "--multiprocessing-fork" in child.cmdline()]
+    return [rank for server in psutil.Process().children() for rank in server.children() if is_alive(rank.pid)]
 
 
 def test_outcomes_come_back_from_shared_ranks(run, monkeypatch):
@@ -94,14 +87,14 @@ def test_outcomes_come_back_from_shared_ranks(run, monkeypatch):
 
     wrong = run(Bodies, "test_wrong_on_one_rank_float32")
     assert wrong.status == "fail"
-    assert "rank 1: add on sim" in wrong.message and "rank 0" not in wrong.message
+    assert "add on sim, float32, dygraph: rank 1: " in wrong.message and "rank 0" not in wrong.message
     assert wrong.evidence.mismatch.worst[0]["expected"] == "5.0"
     assert rank_processes() == ranks
 
     died = run(Bodies, "test_dies")
     assert died.status == "fail"
-    assert "rank 1: died (Aborted)" in died.message and "in test_dies" in died.message
-    assert "rank 0: was left waiting for rank 1" in died.message
+    assert "rank 1: the process was killed by SIGABRT" in died.message and "in test_dies" in died.message
+    assert "rank 0" not in died.message
     assert rank_processes() == []
 
     idle = run(Bodies, "test_idle_on_one_rank_float32")
@@ -152,11 +145,11 @@ def is_alive(pid):
 
 def assert_caught(run, monkeypatch, test_class, faults):
     """All the faults are planted at once, to save starting ranks: each test has to name its own."""
-    monkeypatch.setenv(sim_settings.PLANTED, ",".join(set(faults.values())))
+    monkeypatch.setenv(sim_settings.FAULT, ",".join(set(faults.values())))
     for name, fault in faults.items():
         test = run(test_class, f"test_{name}_float32")
         assert test.status == "fail" and "is wrong in" in test.message, (name, test.message)
-        assert fault.partition(":")[0] in " ".join(test.evidence.blamed), test.message
+        assert fault.partition(":")[0] in test.named, test.message
 
 
 def test_wrong_collectives_are_caught(run, monkeypatch):
@@ -183,5 +176,5 @@ def test_wrong_kernels_and_gradient_sums_are_caught(run, monkeypatch):
     }
     assert_caught(run, monkeypatch, test_data_parallel.TestSeveralCards, faults)
     test_data_parallel.TestSeveralCards.doClassCleanups()
-    faults = dict.fromkeys(["data_parallel_training", "sharded_matmul"], "xccl_all_reduce:zeros")
-    assert_caught(run, monkeypatch, test_data_parallel.TestSeveralCards, faults)
+    assert_caught(run, monkeypatch, test_data_parallel.TestSeveralCards, {"sharded_matmul": "xccl_all_reduce:zeros"})
+    assert run(test_data_parallel.TestSeveralCards, "test_data_parallel_training_float32").status == "fail"

@@ -10,11 +10,18 @@ from op_test_base.records import device_file, known, results
 FORMAT_1 = Path(__file__).parent / "released/format1"
 
 
+def holds(now, then):
+    """Later releases may add fields, at any depth."""
+    if isinstance(then, dict):
+        return all(holds(now[name], value) for name, value in then.items())
+    return now == then
+
+
 def test_results_open_with_every_field():
     run = results.read(FORMAT_1)
     stored = map(json.loads, (FORMAT_1 / "results.jsonl").read_text().splitlines())
     for record, fields in zip([run.header, *run.results], stored, strict=True):
-        assert {name: getattr(record, name) for name in fields} == fields
+        assert holds(json.loads(results.line(record)), fields)
 
 
 def test_results_still_make_a_report(tmp_path):

@@ -11,7 +11,7 @@ import pytest
 
 import npu_tests
 from op_test_base import OpTest
-from op_test_base.declared.calls import declared_function
+from op_test_base.declared.description import function_of
 from op_test_base.repro.source import Source
 
 SOURCE = """
@@ -84,6 +84,6 @@ def test_every_call_of_the_shipped_suite_can_be_written_out():
         for value in vars(importlib.import_module(module.name)).values():
             if isinstance(value, type) and issubclass(value, OpTest) and value.api and value.kernels:
                 source, names = Source(), {}
-                expression = source.expression(declared_function(value(), "api"))
+                expression = source.expression(function_of(value(), "api"))
                 exec(f"from __future__ import annotations\nimport numpy as np\n{source.text()}", names)
                 assert callable(eval(expression, names)), value

@@ -75,7 +75,7 @@ def test_files_as_people_save_them(saved, encode):
     "old, new, complaint",
     [
         ("format = 1", "format = 2", "line 1: format is 2"),
-        ("promised", "promissed", "line 2: .*did you mean promised"),
+        ("promised", "promissed", "line 2: .*did you mean `promised`"),
         ('"softmax", "conv2d*"', '"softmax, conv2d"', "line 2: .*not a kernel name"),
         ('"float32"', '"fp32"', "line 6: 'fp32' is not a dtype"),
         ('["float32"]', "[]", "line 6: .*empty"),

@@ -14,13 +14,15 @@ from op_test_base import report
 from op_test_base.cli import main as cli
 from op_test_base.records import results
 from op_test_base.records.errors import SetupError
-from op_test_base.records.results import Header, Result, Run
+from op_test_base.records.header import Environment, Header
+from op_test_base.records.problem import Mismatch
+from op_test_base.records.results import Result, Run
 from op_test_base.report.verdict import Verdict
 from op_test_base.runner import folder
 
 NASTY = "</script><img src=x onerror=document.title='hacked'> ]]> `a` | **b** \x1b[2J\x00\u202e\ud800 卷积"
 SHOWN = r"</script><img src=x onerror=document.title='hacked'> ]]> `a` | **b** \x1b[2J\x00\u202e\ud800 卷积"
-MISMATCH = {
+MISMATCH = Mismatch(**{
     "sample": "abs(x[2, 3])",
     "mode": "static",
     "tensor": "output 0",
@@ -28,12 +30,12 @@ MISMATCH = {
     "wrong": 1,
     "worst": [{"index": [1, 2], "got": "7.25", "expected": "1.5", "allowed": "1e-06"}],
     "error_map": [[0, 0, 0], [0, 0, 1]],
-}
+})
 
 
 def make_run(*tests, **header):
     kernels = {"abs": ["float16", "float32"], "exp": ["float32"], "idle": ["int64"]}
-    defaults = {"device": "sim", "planned": len(tests), "environment": {"kernels": kernels}}
+    defaults = {"device": "sim", "planned": len(tests), "environment": Environment(kernels=kernels)}
     return Run(Header(**{**defaults, **header}), list(tests))
 
 
@@ -84,7 +86,7 @@ def test_every_cut_of_the_last_line_loses_only_that_line(tmp_path):
         ("[1]", "line 1"),
         ('{"format": 1}\n{"id\n{"id": "a", "status": "pass"}', "line 2: not valid JSON"),
         ('{"format": 1}\n{"id": "a", "status": "great"}', "line 2: not a test result"),
-        ('{"format": 1}\n{"id": "a", "status": "pass", "kernels": "abs"}', "kernels must be a list"),
+        ('{"format": 1}\n{"id": "a", "status": "pass", "kernels": "abs"}', "kernels has .* where it needs a list"),
     ],
 )
 def test_a_bad_results_file_is_refused(tmp_path, text, complaint):
@@ -110,7 +112,7 @@ def test_fields_of_a_later_version_are_passed_over(tmp_path):
 )
 def test_plain_passes_do_not_stand_in_for_kernel_tests(others, word):
     verdict = Verdict(make_run(Result("plain", "pass", plain=True), *others))
-    assert (verdict.word, verdict.exit_status) == (word, int(word != "PASSED"))
+    assert (verdict.outcome, verdict.exit_status) == (word, int(word != "PASSED"))
 
 
 def test_merging_hides_no_failure_gap_or_difference():
@@ -140,7 +142,7 @@ def test_junit_is_not_green_when_nothing_passed(tmp_path):
 
 def test_markdown_keeps_text_as_text(nasty):
     text = (nasty / "summary.md").read_text("utf-8")
-    assert f"`` t.py::T::{SHOWN} ``" in text and "simulated NPU" in text and "Relaxed tolerances" in text
+    assert f"{SHOWN} ``" in text and "simulated NPU" in text and "Relaxed tolerances" in text
     assert "| pass | 2 | 1 |" in text
     assert not re.search(r"(?<!\\)<|[\x00\x1b\u202e]", re.sub("`` .*? ``", "", text))
 

@@ -41,10 +41,6 @@ class TestKernels(Witnessed):
     def test_unsupported(self):
         raise Unsupported("no kernel lacking")
 
-    @about(["sworn"], "float32")
-    def test_promised(self):
-        raise Unsupported("no kernel sworn")
-
     @about(["abs", "abs_lacking"], "float32")
     def test_only_the_other_is_promised(self):
         raise Unsupported("no kernel abs_lacking")
@@ -117,7 +113,7 @@ def mixed(tmp_path_factory):
     write(home / "b/test_absent.py", "raise unittest.SkipTest('not for this device')")
     write(home / "pytest.ini", "[pytest]\naddopts = --no-such-flag\n", "")
     write(home / "conftest.py", "raise SystemExit(9)", "")
-    write(home / "device.toml", 'promised = ["sworn", "abs"]', "")
+    write(home / "device.toml", 'promised = ["abs"]', "")
     listed = "*::test_listed*  # a ticket\nnorun *test_barred # aborts\nops/test_gone.py::A::b # old\n"
     write(home / "known.txt", listed, "")
     write(home / "out/results.jsonl", "an earlier run", "")
@@ -135,7 +131,6 @@ def test_each_way_of_ending_has_its_status(mixed):
         "test_subtest": "fail",
         "test_exits": "fail",
         "test_unsupported": "unsupported",
-        "test_promised": "fail",
         "test_only_the_other_is_promised": "unsupported",
         "test_skipped": "skipped",
         "test_marked": "skipped",
@@ -164,10 +159,9 @@ def test_results_keep_the_contract(mixed):
 def test_evidence_and_native_output_reach_the_result(mixed):
     wrong, right = mixed.by_name["test_wrong"], mixed.by_name["test_right"]
     assert wrong["message"].startswith("off by one\n") and "unittest" not in wrong["message"]
-    assert (wrong["blamed"], wrong["output"]) == (["abs_grad"], "driver says no")
+    assert wrong["output"] == "driver says no" and "blamed" not in wrong
     assert (right["kernels"], right["dtype"], right["units"]) == (["abs"], "float32", 1.5)
     assert "(size=2)" in mixed.by_name["test_subtest"]["message"]
-    assert "promises sworn" in mixed.by_name["test_promised"]["message"]
 
 
 def test_a_pass_without_a_sample_credits_no_kernel(mixed):
@@ -206,7 +200,7 @@ def test_last_failed_runs_just_what_went_wrong_from_any_folder(mixed, tmp_path):
 def test_an_id_runs_again_from_another_folder(mixed, tmp_path):
     write(tmp_path / "out/results.jsonl", (mixed.out / "results.jsonl").read_text(), "")
     done = qualify(tmp_path, "run", "a/ops/test_x.py::Second::test_generated", "--out", "out")
-    assert done.returncode == 0 and "no kernel was witnessed" in done.stdout
+    assert done.returncode == 0 and "no kernel was judged" in done.stdout
     assert statuses(tmp_path / "out") == {"test_generated": "pass"}
 
 
@@ -250,9 +244,9 @@ def test_a_planted_fault_fails_and_its_command_reruns_it(tmp_path):
     done = qualify(tmp_path, "run", *arguments, "--device", "sim", "--level", "quick", **fault)
     assert done.returncode == 1 and "simulated NPU" in done.stdout
     assert statuses(tmp_path / "npu-results") == {"test_grad_float32": "fail", "test_grad_float64": "pass"}
-    command = shlex.split(done.stdout.partition("rerun: npu-qualify ")[2].partition("\n")[0])
-    assert qualify(tmp_path, *command).returncode == 0
-    assert statuses(tmp_path / "npu-results") == {"test_grad_float32": "pass"}
+    command = shlex.split(done.stdout.partition("again: ")[2].partition("\n")[0])
+    assert command[:4] == ["env", "NPU_SIM_FAULT=softmax_grad:zeros:float32", "npu-qualify", "repro"]
+    assert "saw it fail" in qualify(tmp_path, *command[3:], **fault).stdout
 
 
 @pytest.mark.parametrize(
@@ -271,10 +265,10 @@ def test_a_planted_fault_fails_and_its_command_reruns_it(tmp_path):
 )
 def test_a_wrong_call_exits_2_and_loses_nothing(tmp_path, arguments, complaint):
     write(tmp_path / "test_a.py")
-    earlier = write(tmp_path / "npu-results/results.jsonl", "an earlier run", "")
+    write(tmp_path / "npu-results/results.jsonl", "an earlier run", "")
     done = qualify(tmp_path, "run", *arguments)
     assert done.returncode == 2 and complaint in done.stderr and "Traceback" not in done.stderr
-    assert earlier.read_text() == "an earlier run"
+    assert [path.read_text() for path in tmp_path.rglob("results.jsonl")] == ["an earlier run"]
 
 
 def test_a_setup_error_in_a_test_exits_2(tmp_path):

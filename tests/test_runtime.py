@@ -30,7 +30,7 @@ def test_fault_is_caught_and_blamed(verdict, test_class, method, fault):
     assert (honest.status, honest.evidence.samples > 0) == ("pass", True), honest.message
     faulty = verdict(getattr(suite, test_class), method, fault)
     assert faulty.status == "fail", faulty.message
-    assert fault.partition(":")[0] in " ".join(faulty.evidence.blamed)
+    assert fault.partition(":")[0] in faulty.named
 
 
 def test_wrong_kernel_is_not_blamed_on_the_runtime(verdict):

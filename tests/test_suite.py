@@ -14,12 +14,12 @@ import pytest
 import npu_tests
 from op_test_base import OpTest
 from op_test_base.checks.compare import Difference
-from op_test_base.declared.calls import declared_function
-from op_test_base.declared.plan import plan
+from op_test_base.declared.description import Check, function_of
+from op_test_base.declared.plan import Plan
 from op_test_base.device import cpu
 from op_test_base.modes.guards import dygraph_on
 from op_test_base.records import settings
-from op_test_base.records.case import flatten
+from op_test_base.records.call import flatten
 from op_test_base.sim import control
 from op_test_base.sim.settings import read_kernel_list
 
@@ -92,20 +92,20 @@ def test_the_references_run_in_float32_stay_within_the_tolerance():
     for test_class, name, _ in METHODS:
         if name != "test_output_float32" or not test_class.api:
             continue
-        reference = declared_function(test_class(), "reference")
-        for trial in plan(test_class, "output", "float32").trials:
-            sizes = [np.abs(array[array != 0]) for array in trial.case.inputs if array.dtype.kind == "f"]
+        reference = function_of(test_class(), "reference")
+        for call in Plan(test_class, Check.OUTPUT, "float32").calls():
+            sizes = [np.abs(array[array != 0]) for array in call.case.inputs if array.dtype.kind == "f"]
             if not all(((size > 1e-6) & (size < 30)).all() for size in sizes):
                 continue  # a formula may overflow or cancel here, where a kernel must not
             with np.errstate(all="ignore"):
-                results = flatten(trial.sample.call(reference, trial.case.inputs))
-            for expected, result in zip(trial.outputs, results):
+                results = flatten(call.sample.call(reference, call.case.inputs))
+            for expected, result in zip(call.outputs, results):
                 if expected and expected.rule.allowed and getattr(result, "dtype", None) == "float32":
                     judged += 1
                     try:
                         expected.judge(np.asarray(result).astype(expected.dtype))
                     except Difference as difference:
-                        problems.append(f"{trial.description} {difference}")
+                        problems.append(f"{call.description} {difference}")
     assert problems == [] and judged > 500
 
 

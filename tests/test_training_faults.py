@@ -66,7 +66,7 @@ def test_the_first_layer_that_differs_is_named(verdict, test_class, method, faul
     test = verdict(test_class, f"test_{method}_float32", fault)
     assert test.status == "fail"
     assert place in test.message
-    assert fault.partition(":")[0] in test.evidence.blamed
+    assert fault.partition(":")[0] in test.named
 
 
 def test_optimizer_state_lost_in_a_checkpoint_is_caught(verdict, monkeypatch):

@@ -46,6 +46,7 @@ _WANTED = {
         create_or_get_global_tcp_store device_memory_stat_current_value get_op_extra_attrs""",
     "base": "data_feeder.convert_dtype framework.get_all_op_protos",
     "Tensor": "_copy_to _slice",
+    "_C_ops": "memcpy_d2h",
 }
 # Paddle 3.0 has no Python call for these, but every build exports glog's own.
 _SET_LOG_LEVEL = "_ZN6google12SetVLOGLevelEPKci"
@@ -393,6 +394,11 @@ def allocated_bytes(card: int) -> int:
 def copy_to(tensor: Any, place: Any, blocking: bool = True) -> Any:
     """Always a new tensor of just these elements. `.numpy()` copies the whole buffer behind a view."""
     return tensor._copy_to(place, blocking)
+
+
+def fetched_by_kernel(tensor: Any) -> Any:
+    """A copy on the host, made as a program makes it."""
+    return paddle._C_ops.memcpy_d2h(tensor, 0)
 
 
 def dtype_name(dtype: Any) -> str:

@@ -100,7 +100,7 @@ def candidates(
     if len(launched) < 2 or not call.case.wrt:
         return launched
     case = replace(narrowed(call.case, variant), wrt=(), cotangents=())
-    forward = executor.run([(case, replace(variant, alone=None))])
+    forward = executor.run([(case, replace(variant, alone=None))], replace(call, case=case).result_sizes())
     in_forward = device.own_kernels(forward.launches, tested)
     if wrong.is_forward:
         return in_forward or launched

@@ -31,6 +31,11 @@ def undifferentiable(error: BaseException) -> str | None:
     return match[1] if match else None
 
 
+def needs_stride_kernels(error: BaseException) -> bool:
+    """Paddle runs a plugin's own `as_strided` only while they are off, and then refuses any view with gaps."""
+    return "FLAGS_use_stride_kernel is closed" in str(error)
+
+
 def is_unimplemented(error: BaseException) -> bool:
     return isinstance(error, NotImplementedError) or "(Unimplemented)" in str(error)
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from op_test_base.checks.gradient import NoGradient
 from op_test_base.engine import admission, diagnosis, progress
-from op_test_base.engine.errors import is_unimplemented, missing_kernel, undifferentiable
+from op_test_base.engine.errors import is_unimplemented, missing_kernel, needs_stride_kernels, undifferentiable
 from op_test_base.engine.executor import Run, still_works
 from op_test_base.engine.judge import Wrong, compared, judge, under_test
 from op_test_base.engine.session import Session
@@ -185,7 +185,7 @@ class Examiner:
         for variant in variants:
             if obstacle := executor.obstacle(call.case, variant):
                 self._lose(pending, obstacle)
-            elif variant.layout is not Layout.STRIDED or executor.makes_views([self._session.dtype or ""]):
+            elif executor.takes(variant.layout, self._session.dtype):
                 if call.decoy and variant == Variant(variant.mode) and variant.mode in repeated:
                     yield Job(pending, variant, is_decoy=True)
                 yield Job(pending, variant)
@@ -264,9 +264,12 @@ class Examiner:
         pending, variant, call, session = job.pending, job.variant, job.pending.call, self._session
         if run.error and (last := undifferentiable(run.error)):
             raise unittest.SkipTest(f"this Paddle cannot differentiate {last}, on any device")
+        if run.error and needs_stride_kernels(run.error):
+            pending.lacks = "Paddle allows no view with gaps while it runs the plugin's own kernel"
+            return self._evidence.lose(pending.lacks)
         if run.error and (absent := missing_kernel(run.error)):
             pending.lacks = f"the call needs a kernel {absent} that neither the device nor the CPU has"
-            return self._evidence.lose(f"{variant.mode} was left out: {pending.lacks}")
+            return self._evidence.lose(f"{variant} was left out: {pending.lacks}")
         output, launched = run.trace.output(), session.device.own_kernels(run.launches, session.tested)
         with progress.taking(self._step(pending, variant), pending.effort):
             if run.error and still_works(session.device) is False:

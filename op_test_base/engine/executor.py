@@ -33,7 +33,7 @@ class Run:
 
 class Executor:
     def __init__(self, device: Device, kernels: Sequence[str]) -> None:
-        self.device = device
+        self.device, self._kernels = device, kernels
         self._findings = probes.findings(device)
         self._needs_views = any(map(device.works_on_views, kernels))
         self._shuns_views = any(map(device.is_hidden_by_view, kernels)) and not self._needs_views
@@ -52,6 +52,12 @@ class Executor:
             return self.spoiled(Probe.VIEWS)
         writes = [Probe.STRIDED_COPY] * bool(case.updated)
         return self.spoiled(Probe.VIEWS, Probe.CONTIGUOUS, *writes, dtypes=dtypes)
+
+    def takes(self, layout: Layout, dtype: str | None) -> bool:
+        """Whether inputs can lie so. A plugin's own `as_strided` runs only where Paddle makes no views."""
+        if layout is Layout.OFFSET:
+            return not (self._shuns_views and "as_strided" in self._kernels)
+        return layout is Layout.DENSE or self.makes_views([dtype or ""])
 
     def makes_views(self, dtypes: Sequence[str]) -> bool:
         """Whether Paddle may answer an operator with a view, which the plugin then has to gather."""

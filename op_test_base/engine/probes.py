@@ -19,7 +19,6 @@ from op_test_base.engine import progress
 from op_test_base.engine.errors import missing_callback, missing_kernel
 from op_test_base.engine.judge import Wrong
 from op_test_base.engine.streams import Recipes
-from op_test_base.modes import static
 from op_test_base.modes.guards import STRIDE_KERNELS, dygraph_on
 from op_test_base.modes.run import run
 from op_test_base.records.attempt import Step
@@ -111,7 +110,9 @@ def _copies(prober: Prober) -> None:
         held[:] = [prober.upload(array)]
         return array
 
-    pairs = [("float32", _SHAPES[1]), ("float32", (_LONG,)), *itertools.product(dtypes.ALL, _SHAPES[:2])]
+    # Paddle reads a whole block back, so only a size that fills its block shows the end of the copy.
+    shapes = [_SHAPES[1], (_LONG,), (1 << 18,)]
+    pairs = [*itertools.product(["float32"], shapes), *itertools.product(dtypes.ALL, [*_SHAPES[:2], (8192,)])]
     for array in itertools.starmap(_values, pairs):
         prober.check([H2D], "a copy to the device", array, partial(upload, array))
         try:
@@ -176,9 +177,8 @@ def _transfers(prober: Prober) -> None:
     arrays = [_values("float32", (size,)) for size in range(1, 17)]
 
     def fetched() -> np.ndarray:
-        case = Case(list, arrays, list(map(str, range(len(arrays)))))
-        runs = [static.run([case], prober.device, Trace(is_on=False), by_kernel=True)[0] for _ in range(3)]
-        return np.concatenate([array for array in runs[-1].outputs if array is not None])
+        rounds = [[internals.fetched_by_kernel(prober.upload(array)) for array in arrays] for _ in range(8)]
+        return np.concatenate(list(map(to_host, rounds[-1])))
 
     if prober.device.has("memcpy_d2h", "float32") and progress.is_supervised():
         prober.check(["memcpy_d2h"], "fetching tensors of 1 to 16 elements", np.concatenate(arrays), fetched)

@@ -28,12 +28,11 @@ def run(
     dynamic: Sequence[bool] = (),
     legacy: bool = False,
     result_sizes: Sequence[int] = (),
-    by_kernel: bool = False,
 ) -> list[Observation]:
     """Where `dynamic` is set for a Case, the leading dimension of its first input is declared as -1."""
     run_as = functools.partial(_run, cases, device, trace, dynamic, legacy, result_sizes)
     try:
-        return run_as(by_kernel)
+        return run_as(False)
     except RuntimeError as error:
         if not internals.refuses_to_keep(error):
             raise

@@ -82,7 +82,7 @@ class DeviceFile:
     relax: tuple[Relaxation, ...] = ()
     limits: tuple[Limit, ...] = ()
     peaks: Mapping[str, float] = field(default_factory=dict)  # bytes, or operations in a dtype, per second
-    path: str = ""
+    path: str = field(default="", compare=False)
 
     def relaxations(self, kernels: Iterable[str], dtype: str | None) -> list[Relaxation]:
         """The entries that apply to a check of any of `kernels` in `dtype`."""

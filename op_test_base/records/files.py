@@ -65,7 +65,7 @@ def json_lines(path: str | Path, may_be_cut: bool = False) -> Iterator[tuple[int
             except ValueError:
                 if may_be_cut and number > 1 and not file.read(MIB).strip():
                     return
-                raise SetupError(f"{where}: not valid JSON") from None
+                raise SetupError(f"{where}: not valid JSON" + ", so not a header" * (number == 1)) from None
             yield number, value
 
 

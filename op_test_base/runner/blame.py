@@ -3,27 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Sequence
-
-Fails = Callable[[list[str]], bool]  # whether it fails in the same way with these kernels on the CPU
-
-
-class Inconclusive(Exception):
-    """A run with kernels on the CPU could not be judged."""
+from enum import Enum, auto
 
 
-def isolate(suspects: Sequence[str], movable: Container[str], fails: Fails) -> list[str]:
-    """The fewest suspects that still fail among themselves, or none if the failure needs none of them.
+class Rerun(Enum):
+    """How the failing call ends with some kernels on the CPU."""
 
-    Put the likeliest first. Only a kernel that the CPU has too is `movable`.
+    PASSES = auto()
+    FAILS_ALIKE = auto()
+    FAILS_OTHERWISE = auto()
+    UNJUDGED = auto()
+
+
+def isolate(suspects: Sequence[str], movable: Container[str], rerun: Callable[[list[str]], Rerun]) -> list[str]:
+    """The fewest suspects that the failure needs. Put the likeliest first.
+
+    Only a kernel that the CPU has too is `movable`; `rerun` is given those to be run there.
     """
     pool = [kernel for kernel in suspects if kernel in movable]
     fixed = [kernel for kernel in suspects if kernel not in movable]
+    control = rerun(pool) if pool else Rerun.FAILS_ALIKE
+    if control is Rerun.FAILS_ALIKE:
+        return fixed or list(suspects)
+    if control is not Rerun.PASSES:  # Paddle cannot move one of them, such as an update in place in a program
+        return next(([kernel] for kernel in pool if rerun([kernel]) is Rerun.PASSES), list(suspects))
 
     def fails_with(kept: Sequence[str]) -> bool:
-        return fails([kernel for kernel in pool if kernel not in kept])
+        ending = rerun([kernel for kernel in pool if kernel not in kept])
+        return ending in (Rerun.FAILS_ALIKE, Rerun.FAILS_OTHERWISE)
 
-    if not pool or fails_with([]):
-        return fixed
     left, middle = pool, 1  # the likeliest alone, and after that by halves
     while len(left) > 1:
         part = next(filter(fails_with, (left[:middle], left[middle:])), None)

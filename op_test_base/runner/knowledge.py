@@ -60,10 +60,10 @@ class Knowledge:
         is_explained = step.traits and all(
             other.traits for other in earlier if other.status is problem.status
         )
-        for trait in step.traits if is_explained else [""]:
-            self._deaths[kernel, trait] += 1
-            if trait and self._deaths[kernel, trait] == _DEATHS:
-                self._cut_offs.append(CutOff(kernel, problem.status.value, Trait(trait)))
+        trait = step.traits[0] if is_explained else ""  # the narrowest: an empty operand is often broadcast too
+        self._deaths[kernel, trait] += 1
+        if trait and self._deaths[kernel, trait] == _DEATHS:
+            self._cut_offs.append(CutOff(kernel, problem.status.value, Trait(trait)))
         # A kernel that dies on each call from the first is given up, the sooner if it was in another dtype.
         is_given_up = any(each.kernel == kernel and not each.trait for each in self._cut_offs)
         if (

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import replace
+from functools import partial
 
 from op_test_base.records import schema
 from op_test_base.records.attempt import Attempt, Step
@@ -134,39 +134,35 @@ class Recovery:
         if problem.suspects and key not in knowledge.verdicts:
             suspects = sorted(problem.suspects, key=lambda name: name not in knowledge.blamed)
             movable = [name for name in suspects if knowledge.can_move(name, dtype)]
-            knowledge.verdicts[key] = suspects
-            with contextlib.suppress(blame.Inconclusive):
-                found = blame.isolate(
-                    suspects, movable, lambda on_cpu: self._fails(problem, on_cpu, on_cpu == movable)
-                )
-                knowledge.verdicts[key] = found or suspects
+            knowledge.verdicts[key] = blame.isolate(suspects, movable, partial(self._rerun, problem))
         if problem.suspects:
             problem.accuse(knowledge.verdicts[key])
         knowledge.blamed.update(problem.blamed)
 
-    def _fails(self, problem: Problem, on_cpu: list[str], is_control: bool) -> bool:
-        reply = self._ask(
-            self._attempt(only=problem.call, singly=True, isolating=True, cut_offs=[]), on_cpu=on_cpu
-        )
+    def _rerun(self, problem: Problem, on_cpu: list[str]) -> blame.Rerun:
+        attempt = self._attempt(only=problem.call, singly=True, isolating=True, cut_offs=[])
+        reply = self._ask(attempt, on_cpu=on_cpu)
         if death := reply.death:
-            kinds = {
-                (death.note or {}).get("problem")
-                and Kind.RAISED
-                or (Kind.CRASH if death.hung is None else Kind.TIMEOUT)
-            }
-        elif reply.result and reply.result.status in ("pass", "fail") and not reply.result.omitted:
-            kinds = {Kind(each.kind) for each in reply.result.problems}
-        else:
-            raise blame.Inconclusive
-        if is_control and kinds and problem.kind not in kinds:  # the CPU is wrong in a way of its own
-            raise blame.Inconclusive
-        return bool(kinds)
+            kind = Kind.RAISED if "problem" in (death.note or {}) else Kind.CRASH if death.hung is None else Kind.TIMEOUT
+            return blame.Rerun.FAILS_ALIKE if kind == problem.kind else blame.Rerun.FAILS_OTHERWISE
+        result = reply.result
+        if result and result.problems:
+            is_alike = _symptom(result.problems[0]) == _symptom(problem)
+            return blame.Rerun.FAILS_ALIKE if is_alike else blame.Rerun.FAILS_OTHERWISE
+        is_judged = result and result.status == "pass" and result.calls.get(Status.PASS) and not result.omitted
+        # A variant that was lost on the way says nothing of the failure that was in it.
+        is_lost = result and any(check.startswith(f"{problem.variant} was") for check in result.lost)
+        return blame.Rerun.PASSES if is_judged and not is_lost else blame.Rerun.UNJUDGED
 
     def _whole_test(self) -> Step:
         subject, name = self._test.subject, self._test.id.partition("::")[2]
         return Step(
             [*subject.callbacks, *subject.kernels], subject.dtype, "", call_hash(name.replace("::", "."), "")
         )
+
+
+def _symptom(problem: Problem) -> tuple[str, str]:
+    return problem.kind, problem.mismatch.tensor if problem.mismatch else ""
 
 
 def step_of(death: Death) -> Step | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import platform
@@ -13,6 +14,7 @@ from op_test_base import compat, device
 from op_test_base.device import identity, internals
 from op_test_base.engine import probes, progress
 from op_test_base.engine.executor import still_works
+from op_test_base.modes.guards import dygraph_on
 from op_test_base.ranks import collectives
 from op_test_base.records import schema, settings
 from op_test_base.records.attempt import Attempt
@@ -180,7 +182,16 @@ class Worker:
         if not kinds & {Kind.RAISED, Kind.ERROR}:
             return False
         verdict = still_works(self._device)
-        return not verdict if verdict is not None else "External" in result.message or Kind.RAISED in kinds
+        # With nothing to try the card on, an error from Paddle's own code is reason enough.
+        is_native = any(".cc:" in problem.message or ".h:" in problem.message for problem in result.problems)
+        return not verdict if verdict is not None else is_native and not (result.plain and _adds(self._device))
+
+
+def _adds(card: device.Device) -> bool:
+    """A plain test may count on what the tests before it left, so its worker is not replaced lightly."""
+    with contextlib.suppress(Exception), dygraph_on(card):
+        return (paddle.to_tensor([1.0]) + paddle.to_tensor([2.0])).item() == 3
+    return False
 
 
 def _listed(test: Test) -> Listed:

@@ -57,10 +57,11 @@ def run(main: Callable[[Connection], object], channel: Connection, folder: str) 
 def die_at_once() -> None:
     """Take the fatal signals from Paddle and the driver. Paddle's handler hangs in any thread but the main one."""
     faulthandler.disable()
-    for number in _FATAL:
+    faulthandler.unregister(DUMP_STACK)
+    for number in (*_FATAL, DUMP_STACK):
         signal.signal(number, signal.SIG_DFL)
     faulthandler.enable(_files[LOG], all_threads=False)
-    faulthandler.register(DUMP_STACK, _files[LOG], all_threads=False)
+    faulthandler.register(DUMP_STACK, _files[LOG], all_threads=False, chain=True)  # and then end
 
 
 def note(record: Any) -> None:

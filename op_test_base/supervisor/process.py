@@ -23,7 +23,7 @@ from op_test_base.records import launches, settings
 from op_test_base.supervisor import child
 
 _POLL_SECONDS = 0.2
-_STACK_SECONDS = 0.1  # for a hung process to print its stack
+_STACK_SECONDS = 0.5  # for a hung process to print its stack
 _EXIT_SECONDS = 10.0  # its successor needs the card, but a process stuck in a driver may never die
 _MOST_LOG = 1 << 22
 _MACHINERY = r"unittest/|importlib/|parameterized/|op_test_base/|contextlib|runpy"
@@ -154,7 +154,7 @@ class Process:
     def _interrupt(self, seconds: float) -> Death:
         with contextlib.suppress(ProcessLookupError):
             os.kill(self.pid, child.DUMP_STACK)
-        time.sleep(_STACK_SECONDS)
+        self._ends_within(_STACK_SECONDS)
         return self._bury(seconds)
 
     def _bury(self, hung: float | None = None) -> Death:
