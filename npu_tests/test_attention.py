@@ -2,7 +2,6 @@
 
 A kernel may lay out its key and value caches as it likes. So the tests start from empty caches, decode a few
 steps, and judge the caches by the results of the later steps.
-tests/test_fused_references.py checks the references against plain Paddle operators.
 """
 
 import numpy as np
@@ -18,7 +17,8 @@ QKV_WIDTH = 3 * HEADS * HEAD_SIZE
 
 
 def attend(query, key, value, mask=0, scale=None, causal=False):
-    """Of [..., tokens, head size]."""
+    """Of [heads, tokens, head size]. Neighbouring heads may share their keys and values."""
+    key, value = (np.repeat(array, len(query) // len(array), 0) for array in (key, value))
     scores = query @ key.swapaxes(-1, -2) * (scale or query.shape[-1] ** -0.5) + mask
     if causal:
         scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
@@ -26,8 +26,8 @@ def attend(query, key, value, mask=0, scale=None, causal=False):
 
 
 def attend_to_the_past(qkv, mask=0):
-    """Of one sequence, [tokens, QKV_WIDTH]."""
-    heads = qkv.reshape(-1, 3, HEADS, HEAD_SIZE).transpose(1, 2, 0, 3)
+    """Of one sequence. Each token's row holds its query heads, then HEADS of keys and of values."""
+    heads = np.split(qkv.reshape(len(qkv), -1, HEAD_SIZE).swapaxes(0, 1), [-2 * HEADS, -HEADS])
     return attend(*heads, mask, causal=True).swapaxes(0, 1).reshape(len(qkv), -1)
 
 
@@ -51,7 +51,8 @@ class TestBlhaGetMaxLen(OpTest):
 
 class TestVariableLengthAttention(OpTest):
     kernels = ["variable_length_memory_efficient_attention"]
-    dtypes = HALVES
+    dtypes = [*HALVES, "float32"]
+    modes = ["dygraph", "static"]  # Paddle cannot build it with a -1 in the query's shape alone
 
     def api(self, *arrays, kept, **attributes):
         out = fused.variable_length_memory_efficient_attention(*arrays, **attributes)
@@ -69,10 +70,10 @@ class TestVariableLengthAttention(OpTest):
             for index, (rows, columns) in enumerate(zip(lengths.flat, key_lengths.flat))
         ]
 
-    def sample(self, make, lengths, key_lengths, masked=False, **attributes):
+    def sample(self, make, lengths, key_lengths, masked=False, heads=HEADS, **attributes):
         batch, rows, columns = len(lengths), max(lengths), max(key_lengths)
         return Sample(
-            make(batch, HEADS, rows, HEAD_SIZE),
+            make(batch, heads, rows, HEAD_SIZE),
             *make(2, batch, HEADS, columns, HEAD_SIZE),
             int32_column(lengths),
             int32_column(key_lengths),
@@ -86,20 +87,19 @@ class TestVariableLengthAttention(OpTest):
             yield self.sample(make, [16, 5], [16, 5], **attributes)
         yield self.sample(make, [3, 1, 7], [17, 9, 2])
         yield self.sample(make, [33], [33], causal=True)
+        yield self.sample(make, [3, 2], [5, 9], heads=3 * HEADS).named("grouped heads")
 
 
 class Decoding(OpTest):
     """int32 is the result of a quantised projection, which the kernel scales back to float16."""
 
-    dtypes = [*HALVES, "int32"]
+    dtypes = [*HALVES, "float32", "int32"]
 
     def result_dtype(self, make):
         return "float16" if make.is_integer else make.dtype
 
-    def projections(self, make, tokens):
-        return (
-            make(tokens, QKV_WIDTH, low=-70_000, high=70_000) if make.is_integer else make(tokens, QKV_WIDTH)
-        )
+    def projections(self, make, tokens, width=QKV_WIDTH):
+        return make(tokens, width, low=-70_000, high=70_000) if make.is_integer else make(tokens, width)
 
     def dequantisation(self, make, *shape):
         if make.is_float:
@@ -168,7 +168,7 @@ class TestBlockMultiheadAttention(Decoding):
         counts = [schedule[2].ravel() for schedule in schedules]
         owners = np.concatenate([np.repeat(np.arange(len(count)), count) for count in counts])
         qkv = self.dequantised(np.concatenate(steps), bias, **attributes)
-        out = np.zeros((len(qkv), HEADS * HEAD_SIZE))
+        out = np.zeros((len(qkv), qkv.shape[1] - 2 * HEADS * HEAD_SIZE))
         for sequence in range(len(block_tables)):
             out[owners == sequence] = attend_to_the_past(qkv[owners == sequence])
         return np.split(out, np.cumsum([len(step) for step in steps[:-1]]))
@@ -184,15 +184,21 @@ class TestBlockMultiheadAttention(Decoding):
 
     def samples(self, make):
         dtype = self.result_dtype(make)
-        # The prompt of 63 tokens grows into a second block.
-        for prompts, biased in (([5, 3], False), ([5, 3], True), ([63, 1, 16], False)):
+        # The prompt of 63 tokens grows into a second block. The last sample has grouped heads.
+        for prompts, biased, group in (
+            ([5, 3], False, 1),
+            ([5, 3], True, 1),
+            ([63, 1, 16], False, 1),
+            ([2, 4], False, 2),
+        ):
+            width = (group + 2) * HEADS * HEAD_SIZE
             schedules = [self.schedule(np.array(prompts), step) for step in range(3)]
             blocks = len(prompts) * self.blocks_per_sequence
             yield Sample(
-                [self.projections(make, int(schedule[2].sum())) for schedule in schedules],
+                [self.projections(make, int(schedule[2].sum()), width) for schedule in schedules],
                 [np.zeros((blocks, HEADS, self.block_size, HEAD_SIZE), dtype) for _ in range(2)],
                 schedules,
                 make.rng.permutation(blocks).astype("int32").reshape(len(prompts), -1),
-                make(QKV_WIDTH, dtype=dtype) if biased else None,
-                **self.dequantisation(make, QKV_WIDTH),
+                make(width, dtype=dtype) if biased else None,
+                **self.dequantisation(make, width),
             ).returns(*[dtype] * len(schedules))

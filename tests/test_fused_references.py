@@ -1,42 +1,27 @@
-"""The fused kernels have no CPU version to try their tests on, so the tests are checked in two other ways.
+"""The fused kernels have no CPU version, so their tests and the simulator's kernels check each other.
 
-Each reference must equal the same computation in plain Paddle operators, and each call must build in a static
-graph with the shapes and dtypes that the test expects.
+Every test must pass on the sound simulator and fail on a wrong kernel. As a third opinion, references must
+equal the same computation in plain Paddle operators.
 """
 
-import ctypes
-import itertools
-import json
-import subprocess
-import sys
-from pathlib import Path
+import unittest
 
 import numpy as np
 import pytest
 
-from npu_tests import test_attention, test_fused
+from npu_tests import test_attention, test_fused, test_llm_attention, test_llm_layers
 from op_test_base.case import flatten
 from op_test_base.declared import declared_function
 from op_test_base.device import cpu
 from op_test_base.dtypes import widen
 from op_test_base.make import Make
-from op_test_base.modes import static
-from op_test_base.modes.guards import dygraph_on, static_on
-from op_test_base.plan import plan
+from op_test_base.modes.guards import dygraph_on
+from op_test_base.sim import control
 
 import paddle
 import paddle.nn.functional as F
 
 HEADS, HEAD_SIZE = test_attention.HEADS, test_attention.HEAD_SIZE
-C_DTYPES = {
-    "int32": 8,
-    "int64": 9,
-    "float16": 10,
-    "float32": 11,
-    "float64": 12,
-    "bfloat16": 13,
-}  # device_ext.h
-DO_NOTHING = ctypes.CFUNCTYPE(None)(lambda: None)
 
 
 def rms_norm(x, weight, epsilon):
@@ -79,6 +64,8 @@ def variable_length_attention(
     query, key, value, lengths, key_lengths, kept, mask=None, scale=None, causal=False
 ):
     """Masks the padding, where the reference cuts it off."""
+    shared = paddle.arange(query.shape[1]) * HEADS // query.shape[1]
+    key, value = key.index_select(shared, 1), value.index_select(shared, 1)
     scores = paddle.matmul(query, key, transpose_y=True) * (scale or HEAD_SIZE**-0.5)
     visible = paddle.arange(key.shape[2], dtype="int32") < key_lengths.reshape([-1, 1, 1, 1])
     visible = visible.astype("float64").expand(scores.shape)
@@ -89,9 +76,13 @@ def variable_length_attention(
 
 def decode_token(qkv, past, mask=0.0):
     """Keeps a cache, where the references attend to the whole sequence at once."""
-    past.append(qkv.reshape([3, HEADS, HEAD_SIZE]))
-    queries, keys, values = paddle.stack(past, 2)
-    scores = paddle.matmul(queries[:, -1:], keys, transpose_y=True) * HEAD_SIZE**-0.5
+    heads = qkv.reshape([-1, HEAD_SIZE])
+    past.append(heads[-2 * HEADS :].reshape([2, HEADS, HEAD_SIZE]))
+    keys, values = paddle.stack(past, 2)
+    scores = (
+        paddle.matmul(heads[: -2 * HEADS].reshape([HEADS, -1, HEAD_SIZE]), keys, transpose_y=True)
+        * HEAD_SIZE**-0.5
+    )
     return (F.softmax(scores + mask) @ values).flatten()
 
 
@@ -128,7 +119,6 @@ COMPOSED = {
         block_attention(*args, **kwargs)
     ),
 }
-DECLARED = [*COMPOSED, test_fused.TestTopPSampling]
 
 
 def each_dtype(classes, but=()):
@@ -149,57 +139,41 @@ def test_reference_equals_plain_operators(owner, dtype):
             np.testing.assert_allclose(tensor.numpy(), array, rtol=1e-6, atol=1e-7, err_msg=repr(sample))
 
 
-def build(case):
-    inputs = [
-        paddle.static.data(f"input_{position}", array.shape, array.dtype.name)
-        for position, array in enumerate(case.inputs)
-    ]
-    for position in case.wrt:
-        inputs[position].stop_gradient = False
-    outputs = case.function(inputs)
-    if not case.wrt:
-        return outputs
-    upstream = paddle.static.data("upstream", outputs[0].shape, outputs[0].dtype)
-    return outputs + static.gradients(outputs, [inputs[position] for position in case.wrt], [upstream])
+SHIPPED = [
+    test
+    for module in (test_attention, test_fused, test_llm_attention, test_llm_layers)
+    for suite in unittest.defaultTestLoader.loadTestsFromModule(module)
+    for test in suite
+]
 
 
-def register_placeholders(owner):
-    """Paddle builds an operator only in a dtype that has a kernel. These kernels are never run."""
-    register = ctypes.CDLL(str(Path(paddle.__file__).parent / "libs" / "libphi_core.so")).PD_RegisterPhiKernel
-    no_arguments = [ctypes.c_size_t(0), None] * 3
-    for kernel, dtype in itertools.product(owner.kernels, owner.dtypes):
-        register(kernel.encode(), b"CPU", C_DTYPES[dtype], 0, *no_arguments, DO_NOTHING, DO_NOTHING, None)
+@pytest.mark.parametrize("test", SHIPPED, ids=lambda test: test.id().partition(".")[2])
+def test_it_passes_on_the_sound_kernel_and_fails_on_a_wrong_one(verdict, test):
+    owner, method = type(test), test._testMethodName
+    kernel = owner.kernels[method.startswith("test_grad")]
+    with control.noise(1):
+        sound = verdict(owner, method)
+    if sound.status == "unsupported" and paddle.__version__ != "3.3.1":
+        pytest.skip(sound.message)
+    assert sound.status == "pass", sound.message
+    assert verdict(owner, method, f"{kernel}:garbage").status == "fail"
 
 
-def shapes_and_dtypes(owner, dtype):
-    """Of each call, as built and as expected."""
-    # Planning a gradient test also confirms its reference_grad by central differences.
-    checks = ["output", "grad"] if owner.reference_grad else ["output"]
-    for trial in (trial for check in checks for trial in plan(owner, check, dtype).trials):
-        with static_on(cpu()), paddle.static.program_guard(paddle.static.Program()):
-            built = [f"{value.dtype}{list(value.shape)}" for value in build(trial.case)]
-        expected = [*trial.outputs, *trial.gradients.values()]
-        yield (
-            trial.description,
-            built,
-            [f"{getattr(paddle, each.dtype.name)}{list(each.shape)}" for each in expected],
-        )
+def test_top_p_sampling_follows_its_seeds(on_the_npu):
+    probabilities, top_p = paddle.full([32, 64], 1 / 64), paddle.ones([32])
+
+    def draw(**seeds):
+        return paddle.tensor.top_p_sampling(probabilities, top_p, **seeds)[1].flatten().tolist()
+
+    assert draw() != draw() and draw(seed=1) == draw(seed=1) != draw(seed=2)
+    by_row = draw(topp_seed=paddle.arange(32) % 16)
+    assert by_row[:16] == by_row[16:] and len(set(by_row)) > 1
 
 
-@pytest.fixture(scope="module")
-def builds():
-    """In a process of its own, since a placeholder cannot be taken back."""
-    child = subprocess.run([sys.executable, __file__], capture_output=True, text=True)
-    assert child.returncode == 0, child.stderr
-    return json.loads(child.stdout.splitlines()[-1])
-
-
-@each_dtype(DECLARED)
-def test_call_builds_with_the_expected_shapes_and_dtypes(builds, owner, dtype):
-    calls = builds[owner.__name__][dtype]
-    assert calls
-    for description, built, expected in calls:
-        assert built == expected, description
+def test_an_argument_that_is_not_simulated_is_refused(on_the_npu):
+    x = paddle.ones([1, 2, 1, 8])
+    with pytest.raises(NotImplementedError, match="lacks dropout"):
+        paddle._C_ops.flash_attn(x, x, x, None, None, 0.5, False, False, False, "")
 
 
 def test_nucleus_equals_sorting_and_summing():
@@ -221,13 +195,3 @@ def test_top_p_sampling_rejects_a_wrong_draw(score, token, complaint):
     verify([np.array([[0.375]]), np.array([[2]])], *arguments)
     with pytest.raises(AssertionError, match=complaint):
         verify([np.array([[score]]), np.array([[token]])], *arguments)
-
-
-if __name__ == "__main__":
-    for owner in DECLARED:
-        register_placeholders(owner)
-    found = {
-        owner.__name__: {dtype: list(shapes_and_dtypes(owner, dtype)) for dtype in owner.dtypes}
-        for owner in DECLARED
-    }
-    print(json.dumps(found))

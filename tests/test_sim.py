@@ -19,15 +19,13 @@ def tensor(array, gradient=False):
     return paddle.to_tensor(array, place=PLACE, stop_gradient=not gradient)
 
 
-def test_it_offers_every_listed_kernel_that_the_cpu_has():
+def test_it_offers_every_listed_kernel():
     path = suite_folder() / "ascend_kernels.tsv"
-    on_cpu = {line.split("\t")[0] for line in path.read_text().splitlines() if "\tyes\t" in line}
     offered = control.kernels()
-    listed = {name: dtypes for name, dtypes in settings.read_kernel_list(path).items() if name in offered}
+    listed = settings.read_kernel_list(path)
     if paddle.__version__ == "3.3.1":
-        assert set(listed) >= on_cpu
-        assert not {name for name in on_cpu if set(listed[name]) - set(offered[name].dtypes)}
-    assert len(listed) > 300
+        assert not {name for name in listed if set(listed[name]) - set(offered[name].dtypes)}
+    assert len(set(listed) & set(offered)) > 300
 
 
 def test_a_call_with_many_kinds_of_argument_matches_the_cpu():

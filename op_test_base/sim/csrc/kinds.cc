@@ -71,7 +71,7 @@ bool may_select(const std::string& name) {
       "take_along_axis_grad embedding* dropout* leaky_relu* prelu* elu* celu* softplus* maximum_grad "
       "minimum_grad clip_by_norm segment_pool* send_u* maxout* sum* mean* add add_grad subtract_grad add_n "
       "expand* tile* pad3d_grad nearest_interp_grad check_finite_and_unscale batch_norm* sync_batch_norm* "
-      "einsum* scale cross_entropy_with_softmax";
+      "einsum* scale cross_entropy_with_softmax masked_multihead_attention block_multihead_attention";
   return match(name) || master_weight_from_end(name);  // a skipped step keeps every value
 }
 
@@ -79,7 +79,7 @@ bool is_random(const std::string& name) {
   static const Patterns match =
       "bernoulli binomial dirichlet exponential gaussian* multinomial poisson randint* randperm "
       "standard_gamma "
-      "truncated_gaussian_random uniform*";
+      "top_p_sampling truncated_gaussian_random uniform*";
   return match(name);
 }
 
@@ -100,7 +100,7 @@ bool sums_upstream(const std::string& name) {
 // Beside a half-precision result, these return float32 means and variances.
 bool gives_statistics(const std::string& name) {
   static const Patterns match =
-      "batch_norm batch_norm_infer sync_batch_norm layer_norm group_norm instance_norm rms_norm* "
+      "batch_norm batch_norm_infer sync_batch_norm layer_norm group_norm instance_norm "
       "fused_bias_residual_layernorm";
   return match(name);
 }

@@ -126,7 +126,7 @@ void offer_cpu_kernels(const std::string& name, const phi::KernelKeyMap& kernels
   for (auto [dtype, worker] : workers) routes[dtype] = {dtype, ~0u};
   // The CPU's own half-precision kernels accumulate in half precision; honest hardware does not.
   // The attributes of index_elementwise_* count in bytes, so these cannot work in a wider type.
-  bool keeps_dtype = moves_data(name) || name.rfind("index_elementwise_", 0) == 0;
+  bool keeps_dtype = moves_data(name) || provided.count(name) || name.rfind("index_elementwise_", 0) == 0;
   for (DataType half : {DataType::FLOAT16, DataType::BFLOAT16})
     if (workers.count(DataType::FLOAT32) && !(workers.count(half) && keeps_dtype))
       routes[half] = {DataType::FLOAT32, ~0u};

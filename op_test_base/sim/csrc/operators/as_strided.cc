@@ -4,7 +4,7 @@
 namespace sim {
 namespace {
 
-void as_strided(const phi::CPUContext& context, const DenseTensor& x, const std::vector<int64_t>& shape,
+void as_strided(const Context& context, const DenseTensor& x, const std::vector<int64_t>& shape,
                 const std::vector<int64_t>& strides, int64_t offset, DenseTensor* out) {
   DenseTensor copy;
   context.Alloc(&copy.Resize(x.dims()), x.dtype());
@@ -18,9 +18,8 @@ void as_strided(const phi::CPUContext& context, const DenseTensor& x, const std:
 Extension offer_as_strided([](C_DeviceInterface&) {
   if (environment("NPU_SIM_AS_STRIDED") != "ALL_LAYOUT") return;
   using T = DataType;
-  for (T dtype : {T::BOOL, T::UINT8, T::INT8, T::INT16, T::INT32, T::INT64, T::FLOAT16, T::BFLOAT16, T::FLOAT32,
-                  T::FLOAT64, T::COMPLEX64, T::COMPLEX128})
-    provide("as_strided", dtype, kernel_of<&as_strided>(dtype));
+  provide<&as_strided>("as_strided", kFloats);
+  provide<&as_strided>("as_strided", {T::BOOL, T::UINT8, T::INT8, T::INT16, T::INT32, T::INT64, T::COMPLEX64, T::COMPLEX128});
 });
 
 }  // namespace

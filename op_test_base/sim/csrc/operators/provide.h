@@ -1,5 +1,7 @@
-// Offer a function, written like one of Paddle's CPU kernels, as a kernel of the device.
+// Kernels that Paddle lacks on the CPU. They are written like its own, for any dtype, and compute in float64.
 #pragma once
+
+#include <cmath>
 
 #include "call.h"
 #include "paddle/phi/backends/cpu/cpu_context.h"
@@ -7,6 +9,17 @@
 #include "plugin.h"
 
 namespace sim {
+
+using Context = phi::CPUContext;
+using Optional = paddle::optional<DenseTensor>;
+using Numbers = std::vector<double>;
+using DataTypes = std::vector<DataType>;
+
+inline const DataTypes kHalves{DataType::FLOAT16, DataType::BFLOAT16};
+inline const DataTypes kUpToFloat32{DataType::FLOAT16, DataType::BFLOAT16, DataType::FLOAT32};
+inline const DataTypes kFloats{DataType::FLOAT16, DataType::BFLOAT16, DataType::FLOAT32, DataType::FLOAT64};
+// int32 is the result of a quantised product.
+inline const DataTypes kDequantised{DataType::FLOAT16, DataType::BFLOAT16, DataType::FLOAT32, DataType::INT32};
 
 // The registration that PD_REGISTER_KERNEL would give it.
 template <auto function>
@@ -16,5 +29,27 @@ phi::Kernel kernel_of(DataType dtype) {
                                                         kernel.mutable_args_def());
   return kernel;
 }
+
+template <auto function>
+void provide(const std::string& name, const DataTypes& dtypes) {
+  for (DataType dtype : dtypes) provide(name, dtype, kernel_of<function>(dtype));
+}
+
+// provide.cc
+bool given(const Optional& tensor);
+Numbers read(const DenseTensor& tensor);
+Numbers read(const Optional& tensor, int64_t size, double otherwise);  // of that size, or else an error
+// Does nothing if the output is not asked for.
+void write(const Context& context, DenseTensor* out, const phi::DDim& dims, DataType dtype, const Numbers& numbers);
+void write_like(const Context& context, DenseTensor* out, const DenseTensor& like, const Numbers& numbers);
+int64_t last_length(const DenseTensor& tensor);
+int64_t leading_size(const DenseTensor& tensor);  // the product of all other lengths
+DataType statistics_dtype(DataType dtype);        // float32 for the half types
+// x times the scales plus the bias, both along the last axis.
+Numbers dequantise(const DenseTensor& x, const Optional& scales, const Optional& bias);
+DataType dequantised_dtype(const DenseTensor& x, const std::string& compute_dtype);
+double activate(const std::string& activation, double x);
+void require(bool holds, const char* what);
+void not_simulated(bool asked_for, const char* what);
 
 }  // namespace sim

@@ -1,0 +1,113 @@
+"""Flash attention and its gradient. Paddle has neither for the CPU."""
+
+import numpy as np
+from scipy.special import softmax
+
+from op_test_base import OpTest, Sample
+from op_test_base.dtypes import HALVES
+
+import paddle
+from paddle.nn.functional.flash_attention import flash_attn_unpadded
+
+
+def weights(query, key, mask=None, causal=False, scale=None):
+    """Of [..., tokens, heads, head size], with keys for every head. Gives [..., heads, queries, keys]."""
+    scores = np.einsum("...qhd,...khd->...hqk", query, key) * (scale or query.shape[-1] ** -0.5)
+    scores = scores if mask is None else scores + mask
+    return softmax(np.where(np.tri(*scores.shape[-2:]), scores, -np.inf) if causal else scores, -1)
+
+
+def for_every_head(query, *shared):
+    return [np.repeat(array, query.shape[-2] // array.shape[-2], -2) for array in shared]
+
+
+def attention(query, key, value, **attributes):
+    key, value = for_every_head(query, key, value)
+    return np.einsum("...hqk,...khd->...qhd", weights(query, key, **attributes), value)
+
+
+def attention_grad(upstream, query, key, value, **attributes):
+    grouped = (*key.shape[:-1], -1, key.shape[-1])
+    key, value = for_every_head(query, key, value)
+    shares = weights(query, key, **attributes)
+    of_shares = np.einsum("...qhd,...khd->...hqk", upstream, value)
+    of_scores = shares * (of_shares - (shares * of_shares).sum(-1, keepdims=True))
+    of_products = of_scores * (attributes.get("scale") or query.shape[-1] ** -0.5)
+    return [
+        np.einsum("...hqk,...khd->...qhd", of_products, key),
+        np.einsum("...hqk,...qhd->...khd", of_products, query).reshape(grouped).sum(-2),
+        np.einsum("...hqk,...qhd->...khd", shares, upstream).reshape(grouped).sum(-2),
+    ]
+
+
+class TestFlashAttn(OpTest):
+    """Causal samples are square: versions of flash attention align other masks differently."""
+
+    kernels = ["flash_attn", "flash_attn_grad"]
+    dtypes = [*HALVES, "float32"]
+    differentiable = [0, 1, 2]
+    reference = staticmethod(attention)
+
+    def api(self, query, key, value, mask=None, causal=False):
+        # The functions of paddle.nn choose this kernel only on the devices that they know.
+        return paddle._C_ops.flash_attn(query, key, value, None, mask, 0.0, causal, False, False, "")[0]
+
+    def reference_grad(self, upstream, *arrays, **attributes):
+        return attention_grad(upstream, *arrays, **attributes) + [None] * ("mask" in attributes)
+
+    def sample(self, make, batch, queries, keys, heads=2, key_heads=2, size=32, **attributes):
+        return Sample(make(batch, queries, heads, size), *make(2, batch, keys, key_heads, size), **attributes)
+
+    def samples(self, make):
+        yield self.sample(make, 2, 5, 5)
+        yield self.sample(make, 2, 5, 5, causal=True)
+        yield self.sample(make, 2, 3, 17, mask=make(2, 1, 3, 17))
+        yield self.sample(make, 2, 3, 17, mask=make(2, 2, 3, 17)).named("a mask for each head")
+        yield self.sample(make, 2, 4, 4, heads=6, causal=True).named("grouped heads")
+        yield self.sample(make, 1, 131, 131, heads=1, key_heads=1, size=64, causal=True).named(
+            "several tiles"
+        )
+        yield self.sample(make, 1, 1, 1031, key_heads=1, size=128).named("one query, many keys")
+        query, key, value = make(3, 1, 5, 2, 32)
+        yield Sample(query, key, value, mask=make(1, 1, 5, 5, low=96, high=100)).named("exp overflows")
+        yield self.sample(make, 1, 3, 3, heads=1, key_heads=1, size=40)
+        query = make(1, 5, 2, 32)
+        query[0, 1, 0, 0] = np.nan
+        yield Sample(query, key, value).named("nan")
+
+
+class TestFlashAttnUnpadded(OpTest):
+    """The sequences of a batch lie end to end."""
+
+    kernels = ["flash_attn_unpadded", "flash_attn_unpadded_grad"]
+    dtypes = [*HALVES, "float32"]
+
+    def api(self, *arrays, longest, scale, causal):
+        return flash_attn_unpadded(*arrays, *longest, scale, causal=causal)[0]
+
+    def sequences(self, of_queries, of_keys, query_starts, key_starts):
+        sides = [(of_queries, query_starts), (of_keys, key_starts)]
+        return zip(*(np.split(array, starts[1:-1]) for arrays, starts in sides for array in arrays))
+
+    def reference(self, query, key, value, *starts, longest, **attributes):
+        parts = self.sequences([query], [key, value], *starts)
+        return np.concatenate([attention(*part, **attributes) for part in parts])
+
+    def reference_grad(self, upstream, query, key, value, *starts, longest, **attributes):
+        parts = self.sequences([upstream, query], [key, value], *starts)
+        return [
+            *map(np.concatenate, zip(*(attention_grad(*part, **attributes) for part in parts))),
+            None,
+            None,
+        ]
+
+    def sample(self, make, queries, keys, heads=2, key_heads=2, size=32, scale=0.125, causal=False):
+        starts = [np.cumsum([0, *lengths], dtype="int32") for lengths in (queries, keys)]
+        arrays = make(sum(queries), heads, size), *make(2, sum(keys), key_heads, size)
+        return Sample(*arrays, *starts, longest=(max(queries), max(keys)), scale=scale, causal=causal)
+
+    def samples(self, make):
+        for attributes in ({}, {"causal": True}, {"scale": 0.25}, {"heads": 4}):
+            yield self.sample(make, [5, 1, 3], [5, 1, 3], **attributes)
+        yield self.sample(make, [3, 1, 7], [17, 9, 3], heads=1, key_heads=1, size=40)
+        yield self.sample(make, [2, 131], [2, 131], causal=True).named("several tiles")
