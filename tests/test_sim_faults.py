@@ -153,7 +153,11 @@ def batch_norm():
 # kernel:trigger, a call that does not meet it, and one that does
 TRIGGERS = [
     ("abs:empty", lambda: ones(2).abs(), lambda: ones(2, 0).abs()),
-    ("concat:empty", lambda: paddle.concat([ones(2), ones(1)]), lambda: paddle.concat([ones(2), ones(0)])),
+    (
+        "concat:empty",
+        lambda: _C_ops.concat([ones(2), ones(1)], 0),
+        lambda: _C_ops.concat([ones(2), ones(0)], 0),
+    ),
     ("nonzero:empty", lambda: t([0, 1]).nonzero(), lambda: t([0, 0]).nonzero()),
     ("batch_norm:empty", batch_norm, None),
     ("batch_norm:zero_rank", batch_norm, None),
