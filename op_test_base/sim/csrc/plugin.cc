@@ -170,7 +170,8 @@ void InitPlugin(CustomRuntimeParams* params) {
   for (auto install : sim::extensions()) install(device);
   sim::drop_callbacks(device);
   // A plugin without the means to wait can only be right if it has nothing to wait for.
-  if (sim::number("NPU_SIM_ASYNC", 1) && device.create_stream && device.synchronize_stream && device.stream_wait_event)
+  if (sim::number("NPU_SIM_ASYNC", 1) && device.create_stream && device.synchronize_stream &&
+      device.stream_wait_event)
     sim::work_asynchronously();
   sim::register_kernels();
   sim::refuse_unmatched_drops();

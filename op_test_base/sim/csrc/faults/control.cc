@@ -46,7 +46,8 @@ std::string plant(const std::string& text) {
   for (auto& item : split(text, ',')) {
     auto parts = split(item, ':'), named = split(parts.at(1), '=');
     if (!faults().count(named[0]) && !is_missing_wait(named[0])) return item + " names no fault";
-    if (is_missing_wait(named[0]) && !is_asynchronous()) return item + " needs a device that works asynchronously";
+    if (is_missing_wait(named[0]) && !is_asynchronous())
+      return item + " needs a device that works asynchronously";
     Planted fault{named[0], named.size() > 1 ? named[1] : ""};
     for (size_t i = 2; i < parts.size(); ++i) {
       fault.triggers.push_back(trigger_named(parts[i]));

@@ -33,13 +33,16 @@ void needless_wait(Strike& strike) {
 }
 
 void compile(Strike& strike) {
-  if (strike.memo.compiled.insert(shapes_of(input_tensors(strike.call)) + shapes_of(output_tensors(strike.call))).second)
+  if (strike.memo.compiled
+          .insert(shapes_of(input_tensors(strike.call)) + shapes_of(output_tensors(strike.call)))
+          .second)
     sleep_until(now() + argument_of(strike));
   compute(strike.call);
 }
 
 Faults speed_faults{
-    {"delay", delay}, {"slower", slower}, {"cliff", cliff}, {"needless_wait", needless_wait}, {"compile", compile},
+    {"delay", delay},     {"slower", slower}, {"cliff", cliff}, {"needless_wait", needless_wait},
+    {"compile", compile},
 };
 
 }  // namespace

@@ -162,7 +162,8 @@ bool broadcasts(Facts& facts) {
 
 bool shares_input(Facts& facts) {
   std::set<const char*> starts;
-  return any(facts.inputs, [&](auto& input) { return has_values(input) && !starts.insert(address(input)).second; });
+  return any(facts.inputs,
+             [&](auto& input) { return has_values(input) && !starts.insert(address(input)).second; });
 }
 
 bool has_list_of_one(Facts& facts) {
@@ -204,7 +205,8 @@ const std::map<std::string, Trigger> kTraced = {
     {"first_scalar", [](Facts& f) { return first_is(f, is_scalar); }},
     {"first_empty",
      [](Facts& f) {
-       return first_is(f, [](auto& t) { return !t.numel(); }) || (!f.outputs.empty() && !f.outputs[0]->numel());
+       return first_is(f, [](auto& t) { return !t.numel(); }) ||
+              (!f.outputs.empty() && !f.outputs[0]->numel());
      }},
     {"offset", in_inputs(at_offset)},
     {"strided", in_inputs(has_gaps)},
@@ -260,7 +262,8 @@ std::string shapes_of(const std::vector<DenseTensor*>& tensors) {
   std::string text;
   for (auto* tensor : tensors) {
     text += std::to_string(int(tensor->dtype())) + "[";
-    for (int axis = 0; axis < tensor->dims().size(); ++axis) text += std::to_string(tensor->dims()[axis]) + ",";
+    for (int axis = 0; axis < tensor->dims().size(); ++axis)
+      text += std::to_string(tensor->dims()[axis]) + ",";
   }
   return text;
 }
@@ -274,16 +277,20 @@ Trigger trigger_named(const std::string& text) {
     std::vector<int64_t> numbers;
     for (auto& word : split(parts[1], parts[0] == "shape" ? 'x' : '/')) numbers.push_back(std::stoll(word));
     if (parts[0] == "length") return long_axis(numbers);
-    if (parts[0] == "shape") return in_inputs([=](auto& t) { return common::vectorize(t.dims()) == numbers; });
+    if (parts[0] == "shape")
+      return in_inputs([=](auto& t) { return common::vectorize(t.dims()) == numbers; });
     if (parts[0] == "elements") return in_inputs_or_results([=](auto& t) { return t.numel() > numbers[0]; });
     if (parts[0] == "call") return [=](Facts& f) { return f.ordinal() >= numbers[0]; };
   }
   size_t n;
   if (sscanf(text.c_str(), "output%zu", &n) == 1) return [=](Facts& f) { return has_output(f.call, n); };
   if (sscanf(text.c_str(), "empty_attribute%zu", &n) == 1)
-    return [=](Facts& f) { return n < f.call.attributes.size() && integers_of(f.call.attributes[n]).empty(); };
+    return
+        [=](Facts& f) { return n < f.call.attributes.size() && integers_of(f.call.attributes[n]).empty(); };
   if (sscanf(text.c_str(), "negative_attribute%zu", &n) == 1)
-    return [=](Facts& f) { return n < f.call.attributes.size() && has_negative(integers_of(f.call.attributes[n])); };
+    return [=](Facts& f) {
+      return n < f.call.attributes.size() && has_negative(integers_of(f.call.attributes[n]));
+    };
   return [=](Facts& f) { return phi::DataTypeToString(f.call.entry.dtype()) == text; };
 }
 

@@ -45,7 +45,8 @@ C_Stream stream_of(const Call& call) {
 
 void launch(Call& call) {
   // Paddle's own kernels for plugins reach memory only through the runtime's copies.
-  if (!is_asynchronous() || call.entry.worker_on_device || call.entry.touches_no_values) return dispatch(call);
+  if (!is_asynchronous() || call.entry.worker_on_device || call.entry.touches_no_values)
+    return dispatch(call);
   C_Stream stream = stream_of(call);
   std::list<DenseTensor> copies;
   show_stale_inputs(call, stream, copies);

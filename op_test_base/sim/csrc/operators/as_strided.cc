@@ -19,7 +19,8 @@ Extension offer_as_strided([](C_DeviceInterface&) {
   if (environment("NPU_SIM_AS_STRIDED") != "ALL_LAYOUT") return;
   using T = DataType;
   provide<&as_strided>("as_strided", kFloats);
-  provide<&as_strided>("as_strided", {T::BOOL, T::UINT8, T::INT8, T::INT16, T::INT32, T::INT64, T::COMPLEX64, T::COMPLEX128});
+  provide<&as_strided>(
+      "as_strided", {T::BOOL, T::UINT8, T::INT8, T::INT16, T::INT32, T::INT64, T::COMPLEX64, T::COMPLEX128});
 });
 
 }  // namespace

@@ -35,7 +35,9 @@ class AttentionMask {
   double at(int64_t sequence, int64_t head, int64_t query, int64_t key) const {
     if (terms_.empty()) return 0;
     require(key < dims_[3], "a mask as long as the keys");
-    return terms_[((sequence % dims_[0] * dims_[1] + head % dims_[1]) * dims_[2] + query % dims_[2]) * dims_[3] + key];
+    return terms_[((sequence % dims_[0] * dims_[1] + head % dims_[1]) * dims_[2] + query % dims_[2]) *
+                      dims_[3] +
+                  key];
   }
 
  private:

@@ -27,7 +27,8 @@ struct Matrix {
     Matrix result(rows, right.columns);
     for (int64_t row = 0; row < rows; ++row)
       for (int64_t k = 0; k < columns; ++k)
-        for (int64_t column = 0; column < right.columns; ++column) result.at(row, column) += at(row, k) * right.at(k, column);
+        for (int64_t column = 0; column < right.columns; ++column)
+          result.at(row, column) += at(row, k) * right.at(k, column);
     return result;
   }
 
@@ -39,7 +40,8 @@ struct Matrix {
 
   Numbers with_bias(const Optional& bias, const std::string& activation = "none") const {
     Numbers results = numbers, terms = read(bias, columns, 0);
-    for (size_t i = 0; i < results.size(); ++i) results[i] = activate(activation, results[i] + terms[i % columns]);
+    for (size_t i = 0; i < results.size(); ++i)
+      results[i] = activate(activation, results[i] + terms[i % columns]);
     return results;
   }
 };
@@ -49,17 +51,18 @@ phi::DDim with_last_length(phi::DDim dims, int64_t length) {
   return dims;
 }
 
-void gemm_epilogue(const Context& context, const DenseTensor& x, const DenseTensor& y, const DenseTensor& bias,
-                   bool trans_x, bool trans_y, const std::string& activation, DenseTensor* out,
-                   DenseTensor* /*reserve_space*/) {
+void gemm_epilogue(const Context& context, const DenseTensor& x, const DenseTensor& y,
+                   const DenseTensor& bias, bool trans_x, bool trans_y, const std::string& activation,
+                   DenseTensor* out, DenseTensor* /*reserve_space*/) {
   Matrix product = Matrix(x).transposed(trans_x) * Matrix(y).transposed(trans_y);
-  auto dims = trans_x ? phi::DDim{product.rows, product.columns} : with_last_length(x.dims(), product.columns);
+  auto dims =
+      trans_x ? phi::DDim{product.rows, product.columns} : with_last_length(x.dims(), product.columns);
   write(context, out, dims, x.dtype(), product.with_bias(bias, activation));
 }
 
 void gemm_epilogue_grad(const Context& context, const DenseTensor& x, const DenseTensor& y,
-                        const Optional& /*reserve_space*/, const DenseTensor& out_grad, bool trans_x, bool trans_y,
-                        const std::string& activation, DenseTensor* x_grad, DenseTensor* y_grad,
+                        const Optional& /*reserve_space*/, const DenseTensor& out_grad, bool trans_x,
+                        bool trans_y, const std::string& activation, DenseTensor* x_grad, DenseTensor* y_grad,
                         DenseTensor* bias_grad) {
   not_simulated(activation != "none", "the gradient of an activation");
   Matrix upstream(out_grad);
@@ -80,23 +83,27 @@ void linear_param_grad_add(const Context& context, const DenseTensor& x, const D
     write(context, out, dims, dtype, terms);
   };
   Matrix upstream(out_grad);
-  accumulate((Matrix(x).transposed() * upstream).numbers, {last_length(x), upstream.columns}, weight_total, weight_out);
+  accumulate((Matrix(x).transposed() * upstream).numbers, {last_length(x), upstream.columns}, weight_total,
+             weight_out);
   if (has_bias) accumulate(upstream.column_sums(), {upstream.columns}, bias_total, bias_out);
 }
 
 // The layer norm of activation(x w + bias) + y.
-void fc_elementwise_layernorm(const Context& context, const DenseTensor& x, const DenseTensor& w, const DenseTensor& y,
-                              const Optional& bias, const Optional& scale, const Optional& shift, int row_axes,
-                              const std::string& activation, float epsilon, int begin_norm_axis, DenseTensor* out,
-                              DenseTensor* mean_out, DenseTensor* variance_out) {
+void fc_elementwise_layernorm(const Context& context, const DenseTensor& x, const DenseTensor& w,
+                              const DenseTensor& y, const Optional& bias, const Optional& scale,
+                              const Optional& shift, int row_axes, const std::string& activation,
+                              float epsilon, int begin_norm_axis, DenseTensor* out, DenseTensor* mean_out,
+                              DenseTensor* variance_out) {
   DenseTensor flat = x;
   Matrix product = Matrix(flat.Resize(common::flatten_to_2d(x.dims(), row_axes))) * Matrix(w);
   not_simulated(begin_norm_axis != row_axes, "a norm over other axes than the product's columns");
   int64_t width = product.columns;
-  Numbers sums = product.with_bias(bias, activation), terms = read(y, sums.size(), 0), scales = read(scale, width, 1),
-          shifts = read(shift, width, 0), means(product.rows), variances(product.rows);
+  Numbers sums = product.with_bias(bias, activation), terms = read(y, sums.size(), 0),
+          scales = read(scale, width, 1), shifts = read(shift, width, 0), means(product.rows),
+          variances(product.rows);
   for (size_t i = 0; i < sums.size(); ++i) means[i / width] += (sums[i] += terms[i]) / width;
-  for (size_t i = 0; i < sums.size(); ++i) variances[i / width] += std::pow(sums[i] -= means[i / width], 2) / width;
+  for (size_t i = 0; i < sums.size(); ++i)
+    variances[i / width] += std::pow(sums[i] -= means[i / width], 2) / width;
   for (size_t i = 0; i < sums.size(); ++i)
     sums[i] = sums[i] / std::sqrt(variances[i / width] + epsilon) * scales[i % width] + shifts[i % width];
   write(context, out, y.dims(), x.dtype(), sums);
@@ -104,11 +111,13 @@ void fc_elementwise_layernorm(const Context& context, const DenseTensor& x, cons
   write(context, variance_out, {product.rows}, x.dtype(), variances);
 }
 
-// The weights as [inputs, outputs], from the layout in which Paddle's weight_quantize packs them for arch 75 and up.
-Matrix unpack_weights(const DenseTensor& packed, const DenseTensor& scale, const std::string& weight_dtype, int arch,
-                      int group_size) {
+// The weights as [inputs, outputs], from the layout in which Paddle's weight_quantize packs them for arch 75
+// and up.
+Matrix unpack_weights(const DenseTensor& packed, const DenseTensor& scale, const std::string& weight_dtype,
+                      int arch, int group_size) {
   not_simulated(arch < 75, "the layout of arch 70");
-  int bits = weight_dtype == "int4" ? 4 : 8, per_byte = 8 / bits, per_word = 32 / bits, interleaved = 16 / bits;
+  int bits = weight_dtype == "int4" ? 4 : 8, per_byte = 8 / bits, per_word = 32 / bits,
+      interleaved = 16 / bits;
   Matrix weights(packed.dims()[1], packed.dims()[0] * per_byte);
   require(weights.rows % 64 == 0 && weights.columns % interleaved == 0, "weights in whole tiles");
   Numbers scales = read(scale);
@@ -119,16 +128,17 @@ Matrix unpack_weights(const DenseTensor& packed, const DenseTensor& scale, const
     int64_t column = tile / interleaved / tiles_per_column * interleaved + tile % interleaved;
     // Four words hold a run of rows: word w has the rows 2w, 2w + 8 and so on, and then the row after each.
     int64_t place = at % per_word, word = at / per_word % 4, run = at % 64 / (4 * per_word) * (4 * per_word);
-    int64_t row = tile / interleaved % tiles_per_column * 64 + run + 2 * word + 8 * (place % (per_word / 2)) + place / (per_word / 2);
+    int64_t row = tile / interleaved % tiles_per_column * 64 + run + 2 * word + 8 * (place % (per_word / 2)) +
+                  place / (per_word / 2);
     int64_t group = group_size > 0 ? row / group_size : 0;
     weights.at(row, column) = (stored - (1 << (bits - 1))) * scales.at(group * weights.columns + column);
   }
   return weights;
 }
 
-void weight_only_linear(const Context& context, const DenseTensor& x, const DenseTensor& weight, const Optional& bias,
-                        const DenseTensor& scale, const std::string& weight_dtype, int arch, int group_size,
-                        DenseTensor* out) {
+void weight_only_linear(const Context& context, const DenseTensor& x, const DenseTensor& weight,
+                        const Optional& bias, const DenseTensor& scale, const std::string& weight_dtype,
+                        int arch, int group_size, DenseTensor* out) {
   Matrix product = Matrix(x) * unpack_weights(weight, scale, weight_dtype, arch, group_size);
   write(context, out, with_last_length(x.dims(), product.columns), x.dtype(), product.with_bias(bias));
 }
@@ -141,9 +151,10 @@ void weight_only_linear_grad(const Context& context, const DenseTensor& x, const
 }
 
 // A gated activation multiplies the second half of each row by the activation of the first.
-void bias_act(const Context& context, const DenseTensor& x, const Optional& bias, const Optional& dequant_scales,
-              const Optional& shift, const Optional& smooth, const std::string& method, const std::string& compute_dtype,
-              float quant_scale, int /*quant_round_type*/, float /*quant_max_bound*/, float /*quant_min_bound*/,
+void bias_act(const Context& context, const DenseTensor& x, const Optional& bias,
+              const Optional& dequant_scales, const Optional& shift, const Optional& smooth,
+              const std::string& method, const std::string& compute_dtype, float quant_scale,
+              int /*quant_round_type*/, float /*quant_max_bound*/, float /*quant_min_bound*/,
               DenseTensor* out) {
   not_simulated(given(shift) || given(smooth) || quant_scale > 0, "quantised results");
   bool gated = method == "swiglu" || method == "geglu";

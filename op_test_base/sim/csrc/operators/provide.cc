@@ -18,7 +18,8 @@ Numbers read(const Optional& tensor, int64_t size, double otherwise) {
   return read(*tensor);
 }
 
-void write(const Context& context, DenseTensor* out, const phi::DDim& dims, DataType dtype, const Numbers& numbers) {
+void write(const Context& context, DenseTensor* out, const phi::DDim& dims, DataType dtype,
+           const Numbers& numbers) {
   if (!out) return;
   context.Alloc(&out->Resize(dims), dtype);
   Values stored = values(*out);

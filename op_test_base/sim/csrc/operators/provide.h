@@ -19,14 +19,16 @@ inline const DataTypes kHalves{DataType::FLOAT16, DataType::BFLOAT16};
 inline const DataTypes kUpToFloat32{DataType::FLOAT16, DataType::BFLOAT16, DataType::FLOAT32};
 inline const DataTypes kFloats{DataType::FLOAT16, DataType::BFLOAT16, DataType::FLOAT32, DataType::FLOAT64};
 // int32 is the result of a quantised product.
-inline const DataTypes kDequantised{DataType::FLOAT16, DataType::BFLOAT16, DataType::FLOAT32, DataType::INT32};
+inline const DataTypes kDequantised{DataType::FLOAT16, DataType::BFLOAT16, DataType::FLOAT32,
+                                    DataType::INT32};
 
 // The registration that PD_REGISTER_KERNEL would give it.
 template <auto function>
 phi::Kernel kernel_of(DataType dtype) {
-  phi::Kernel kernel(phi::KernelImpl<decltype(function), function>::Compute, reinterpret_cast<void*>(function));
-  phi::KernelArgsParseFunctor<decltype(function)>::Parse({phi::Backend::CPU, phi::DataLayout::ALL_LAYOUT, dtype},
-                                                        kernel.mutable_args_def());
+  phi::Kernel kernel(phi::KernelImpl<decltype(function), function>::Compute,
+                     reinterpret_cast<void*>(function));
+  phi::KernelArgsParseFunctor<decltype(function)>::Parse(
+      {phi::Backend::CPU, phi::DataLayout::ALL_LAYOUT, dtype}, kernel.mutable_args_def());
   return kernel;
 }
 
@@ -40,7 +42,8 @@ bool given(const Optional& tensor);
 Numbers read(const DenseTensor& tensor);
 Numbers read(const Optional& tensor, int64_t size, double otherwise);  // of that size, or else an error
 // Does nothing if the output is not asked for.
-void write(const Context& context, DenseTensor* out, const phi::DDim& dims, DataType dtype, const Numbers& numbers);
+void write(const Context& context, DenseTensor* out, const phi::DDim& dims, DataType dtype,
+           const Numbers& numbers);
 void write_like(const Context& context, DenseTensor* out, const DenseTensor& like, const Numbers& numbers);
 int64_t last_length(const DenseTensor& tensor);
 int64_t leading_size(const DenseTensor& tensor);  // the product of all other lengths

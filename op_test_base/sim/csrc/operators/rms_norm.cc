@@ -15,11 +15,12 @@ Numbers with_residual(const DenseTensor& x, const Optional& bias, const Optional
   return sums;
 }
 
-void fused_rms_norm(const Context& context, const DenseTensor& x, const Optional& bias, const Optional& residual,
-                    const Optional& weight, const Optional& shift, double epsilon, int axis, DenseTensor* out,
-                    DenseTensor* residual_out, DenseTensor* inverse_rms) {
+void fused_rms_norm(const Context& context, const DenseTensor& x, const Optional& bias,
+                    const Optional& residual, const Optional& weight, const Optional& shift, double epsilon,
+                    int axis, DenseTensor* out, DenseTensor* residual_out, DenseTensor* inverse_rms) {
   int64_t width = width_from(x, axis), rows = width ? x.numel() / width : 0;
-  Numbers sums = with_residual(x, bias, residual, width), weights = read(weight, width, 1), shifts = read(shift, width, 0);
+  Numbers sums = with_residual(x, bias, residual, width), weights = read(weight, width, 1),
+          shifts = read(shift, width, 0);
   Numbers results(sums.size()), inverses(rows);
   for (int64_t row = 0; row < rows; ++row) {
     double squares = 0;
@@ -35,15 +36,18 @@ void fused_rms_norm(const Context& context, const DenseTensor& x, const Optional
         statistics_dtype(x.dtype()), inverses);
 }
 
-void fused_rms_norm_grad(const Context& context, const DenseTensor& x, const Optional& bias, const Optional& residual,
-                         const Optional& weight, const DenseTensor& inverse_rms, const DenseTensor& out_grad, int axis,
-                         DenseTensor* x_grad, DenseTensor* weight_grad, DenseTensor* shift_grad) {
+void fused_rms_norm_grad(const Context& context, const DenseTensor& x, const Optional& bias,
+                         const Optional& residual, const Optional& weight, const DenseTensor& inverse_rms,
+                         const DenseTensor& out_grad, int axis, DenseTensor* x_grad, DenseTensor* weight_grad,
+                         DenseTensor* shift_grad) {
   int64_t width = width_from(x, axis);
   Numbers sums = with_residual(x, bias, residual, width), weights = read(weight, width, 1);
-  Numbers inverses = read(inverse_rms), upstream = read(out_grad), of_x(sums.size()), of_weight(width), of_shift(width);
+  Numbers inverses = read(inverse_rms), upstream = read(out_grad), of_x(sums.size()), of_weight(width),
+          of_shift(width);
   for (int64_t start = 0; start < sums.size(); start += width) {
     double inverse = inverses.at(start / width), along_row = 0;
-    for (int64_t i = 0; i < width; ++i) along_row += upstream[start + i] * weights[i] * sums[start + i] * inverse;
+    for (int64_t i = 0; i < width; ++i)
+      along_row += upstream[start + i] * weights[i] * sums[start + i] * inverse;
     for (int64_t i = 0; i < width; ++i) {
       double normal = sums[start + i] * inverse;
       of_x[start + i] = inverse * (upstream[start + i] * weights[i] - normal * along_row / width);
@@ -57,39 +61,45 @@ void fused_rms_norm_grad(const Context& context, const DenseTensor& x, const Opt
   write_like(context, shift_grad, *weight, of_shift);
 }
 
-void rms_norm_quant(const Context& context, const DenseTensor& x, const Optional& bias, const Optional& residual,
-                    const DenseTensor& weight, const Optional& shift, float epsilon, int axis, float quant_scale,
-                    int /*quant_round_type*/, float /*quant_max_bound*/, float /*quant_min_bound*/, DenseTensor* out,
-                    DenseTensor* residual_out, DenseTensor* inverse_rms) {
+void rms_norm_quant(const Context& context, const DenseTensor& x, const Optional& bias,
+                    const Optional& residual, const DenseTensor& weight, const Optional& shift, float epsilon,
+                    int axis, float quant_scale, int /*quant_round_type*/, float /*quant_max_bound*/,
+                    float /*quant_min_bound*/, DenseTensor* out, DenseTensor* residual_out,
+                    DenseTensor* inverse_rms) {
   not_simulated(quant_scale > 0, "quantised results");
   fused_rms_norm(context, x, bias, residual, weight, shift, epsilon, axis, out, residual_out, inverse_rms);
 }
 
-void rms_norm_quant_grad(const Context& context, const DenseTensor& x, const Optional& bias, const Optional& residual,
-                         const DenseTensor& weight, const Optional& shift, const DenseTensor& inverse_rms,
-                         const DenseTensor& out_grad, float /*epsilon*/, int axis, float /*quant_scale*/,
-                         DenseTensor* x_grad, DenseTensor* weight_grad, DenseTensor* shift_grad) {
+void rms_norm_quant_grad(const Context& context, const DenseTensor& x, const Optional& bias,
+                         const Optional& residual, const DenseTensor& weight, const Optional& shift,
+                         const DenseTensor& inverse_rms, const DenseTensor& out_grad, float /*epsilon*/,
+                         int axis, float /*quant_scale*/, DenseTensor* x_grad, DenseTensor* weight_grad,
+                         DenseTensor* shift_grad) {
   fused_rms_norm_grad(context, x, bias, residual, weight, inverse_rms, out_grad, axis, x_grad, weight_grad,
                       shift ? shift_grad : nullptr);
 }
 
-void rms_norm(const Context& context, const DenseTensor& x, const Optional& weight, const std::vector<int64_t>& shape,
-              double epsilon, DenseTensor* out, DenseTensor* inverse_rms) {
-  fused_rms_norm(context, x, {}, {}, weight, {}, epsilon, x.dims().size() - shape.size(), out, nullptr, inverse_rms);
+void rms_norm(const Context& context, const DenseTensor& x, const Optional& weight,
+              const std::vector<int64_t>& shape, double epsilon, DenseTensor* out, DenseTensor* inverse_rms) {
+  fused_rms_norm(context, x, {}, {}, weight, {}, epsilon, x.dims().size() - shape.size(), out, nullptr,
+                 inverse_rms);
 }
 
-void rms_norm_grad(const Context& context, const DenseTensor& x, const Optional& weight, const DenseTensor& inverse_rms,
-                   const DenseTensor& out_grad, const std::vector<int64_t>& shape, double /*epsilon*/,
-                   DenseTensor* x_grad, DenseTensor* weight_grad) {
-  fused_rms_norm_grad(context, x, {}, {}, weight, inverse_rms, out_grad, x.dims().size() - shape.size(), x_grad,
-                      weight_grad, nullptr);
+void rms_norm_grad(const Context& context, const DenseTensor& x, const Optional& weight,
+                   const DenseTensor& inverse_rms, const DenseTensor& out_grad,
+                   const std::vector<int64_t>& shape, double /*epsilon*/, DenseTensor* x_grad,
+                   DenseTensor* weight_grad) {
+  fused_rms_norm_grad(context, x, {}, {}, weight, inverse_rms, out_grad, x.dims().size() - shape.size(),
+                      x_grad, weight_grad, nullptr);
 }
 
 // Until Paddle had the plain operator, the fused one went by its name.
 template <class Tensor, class = void>
 constexpr bool kHasPlainRmsNorm = false;
 template <class Tensor>
-constexpr bool kHasPlainRmsNorm<Tensor, decltype(void(paddle::experimental::rms_norm(Tensor(), Tensor(), {}, 1e-5)))> = true;
+constexpr bool
+    kHasPlainRmsNorm<Tensor, decltype(void(paddle::experimental::rms_norm(Tensor(), Tensor(), {}, 1e-5)))> =
+        true;
 
 Extension offer_rms_norm([](C_DeviceInterface&) {
   std::string fused = kHasPlainRmsNorm<paddle::Tensor> ? "fused_rms_norm_quant" : "rms_norm";

@@ -37,7 +37,8 @@ void reuse_staging_buffer(uint64_t number, void* to, const void* from, size_t si
     void* to;
     size_t size;
   } last;
-  if (is_latest_pending_write(last.number, last.to, last.size)) memmove(last.to, from, std::min(size, last.size));
+  if (is_latest_pending_write(last.number, last.to, last.size))
+    memmove(last.to, from, std::min(size, last.size));
   last = {number, to, size};
 }
 
@@ -52,7 +53,9 @@ C_Status copy_from_host(const char* callback, C_Stream stream, void* to, const v
 
 }  // namespace
 
-C_Stream reader_for(const char* callback, C_Stream stream) { return fault_in(callback) == "unordered" ? kHost : stream; }
+C_Stream reader_for(const char* callback, C_Stream stream) {
+  return fault_in(callback) == "unordered" ? kHost : stream;
+}
 
 void install_copies(C_DeviceInterface& d) {
   d.device_memory_set = [](C_Device, void* block, unsigned char value, size_t size) {
@@ -60,7 +63,9 @@ void install_copies(C_DeviceInterface& d) {
     memset(block, value, size);
     return C_SUCCESS;
   };
-  d.memory_copy_h2d = [](C_Device, auto... copy) { return copy_from_host("memory_copy_h2d", kHost, copy...); };
+  d.memory_copy_h2d = [](C_Device, auto... copy) {
+    return copy_from_host("memory_copy_h2d", kHost, copy...);
+  };
   d.memory_copy_d2h = [](C_Device, auto... copy) { return copy_to_host(kHost, copy...); };
   d.memory_copy_d2d = [](C_Device, auto... copy) { return copy_on_device(kHost, kHost, copy...); };
   d.memory_copy_p2p = [](C_Device, C_Device, auto... copy) { return copy_on_device(kHost, kHost, copy...); };

@@ -184,7 +184,8 @@ void stream_waits(C_Stream stream, const Progress& point) {
   if (!stream) return host_waits(point);
   Lock lock;
   std::map<C_Stream, uint64_t> done;
-  for (auto& [other, _] : pending) done[other] = std::max(last_done(stream->queued, other), last_done(point, other));
+  for (auto& [other, _] : pending)
+    done[other] = std::max(last_done(stream->queued, other), last_done(point, other));
   stream->queued = {std::move(done), std::max(stream->queued.time, point.time)};
 }
 

@@ -39,7 +39,8 @@ void install_stream_callbacks(C_DeviceInterface& d) {
     return C_SUCCESS;
   };
   d.query_stream = [](C_Device, C_Stream stream) {
-    return !stream || fault_in("query_stream") == "always_ready" || poll(stream->queued) ? C_SUCCESS : C_FAILED;
+    return !stream || fault_in("query_stream") == "always_ready" || poll(stream->queued) ? C_SUCCESS
+                                                                                         : C_FAILED;
   };
   d.synchronize_device = [](C_Device device) {
     if (fault_in("synchronize_device") != "no_wait") wait_for_card(device->id);
