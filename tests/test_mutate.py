@@ -9,7 +9,8 @@ from fnmatch import filter as matching
 import pytest
 import tomli
 
-from op_test_base.sim import build, control, faults, mutants
+from op_test_base.mutation import mutants
+from op_test_base.sim import build, control, faults
 
 import paddle
 
@@ -138,15 +139,15 @@ def test_a_wrong_call_needs_no_paddle(tmp_path):
 def test_every_row_and_trigger_has_mutants_and_all_can_be_planted():
     planned = [m for kernel in control.kernels().values() for m in mutants.of_kernel(kernel, 0)]
     applicable = [mutant for mutant in planned if not mutant.left_out]
-    assert {mutant.row for mutant in applicable} == set(faults.ROWS)
-    assert {mutant.trigger for mutant in applicable} >= {*faults.TRIGGERS, "output1", "bfloat16"}
+    assert {mutant.row for mutant in applicable} == {f"E{number}" for number in range(16)}
+    assert {mutant.trigger for mutant in applicable} >= {*mutants.TRIGGERS, "output1", "bfloat16"}
     assert all(map(faults.spell_out_fault, {mutant.fault for mutant in applicable}))
 
 
 @pytest.mark.skipif(paddle.__version__ != "3.3.1", reason="the tables name the kernels of Paddle 3.3.1")
 def test_the_tables_name_only_what_exists():
     def read(name):
-        return tomli.loads((build.SOURCES.parent / name).read_text())
+        return tomli.loads((build.SOURCES.parents[1] / "mutation" / name).read_text())
 
     rules, kernels = read("limits.toml")["rule"], list(control.kernels())
     subjects = [*faults.FAULTS, *faults.TRIGGERS, *faults.DTYPES, *(f"output{index}" for index in range(10))]

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from op_test_base.errors import SetupError
+from op_test_base.records.errors import SetupError
 
 import paddle
 from paddle.base import core, executor, framework, libpaddle, unique_name
@@ -24,7 +24,8 @@ from paddle.base import core, executor, framework, libpaddle, unique_name
 _NEEDED = {
     "base.core": """AttrType DataType Job Operator Place Plan Scope StandaloneExecutor VarDesc
         _get_phi_kernel_name _get_registered_phi_kernels _set_has_grad clear_executor_cache
-        get_custom_device_count get_grad_op_desc globals eager.Tensor _Scope._remove_from_pool""",
+        clear_device_manager clear_kernel_factory init_devices
+        get_custom_device_count get_grad_op_desc globals eager.ops eager.Tensor _Scope._remove_from_pool""",
     "base.core.DenseTensor": "_clear _is_initialized _mutable_data _ptr _set_dims _share_data_with",
     "base.dygraph": "guard",
     "base.executor": "_ExecutorCache()._get_cached_program_and_executor_pir_mode _switch_scope global_scope",
@@ -35,7 +36,7 @@ _NEEDED = {
         switch_main_program switch_startup_program""",
     "pir_utils": "OldIrGuard _switch_to_old_ir_ _switch_to_pir_",
     "Tensor": "_is_initialized",
-    "_pir_ops": "data",
+    "_pir_ops": "data set_persistable_value",
     "autograd.ir_backward": "grad",
     "device": "_convert_to_place",
 }
@@ -45,6 +46,7 @@ _WANTED = {
         create_or_get_global_tcp_store device_memory_stat_current_value get_op_extra_attrs""",
     "base": "data_feeder.convert_dtype framework.get_all_op_protos",
     "Tensor": "_copy_to _slice",
+    "_C_ops": "memcpy_d2h",
 }
 # Paddle 3.0 has no Python call for these, but every build exports glog's own.
 _SET_LOG_LEVEL = "_ZN6google12SetVLOGLevelEPKci"
@@ -52,7 +54,15 @@ _LEAST_SEVERITY = "_ZN3fLI17FLAGS_minloglevelE"
 _DEFAULT_LOG_LEVEL = "_ZN3fLI7FLAGS_vE"
 _PIR = "FLAGS_enable_pir_api"
 _NO_STACK = traceback.StackSummary()
-_library = ctypes.CDLL(libpaddle.__file__)
+_PLUGIN_VERSIONS = (
+    "_ZN3phi13DeviceManager16GetDriverVersionERKNS_5PlaceE",
+    "_ZN3phi13DeviceManager17GetRuntimeVersionERKNS_5PlaceE",
+)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL(libpaddle.__file__)
 
 
 def missing() -> list[str]:
@@ -61,7 +71,7 @@ def missing() -> list[str]:
 
 def require() -> None:
     glog = (_SET_LOG_LEVEL, _LEAST_SEVERITY, _DEFAULT_LOG_LEVEL)
-    if absent := [f"glog's {name}" for name in glog if not hasattr(_library, name)] + _absent(_NEEDED):
+    if absent := [f"glog's {name}" for name in glog if not hasattr(_library(), name)] + _absent(_NEEDED):
         raise SetupError(f"Paddle {paddle.__version__} lacks what the checks need: {', '.join(absent)}")
 
 
@@ -83,23 +93,42 @@ def registered_kernels() -> dict[str, list[tuple[str, str, str]]]:
     }
 
 
+@functools.cache
+def kernel_names() -> frozenset[str]:
+    """Of every kernel that this Paddle could dispatch, whether or not any device has registered it."""
+    operators = [*dir(core.eager.ops), *framework.OpProtoHolder.instance().op_proto_map]
+    stems = {name.rstrip("_") for name in operators}
+    return frozenset({*registered_kernels(), *stems, *(f"{stem}_grad" for stem in stems)})
+
+
+def plugin_versions(place: Any) -> tuple[int, int]:
+    """Of the driver and the runtime; 0 where the plugin gives none. Python has no call for them."""
+    # pybind11 keeps the C++ object's address right after the header of the Python one.
+    address = ctypes.c_void_p.from_address(id(place) + object.__basicsize__)
+    query = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_void_p)
+    driver, runtime = (
+        query((name, _library()))(address) if hasattr(_library(), name) else 0 for name in _PLUGIN_VERSIONS
+    )
+    return driver, runtime
+
+
 def card_count(device_type: str) -> int:
     return core.get_custom_device_count(device_type)
 
 
 def set_log_level(source_files: str, level: int) -> None:
     """Set glog's verbosity for the C++ files that match a glob."""
-    getattr(_library, _SET_LOG_LEVEL)(source_files.encode(), level)
+    getattr(_library(), _SET_LOG_LEVEL)(source_files.encode(), level)
 
 
 def least_log_severity() -> ctypes.c_int:
     """glog's threshold: 0 shows information, 1 warnings, 2 errors."""
-    return ctypes.c_int.in_dll(_library, _LEAST_SEVERITY)
+    return ctypes.c_int.in_dll(_library(), _LEAST_SEVERITY)
 
 
 def default_log_level() -> ctypes.c_int:
     """glog's verbosity for log lines that first ran before their file had a level of its own."""
-    return ctypes.c_int.in_dll(_library, _DEFAULT_LOG_LEVEL)
+    return ctypes.c_int.in_dll(_library(), _DEFAULT_LOG_LEVEL)
 
 
 def eager_tensor(array: np.ndarray, place: Any) -> Any:
@@ -115,14 +144,20 @@ def dense_tensor(array: np.ndarray, place: Any) -> Any:
     return tensor
 
 
-def dense_bytes(tensor: Any) -> bytes:
+def dense_array(tensor: Any) -> np.ndarray:
     """Through an eager tensor, since `np.array` adds some 60 µs to each copy from a device."""
+    if not tensor._is_initialized() or 0 in tensor.shape():
+        return np.array(tensor)
     window, dense = _window()
     dense._share_data_with(tensor)
     try:
-        return window.numpy().tobytes()
+        return window.numpy()
     finally:
         dense._clear()
+
+
+def dense_bytes(tensor: Any) -> bytes:
+    return dense_array(tensor).tobytes()
 
 
 @functools.cache
@@ -170,12 +205,19 @@ def scope() -> Iterator[Any]:
         variables._remove_from_pool()
 
 
-def fetch(program: Any, place: Any, feed: dict[str, Any], wanted: list[Any]) -> list[Any]:
-    """Run a program once, and keep nothing. Paddle's own executor would stay, threads and all, in a cycle."""
+def fetch(program: Any, place: Any, feed: dict[str, Any], wanted: list[Any], by_kernel: bool = False) -> list[Any]:
+    """Run a program once, and keep nothing. Paddle's own executor would stay, threads and all, in a cycle.
+
+    Dense results stay on the device and are read by a plain copy, unless `by_kernel`: a fetch would make
+    every result depend on the plugin's `memcpy_d2h`.
+    """
+    kept = {} if by_kernel else {at: name for at, value in enumerate(wanted) if (name := _keep(program, value, at))}
     with scope() as variables:
         runner = paddle.static.Executor(place)
         try:
-            return runner.run(program, dict(feed), wanted, scope=variables)
+            others = [value for at, value in enumerate(wanted) if at not in kept]
+            fetched = iter(runner.run(program, dict(feed), others, scope=variables))
+            return [_held(variables, kept[at]) if at in kept else next(fetched) for at in range(len(wanted))]
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold it too
             raise
@@ -184,9 +226,45 @@ def fetch(program: Any, place: Any, feed: dict[str, Any], wanted: list[Any]) -> 
             runner._executor_cache.clear()
 
 
+def refuses_to_keep(error: Exception) -> bool:
+    """The executor makes the variables of a few operators in a scope of its own, and says so before it runs."""
+    return "Original variable with name" in str(error)
+
+
+def _keep(program: Any, value: Any, position: int) -> str | None:
+    """The name under which a dense result outlives the run."""
+    if not isinstance(value, paddle.pir.Value):
+        if isinstance(value, str) or value.type != core.VarDesc.VarType.DENSE_TENSOR:
+            return None
+        value.persistable = True
+        return value.name
+    if not value.is_dense_tensor_type() or value.get_defining_op().name().startswith("builtin."):
+        return None
+    shadows = [op for op in value.all_used_ops() if op.name() == "builtin.shadow_output"]
+    if value.get_defining_op().name() == "pd_op.data":
+        return value.name
+    value.persistable = True
+    if shadows:
+        return shadows[0].attrs()["output_name"]
+    with paddle.static.program_guard(program):
+        paddle._pir_ops.set_persistable_value(value, f"result_{position}")
+    return f"result_{position}"
+
+
+def _held(variables: Any, name: str) -> Any:
+    tensor = variables.find_var(name).get_tensor()
+    return dense_array(tensor) if is_filled(tensor) else None
+
+
 def release_executors() -> None:
     """Those behind `to_static`, which Paddle keeps until the process ends."""
     core.clear_executor_cache()
+
+
+def release_devices() -> None:
+    """What Paddle does as a process ends: the plugin gets to close its driver."""
+    for clear in (core.clear_executor_cache, core.clear_kernel_factory, core.clear_device_manager):
+        clear()
 
 
 def has_memory(tensor: Any) -> bool:
@@ -318,6 +396,11 @@ def copy_to(tensor: Any, place: Any, blocking: bool = True) -> Any:
     return tensor._copy_to(place, blocking)
 
 
+def fetched_by_kernel(tensor: Any) -> Any:
+    """A copy on the host, made as a program makes it."""
+    return paddle._C_ops.memcpy_d2h(tensor, 0)
+
+
 def dtype_name(dtype: Any) -> str:
     return paddle.base.data_feeder.convert_dtype(dtype)
 
@@ -332,8 +415,16 @@ def rename_places(rename: Callable[[Any], Any]) -> None:
     paddle.device._convert_to_place = lambda name: parse(rename(name))
 
 
+def flag(name: str) -> Any:
+    return core.globals()[name]
+
+
+def uses_pir() -> bool:
+    return flag(_PIR)
+
+
 def use_pir(wanted: bool) -> None:
-    if paddle.get_flags(_PIR)[_PIR] != wanted:
+    if uses_pir() != wanted:
         paddle.set_flags({_PIR: wanted})
         (paddle.pir_utils._switch_to_pir_ if wanted else paddle.pir_utils._switch_to_old_ir_)()
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from op_test_base.device_file import DTYPES
-from op_test_base.errors import SetupError
+from op_test_base.records.device_file import DTYPES
+from op_test_base.records.errors import SetupError
 
 # Kinds of fault, from the fix history of public plugins. E0 is any plainly wrong result.
 ROWS = {
@@ -26,7 +26,11 @@ ROWS = {
     "E13": "bounds",
     "E14": "random numbers",
     "E15": "dtype, shape, crash, hang, fallback",
+    "E16": "speed",
+    "E17": "missing waits",
 }
+_NUMBER = r"\d{1,9}(\.\d+)?"
+_FACTOR = r"[1-9]\d{0,5}(\.\d+)?"
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Fault:
     spelled: str = ""
     argument: str = ""  # a pattern, for a fault that takes one
     fatal: bool = False  # may end or corrupt the process
+    callbacks: tuple[str, ...] = ()  # for a fault that only these callbacks of the runtime can have
 
 
 FAULTS = {
@@ -57,13 +62,13 @@ FAULTS = {
     ),
     "negative_axis": Fault("E3", "wrong if attribute N is negative", "garbage:negative_attribute{}", r"\d+"),
     "no_axes": Fault("E3", "wrong if attribute N is an empty list", "garbage:empty_attribute{}", r"\d+"),
-    "high_rank": Fault("E3", "wrong at rank 5 and more", "garbage:rank5"),
+    "high_rank": Fault("E3", "wrong at rank 5 and more", "garbage:high_rank"),
     "first_batch": Fault("E3", "every item along the leading axis repeats the first"),
     "broadcast_x": Fault("E4", "wrong if the first operand has to be expanded", "garbage:broadcast_x"),
     "broadcast_y": Fault("E4", "wrong if the second operand has to be expanded", "garbage:broadcast_y"),
     "unsummed": Fault("E4", "the gradient of a broadcast operand is a mean, not a sum"),
-    "zero_rank": Fault("E5", "wrong for a 0-D input", "garbage:rank0"),
-    "zero_size": Fault("E5", "an error for a 0-size input or result", "error:empty"),
+    "zero_rank": Fault("E5", "wrong for a 0-D input", "garbage:first_scalar"),
+    "zero_size": Fault("E5", "an error for a 0-size input or result", "error:first_empty"),
     "list_of_one": Fault("E5", "wrong for a list of one input", "garbage:single"),
     "offset_ignored": Fault("E6", "a view is read from the start of its buffer", "offset_ignored:offset"),
     "strides_ignored": Fault(
@@ -105,10 +110,44 @@ FAULTS = {
     "wrong_shape": Fault("E15", "the right values under an extra leading axis", fatal=True),
     "error": Fault("E15", "the device reports an error"),
     "sticky_error": Fault("E15", "an error, after which every kernel fails"),
+    "explained_error": Fault("E15", "the driver writes its reason to stderr, then reports an error"),
+    "unimplemented": Fault("E15", "the kernel only throws Unimplemented"),
+    "thread_crash": Fault("E15", "a segmentation fault in a thread of the plugin's own", fatal=True),
     "crash": Fault("E15", "a segmentation fault", fatal=True),
     "abort": Fault("E15", "abort()", fatal=True),
     "hang": Fault("E15", "the kernel never returns", fatal=True),
     "cpu_fallback": Fault("E15", "the kernel is not registered, so Paddle runs it on the CPU", fatal=True),
+    "delay": Fault("E16", "each call takes MICROSECONDS longer on the device", "delay={}", _NUMBER),
+    "slower": Fault("E16", "each call takes FACTOR times as long, which is 1 or more", "slower={}", _FACTOR),
+    "cliff": Fault("E16", "FACTOR times as long if the last axis is no multiple of 16", "cliff={}", _FACTOR),
+    "needless_wait": Fault(
+        "E16", "the kernel blocks the host until the device is idle", "needless_wait={}", f"({_NUMBER})?"
+    ),
+    "compile": Fault("E16", "the first call with each new shape takes SECONDS", "compile={}", _NUMBER),
+    "no_wait": Fault(
+        "E17",
+        "the wait returns at once",
+        callbacks=("stream_wait_event", "synchronize_stream", "synchronize_event", "synchronize_device"),
+    ),
+    "always_ready": Fault("E17", "unfinished work is called done", callbacks=("query_event", "query_stream")),
+    "no_record": Fault("E17", "the event stays as it was", callbacks=("record_event",)),
+    "late_read": Fault(
+        "E17",
+        "the host's buffer is read after the call has returned",
+        callbacks=("memory_copy_h2d", "async_memory_copy_h2d"),
+    ),
+    "scratch_freed": Fault(
+        "E17", "the staging buffer goes to the next copy while in use", callbacks=("async_memory_copy_h2d",)
+    ),
+    "unordered": Fault(
+        "E17",
+        "the source is read without waiting for the stream",
+        callbacks=(
+            *("async_memory_copy_d2h", "async_memory_copy_d2d"),
+            *("xccl_all_reduce", "xccl_reduce", "xccl_reduce_scatter", "xccl_broadcast"),
+            *("xccl_all_gather", "xccl_all_to_all", "xccl_send"),
+        ),
+    ),
 }
 
 # Each with the row under which a mutant with that trigger is counted. A dtype's is E9, outputN's E7.
@@ -121,7 +160,27 @@ TRIGGERS = {
     "second": "E12",
     "nan": "E8",
     "negative": "E8",
+    "empty": "E5",
+    "zero_rank": "E5",
+    "high_rank": "E3",
+    "nonfinite": "E8",
+    "broadcast": "E4",
+    "view": "E6",
+    "same_input": "E7",
 }
+# Triggers with numbers: how each is written, and its pattern.
+_NUMBERED_TRIGGERS = {
+    "outputN": r"output\d{1,9}",
+    "elements=N": r"elements=\d{1,18}",
+    "length=N[/AXIS[/INPUT]]": r"length=\d{1,18}(/-?\d(/\d\d?)?)?",
+    "shape=2x3x4": r"shape=\d{1,18}(x\d{1,18})*",
+    "call=N": r"call=\d{1,18}",
+}
+
+
+def is_traced(trigger: str) -> bool:
+    """Whether `control.trace` reports that a call met it. These others need an argument or a trial run."""
+    return "=" not in trigger and trigger not in ("empty", "zero_rank", "nonfinite")
 
 
 def spell_out(text: str) -> str:
@@ -134,6 +193,9 @@ def spell_out(text: str) -> str:
         if kernel in items:
             raise SetupError(f"{kernel} is given two faults; a kernel takes one at a time")
         items[kernel] = f"{kernel}:{spell_out_fault(fault)}"
+        name = re.split("[:=]", fault)[0]
+        if (callbacks := FAULTS[name].callbacks) and kernel not in callbacks:
+            raise SetupError(f"the fault {name} is not for {kernel}, but for {', '.join(callbacks)}")
     return ",".join(items.values())
 
 
@@ -143,12 +205,13 @@ def spell_out_fault(text: str) -> str:
     if name not in FAULTS:
         raise SetupError(f"{name!r} is no fault; the faults are {', '.join(FAULTS)}")
     fault = FAULTS[name]
-    if not re.fullmatch(fault.argument, argument):
+    if not re.fullmatch(fault.argument, argument, re.ASCII):
         wanted = f"needs an argument after `=`: {fault.effect}" if fault.argument else "takes no argument"
         raise SetupError(f"the fault {name} {wanted}")
     for trigger in triggers:
-        if trigger not in (*TRIGGERS, *DTYPES) and not re.fullmatch(r"output\d+", trigger):
-            raise SetupError(f"{trigger!r} is no trigger; use a dtype, outputN, {', '.join(TRIGGERS)}")
-    if triggers and name == "cpu_fallback":
-        raise SetupError("the fault cpu_fallback takes no trigger")
+        if not re.fullmatch("|".join([*TRIGGERS, *DTYPES, *_NUMBERED_TRIGGERS.values()]), trigger, re.ASCII):
+            known = ", ".join([*TRIGGERS, *_NUMBERED_TRIGGERS])
+            raise SetupError(f"{trigger!r} is no trigger; use a dtype, {known}")
+    if triggers and (name == "cpu_fallback" or fault.callbacks):
+        raise SetupError(f"the fault {name} takes no trigger")
     return ":".join([(fault.spelled or name).format(argument), *triggers])

@@ -1,4 +1,4 @@
-// The plugin's entry point and its runtime: cards, streams, events and memory, all on the host.
+// The plugin's entry point and its cards and their memory, all on the host.
 #include "plugin.h"
 
 #include <unistd.h>
@@ -10,18 +10,18 @@
 #include <fstream>
 #include <limits>
 #include <sstream>
+#include <tuple>
 
-#include "paddle/phi/backends/device_ext.h"
+#include "streams.h"
 
 namespace sim {
 namespace {
 
-constexpr size_t kAlignment = 64;
 // Spare bytes after each block, so that a planted overrun harms tensors and never the C heap.
 constexpr size_t kSlack = 1024;
 constexpr size_t kLargeBlock = 64 << 20;
 
-size_t cards = 2;
+size_t cards, min_chunk, padding, driver_version, runtime_version;
 thread_local int card = 0;
 
 auto& extensions() {
@@ -52,72 +52,39 @@ size_t free_memory() {
 C_Status allocate(const C_Device, void** block, size_t size) {
   // Linux would grant the request and kill the process later.
   if (size > kLargeBlock && size > free_memory()) return C_FAILED;
-  if (posix_memalign(block, kAlignment, size + kSlack)) return C_FAILED;
+  if (posix_memalign(block, min_chunk, size + kSlack)) return C_FAILED;
   if (size > kLargeBlock) granted += size;
   return C_SUCCESS;
 }
 
 C_Status release(const C_Device, void* block, size_t size) {
   if (size > kLargeBlock) granted -= size;
+  forget_writes(block, size);
   free(block);
-  return C_SUCCESS;
-}
-
-C_Status move_bytes(void* to, const void* from, size_t size) {
-  memmove(to, from, size);
   return C_SUCCESS;
 }
 
 void install_memory(C_DeviceInterface& d) {
   d.device_memory_allocate = d.host_memory_allocate = d.unified_memory_allocate = allocate;
   d.device_memory_deallocate = d.host_memory_deallocate = d.unified_memory_deallocate = release;
-  d.device_memory_set = [](C_Device, void* block, unsigned char value, size_t size) {
-    memset(block, value, size);
-    return C_SUCCESS;
-  };
-  d.memory_copy_h2d = d.memory_copy_d2h =
-      d.memory_copy_d2d = [](C_Device, auto... copy) { return move_bytes(copy...); };
-  d.memory_copy_p2p = [](C_Device, C_Device, auto... copy) { return move_bytes(copy...); };
-  d.async_memory_copy_h2d = d.async_memory_copy_d2h =
-      d.async_memory_copy_d2d = [](C_Device, C_Stream, auto... copy) { return move_bytes(copy...); };
-  d.async_memory_copy_p2p = [](C_Device, C_Device, C_Stream, auto... copy) { return move_bytes(copy...); };
   d.device_memory_stats = [](C_Device, size_t* total, size_t* available) {
     *total = host_memory("MemTotal:");
     *available = free_memory();
     return C_SUCCESS;
   };
   d.device_min_chunk_size = [](C_Device, size_t* size) {
-    *size = kAlignment;
+    *size = min_chunk;
     return C_SUCCESS;
   };
-}
-
-// Work is done by the time it is queued, so streams and events have nothing to wait for.
-void install_streams(C_DeviceInterface& d) {
-  auto done = [](auto...) { return C_SUCCESS; };
-  d.create_stream = [](C_Device, C_Stream* stream) {
-    *stream = static_cast<C_Stream>(malloc(1));
+  d.device_extra_padding_size = [](C_Device, size_t* size) {
+    *size = padding;
     return C_SUCCESS;
   };
-  d.create_event = [](C_Device, C_Event* event) {
-    *event = static_cast<C_Event>(malloc(1));
-    return C_SUCCESS;
-  };
-  d.destroy_stream = [](C_Device device, C_Stream stream) { return release(device, stream, 1); };
-  d.destroy_event = [](C_Device device, C_Event event) { return release(device, event, 1); };
-  d.stream_add_callback = [](C_Device device, C_Stream stream, C_Callback callback, void* data) {
-    C_Status status = C_SUCCESS;
-    callback(device, stream, data, &status);
-    return status;
-  };
-  d.query_stream = d.synchronize_stream = done;
-  d.query_event = d.synchronize_event = done;
-  d.record_event = d.stream_wait_event = done;
-  d.synchronize_device = d.init_device = d.deinit_device = done;
-  d.initialize = d.finalize = done;
 }
 
 void install_cards(C_DeviceInterface& d) {
+  d.initialize = d.finalize = [] { return C_SUCCESS; };
+  d.init_device = d.deinit_device = [](C_Device) { return C_SUCCESS; };
   d.set_device = [](C_Device device) {
     if (device->id < 0 || size_t(device->id) >= cards) return C_ERROR;
     card = device->id;
@@ -135,6 +102,26 @@ void install_cards(C_DeviceInterface& d) {
     for (size_t i = 0; i < cards; ++i) list[i] = i;
     return C_SUCCESS;
   };
+  // Paddle 3.0 passes no device to these.
+  d.get_driver_version = [](auto... arguments) {
+    return *std::get<size_t*>(std::tuple(arguments...)) = driver_version, C_SUCCESS;
+  };
+  d.get_runtime_version = [](auto... arguments) {
+    return *std::get<size_t*>(std::tuple(arguments...)) = runtime_version, C_SUCCESS;
+  };
+}
+
+size_t number(const char* setting, size_t otherwise) {
+  auto words = split(environment(setting), ' ');
+  return words.empty() ? otherwise : atoll(words[0].c_str());
+}
+
+void read_settings() {
+  cards = number("NPU_SIM_CARDS", 2);
+  min_chunk = number("NPU_SIM_MIN_CHUNK", 64);
+  padding = number("NPU_SIM_PADDING", 0);
+  driver_version = number("NPU_SIM_DRIVER_VERSION", 1000);
+  runtime_version = number("NPU_SIM_RUNTIME_VERSION", 1000);
 }
 
 }  // namespace
@@ -174,12 +161,19 @@ void InitPlugin(CustomRuntimeParams* params) {
   PADDLE_CUSTOM_RUNTIME_CHECK_VERSION(params);
   params->device_type = const_cast<char*>("npu");
   params->sub_device_type = const_cast<char*>("simulated");
-  if (int cards = atoi(sim::environment("NPU_SIM_CARDS").c_str())) sim::cards = cards;
+  sim::read_settings();
   C_DeviceInterface& device = *params->interface;
   sim::install_cards(device);
-  sim::install_streams(device);
+  sim::install_waits(device);
+  sim::install_copies(device);
   sim::install_memory(device);
   for (auto install : sim::extensions()) install(device);
+  sim::drop_callbacks(device);
+  // A plugin without the means to wait can only be right if it has nothing to wait for.
+  if (sim::number("NPU_SIM_ASYNC", 1) && device.create_stream && device.synchronize_stream &&
+      device.stream_wait_event)
+    sim::work_asynchronously();
   sim::register_kernels();
+  sim::refuse_unmatched_drops();
   sim::configure_from_environment();
 }

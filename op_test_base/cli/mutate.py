@@ -1,0 +1,127 @@
+"""`npu-qualify mutate`: plant faults in the simulated NPU, one at a time, and count those the tests catch."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import random
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from op_test_base import bootstrap, compat
+from op_test_base.cli import options
+from op_test_base.mutation import mutants
+from op_test_base.mutation.journal import Journal
+from op_test_base.mutation.mutants import Mutant
+from op_test_base.mutation.score import Campaign
+from op_test_base.records import settings
+from op_test_base.records.errors import SetupError, did_you_mean
+from op_test_base.runner import targets
+from op_test_base.sim import control, faults
+from op_test_base.sim import settings as sim_settings
+
+SHIPPED_LIST = "ascend_kernels.tsv"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("paths", nargs="*", metavar="PATH", help="test files or folders (default: the shipped suite)")
+    add("--kernel", action="append", default=[], metavar="NAME", help="only this kernel; may be repeated")
+    add("--fault", action="append", default=[], help="only this fault, fault:trigger or row; may be repeated")
+    add("--sample", type=options.whole(1), metavar="N", help="only N mutants, drawn at random")
+    add("--seed", type=int, default=0, help="decides the sample, and which faults take turns (default: 0)")
+    add("-n", dest="workers", type=options.whole(1), help="processes (default: one for each core)")
+    add("--timeout", type=options.seconds, default=300.0, metavar="S", help="for a test without a fault")
+    add("--keep-base-class", action="store_true", help="let `import op_test` find the files' own, not ours")
+    add("--out", type=Path, metavar="JSON", help="write every mutant's verdict to this file")
+
+
+def main(args: argparse.Namespace) -> int:
+    """0 if every mutant was caught, 1 if any was missed."""
+    for fault in args.fault:
+        if fault not in faults.ROWS and fault not in faults.FAULTS:
+            faults.spell_out_fault(fault)
+    if args.out and (args.out.is_dir() or not os.access(args.out.parent, os.W_OK)):
+        raise SetupError(f"cannot write the file {args.out}")
+    files = targets.find(args.paths)
+    if not files:
+        raise SetupError(f"no test*.py file in {', '.join(args.paths)}")
+    kernel_list = os.environ.get(sim_settings.KERNELS)
+    command = ["env", f"{sim_settings.KERNELS}={kernel_list}"] if kernel_list else []
+    offered = _load_device(args)
+    from op_test_base.mutation.pool import Pool  # needs Paddle, which has to wait for the device
+
+    with tempfile.TemporaryDirectory(prefix="npu-mutate-") as folder:
+        journal = Journal(Path(folder, "journal"))
+        pool = Pool(journal, args.workers or len(os.sched_getaffinity(0)), args.timeout)
+        pool.run(files, lambda run: run.survey(), "reading tests")
+        claimed = {
+            file: {kernel for test in tests.values() if test.passed is not False for kernel in test.kernels}
+            for file, tests in journal.tests.items()
+        }
+        # The shipped suite answers for every kernel of the device; other files for those that they test.
+        names = args.kernel or [
+            k for k in offered if not args.paths or any(k in own for own in claimed.values())
+        ]
+        chosen, left_out = _choose([offered[name] for name in dict.fromkeys(names)], args)
+        if not chosen:
+            raise SetupError(_why_nothing(left_out, journal))
+        kernels = {mutant.kernel for mutant in chosen}
+        files.sort(key=lambda file: -len(claimed.get(file.name, set()) & kernels))
+        files = [file for file in files if claimed.get(file.name, set()) & kernels]
+        pool.run(files, lambda run: run.mutate(chosen), "caught", len(chosen))
+    command += ["npu-qualify", "mutate", *args.paths, *["--keep-base-class"] * args.keep_base_class]
+    campaign = Campaign(chosen, left_out, journal, command)
+    if args.out:
+        args.out.write_text(json.dumps(campaign.to_dict(), indent=1) + "\n", "utf-8")
+    print(*campaign.lines(), sep="\n")
+    return 1 if campaign.missed() else 0
+
+
+def _load_device(args: argparse.Namespace) -> dict[str, control.Kernel]:
+    if os.environ.get(sim_settings.FAULT):
+        raise SetupError(f"mutate plants the faults itself: unset {sim_settings.FAULT}")
+    shipped = targets.suite_folder() / SHIPPED_LIST
+    if not args.paths and set(args.kernel) <= set(sim_settings.read_kernel_list(shipped)):
+        os.environ.setdefault(sim_settings.KERNELS, str(shipped))
+    # A pool of OpenMP threads does not survive a fork.
+    os.environ.update({settings.DEVICE: "sim", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"})
+    os.environ.setdefault("GLOG_minloglevel", "1")
+    bootstrap.load_paddle()
+    if not args.keep_base_class:
+        compat.install()
+    offered = control.kernels()
+    if unknown := [name for name in args.kernel if name not in offered]:
+        raise SetupError(
+            f"the simulated NPU has no kernel {', '.join(unknown)}{did_you_mean(unknown[0], offered)}"
+        )
+    return offered
+
+
+def _choose(kernels: Sequence[control.Kernel], args: argparse.Namespace) -> tuple[list[Mutant], list[Mutant]]:
+    """The mutants to run, and those that cannot apply."""
+    found: dict[str, Mutant] = {}
+    for kernel in kernels:
+        own = list(mutants.of_kernel(kernel, args.seed))
+        for fault in args.fault:
+            named = [mutant for mutant in own if fault in (mutant.row, mutant.fault, mutant.group)]
+            # One that this seed does not give the kernel can still be asked for in full.
+            if not named and fault not in faults.ROWS:
+                named = [mutants.by_name(kernel, fault)]
+            found.update({str(mutant): mutant for mutant in named})
+        if not args.fault:
+            found.update({str(mutant): mutant for mutant in own})
+    chosen = [mutant for mutant in found.values() if not mutant.left_out]
+    if args.sample and args.sample < len(chosen):
+        drawn = set(random.Random(args.seed).sample(chosen, args.sample))
+        chosen = [mutant for mutant in chosen if mutant in drawn]
+    return chosen, [mutant for mutant in found.values() if mutant.left_out]
+
+
+def _why_nothing(left_out: Sequence[Mutant], journal: Journal) -> str:
+    if left_out:
+        return f"no such mutant can apply: {left_out[0].left_out}"
+    broken = [f"; {file} could not be imported: {reason}" for file, reason in journal.broken.items()]
+    return "no passing test runs a kernel of the simulated NPU" + "".join(broken)

@@ -1,0 +1,106 @@
+"""The bodies of the test methods that a declared class is given."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+
+from op_test_base.declared import defects
+from op_test_base.declared.description import Check, Declared, forward_kernels, kernels_of
+from op_test_base.declared.make import Make
+from op_test_base.declared.plan import Plan, class_seed
+from op_test_base.engine.by_hand import HandWritten
+from op_test_base.engine.examiner import Examiner
+from op_test_base.engine.session import Session
+from op_test_base.modes.guards import dygraph_on
+from op_test_base.records import settings
+from op_test_base.records.call import Depth
+from op_test_base.records.errors import did_you_mean
+from op_test_base.records.evidence import Subject
+from op_test_base.records.header import SUITE
+from op_test_base.records.vocabulary import ReferenceKind
+
+import paddle
+
+__unittest = __tracebackhide__ = True
+
+
+def open_session(test: Declared, subject: Subject, check: Check = Check.OUTPUT) -> Session:
+    session = test._open(subject, forward_kernels(type(test), check))
+    # The shipped suite names kernels that only some versions of Paddle have.
+    session.require_kernels(checks_names=f"/{SUITE}/" not in f"/{defects.source_of(type(test))}")
+    return session
+
+
+def run_check(test: Declared, check: Check, dtype: str) -> None:
+    with test._reporting():
+        session = open_session(test, Subject(kernels_of(type(test), check), dtype), check)
+        examine(type(test), session, check, dtype)
+        if not test.evidence.samples:
+            if listed := [entry for entry in defects.of_class(type(test)) if entry.concerns(check, dtype)]:
+                test.skipTest(f"Paddle itself is wrong on every sample: {listed[0].reason}")
+            hint = misspelling(type(test), "samples")
+            session.refuse(f"no sample of {type(test).__name__} suits the {check} check{hint or '.'}")
+        session.conclude()
+
+
+def examine(
+    test_class: type[Declared],
+    session: Session,
+    check: Check,
+    dtype: str,
+    defect: defects.Defect | None = None,
+) -> Plan:
+    plan = Plan(test_class, check, dtype, defect.name if defect else None)
+    session.evidence.reference = (
+        ReferenceKind.PADDLE_CPU if test_class.reference is None else ReferenceKind.INDEPENDENT
+    )
+    with dygraph_on(session.device):  # paddle.seed reaches only the current device
+        paddle.seed(class_seed(test_class, check, dtype) % 2**31)
+        Examiner(session, asks_cpu=defect is None).examine(plan.calls())
+    session.evidence.note_relaxed(plan.accuracy.reasons)
+    return plan
+
+
+def run_invalid(test: Declared, dtype: str) -> None:
+    """Each invalid call must raise, and the kernel must still work afterwards."""
+    with test._reporting():
+        session = open_session(test, Subject(kernels_of(type(test), Check.OUTPUT), dtype))
+        plan = Plan(type(test), Check.OUTPUT, dtype)
+        valid = (
+            call.at_depth(Depth.EACH_MODE) for call in itertools.islice(plan.calls(), len(session.tested))
+        )
+        Examiner(session).examine(itertools.chain(plan.invalid_calls(), valid))
+        test.evidence.note_relaxed(plan.accuracy.reasons)
+        session.conclude()
+
+
+def run_hand_written(test: Declared, body: Callable[..., None], subject: Subject) -> None:
+    assert subject.dtype
+    if subject.large and settings.level() != "large":
+        test.skipTest("runs only at the level large")
+    with test._reporting():
+        session = open_session(test, subject)
+        engine = vars(test)["_by_hand"] = HandWritten(session)
+        seed = class_seed(type(test), test._testMethodName)
+        with dygraph_on(session.device), engine.running():
+            paddle.seed(seed % 2**31)
+            body(test, Make(subject.dtype, seed))
+        session.conclude()
+
+
+def run_declaration(test: Declared, mistake: str) -> None:
+    with test._reporting():
+        test._open(Subject()).refuse(f"{type(test).__name__} has no tests, since {mistake}")
+
+
+def misspelling(test_class: type[Declared], name: str) -> str:
+    """The end of a sentence, if the class has an attribute that looks like this one."""
+    own = [
+        key
+        for base in test_class.__mro__
+        if not base.__module__.startswith(("op_test_base", "unittest"))
+        for key in vars(base)
+    ]
+    close = [key for key in own if not hasattr(Declared, key) and did_you_mean(key, [name], cutoff=0.75)]
+    return f"; it has `{close[0]}`: did you mean `{name}`?" if close else ""

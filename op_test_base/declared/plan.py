@@ -1,0 +1,133 @@
+"""What one generated test will run: its samples, as Calls."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import PurePath
+
+import numpy as np
+
+from op_test_base import dtypes
+from op_test_base.declared import defects
+from op_test_base.declared.description import Check, Declared, forward_kernels, kernels_of
+from op_test_base.declared.gradients import SampleCalls
+from op_test_base.declared.make import Make, seed_of
+from op_test_base.engine.accuracy import Accuracy
+from op_test_base.modes.dygraph import handles_empty_tensors
+from op_test_base.records import settings
+from op_test_base.records.call import Call, Depth, Form
+from op_test_base.records.sample import Sample
+
+_RANDOM_SAMPLES = 3
+_ALWAYS_AT_REAL_SIZE = ("float32", *dtypes.HALVES)
+_TURNS = 4  # any other dtype gets its real sizes under one seed in so many
+_PLANS_KEPT = 12
+
+_kept: list[dict[object, tuple[list[Call], Accuracy]]] = []
+
+
+def class_seed(test_class: type, *names: str) -> int:
+    # The module's own name differs between unittest discovery and pytest; its last part does not.
+    module = PurePath(test_class.__module__.replace(".", "/")).name
+    return seed_of(module, test_class.__qualname__, *names)
+
+
+@contextlib.contextmanager
+def remembering() -> Iterator[None]:
+    """Keep the latest plans, so that running a test again, as mutation testing does, needs no references."""
+    _kept.append({})
+    try:
+        yield
+    finally:
+        _kept.pop()
+
+
+class Plan:
+    """With `defect`, only the samples that it covers; without, all but those of any defect."""
+
+    def __init__(
+        self, test_class: type[Declared], check: Check, dtype: str, defect: str | None = None
+    ) -> None:
+        self._class, self._check, self._dtype, self._defect = test_class, check, dtype, defect
+        self._test = test_class()
+        self._is_quick = settings.level() == "quick" and defect is None
+        self._listed = [
+            each
+            for each in defects.of_class(test_class)
+            if each.concerns(check, dtype) or each.name == defect
+        ]
+        self.accuracy = Accuracy(forward_kernels(test_class, check) + kernels_of(test_class, check), dtype)
+        self.has_refused = False  # whether samples were left out, since this Paddle takes no empty tensors
+
+    def calls(self) -> Iterable[Call]:
+        if not _kept:
+            return self._calls()
+        plans, key = _kept[-1], (self._class, self._check, self._dtype, self._defect)
+        calls, self.accuracy = plans[key] = (
+            plans.pop(key) if key in plans else (list(self._calls()), self.accuracy)
+        )
+        if len(plans) > _PLANS_KEPT:
+            del plans[next(iter(plans))]
+        return calls
+
+    def real_size_calls(self) -> Iterator[Call]:
+        depth = Depth.EACH_MODE if self._dtype == "float32" else Depth.ONE_MODE
+        for number, sample in enumerate(self._test.real_size_samples(self._make("real sizes"))):
+            if builder := self.builder(sample, f"real {number}", depth):
+                yield from itertools.islice(builder.of(self._check), 1)
+
+    def invalid_calls(self) -> Iterator[Call]:
+        for sample in self._test.invalid_samples(Make(self._dtype, class_seed(self._class, "invalid"))):
+            rng, modes = np.random.default_rng(0), sample.modes or self._test.modes
+            yield from SampleCalls(self._test, sample, self._dtype, self.accuracy, rng, modes).invalid()
+
+    def builder(
+        self, sample: Sample, stream: str, depth: Depth, decoy: Sample | None = None
+    ) -> SampleCalls | None:
+        """Each sample draws from a stream of its own, so that leaving one out changes no other."""
+        modes = [mode for mode in sample.modes or self._test.modes if self._is_wanted(sample.label, mode)]
+        rng = np.random.default_rng(class_seed(self._class, self._check, self._dtype, "cotangents", stream))
+        builder = SampleCalls(self._test, sample, self._dtype, self.accuracy, rng, modes, depth, decoy)
+        if modes and not handles_empty_tensors() and builder.has_empty_tensor():
+            self.has_refused = True
+            return None
+        return builder if modes else None
+
+    def _calls(self) -> Iterator[Call]:
+        if self._is_quick:
+            return itertools.islice(self._usual_calls(), len(kernels_of(self._class, self._check)))
+        turn = zlib.crc32(f"{self._class.__name__} {self._dtype}".encode()) + settings.seed()
+        is_due = self._dtype in _ALWAYS_AT_REAL_SIZE or turn % _TURNS == 0 or self._defect
+        has_real_sizes = is_due and self._check in (Check.OUTPUT, Check.GRAD)
+        return itertools.chain(self._usual_calls(), self.real_size_calls() if has_real_sizes else ())
+
+    def _usual_calls(self) -> Iterator[Call]:
+        decoys = itertools.chain(() if self._is_quick else self._samples("decoys"), itertools.repeat(None))
+        depth = Depth.EACH_MODE if self._is_quick else Depth.EVERY_VARIANT
+        needs_extremes = self._check is Check.GRAD and not self._is_quick and self._defect is None
+        for number, (sample, decoy) in enumerate(zip(self._samples(), decoys)):
+            if builder := self.builder(sample, str(number), depth, decoy):
+                extremes = builder.extreme_upstreams() if needs_extremes else ()
+                for call in itertools.chain(builder.of(self._check), extremes):
+                    needs_extremes &= call.form is not Form.EXTREME_UPSTREAM
+                    yield call
+
+    def _make(self, stream: str) -> Make:
+        seed = class_seed(self._class, self._check, self._dtype, stream)
+        return Make(self._dtype, seed, gradient=self._check.is_gradient)
+
+    def _samples(self, stream: str = "") -> Iterator[Sample]:
+        make = self._make(stream)
+        yield from self._test.samples(make)
+        if self._test.random_sample is not None and settings.level() != "quick":
+            for _ in range(_RANDOM_SAMPLES):
+                sample = self._test.random_sample(make)
+                sample.is_random = True
+                yield sample.named(sample.label or "random")
+
+    def _is_wanted(self, label: str, mode: str) -> bool:
+        covering = [entry.name for entry in self._listed if entry.covers(label, mode)]
+        return self._defect in covering if self._defect else not covering

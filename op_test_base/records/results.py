@@ -1,0 +1,188 @@
+"""results.jsonl: a header line, then a line per test. Every report is made from this alone."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from op_test_base.records import files, schema
+from op_test_base.records.errors import SetupError
+from op_test_base.records.evidence import Evidence
+from op_test_base.records.header import FORMAT, Header
+from op_test_base.records.problem import Mismatch, Omission, Problem
+
+FILE_NAME = "results.jsonl"
+# Worst first: where several results share a place in a report, the earliest of these shows.
+STATUSES = ("crash", "timeout", "fail", "known", "unsupported", "pass", "skipped")
+WRONG = ("crash", "timeout", "fail")
+PROBES = "probes"  # the file part of the id under which a wrong probe is reported
+
+
+@dataclass(slots=True)
+class Result:
+    """One test's verdict. docs/results.md describes each field."""
+
+    REQUIRED: ClassVar[int] = 5
+
+    id: str
+    status: str
+    dtype: str | None = None
+    kernels: list[str] = field(default_factory=list)
+    message: str = ""
+    plain: bool = False
+    seconds: float = 0.0
+    card: int | None = None
+    machine: str | None = None
+    callbacks: list[str] = field(default_factory=list)
+    calls: dict[str, int] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+    omitted: list[Omission] = field(default_factory=list)
+    lost: list[str] = field(default_factory=list)
+    blamed: list[str] = field(default_factory=list)
+    suspects: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    compared: int = 0
+    reference: str | None = None
+    units: float | None = None
+    allowed_units: float | None = None
+    samples: int = 0
+    modes: list[str] = field(default_factory=list)
+    fallbacks: list[str] = field(default_factory=list)
+    relaxed: list[str] = field(default_factory=list)
+    mismatch: Mismatch | None = None
+    signal: str | None = None
+    output: str = ""
+    known: str | None = None
+    was: str | None = None
+
+    @property
+    def is_wrong(self) -> bool:
+        """Whether it went wrong, listed as known or not."""
+        return (self.was or self.status) in WRONG
+
+    @property
+    def at_fault(self) -> list[str]:
+        """Results without `problems` are from before blame was certain: they accuse all their kernels."""
+        if not self.is_wrong or self.plain:
+            return []
+        return self.blamed if self.problems else self.blamed or self.kernels
+
+    @property
+    def fingerprints(self) -> list[str]:
+        """Of its failures, and of the crashes that it was spared."""
+        spared = [each for omission in self.omitted for each in omission.fingerprints]
+        return list(dict.fromkeys([*(problem.fingerprint for problem in self.problems), *spared]))
+
+    @property
+    def headline(self) -> str:
+        return self.message.strip().partition("\n")[0]
+
+    def adopt(self, evidence: Evidence) -> None:
+        for name, value in vars(evidence).items():
+            setattr(self, name, value)
+
+    def derive_blame(self) -> None:
+        self.blamed = list(dict.fromkeys(name for problem in self.problems for name in problem.blamed))
+        suspects = dict.fromkeys(name for problem in self.problems for name in problem.suspects)
+        self.suspects = [name for name in suspects if name not in self.blamed]
+
+
+@dataclass
+class Run:
+    header: Header
+    results: list[Result] = field(default_factory=list)
+
+    @property
+    def unfinished(self) -> int:
+        return max(0, self.header.planned - len(self.results))
+
+    def unproven(self) -> list[str]:
+        """The tests that --last-failed was to run again, and that this time were skipped, or are gone."""
+        judged = {result.id for result in self.results if result.status in ("pass", "known", *WRONG)}
+        return [
+            test for test in self.header.options.only or () if test not in judged and test.count("::") == 2
+        ]
+
+
+def line(record: Header | Result) -> str:
+    return schema.dumps(record) + "\n"
+
+
+def read(place: str | Path) -> Run:
+    """Read a results folder or file. A last line that was cut off is dropped."""
+    path = Path(place, FILE_NAME) if Path(place).is_dir() else Path(place)
+    lines = files.json_lines(path, may_be_cut=True)
+    header = _header(path, next(lines, (1, None))[1])
+    return Run(header, _distinct(_result(f"{path}, line {number}", fields) for number, fields in lines))
+
+
+def _header(path: Path, fields: Any) -> Header:
+    if isinstance(fields, dict) and fields.get("format", FORMAT) != FORMAT:
+        raise SetupError(
+            f"{path} has format {str(fields['format'])[:40]}, and this version reads only format {FORMAT}; "
+            "upgrade npu-qualify to read a newer one"
+        )
+    try:
+        if not isinstance(fields, dict) or "format" not in fields or "kind" in fields:
+            raise ValueError("it is of another kind of file")
+        return schema.load(Header, fields)
+    except ValueError as error:
+        raise SetupError(f"{path}, line 1: not the header of a results file: {error}") from None
+
+
+def _result(where: str, fields: Any) -> Result:
+    try:
+        result = schema.load(Result, fields)
+        if result.status not in STATUSES or result.was not in (None, *STATUSES):
+            raise ValueError(f"its status must be one of {', '.join(STATUSES)}")
+    except ValueError as error:
+        raise SetupError(f"{where}: not a test result: {error}") from None
+    return result
+
+
+def _distinct(results: Iterable[Result]) -> list[Result]:
+    """A test that is there twice counts once, with its worst result."""
+    found: dict[str, Result] = {}
+    for result in results:
+        if STATUSES.index(result.status) <= STATUSES.index(found.get(result.id, result).status):
+            found[result.id] = result
+    return list(found.values())
+
+
+def merge(runs: Sequence[Run]) -> Run:
+    """Join shards, or several selections from the same tests."""
+    first, headers = runs[0].header, [run.header for run in runs]
+    for header in headers[1:]:
+        if difference := first.difference(header):
+            raise SetupError(f"these results cannot be merged: {difference}")
+    counts = {header.shard_count for header in headers}
+    if len(counts - {0}) > 1:
+        raise SetupError("these results cannot be merged: they were split into different numbers of shards")
+    if max(counts) and any(header.selection != first.selection for header in headers):
+        raise SetupError("these results cannot be merged: they are shards of different selections of tests")
+    results = sorted(_distinct(result for run in runs for result in run.results), key=lambda r: r.id)
+
+    def union(name: str) -> list[Any]:
+        return list(dict.fromkeys(item for header in headers for item in getattr(header, name)))
+
+    findings = {finding.loss: finding for header in headers for finding in header.findings}
+    shards = sorted(union("shards"))
+    merged = dataclasses.replace(
+        first,
+        planned=len(results) + sum(run.unfinished for run in runs),
+        options=dataclasses.replace(first.options, shard=None),
+        files={name: path for header in headers for name, path in header.files.items()},
+        findings=list(findings.values()),
+        partial=union("partial"),
+        relaxations=union("relaxations"),
+        limits=union("limits"),
+        notes=union("notes"),
+        unmatched_known=[t for t in first.unmatched_known if all(t in h.unmatched_known for h in headers)],
+        shards=shards,
+        shard_count=max(counts),
+        missing_shards=[shard for shard in range(1, max(counts) + 1) if shard not in shards],
+    )
+    return Run(merged, results)
