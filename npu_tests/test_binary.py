@@ -485,7 +485,7 @@ class TestIntegerDivide(IntegerDivide):
 
 
 class TestIntegerDivideDoubleGrad(OpTest):
-    """Called directly, for the gradient of the upstream gradient: (ddx - out * ddy) / y, which is whole here."""
+    """Called directly, for the upstream's gradient: (ddx - out * ddy) / y, which is whole here."""
 
     kernels, except_dtypes, modes = ["divide_double_grad"], {"all": INEXACT}, ["legacy"]
 

@@ -6,13 +6,7 @@ import scipy.stats
 
 from npu_tests.families.kinds import INDEX_TYPES
 from npu_tests.families.legacy import dtype_code
-from op_test_base import OpTest, Sample, Unspecified, device_test, legacy_op
-from op_test_base.checks.distribution import (
-    assert_distributed,
-    assert_frequencies,
-    assert_independent,
-    assert_unordered,
-)
+from op_test_base import OpTest, Sample, Unspecified, device_test, distributions, legacy_op
 from op_test_base.dtypes import COMPLEX, FLOATS, HALVES, finfo
 
 import paddle
@@ -68,14 +62,14 @@ def same(array):
 
 def assert_unrelated(first, second, context):
     try:
-        assert_independent(first, second)
+        distributions.assert_independent(first, second)
     except AssertionError as error:
         raise AssertionError(f"{context}: {error}") from None
 
 
 def assert_follows(values, law, slack):
-    assert_distributed(values, law.cdf, law.ppf, slack)
-    assert_unordered(values)
+    distributions.assert_distributed(values, law.cdf, law.ppf, slack)
+    distributions.assert_unordered(values)
 
 
 class Random(OpTest):
@@ -261,8 +255,8 @@ class TestRandint(Random):
         groups = min(width, 24)  # divides the width
         # The high digits, and the low ones, which a detour through float32 would clear.
         for digits in (offsets // (width // groups), offsets % groups):
-            assert_frequencies(np.bincount(digits, minlength=groups), offsets.size, 1 / groups)
-        assert_unordered(offsets)
+            distributions.assert_frequencies(np.bincount(digits, minlength=groups), offsets.size, 1 / groups)
+        distributions.assert_unordered(offsets)
 
     def invalid_samples(self, make):
         yield Sample([3], make.dtype, 5, 5).raises(ValueError)
@@ -311,7 +305,7 @@ class TestRandperm(Random):
 
     def verify(self, outputs, size, dtype):
         np.testing.assert_array_equal(np.sort(outputs[0]), np.arange(size), "not a permutation")
-        assert_unordered(outputs[0])
+        distributions.assert_unordered(outputs[0])
 
     @device_test(kernels, ["int64"])
     def test_every_order_is_as_likely(self, make):
@@ -319,7 +313,7 @@ class TestRandperm(Random):
         with self.on_device():
             orders = np.array([paddle.randperm(3).numpy() for _ in range(1500)])
         counts = [(orders == value).sum(axis=0) for value in range(3)]
-        assert_frequencies(counts, len(orders), 1 / 3)
+        distributions.assert_frequencies(counts, len(orders), 1 / 3)
 
 
 class TestMultinomial(Random):
@@ -355,16 +349,16 @@ class TestMultinomial(Random):
         counts = np.array([np.bincount(row, minlength=size) for row in ids[: 8 if replacement else None]])
         slack = rounding("float16", 1)  # of the running sum of the weights; far below what the counts resolve
         if replacement:
-            assert_frequencies(counts, count, chances, slack)
-            assert_unordered(ids[0])
+            distributions.assert_frequencies(counts, count, chances, slack)
+            distributions.assert_unordered(ids[0])
             return
         assert counts.max() == 1, "drew a category twice without replacement"
         if count <= 2 and (chances == chances[0]).all():
             first = chances[0]
             odds = first / (1 - first)
             second = first * (odds.sum() - odds)
-            assert_frequencies(counts.sum(0), len(ids), first + (count - 1) * second, slack)
-            assert_unordered(ids.sum(1))
+            distributions.assert_frequencies(counts.sum(0), len(ids), first + (count - 1) * second, slack)
+            distributions.assert_unordered(ids.sum(1))
 
     def invalid_samples(self, make):
         yield Sample(make(2, 2, 2, low=1), 1, True).raises(ValueError)
@@ -373,8 +367,8 @@ class TestMultinomial(Random):
 
 
 def assert_kept(kept, chance, slack=0.0):
-    assert_frequencies(kept.sum(), kept.size, chance, slack)
-    assert_unordered(kept)
+    distributions.assert_frequencies(kept.sum(), kept.size, chance, slack)
+    distributions.assert_unordered(kept)
 
 
 class TestBernoulli(Random):
@@ -419,8 +413,10 @@ class OfParameters(Random):
             if hasattr(law, "pmf"):
                 support = np.arange(law.ppf(1 - 1e-15) + 1)
                 assert np.isin(values, support).all(), "a value lies outside the support"
-                assert_frequencies((values[:, None] <= support).sum(0), values.size, law.cdf(support))
-                assert_unordered(values)
+                distributions.assert_frequencies(
+                    (values[:, None] <= support).sum(0), values.size, law.cdf(support)
+                )
+                distributions.assert_unordered(values)
             else:
                 assert_follows(values, law, rounding(dtype, law.mean()))
 
@@ -514,7 +510,7 @@ class TestGumbelSoftmax(OnTheSimplex):
     def verify_rows(self, rows, logits, dtype, temperature=1.0, hard=False):
         if hard:
             assert np.isin(rows, (0, 1)).all(), "not every value is 0 or 1"
-            assert_frequencies(rows.sum(0), len(rows), scipy.special.softmax(logits))
+            distributions.assert_frequencies(rows.sum(0), len(rows), scipy.special.softmax(logits))
         else:  # the difference of two Gumbel draws is logistic
             law = scipy.stats.logistic((logits[0] - logits[-1]) / temperature, 1 / temperature)
             assert_follows(np.log(rows[:, 0] / rows[:, -1]), law, rounding(dtype, 2))
@@ -585,7 +581,7 @@ class TestShuffleBatch(Random):
         rows, places = outputs[0].reshape(-1, x.shape[-1]), outputs[1]
         np.testing.assert_array_equal(np.sort(places), np.arange(len(rows)), "not a permutation")
         np.testing.assert_array_equal(rows[places], x.reshape(rows.shape), "rows and indices differ")
-        assert_unordered(places)
+        distributions.assert_unordered(places)
 
     @device_test(["shuffle_batch_grad"], [...])
     def test_gradient_goes_back(self, make):

@@ -414,12 +414,15 @@ class Spread(Reduction):
         return np.asarray(type(self).function(x, axes(x, axis), ddof=lost, keepdims=keepdim))
 
     def sample(self, make, *shape, **attributes):
-        if (
-            self.correction
-            and np.prod([shape[one] for one in axes(np.empty(shape), attributes.get("axis"))]) < 2
-        ):
-            shape, attributes = (2,), {}
-        return Sample(make.distinct(*shape), **attributes)
+        count = np.prod([shape[one] for one in axes(np.empty(shape), attributes.get("axis"))])
+        if self.correction and count < 2:
+            return self.sample(make, 2)
+        x = make.distinct(*shape)
+        if count == 2:
+            # The gradient of two values does not move with them, so no tolerance is derived for the rounding
+            # of their mean. With opposite signs nothing cancels.
+            x = make.array(np.abs(x) * (-1) ** np.indices(shape).sum(0))
+        return Sample(x, **attributes)
 
     def special_samples(self, make):
         yield Sample(make(4099, low=0, high=2)).named("long")

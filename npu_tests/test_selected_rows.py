@@ -11,8 +11,7 @@ from npu_tests.families import update_rules
 from npu_tests.families.kinds import INDEX_TYPES
 from npu_tests.families.legacy import dtype_code
 from npu_tests.families.scope import InScope, Operator, Rows, operator_test, selected_rows
-from op_test_base import OpTest, Sample
-from op_test_base.checks.distribution import assert_distributed
+from op_test_base import OpTest, Sample, distributions
 from op_test_base.dtypes import finfo, widen
 
 import paddle
@@ -164,7 +163,9 @@ def uniformly(shape, low, high, dtype):
             f"has {values.dtype}{list(values.shape)}"
         )
         law = scipy.stats.uniform(low, high - low)
-        assert_distributed(values, law.cdf, law.ppf, 3 * float(finfo(values.dtype).eps) * max(-low, high))
+        distributions.assert_distributed(
+            values, law.cdf, law.ppf, 3 * float(finfo(values.dtype).eps) * max(-low, high)
+        )
 
     return verify
 
