@@ -1,7 +1,7 @@
 """Small models trained on the device must follow the same training in float64 on the CPU.
 
 Values are compared in the order in which they are computed, so the first that differs names the layer at
-fault, and the runner finds the kernel. Kernels that fell back to the CPU on the way are listed in the test's result.
+fault, and the runner finds the kernel. Kernels that fell back to the CPU are listed in the result.
 """
 
 import contextlib

@@ -104,7 +104,9 @@ def _import_without_devices() -> Callable[[], None]:
 
     stand_ins = {
         "init_devices": hold_back,
-        "get_all_custom_device_type": lambda: types if is_importing else native["get_all_custom_device_type"](),
+        "get_all_custom_device_type": lambda: (
+            types if is_importing else native["get_all_custom_device_type"]()
+        ),
         "is_compiled_with_custom_device": lambda name: (
             name in types if is_importing else native["is_compiled_with_custom_device"](name)
         ),

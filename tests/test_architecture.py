@@ -1,6 +1,7 @@
 """The directions in which the package may import, and the size of its public surface."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -11,31 +12,35 @@ from runner_support import qualify
 
 import op_test_base
 from op_test_base.device import internals
-from op_test_base.runner import keeper
+from op_test_base.records import settings
 
-ROOT = Path(op_test_base.__file__).parents[1]
-# Lowest first. A part may import its own layer and those before it.
+PACKAGE = Path(op_test_base.__file__).parent
+ROOT = PACKAGE.parent
+# Lowest first. A part imports only itself and the rows before its own.
 LAYERS = [
-    ["errors", "settings", "evidence", "device_file", "results", "dtypes", "case", "packages"],
-    ["device"],
+    ["records"],
+    ["dtypes", "supervisor", "sim", "report"],
+    ["bootstrap", "checks", "device"],
     ["modes"],
-    ["checks"],
-    ["sample", "make", "trial", "ledger", "examine"],
-    ["defects", "accuracy", "declared", "differentiated", "plan", "generated", "generate", "classic"],
+    ["engine"],
+    ["declared", "classic"],
     ["op_test"],
-    ["ranks", "compat", "repro"],
+    ["ranks", "compat", "captured"],
+    ["runner"],
+    ["repro", "mutation", "bench"],
+    ["cli"],
 ]
-PRIVATE = re.compile(r"paddle\.(base\b|pir\.core|pir_utils|autograd\.ir_backward|(\w+\.)*_[a-zA-Z])")
 RANK = {part: rank for rank, parts in enumerate(LAYERS) for part in parts}
-
-
-def sources(part):
-    path = ROOT / "op_test_base" / part
-    return list(path.rglob("*.py")) if path.is_dir() else [path.with_suffix(".py")]
+PRIVATE = re.compile(r"paddle\.(base\b|pir\.core|pir_utils|autograd\.ir_backward|(\w+\.)*_[a-zA-Z])")
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+    if path.name != "__main__.py"
+}
 
 
 def imports(path):
-    """Dotted names, leaving out what is imported only for type checking."""
+    """Dotted names, inside functions too, leaving out what is imported only for type checking."""
     tree = ast.parse(path.read_text("utf-8"))
     tree.body = [
         node
@@ -49,31 +54,49 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def parts_imported(path):
-    names = {name.split(".")[1] for name in imports(path) if name.startswith("op_test_base.")}
-    return names - set(op_test_base.__all__)
+def modules_imported(path):
+    names = {name if name in MODULES else name.rpartition(".")[0] for name in imports(path)}
+    return names & set(MODULES) - {"op_test_base"}
+
+
+def part_of(module):
+    return module.split(".")[1]
 
 
 def test_every_part_has_a_place():
-    found = {
-        path.stem
-        for path in (ROOT / "op_test_base").iterdir()
-        if path.stem[0] != "_" and path.name != "py.typed"
+    assert {part_of(module) for module in MODULES if "." in module} <= set(RANK)
+
+
+def test_imports_point_one_way():
+    upwards = [
+        (module, other)
+        for module, path in MODULES.items()
+        for other in modules_imported(path)
+        if part_of(other) != part_of(module) and RANK[part_of(other)] >= RANK[part_of(module)]
+    ]
+    # It is what has to come first, so it brings in the trace as soon as Paddle is there.
+    assert upwards == [("op_test_base.bootstrap", "op_test_base.device.trace")]
+
+
+def test_there_is_no_circle_even_inside_a_folder():
+    graphlib.TopologicalSorter({name: modules_imported(path) for name, path in MODULES.items()}).prepare()
+
+
+def test_records_and_reports_need_no_paddle():
+    names = [name for name in MODULES if "." in name and part_of(name) in ("records", "report", "supervisor")]
+    program = f"import sys, {', '.join(names)}; assert 'paddle' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_the_shipped_suite_imports_only_public_names():
+    public = {f"op_test_base.{name}" for name in op_test_base.__all__}
+    internal = {
+        (path.name, name)
+        for path in (ROOT / "npu_tests").rglob("*.py")
+        for name in imports(path)
+        if name.startswith("op_test_base.") and ".".join(name.split(".")[:2]) not in public
     }
-    assert found == {*RANK, "runner", "report", "sim"}
-
-
-@pytest.mark.parametrize("part", RANK)
-def test_the_engine_imports_only_downwards(part):
-    for path in sources(part):
-        if path.name != "__main__.py":  # an entry point of a child process is part of the command line
-            assert {name for name in parts_imported(path) if RANK.get(name, 99) > RANK[part]} == set(), path
-
-
-@pytest.mark.parametrize("part", ["report", "sim"])
-def test_reports_and_the_simulator_stand_apart_from_the_engine(part):
-    for path in sources(part):
-        assert parts_imported(path) <= {part, *LAYERS[0]}, path
+    assert internal == set()
 
 
 def attributes(path):
@@ -108,7 +131,7 @@ def test_every_private_name_in_use_is_one_that_the_doctor_looks_for():
 def test_the_doctor_names_what_this_paddle_lacks(tmp_path, name, status):
     assert internals.missing() == []
     # In the worker alone, which is the process that has a folder of its own.
-    site = f"import os\nif '{keeper.FOLDER}' in os.environ:\n    import paddle\n    del paddle.{name}\n"
+    site = f"import os\nif '{settings.PROCESS_FOLDER}' in os.environ:\n    import paddle\n    del paddle.{name}\n"
     (tmp_path / "sitecustomize.py").write_text(site)
     done = qualify(tmp_path, "doctor", "--device=cpu", PYTHONPATH=str(tmp_path))
     assert done.returncode == status and f"paddle.{name}" in done.stdout + done.stderr

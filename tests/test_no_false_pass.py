@@ -48,15 +48,24 @@ class TestByHand(OpTest):
             got = self.tensor(x).expm1().numpy()
 """
 IDLE = {
-    "no return": (EXPM1.replace("reference = np.expm1", "def reference(self, x): np.expm1(x)"), "nothing was compared"),
+    "no return": (
+        EXPM1.replace("reference = np.expm1", "def reference(self, x): np.expm1(x)"),
+        "nothing was compared",
+    ),
     "only a shape": (EXPM1.replace("= np.expm1", "= lambda x: Unspecified(x.shape)"), "nothing was compared"),
-    "no elements": (EXPM1.replace("make(3, 17)", "make(0, 17)").replace("make(1100)", "make(0)"), "nothing was compared"),
+    "no elements": (
+        EXPM1.replace("make(3, 17)", "make(0, 17)").replace("make(1100)", "make(0)"),
+        "nothing was compared",
+    ),
     "no assertion": (BY_HAND, "nothing was compared"),
     "kernel": (EXPM1.replace("kernels =", "kernel ="), "did you mean `kernels`"),
     "apis": (EXPM1.replace("api =", "apis ="), "did you mean `api`"),
     "sample": (EXPM1.replace("def samples", "def sample"), "did you mean `samples`"),
     "name": (EXPM1.replace('["expm1"]', '["exmp1"]'), "did you mean `expm1`"),
-    "tolerance": (EXPM1 + '    tolerance = Tolerance(units=1e30, reason="r")\n', "zeros, or twice the values"),
+    "tolerance": (
+        EXPM1 + '    tolerance = Tolerance(units=1e30, reason="r")\n',
+        "zeros, or twice the values",
+    ),
 }
 RUNNERS = {
     "npu-qualify": ["op_test_base", "run", "test_it.py"],
@@ -68,7 +77,9 @@ FAULT = {"NPU_SIM_FAULT": "expm1:zeros"}
 
 def run_with(runner, folder, **variables):
     variables = environment(folder, NPU_TEST_DEVICE="sim", **variables)
-    done = subprocess.run([sys.executable, "-m", *RUNNERS[runner]], cwd=folder, env=variables, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", *RUNNERS[runner]], cwd=folder, env=variables, capture_output=True, text=True
+    )
     return done.returncode, done.stdout + done.stderr
 
 
@@ -80,7 +91,9 @@ def home(tmp_path):
 
 @pytest.mark.parametrize("runner", RUNNERS)
 def test_a_test_that_compares_nothing_is_an_error_under_every_runner(tmp_path, runner):
-    classes = [text.replace("class Test", f"class Test{number}") for number, (text, _) in enumerate(IDLE.values())]
+    classes = [
+        text.replace("class Test", f"class Test{number}") for number, (text, _) in enumerate(IDLE.values())
+    ]
     write(tmp_path / "test_it.py", "".join(classes), HEAD)
     status, shown = run_with(runner, tmp_path, **FAULT)
     assert status == 1 and all(words in shown for _, words in IDLE.values()), shown
@@ -90,7 +103,14 @@ def test_a_test_that_compares_nothing_is_an_error_under_every_runner(tmp_path, r
         assert not any(each.blamed for each in found)
 
 
-@pytest.mark.parametrize("line", ["assert np.allclose(got, np.expm1(x))", "np.testing.assert_allclose(got, np.expm1(x), 1e-5)", "self.assertTrue(got.any())"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "assert np.allclose(got, np.expm1(x))",
+        "np.testing.assert_allclose(got, np.expm1(x), 1e-5)",
+        "self.assertTrue(got.any())",
+    ],
+)
 def test_a_tests_own_assertions_count(tmp_path, line):
     write(tmp_path / "test_it.py", f"{BY_HAND}        {line}\n", HEAD)
     assert run_on_sim(tmp_path, "test_it.py").status == 0
@@ -101,7 +121,9 @@ def test_a_tests_own_assertions_count(tmp_path, line):
 def test_a_relaxation_that_accepts_anything_judges_nothing(home, entry):
     write(home / "device.toml", f'[[relax]]\nkernels = ["expm1", "exp"]\nreason = "r"\n{entry}', "")
     for tests in ("test_it.py", "npu_tests/test_unary.py::TestExp"):
-        run = run_on_sim(home, tests, "-k", "output_float32", "--device-file", "device.toml", NPU_SIM_FAULT="expm1:scaled")
+        run = run_on_sim(
+            home, tests, "-k", "output_float32", "--device-file", "device.toml", NPU_SIM_FAULT="expm1:scaled"
+        )
         assert run.status == 1 and "twice the values, would pass" in run.summary
 
 
@@ -131,18 +153,29 @@ def test_every_runner_holds_a_promise_and_wants_one_pass(home, runner):
 
 def test_a_promised_kernel_that_has_no_test_must_be_there_too(home):
     write(home / "device.toml", 'promised = ["sin"]', "")
-    assert run_on_sim(home, "test_it.py", "--device-file=device.toml", NPU_SIM_WITHOUT="sin").blamed == {"sin"}
+    assert run_on_sim(home, "test_it.py", "--device-file=device.toml", NPU_SIM_WITHOUT="sin").blamed == {
+        "sin"
+    }
 
 
 def test_a_known_failure_is_one_particular_failure(home):
     listed = {"NPU_SIM_FAULT": "expm1:last_element:large"}
     first = run_on_sim(home, "test_it.py", "--out=first", **listed)
     assert qualify(home, "known-failures", "first", "known.txt").returncode == 0
-    again = run_on_sim(home, "test_it.py", "--known-failures=known.txt", "--seed=5", "--device=sim:1", **listed)
+    again = run_on_sim(
+        home, "test_it.py", "--known-failures=known.txt", "--seed=5", "--device=sim:1", **listed
+    )
     assert again.status == 0 and again.verdict.startswith("PASSED (with known failures")
-    assert [each["fingerprint"] for each in problems(first.results)] == [each["fingerprint"] for each in problems(again.results)]
+    assert [each["fingerprint"] for each in problems(first.results)] == [
+        each["fingerprint"] for each in problems(again.results)
+    ]
     assert "Known failures (1)" in again.summary and "TestExpm1::test_output_float32" in again.summary
-    for other in ("expm1:crash:large", "expm1:garbage:large", "expm1:last_element", "expm1:last_element:large:static"):
+    for other in (
+        "expm1:crash:large",
+        "expm1:garbage:large",
+        "expm1:last_element",
+        "expm1:last_element:large:static",
+    ):
         assert run_on_sim(home, "test_it.py", "--known-failures=known.txt", NPU_SIM_FAULT=other).status == 1
         difference = qualify(home, "diff", "first", "npu-results")
         assert difference.returncode == 1 and "in another way" in difference.stdout
@@ -154,14 +187,30 @@ def test_known_crashes_stay_known_whichever_calls_are_tried(tmp_path):
     tests = ["npu_tests/test_binary.py::TestAdd", "-k", "test_output"]
     run_on_sim(tmp_path, *tests, NPU_SIM_FAULT="add:crash:empty")
     qualify(tmp_path, "known-failures", "npu-results", "known.txt")
-    later = run_on_sim(tmp_path, tests[0], "-k", "test_output_int or test_invalid", "--known-failures=known.txt", NPU_SIM_FAULT="add:crash:empty")
+    later = run_on_sim(
+        tmp_path,
+        tests[0],
+        "-k",
+        "test_output_int or test_invalid",
+        "--known-failures=known.txt",
+        NPU_SIM_FAULT="add:crash:empty",
+    )
     assert later.status == 0 and "known" in {each["status"] for each in later.results.values()}
 
 
 def test_a_part_of_a_run_says_that_it_is_one(home):
-    for out, arguments in {"1": ["--shard=1/2"], "2": ["--shard=2/2"], "tanh": ["--kernel=tanh"], "k": ["-k", "expm1"]}.items():
+    for out, arguments in {
+        "1": ["--shard=1/2"],
+        "2": ["--shard=2/2"],
+        "tanh": ["--kernel=tanh"],
+        "k": ["-k", "expm1"],
+    }.items():
         run = run_on_sim(home, "test_it.py", "--out", out, *arguments)
-        for text in (run.verdict, run.summary, *((run.out / name).read_text() for name in ("junit.xml", "report.html"))):
+        for text in (
+            run.verdict,
+            run.summary,
+            *((run.out / name).read_text() for name in ("junit.xml", "report.html")),
+        ):
             assert "(partial" in text
     assert "INCOMPLETE" in qualify(home, "report", "1").stdout
     assert "\nPASSED: " in qualify(home, "report", "1", "2", "--out=all").stdout
@@ -207,7 +256,11 @@ def test_a_run_that_cannot_start_leaves_no_green_report(home, mistake):
 
 
 def test_dropping_a_kernel_is_no_fix(home):
-    run_on_sim(home, "test_it.py", NPU_SIM_FAULT="*:zeros:dygraph:ragged,contiguous:delay=1,strided_copy:delay=1,as_strided:delay=1,assign:delay=1")
+    run_on_sim(
+        home,
+        "test_it.py",
+        NPU_SIM_FAULT="*:zeros:dygraph:ragged,contiguous:delay=1,strided_copy:delay=1,as_strided:delay=1,assign:delay=1",
+    )
     for _ in range(2):
         again = run_on_sim(home, "--last-failed", NPU_SIM_WITHOUT="expm1")
         assert again.status == 1 and "PASSED (" not in again.verdict.removeprefix("NOTHING PASSED")
@@ -222,14 +275,29 @@ def test_a_line_twice_does_not_stand_for_one_that_is_absent(home):
 def test_repro_shows_the_fault_that_was_reported(home):
     two = {"NPU_SIM_FAULT": "tanh:zeros:rank4:static,tanh_grad:garbage"}
     write(home / "test_it.py", "", HEAD.replace('["tanh"]', '["tanh", "tanh_grad"]'))
-    found = problems(run_on_sim(home, "test_it.py::TestTanh::test_output_float32", "test_it.py::TestTanh::test_grad_float32", **two).results)
+    found = problems(
+        run_on_sim(
+            home,
+            "test_it.py::TestTanh::test_output_float32",
+            "test_it.py::TestTanh::test_grad_float32",
+            **two,
+        ).results
+    )
     for number, problem in enumerate({each["blamed"][0]: each for each in found}.values()):
         done = qualify(home, "repro", problem["fingerprint"], f"--out={number}.py", **two)
-        assert done.returncode == 0 and done.stdout.startswith(f"{problem['blamed'][0]} on sim, float32, {problem['variant']}:"), done
+        assert done.returncode == 0 and done.stdout.startswith(
+            f"{problem['blamed'][0]} on sim, float32, {problem['variant']}:"
+        ), done
 
 
 def test_shrinking_keeps_to_the_sizes_of_its_fault(home):
-    done = qualify(home, "repro", "test_it.py::TestExpm1::test_output_float32", "--device=sim", NPU_SIM_FAULT="expm1:zeros:large")
+    done = qualify(
+        home,
+        "repro",
+        "test_it.py::TestExpm1::test_output_float32",
+        "--device=sim",
+        NPU_SIM_FAULT="expm1:zeros:large",
+    )
     assert "expm1(float32[1025])" in done.stdout
 
 
@@ -248,24 +316,49 @@ def test_an_unqualified_pass_never_comes_from_a_fault_that_no_file_names(home, s
     rng = random.Random(seed)
     kernel = rng.choice(["expm1", "tanh"])
     trigger = rng.choice(["", ":static", ":view", ":large" if kernel == "expm1" else ":rank4"])
-    fault = {"NPU_SIM_FAULT": f"{kernel}:{rng.choice(['zeros', 'last_element', 'scaled', 'error', 'crash'])}{trigger}"}
+    kind = rng.choice(["zeros", "last_element", "scaled", "error", "crash"])
+    fault = {"NPU_SIM_FAULT": f"{kernel}:{kind}{trigger}"}
     innocent = "tanh" if kernel == "expm1" else "expm1"
-    entries = ["", f'promised = ["{innocent}"]', f'[[relax]]\nkernels = ["{innocent}"]\nunits = 1e5\nreason = "r"']
-    entries += [f'[[limit]]\nkernels = ["{name}"]\ntraits = ["view"]\nreason = "r"' for name in (innocent, "*")]
+    entries = [
+        "",
+        f'promised = ["{innocent}"]',
+        f'[[relax]]\nkernels = ["{innocent}"]\nunits = 1e5\nreason = "r"',
+    ]
+    entries += [
+        f'[[limit]]\nkernels = ["{name}"]\ntraits = ["view"]\nreason = "r"' for name in (innocent, "*")
+    ]
     entries += ['[[relax]]\nkernels = ["*"]\nunits = 1e30\nreason = "r"']
-    lines = ["", f"*{innocent.title()}*  # r", f"norun *{kernel.title()}*  # r", f"*  {kernel}-00000000-values-dygraph # r"]
+    lines = [
+        "",
+        f"*{innocent.title()}*  # r",
+        f"norun *{kernel.title()}*  # r",
+        f"*  {kernel}-00000000-values-dygraph # r",
+    ]
     write(home / "device.toml", rng.choice(entries), "")
     write(home / "known.txt", rng.choice(lines), "")
     files = ["test_it.py", "--device-file=device.toml", "--known-failures=known.txt"]
-    selections = [[], ["--shard=1/2"], ["--shard=2/2"], [f"--kernel={innocent}"], ["-k", innocent], ["--level=quick"]]
+    selections = [
+        [],
+        ["--shard=1/2"],
+        ["--shard=2/2"],
+        [f"--kernel={innocent}"],
+        ["-k", innocent],
+        ["--level=quick"],
+    ]
     verdicts = []
     for out in "ab":
         flags = rng.choice([{}, {}, {"FLAGS_use_stride_kernel": "0"}])
-        verdicts.append(run_on_sim(home, *files, "--out", out, *rng.choice(selections), **fault, **flags).verdict)
+        verdicts.append(
+            run_on_sim(home, *files, "--out", out, *rng.choice(selections), **fault, **flags).verdict
+        )
         kept = (home / out / "results.jsonl").read_text().splitlines(True)
-        (home / out / "results.jsonl").write_text(kept[0] + "".join(rng.choices(kept[1:] or [""], k=rng.randrange(3))))
+        (home / out / "results.jsonl").write_text(
+            kept[0] + "".join(rng.choices(kept[1:] or [""], k=rng.randrange(3)))
+        )
         verdicts += qualify(home, "report", out).stdout.splitlines()
-        verdicts += qualify(home, "run", rng.choice(["--resume", "--last-failed"]), "--out", out, **fault, **flags).stdout.splitlines()
+        verdicts += qualify(
+            home, "run", rng.choice(["--resume", "--last-failed"]), "--out", out, **fault, **flags
+        ).stdout.splitlines()
     verdicts += qualify(home, "report", "a", "b", "--out=merged").stdout.splitlines()
     assert verdicts[0] and not [line for line in verdicts if line.startswith("PASSED:")]
 
@@ -276,8 +369,16 @@ def test_an_unqualified_pass_never_comes_from_a_fault_that_no_file_names(home, s
         (device_file.load, "x = " + "[" * 5000, "nested deeper"),
         (device_file.load, "a." * 200_000 + "a = 1", "nested deeper"),
         (device_file.load, "#" * 2**21, "larger than the limit"),
-        (device_file.load, "[[limit]]\nkernels = ['a']\ntraits = ['emtpy']\nreason = 'r'", "line 3: .* did you mean `empty`"),
-        (results.read, '{"format": 1}\n{"id": "a", "status": "pass", "mismatch": ' + "[" * 100_000 + "\n{}", "line 2 is nested"),
+        (
+            device_file.load,
+            "[[limit]]\nkernels = ['a']\ntraits = ['emtpy']\nreason = 'r'",
+            "line 3: .* did you mean `empty`",
+        ),
+        (
+            results.read,
+            '{"format": 1}\n{"id": "a", "status": "pass", "mismatch": ' + "[" * 100_000 + "\n{}",
+            "line 2 is nested",
+        ),
         (results.read, '{"format": 1, "environment": {"kernels": {"a": 1}}}', "line 1: .* needs a list"),
         (results.read, '{"format": 1}\n{"id": "a", "status": "fail", "problems": [{"status": 1}]}', "line 2"),
         (known.load, "a.py::" + "x" * 5000 + " # r", "line 1: .* limit"),

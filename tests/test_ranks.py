@@ -69,7 +69,9 @@ def run(verdict):
 
 
 def rank_processes():
-    return [rank for server in psutil.Process().children() for rank in server.children() if is_alive(rank.pid)]
+    return [
+        rank for server in psutil.Process().children() for rank in server.children() if is_alive(rank.pid)
+    ]
 
 
 def test_outcomes_come_back_from_shared_ranks(run, monkeypatch):
@@ -176,5 +178,7 @@ def test_wrong_kernels_and_gradient_sums_are_caught(run, monkeypatch):
     }
     assert_caught(run, monkeypatch, test_data_parallel.TestSeveralCards, faults)
     test_data_parallel.TestSeveralCards.doClassCleanups()
-    assert_caught(run, monkeypatch, test_data_parallel.TestSeveralCards, {"sharded_matmul": "xccl_all_reduce:zeros"})
+    assert_caught(
+        run, monkeypatch, test_data_parallel.TestSeveralCards, {"sharded_matmul": "xccl_all_reduce:zeros"}
+    )
     assert run(test_data_parallel.TestSeveralCards, "test_data_parallel_training_float32").status == "fail"

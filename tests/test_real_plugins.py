@@ -1,11 +1,10 @@
 """A plugin that lacks helpers, crashes, or runs under other flags still gets a verdict for every call."""
 
-import json
 import re
 
 import numpy as np
 import pytest
-from runner_support import problems, qualify, records, run_on_sim, write
+from runner_support import problems, qualify, run_on_sim, write
 from test_classic import classic, grad, output, softmax
 from test_engine import Tanh, variant
 
@@ -41,9 +40,15 @@ def test_no_verdict_depends_on_a_vendors_setting(tmp_path, setting):
 def test_a_missing_helper_costs_only_the_variants_that_need_it(tmp_path):
     run = run_on_sim(tmp_path, *SOFTMAX, NPU_SIM_WITHOUT="contiguous")
     assert run.status == 0 and {each["status"] for each in run.results.values()} == {"pass"}
-    for text in (run.stdout, run.summary, qualify(tmp_path, "doctor", "--device=sim", NPU_SIM_WITHOUT="contiguous").stdout):
+    for text in (
+        run.stdout,
+        run.summary,
+        qualify(tmp_path, "doctor", "--device=sim", NPU_SIM_WITHOUT="contiguous").stdout,
+    ):
         assert "the plugin has no contiguous, so no call runs on strided views" in text
-    at_an_offset = run_on_sim(tmp_path, *SOFTMAX, NPU_SIM_WITHOUT="contiguous", NPU_SIM_FAULT="softmax:offset_ignored")
+    at_an_offset = run_on_sim(
+        tmp_path, *SOFTMAX, NPU_SIM_WITHOUT="contiguous", NPU_SIM_FAULT="softmax:offset_ignored"
+    )
     assert at_an_offset.blamed == {"softmax"}
 
 
@@ -81,20 +86,30 @@ def test_a_wrong_helper_is_reported_once_and_nothing_that_uses_it_is_blamed(tmp_
 
 @pytest.mark.parametrize("fault", ["conv2d:error", "silu:scaled", "batch_norm_grad:zeros", "momentum:crash"])
 def test_of_a_models_kernels_only_the_one_that_is_wrong_alone_is_blamed(tmp_path, fault):
-    run = run_on_sim(tmp_path, "npu_tests/test_models.py::TestConvolutionalNet", "-k", "dygraph or to_static", NPU_SIM_FAULT=fault)
+    run = run_on_sim(
+        tmp_path,
+        "npu_tests/test_models.py::TestConvolutionalNet",
+        "-k",
+        "dygraph or to_static",
+        NPU_SIM_FAULT=fault,
+    )
     assert [each.get("blamed") for each in run.results.values()] == [[fault.partition(":")[0]]] * 2
 
 
 @pytest.mark.parametrize("fault", ["layer_norm:garbage:output1", "layer_norm_grad:zeros:float16"])
 def test_a_gradient_kernel_is_not_blamed_for_what_the_forward_kernel_saved(tmp_path, fault):
-    run = run_on_sim(tmp_path, "--kernel", "layer_norm_grad", "--level=quick", "-k", "test_grad_float", NPU_SIM_FAULT=fault)
+    run = run_on_sim(
+        tmp_path, "--kernel", "layer_norm_grad", "--level=quick", "-k", "test_grad_float", NPU_SIM_FAULT=fault
+    )
     assert run.blamed == {fault.partition(":")[0]}
 
 
 @pytest.fixture(scope="module")
 def young(tmp_path_factory):
     home = tmp_path_factory.mktemp("young")
-    run = run_on_sim(home, "--kernel", "add", "--kernel", "transpose", "--kernel", "argsort", NPU_SIM_PROFILE="young")
+    run = run_on_sim(
+        home, "--kernel", "add", "--kernel", "transpose", "--kernel", "argsort", NPU_SIM_PROFILE="young"
+    )
     run.home = home
     return run
 
@@ -105,7 +120,11 @@ def test_a_crash_costs_its_call_and_the_summary_says_what_the_crashes_share(youn
     crashed = next(each for each in young.results.values() if each.get("blamed") == ["add"])
     (problem,) = crashed["problems"]
     assert crashed["calls"]["pass"] > 5 and crashed["status"] == problem["status"] == "crash"
-    assert ("[2, 0, 3]" in problem["sample"], problem["variant"], problem["traits"][0]) == (True, "dygraph", "empty")
+    assert ("[2, 0, 3]" in problem["sample"], problem["variant"], problem["traits"][0]) == (
+        True,
+        "dygraph",
+        "empty",
+    )
     assert "timeout" not in {each["status"] for each in young.results.values()}
 
 
@@ -120,13 +139,26 @@ def test_what_the_driver_wrote_is_kept_with_the_call(young):
 
 
 def test_a_kernel_is_selected_by_the_tests_that_judge_it(young):
-    assert not [test for test in young.results if re.search("collectives|test_runtime.py::Test(Copies|Streams)", test)]
+    assert not [
+        test for test in young.results if re.search("collectives|test_runtime.py::Test(Copies|Streams)", test)
+    ]
 
 
 def test_with_the_suggested_limits_the_kernels_pass_and_are_shown_as_limited(young):
     entries = re.findall(r"\[\[limit\]\]\n(?:\w+ = .*\n)+", young.stdout)
     write(young.home / "device.toml", "\n".join(entries), "")
-    run = run_on_sim(young.home, "--kernel", "add", "--kernel", "transpose", "--kernel", "argsort", "--device-file", "device.toml", NPU_SIM_PROFILE="young")
+    run = run_on_sim(
+        young.home,
+        "--kernel",
+        "add",
+        "--kernel",
+        "transpose",
+        "--kernel",
+        "argsort",
+        "--device-file",
+        "device.toml",
+        NPU_SIM_PROFILE="young",
+    )
     assert run.status == 0 and "with limits" in run.verdict and "3 pass with limits" in run.stdout, run.stdout
     assert sum(each.get("calls", {}).get("limited", 0) for each in run.results.values()) > 10
     assert "not on empty" in run.summary and "not on empty" in (run.out / "junit.xml").read_text()
@@ -140,13 +172,19 @@ def test_a_kernel_whose_calls_are_all_limited_has_not_passed(tmp_path):
 
 def test_a_limit_on_views_leaves_out_only_those_variants(tmp_path):
     write(tmp_path / "device.toml", '[[limit]]\nkernels = ["softmax*"]\ntraits = ["view"]\nreason = "r"', "")
-    run = run_on_sim(tmp_path, *SOFTMAX, "--device-file", "device.toml", NPU_SIM_FAULT="softmax:offset_ignored")
+    run = run_on_sim(
+        tmp_path, *SOFTMAX, "--device-file", "device.toml", NPU_SIM_FAULT="softmax:offset_ignored"
+    )
     assert run.status == 0 and "with limits" in run.verdict
 
 
 @pytest.mark.parametrize(
     ("fault", "status", "mode"),
-    [("add:thread_crash:empty:static", "crash", "static"), ("add:hang:empty", "timeout", "dygraph"), ("add:sticky_error:empty", "fail", "dygraph")],
+    [
+        ("add:thread_crash:empty:static", "crash", "static"),
+        ("add:hang:empty", "timeout", "dygraph"),
+        ("add:sticky_error:empty", "fail", "dygraph"),
+    ],
 )
 def test_the_rest_of_a_test_runs_whatever_one_call_does(tmp_path, fault, status, mode):
     run = run_on_sim(tmp_path, ADD[0] + "::test_output_float32", NPU_SIM_FAULT=fault)
@@ -169,25 +207,44 @@ def test_each_bad_call_is_a_subtest(verdict):
 
 
 def test_without_collectives_their_tests_are_unsupported(tmp_path):
-    run = run_on_sim(tmp_path, "npu_tests/test_collectives.py", "npu_tests/test_data_parallel.py", NPU_SIM_WITHOUT="xccl_*")
+    run = run_on_sim(
+        tmp_path, "npu_tests/test_collectives.py", "npu_tests/test_data_parallel.py", NPU_SIM_WITHOUT="xccl_*"
+    )
     assert {each["status"] for each in run.results.values()} == {"unsupported"}
 
 
-@pytest.mark.parametrize("callback", ["xccl_all_reduce:zeros", "xccl_all_reduce:unordered", "xccl_all_gather:unordered"])
+@pytest.mark.parametrize(
+    "callback", ["xccl_all_reduce:zeros", "xccl_all_reduce:unordered", "xccl_all_gather:unordered"]
+)
 def test_a_wrong_collective_is_not_blamed_on_a_kernel(tmp_path, callback):
-    tests = ["npu_tests/test_collectives.py", "npu_tests/test_data_parallel.py", "-k", "float32 and (all_ or training)"]
+    tests = [
+        "npu_tests/test_collectives.py",
+        "npu_tests/test_data_parallel.py",
+        "-k",
+        "float32 and (all_ or training)",
+    ]
     assert run_on_sim(tmp_path, *tests, NPU_SIM_FAULT=callback).blamed == {callback.partition(":")[0]}
 
 
 def test_coarse_chunks_are_said_to_turn_the_guards_off(tmp_path):
     run = run_on_sim(tmp_path, *SOFTMAX, NPU_SIM_MIN_CHUNK="8192", NPU_SIM_FAULT="softmax:tail_unwritten")
-    assert run.blamed == {"softmax"} and "guard bands are off within the plugin's chunks of 8,192" in run.summary
+    assert (
+        run.blamed == {"softmax"} and "guard bands are off within the plugin's chunks of 8,192" in run.summary
+    )
 
 
 def test_as_strided_may_be_registered_for_all_layouts(tmp_path):
     run = run_on_sim(tmp_path, "--kernel", "as_strided", "-k", "float32", NPU_SIM_AS_STRIDED="ALL_LAYOUT")
     assert run.status == 0, run.stdout
-    wrong = run_on_sim(tmp_path, "--kernel", "as_strided", "-k", "float32", NPU_SIM_AS_STRIDED="ALL_LAYOUT", NPU_SIM_FAULT="as_strided:error")
+    wrong = run_on_sim(
+        tmp_path,
+        "--kernel",
+        "as_strided",
+        "-k",
+        "float32",
+        NPU_SIM_AS_STRIDED="ALL_LAYOUT",
+        NPU_SIM_FAULT="as_strided:error",
+    )
     assert wrong.blamed == {"as_strided"}
 
 
@@ -211,7 +268,9 @@ def test_a_classic_test_does_not_forgive_half_precision_in_dygraph(verdict):
 def test_a_classic_test_obeys_the_device_file(verdict, tmp_path, monkeypatch, check):
     test_class = classic("softmax", softmax, check)
     assert verdict(test_class, "test_it", "softmax:tf32").status == "fail"
-    write(tmp_path / "device.toml", '[[relax]]\nkernels = ["softmax"]\nmantissa_bits = 10\nreason = "TF32"', "")
+    write(
+        tmp_path / "device.toml", '[[relax]]\nkernels = ["softmax"]\nmantissa_bits = 10\nreason = "TF32"', ""
+    )
     monkeypatch.setenv(settings.DEVICE_FILE, str(tmp_path / "device.toml"))
     test = verdict(test_class, "test_it", "softmax:tf32")
     assert test.status == "pass" and "TF32" in test.evidence.relaxed[0]
@@ -221,13 +280,35 @@ def test_a_classic_test_obeys_the_device_file(verdict, tmp_path, monkeypatch, ch
 @pytest.mark.parametrize(
     "check",
     [
-        lambda self: self.check_grad_with_place(NPUPlace(), ["X"], "Out", None, 0.005, False, 0.005, None, None, True, CPUPlace()),
-        lambda self: self.check_grad_with_place(NPUPlace(), ["X"], "Out", None, 0.005, False, 0.005, None, None, True, False, False, False, CPUPlace(), 1e-5),
-        lambda self: self.check_grad(["X"], "Out", None, 0.005, False, 0.005, None, None, True, False, False, False, 1e-5, False, True),
+        lambda self: self.check_grad_with_place(
+            NPUPlace(), ["X"], "Out", None, 0.005, False, 0.005, None, None, True, CPUPlace()
+        ),
+        lambda self: self.check_grad_with_place(
+            NPUPlace(),
+            ["X"],
+            "Out",
+            None,
+            0.005,
+            False,
+            0.005,
+            None,
+            None,
+            True,
+            False,
+            False,
+            False,
+            CPUPlace(),
+            1e-5,
+        ),
+        lambda self: self.check_grad(
+            ["X"], "Out", None, 0.005, False, 0.005, None, None, True, False, False, False, 1e-5, False, True
+        ),
         lambda self: self.check_output_with_place(NPUPlace(), 1e-5, None, False, True, None, False),
         lambda self: self.check_output(1e-5, ["XShape"], check_prim=self.check_prim, check_eager=True),
         lambda self: self.check_inplace_output_with_place(NPUPlace(), None, inplace_atol=1e-5),
-        lambda self: np.testing.assert_allclose(self._calc_dygraph_output(NPUPlace())["Out"][0].numpy(), self.outputs["Out"], 1e-5),
+        lambda self: np.testing.assert_allclose(
+            self._calc_dygraph_output(NPUPlace())["Out"][0].numpy(), self.outputs["Out"], 1e-5
+        ),
     ],
 )
 def test_the_signatures_of_paddle_2_and_3_are_taken(verdict, check):

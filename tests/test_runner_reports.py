@@ -22,15 +22,17 @@ from op_test_base.runner import folder
 
 NASTY = "</script><img src=x onerror=document.title='hacked'> ]]> `a` | **b** \x1b[2J\x00\u202e\ud800 卷积"
 SHOWN = r"</script><img src=x onerror=document.title='hacked'> ]]> `a` | **b** \x1b[2J\x00\u202e\ud800 卷积"
-MISMATCH = Mismatch(**{
-    "sample": "abs(x[2, 3])",
-    "mode": "static",
-    "tensor": "output 0",
-    "shape": [2, 3],
-    "wrong": 1,
-    "worst": [{"index": [1, 2], "got": "7.25", "expected": "1.5", "allowed": "1e-06"}],
-    "error_map": [[0, 0, 0], [0, 0, 1]],
-})
+MISMATCH = Mismatch(
+    **{
+        "sample": "abs(x[2, 3])",
+        "mode": "static",
+        "tensor": "output 0",
+        "shape": [2, 3],
+        "wrong": 1,
+        "worst": [{"index": [1, 2], "got": "7.25", "expected": "1.5", "allowed": "1e-06"}],
+        "error_map": [[0, 0, 0], [0, 0, 1]],
+    }
+)
 
 
 def make_run(*tests, **header):
@@ -86,7 +88,10 @@ def test_every_cut_of_the_last_line_loses_only_that_line(tmp_path):
         ("[1]", "line 1"),
         ('{"format": 1}\n{"id\n{"id": "a", "status": "pass"}', "line 2: not valid JSON"),
         ('{"format": 1}\n{"id": "a", "status": "great"}', "line 2: not a test result"),
-        ('{"format": 1}\n{"id": "a", "status": "pass", "kernels": "abs"}', "kernels has .* where it needs a list"),
+        (
+            '{"format": 1}\n{"id": "a", "status": "pass", "kernels": "abs"}',
+            "kernels has .* where it needs a list",
+        ),
     ],
 )
 def test_a_bad_results_file_is_refused(tmp_path, text, complaint):

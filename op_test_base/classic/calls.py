@@ -107,7 +107,7 @@ class OperatorCheck:
             outputs or [None] * len(operator.outputs),
             dynamic=not is_plain and size <= _LARGEST_DYNAMIC,
             output_names=[tensor.name for tensor in operator.outputs],
-            unconfirmed=others,  # vendors' set-ups never call python_api on a device, so it is often out of step
+            unconfirmed=others,  # vendors never call python_api on a device, so it is often out of step
             **more,
         )
 
@@ -170,7 +170,7 @@ class GradientCheck(OperatorCheck):
         relative: float,
         atol: float,
     ) -> bool:
-        """Returns whether Paddle's CPU agrees with the file, and so may speak for other upstream gradients."""
+        """Whether Paddle's CPU agrees with the file, and so may speak for other upstream gradients."""
         arrays = self.operator.arrays
         gradients = {
             position: expected.stated_gradient(values, arrays[position], self._accuracy, relative, atol)

@@ -129,7 +129,7 @@ class ClassicChecks(DeviceTestCase):
     def check_inplace_output_with_place(
         self, place: Any, no_check_set: Any = None, inplace_atol: float | None = None
     ) -> None:
-        """The executor reuses an input's memory wherever the operator allows it, so this is the usual check."""
+        """The executor reuses an input's memory wherever it may, so this is the usual check."""
         self.check_output_with_place(place, inplace_atol or 1e-5, 1e-5, no_check_set)
 
     def calc_output(self, place: Any) -> list[np.ndarray]:
@@ -182,7 +182,7 @@ class ClassicChecks(DeviceTestCase):
     ) -> None:
         """Check the gradients of these inputs under a random upstream gradient of these outputs.
 
-        Paddle's versions order the `later` arguments differently. All but `atol`, the one float, have no effect.
+        Paddle's versions order the `later` arguments differently. Only `atol`, the one float, matters.
         """
         _refuse_unknown(ignored)
         atol = next((value for value in later if isinstance(value, float)), atol)

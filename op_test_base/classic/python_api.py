@@ -1,4 +1,4 @@
-"""A classic test's `python_api` as a function of its inputs, so that it runs in dygraph and as a PIR program."""
+"""A classic test's `python_api` as a function of its inputs, to run in dygraph and as a PIR program."""
 
 from __future__ import annotations
 

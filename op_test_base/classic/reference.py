@@ -1,4 +1,4 @@
-"""The same operator in the highest precision that Paddle's CPU has for it: the reference of a classic test."""
+"""The reference of a classic test: its operator in the highest precision that Paddle's CPU has for it."""
 
 from __future__ import annotations
 

@@ -59,9 +59,7 @@ def main(args: argparse.Namespace) -> int:
     say("\n".join(line[2:] for line in takewhile(lambda line: line != "#", text.splitlines())))
     with contextlib.suppress(subprocess.TimeoutExpired):
         if not subprocess.run([sys.executable, out], capture_output=True, timeout=args.timeout).returncode:
-            say(
-                f"Wrote {out}, but it passes: it checks values and inputs, and this fault shows in another way."
-            )
+            say(f"Wrote {out}, but it passes: it checks values and inputs, and this fault shows otherwise.")
             return 1
     say(f"Wrote {out}, and saw it fail.")
     if (device := settings.device()) and device.name == "sim":

@@ -42,7 +42,7 @@ def main(args: argparse.Namespace) -> int:
 
 @contextlib.contextmanager
 def claimed(args: argparse.Namespace) -> Iterator[Run | None]:
-    """Take the results folder, and leave nothing in it that could pass for this run's. Gives the earlier run."""
+    """Take the results folder, and leave nothing that could pass for this run's. Gives the earlier run."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with folder.claim(args.out):
         exists = (args.out / results.FILE_NAME).exists()

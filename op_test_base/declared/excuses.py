@@ -1,4 +1,4 @@
-"""Run the samples that Paddle itself gets wrong. They excuse a device only if the CPU is wrong here and now."""
+"""Run the samples that Paddle itself gets wrong. They excuse a device only if the CPU is wrong now."""
 
 from __future__ import annotations
 

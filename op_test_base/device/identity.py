@@ -21,7 +21,7 @@ def describe(device: Device) -> Environment:
     libraries = sorted(Path(root).glob("*.so")) if root and not device.is_cpu else []
     driver, runtime = (0, 0) if device.is_cpu else internals.plugin_versions(device.place)
     prefixes = ("FLAGS_", "CUSTOM_DEVICE_BLACK_LIST", *["NPU_SIM_"] * (device.name == "sim"))
-    derived = ("NPU_SIM_SELECTION", "NPU_SIM_PLANTED")
+    derived = ("NPU_SIM_SELECTION", "NPU_SIM_PLANTED", "NPU_SIM_DROPPED")
     return Environment(
         device=device.name,
         device_type=device.device_type,

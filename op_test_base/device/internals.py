@@ -205,13 +205,19 @@ def scope() -> Iterator[Any]:
         variables._remove_from_pool()
 
 
-def fetch(program: Any, place: Any, feed: dict[str, Any], wanted: list[Any], by_kernel: bool = False) -> list[Any]:
+def fetch(
+    program: Any, place: Any, feed: dict[str, Any], wanted: list[Any], by_kernel: bool = False
+) -> list[Any]:
     """Run a program once, and keep nothing. Paddle's own executor would stay, threads and all, in a cycle.
 
     Dense results stay on the device and are read by a plain copy, unless `by_kernel`: a fetch would make
     every result depend on the plugin's `memcpy_d2h`.
     """
-    kept = {} if by_kernel else {at: name for at, value in enumerate(wanted) if (name := _keep(program, value, at))}
+    kept = (
+        {}
+        if by_kernel
+        else {at: name for at, value in enumerate(wanted) if (name := _keep(program, value, at))}
+    )
     with scope() as variables:
         runner = paddle.static.Executor(place)
         try:
@@ -227,7 +233,7 @@ def fetch(program: Any, place: Any, feed: dict[str, Any], wanted: list[Any], by_
 
 
 def refuses_to_keep(error: Exception) -> bool:
-    """The executor makes the variables of a few operators in a scope of its own, and says so before it runs."""
+    """The executor makes the variables of a few operators in a scope of its own, and says so first."""
     return "Original variable with name" in str(error)
 
 

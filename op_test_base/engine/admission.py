@@ -1,4 +1,4 @@
-"""Whether a call is run at all: the device file may limit it, and calls like it may have crashed too often."""
+"""Whether a call is run at all: the device file may limit it, and its like may have crashed too often."""
 
 from __future__ import annotations
 

@@ -168,7 +168,9 @@ class HandWritten:
             if wrong.kind is Kind.RAISED
             else sorted(launched, key=lambda name: name not in session.tested)
         )
-        excuse = session.wrong_helper(launched) or session.executor.spoiled(Probe.DEVICE_COPIES, Probe.STREAMS)
+        excuse = session.wrong_helper(launched) or session.executor.spoiled(
+            Probe.DEVICE_COPIES, Probe.STREAMS
+        )
         if excuse and excuse.problem:
             raise unittest.SkipTest(excuse.loss) from None
         output = "\n".join([*(trace.output() for trace in self._traces), self._output]).strip()

@@ -1,4 +1,4 @@
-"""What every test of a device does as a unittest case: keep evidence, and report each bad call as a subtest."""
+"""A test of a device as a unittest case: keep evidence, and report each bad call as a subtest."""
 
 from __future__ import annotations
 

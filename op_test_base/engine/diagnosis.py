@@ -136,7 +136,9 @@ def _forward_is_right(
         with dygraph_on(executor.device):
             hidden = dygraph.hidden_results(call.case, executor.device)
         with dygraph_on(cpu()):
-            return not hidden or not _difference(hidden, dygraph.hidden_results(retyped(call.case, _WIDER), cpu()))
+            return not hidden or not _difference(
+                hidden, dygraph.hidden_results(retyped(call.case, _WIDER), cpu())
+            )
     return False
 
 

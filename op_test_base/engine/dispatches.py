@@ -29,7 +29,7 @@ class Dispatches:
         dtype: str | None,
         counts: bool = True,
     ) -> None:
-        """Raises Unsupported if one of `kernels` ran on the CPU. A run that compares nothing has no `counts`."""
+        """Raises Unsupported if one of `kernels` ran on the CPU. `counts`: the run compares something."""
         device, evidence = self._device, self._evidence
         seen = self._seen.setdefault(mode, set()) if counts else set()
         evidence.modes += [mode.value] * (mode not in evidence.modes)

@@ -32,7 +32,7 @@ def undifferentiable(error: BaseException) -> str | None:
 
 
 def needs_stride_kernels(error: BaseException) -> bool:
-    """Paddle runs a plugin's own `as_strided` only while they are off, and then refuses any view with gaps."""
+    """Paddle runs a plugin's own `as_strided` only while they are off, and then refuses views with gaps."""
     return "FLAGS_use_stride_kernel is closed" in str(error)
 
 

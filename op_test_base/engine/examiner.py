@@ -12,7 +12,12 @@ from dataclasses import dataclass, field, replace
 
 from op_test_base.checks.gradient import NoGradient
 from op_test_base.engine import admission, diagnosis, progress
-from op_test_base.engine.errors import is_unimplemented, missing_kernel, needs_stride_kernels, undifferentiable
+from op_test_base.engine.errors import (
+    is_unimplemented,
+    missing_kernel,
+    needs_stride_kernels,
+    undifferentiable,
+)
 from op_test_base.engine.executor import Run, still_works
 from op_test_base.engine.judge import Wrong, compared, judge, under_test
 from op_test_base.engine.session import Session
@@ -88,7 +93,7 @@ class Examiner:
         return self._finish(queue, waiting)
 
     def may_try(self, call: Call) -> bool:
-        """Whether nothing speaks against running a call outside `examine`, to learn the shapes of its results."""
+        """Whether a call may be run outside `examine`, to learn the shapes of its results."""
         session = self._session
         is_fatal = any(problem.call == self._evidence.samples for problem in progress.attempt().fatal)
         facts = call.traits, session.kernels, session.dtype
@@ -123,7 +128,9 @@ class Examiner:
             fatal = [problem for problem in attempt.fatal if problem.call == pending.index]
             for problem in fatal:
                 if helper := self._session.wrong_helper(problem.blamed):
-                    variants = [each for each in variants if problem.run and each.mode is not problem.run.mode]
+                    variants = [
+                        each for each in variants if problem.run and each.mode is not problem.run.mode
+                    ]
                     self._lose(pending, helper)
             if own := [problem for problem in fatal if not self._session.wrong_helper(problem.blamed)]:
                 self._evidence.add(own[0])
@@ -303,7 +310,7 @@ class Examiner:
         pending.ending = self._problem(pending, variant, wrong, ordered, output)
 
     def _fault_of_the_variant(self, job: Job, run: Run, like: Observation | None) -> str | None:
-        """Why a failure says nothing of the device, where the call has to be described anew for its variant."""
+        """Why a failure says nothing of the device, where the call is described anew for its variant."""
         call, variant, kernels = job.pending.call, job.variant, self._session.kernels
         may_run = self._asks_cpu and run.launches
         if variant.dynamic and run.error and (not may_run or diagnosis.raises_on_cpu(call, variant, kernels)):

@@ -87,7 +87,7 @@ class Executor:
 
 
 def still_works(device: Device) -> bool | None:
-    """After an error: whether the last run that raised none still raises none. None if there was no such run."""
+    """After an error: whether the last run that raised none still raises none. None if there was none."""
     array = np.arange(8, dtype=np.float32)
     with contextlib.suppress(Exception), Trace(is_on=False) as trace:
         probes.carried([array], Variant(Mode.DYGRAPH), device)

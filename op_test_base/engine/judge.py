@@ -33,7 +33,7 @@ class Wrong(Exception):
 def judge(call: Call, seen: Observation, may_omit: bool = False) -> list[tuple[float, float]]:
     """The error and the error allowed, in units, of each tensor under test. Raises Wrong.
 
-    With `may_omit`, only the outputs that are there are judged: a function may return fewer than its operator.
+    With `may_omit`, absent outputs are not judged: a function may return fewer than its operator.
     """
     count, expected_count = len(seen.outputs), len(call.outputs)
     if count < expected_count or (count > expected_count and not call.verify):

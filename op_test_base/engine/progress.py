@@ -77,7 +77,7 @@ def taking(step: Step, effort: float | None = 0.0) -> Iterator[None]:
 
 
 def _announce(step: Step | None, keeps_note: bool = False) -> None:
-    """A call's step stands until the next, since a spoiled heap kills the process as the tensors are freed."""
+    """A call's step stands until the next, since a spoiled heap kills the process as tensors are freed."""
     if step or not keeps_note:
         child.note(step and {"step": step})
     child.allow(step.seconds if step else None)

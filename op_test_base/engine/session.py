@@ -107,7 +107,9 @@ class Session:
     def record(self, mode: Mode, run: Run, counts: bool = True) -> None:
         """Note where the run's kernels ran. Only the trace can say which ones a legacy operator chose."""
         attempt = progress.attempt()
-        attempt.is_tainted |= bool(attempt.harmful and set(attempt.harmful) & set(self.device.own_kernels(run.launches)))
+        attempt.is_tainted |= bool(
+            attempt.harmful and set(attempt.harmful) & set(self.device.own_kernels(run.launches))
+        )
         if attempt.isolating:
             return
         own = [launch for launch in run.launches if launch.op in run.trace.operators]
@@ -172,13 +174,14 @@ class Session:
             return
         if not self.evidence.compared:
             self.refuse(
-                "nothing was compared on the device. A reference must return, a sample must have elements, and a test written by hand must assert."
+                "nothing was compared on the device. A reference must return, a sample must have "
+                "elements, and a test written by hand must assert."
             )
         if doubt:
             self.refuse(f"{doubt}.")
 
     def conclude_check(self, has_gaps: bool = False) -> bool:
-        """Raise if calls were left unjudged that a pass would need. Returns whether there is no more to say."""
+        """Raise if calls were left unjudged that a pass would need. Returns whether all is said."""
         evidence = self.evidence
         if evidence.problems or progress.attempt().isolating:
             return True

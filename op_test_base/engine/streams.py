@@ -25,19 +25,51 @@ class Recipes:
         self.old, self.new = np.zeros(_ELEMENTS, np.float32), np.ones(_ELEMENTS, np.float32)
 
     def in_order(self) -> list[tuple[str, str, Callable[[], Any]]]:
-        """The callback, what is tried, and the recipe. One that rests on a callback comes after that one's."""
+        """The callback, what is tried, and the recipe. Each comes after those that it rests on."""
         current, after = paddle.device.current_stream, self._copied_after
         return [
-            ("memory_copy_h2d", "clearing the source after a blocking copy", lambda: self._source_cleared(True)),
-            ("async_memory_copy_h2d", "clearing the source after a copy", lambda: self._source_cleared(False)),
+            (
+                "memory_copy_h2d",
+                "clearing the source after a blocking copy",
+                lambda: self._source_cleared(True),
+            ),
+            (
+                "async_memory_copy_h2d",
+                "clearing the source after a copy",
+                lambda: self._source_cleared(False),
+            ),
             ("async_memory_copy_h2d", "two copies at a time", self._two_copies),
-            ("async_memory_copy_d2h", "a copy to the host behind other work", lambda: self._behind(CPUPlace())),
-            ("async_memory_copy_d2d", "a copy on the card behind other work", lambda: self._behind(self._card)),
-            ("synchronize_stream", "reading after Stream.synchronize", lambda: after(lambda stream, _: stream.synchronize())),
-            ("synchronize_device", "reading after synchronize", lambda: after(lambda *_: paddle.device.synchronize())),
+            (
+                "async_memory_copy_d2h",
+                "a copy to the host behind other work",
+                lambda: self._behind(CPUPlace()),
+            ),
+            (
+                "async_memory_copy_d2d",
+                "a copy on the card behind other work",
+                lambda: self._behind(self._card),
+            ),
+            (
+                "synchronize_stream",
+                "reading after Stream.synchronize",
+                lambda: after(lambda stream, _: stream.synchronize()),
+            ),
+            (
+                "synchronize_device",
+                "reading after synchronize",
+                lambda: after(lambda *_: paddle.device.synchronize()),
+            ),
             ("record_event", "waiting for an event in every way", lambda: after(_wait_in_every_way)),
-            ("stream_wait_event", "reading after wait_event", lambda: after(lambda _, event: current().wait_event(event))),
-            ("synchronize_event", "reading after Event.synchronize", lambda: after(lambda _, event: event.synchronize())),
+            (
+                "stream_wait_event",
+                "reading after wait_event",
+                lambda: after(lambda _, event: current().wait_event(event)),
+            ),
+            (
+                "synchronize_event",
+                "reading after Event.synchronize",
+                lambda: after(lambda _, event: event.synchronize()),
+            ),
             ("query_event", "reading once an event is ready", lambda: after(lambda _, event: _poll(event))),
             ("query_stream", "reading once a stream is idle", lambda: after(lambda stream, _: _poll(stream))),
         ]
@@ -54,7 +86,11 @@ class Recipes:
         return _finished(copies[0])
 
     def _behind(self, place: Any) -> np.ndarray:
-        host, source, copy = to_device(self.new, CPUPlace()), to_device(self.old, self._card), to_device(self.old, place)
+        host, source, copy = (
+            to_device(self.new, CPUPlace()),
+            to_device(self.old, self._card),
+            to_device(self.old, place),
+        )
         _finish()
         source.copy_(host, False)
         if isinstance(place, CPUPlace):

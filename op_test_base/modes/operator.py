@@ -24,7 +24,7 @@ _GRAD = "@GRAD"
 
 
 class Graph:
-    """An operator and its backward ones in a block. With `free`, the leading dimension of its first input is -1."""
+    """An operator and its backward ones in a block. With `free`, its first input's first axis is -1."""
 
     def __init__(self, block: Any, call: LegacyOperator, backward: bool, free: bool = False) -> None:
         self._block, self._prefix = block, "free." * free

@@ -39,7 +39,15 @@ def run(
     return run_as(True)
 
 
-def _run(cases: Sequence[Case], device: Device, trace: Trace, dynamic: Sequence[bool], legacy: bool, result_sizes: Sequence[int], by_kernel: bool) -> list[Observation]:
+def _run(
+    cases: Sequence[Case],
+    device: Device,
+    trace: Trace,
+    dynamic: Sequence[bool],
+    legacy: bool,
+    result_sizes: Sequence[int],
+    by_kernel: bool,
+) -> list[Observation]:
     with static_on(device), internals.legacy_programs() if legacy else contextlib.nullcontext():
         program = _Program(device)
         with paddle.static.program_guard(program.main, paddle.static.Program()), internals.without_stacks():

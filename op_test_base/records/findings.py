@@ -29,7 +29,11 @@ class Probe(Word):
 
     def can_run_after(self, findings: Sequence[Finding]) -> bool:
         unsound = {finding.probe for finding in findings if not (finding.is_sound or finding.dtypes)}
-        needs = {Probe.TRANSFERS: [Probe.PROGRAMS], Probe.CONTIGUOUS: [Probe.VIEWS], Probe.STRIDED_COPY: [Probe.VIEWS, Probe.CONTIGUOUS]}
+        needs = {
+            Probe.TRANSFERS: [Probe.PROGRAMS],
+            Probe.CONTIGUOUS: [Probe.VIEWS],
+            Probe.STRIDED_COPY: [Probe.VIEWS, Probe.CONTIGUOUS],
+        }
         wrong = {finding.probe for finding in findings if finding.problem}
         is_blind = Probe.COPIES in unsound or wrong & {Probe.DEVICE_COPIES, Probe.STREAMS}
         return not (is_blind or unsound.intersection(needs.get(self, [])))

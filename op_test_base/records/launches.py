@@ -56,12 +56,14 @@ def launches_in(log: str, modes: Iterable[Mode]) -> list[Launch]:
 def own_kernels(
     launches: Iterable[Launch], backend: str, offered: Container[str], tested: Container[str] = ()
 ) -> list[str]:
-    """The plugin's kernels among those launched, in the order of their last launch. Only they can be at fault."""
+    """The plugin's kernels among those launched, by their last launch. Only they can be at fault."""
     names = [
         launch.kernel
         for launch in launches
         if launch.backend == backend and launch.kernel in offered and launch.op != ATTRIBUTE
-        if launch.kernel in tested or launch.kernel.startswith("memcpy") or not (launch.view or launch.is_plumbing)
+        if launch.kernel in tested
+        or launch.kernel.startswith("memcpy")
+        or not (launch.view or launch.is_plumbing)
     ]
     return list(dict.fromkeys(reversed(names)))[::-1]
 

@@ -43,7 +43,8 @@ def render(verdict: Verdict) -> str:
     rule = ["---", *["--:"] * (len(headings) - 1)]
     lines += ["", *(f"| {' | '.join(row)} |" for row in (headings, rule, *rows))]
     broken = [
-        f"**{_text(each.name)}**: {_with_code(each.sentence)}. {_code(each.smallest.problem.sample or each.smallest.result.id)}"
+        f"**{_text(each.name)}**: {_with_code(each.sentence)}. "
+        f"{_code(each.smallest.problem.sample or each.smallest.result.id)}"
         for each in verdict.broken
     ]
     lines += _section("Broken kernels", broken)

@@ -67,9 +67,7 @@ def closing(run: Run, out: Path, resume: str = "run") -> int:
     for title, caveats in verdict.caveats:
         listing(title, list(map(str, caveats)))
     if suggested := verdict.suggested_limits():
-        say(
-            "\nThese entries in the device file would explain failures. Accept them as limits, or fix the kernels:"
-        )
+        say("\nThese entries in the device file would explain failures. Accept them, or fix the kernels:")
         say(f"\n{suggested}")
     say()
     for status, *counts in verdict.table():

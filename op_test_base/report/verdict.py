@@ -186,7 +186,7 @@ class Verdict:
 
     @cached_property
     def caveats(self) -> list[tuple[str, list[Caveat]]]:
-        """Under their titles: all that the verdict does not cover, and what is out of date in the user's files."""
+        """Under their titles: all that the verdict does not cover, and what is stale in the user's files."""
         header = self.header
         stated = {
             "Limits": header.limits,
@@ -238,7 +238,7 @@ class Verdict:
         return environment_rows(header) + [(name, value) for name, value in rows.items() if value]
 
     def command(self, result: Result, problem: Problem | None = None) -> str:
-        """One that shows the failure again on another machine: a reproducer if there is one, else the test."""
+        """One that shows the failure on another machine: a reproducer if there is one, else the test."""
         header, options = self.header, self.header.options
         if not result.id.partition("::")[0].endswith((".py", ".calls")):  # a probe, or a promise
             return shlex.join(["npu-qualify", "doctor", "--device", header.device_name])

@@ -75,7 +75,7 @@ def _body(test: Declared, call: Call, source: Source) -> str:
 
 
 def _views(case: Case) -> dict[int, tuple[int, int, list[int], int]]:
-    """For each input that is a view: which buffer it lies in, that buffer's size, its strides and its offset."""
+    """For each input that is a view: the buffer it lies in, that buffer's size, its strides and offset."""
     views = {at: array for at, array in enumerate(case.inputs) if case.keeps_layout and is_view(array)}
     bases: list[Any] = [array.base for array in views.values()]
     return {

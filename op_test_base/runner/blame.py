@@ -15,7 +15,9 @@ class Rerun(Enum):
     UNJUDGED = auto()
 
 
-def isolate(suspects: Sequence[str], movable: Container[str], rerun: Callable[[list[str]], Rerun]) -> list[str]:
+def isolate(
+    suspects: Sequence[str], movable: Container[str], rerun: Callable[[list[str]], Rerun]
+) -> list[str]:
     """The fewest suspects that the failure needs. Put the likeliest first.
 
     Only a kernel that the CPU has too is `movable`; `rerun` is given those to be run there.

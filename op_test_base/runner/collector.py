@@ -46,7 +46,7 @@ class Test:
         return not self.subject.kernels and not hasattr(self.test_class, "probe_kernels")
 
     def judged(self) -> tuple[str, ...] | None:
-        """The kernels and callbacks under test, or None if a classic test's setUp failed before naming them."""
+        """The kernels and callbacks under test, or None if a classic test's setUp failed to name them."""
         if self.is_declared or self.is_plain:
             return self.subject.kernels + self.subject.callbacks
         try:
@@ -91,7 +91,7 @@ class Collector:
             with self._isolation.importing(Path(target.path)):
                 module = self._importer.load(Path(target.path))
             tests = list(_tests_in(target, module))
-            # unittest takes a file's classes by name, and some count on the mode that the one before has left.
+            # unittest takes a file's classes by name, and some count on the mode that the last one left.
             if not any(test.is_declared for test in tests):
                 tests.sort(key=lambda test: test.class_name)
             self._files[target.name] = {test.id: test for test in tests}

@@ -37,8 +37,11 @@ class Knowledge:
 
     def attempt(self) -> Attempt:
         return Attempt(
-            self.findings, cut_offs=list(self._cut_offs), slowest=self.slowest, hung=sorted(self._hung.copy()),
-            harmful=[*self.harmful.copy(), *wrong_helpers(self.findings)]
+            self.findings,
+            cut_offs=list(self._cut_offs),
+            slowest=self.slowest,
+            hung=sorted(self._hung.copy()),
+            harmful=[*self.harmful.copy(), *wrong_helpers(self.findings)],
         )
 
     def can_move(self, kernel: str, dtype: str | None) -> bool:
@@ -52,7 +55,7 @@ class Knowledge:
         return any(self._deaths[kernel, trait] for trait in traits or [""])
 
     def count_death(self, step: Step, problem: Problem, earlier: list[Problem]) -> None:
-        """`earlier` are the test's other fatal calls. If one of them had no trait, no trait explains this one."""
+        """`earlier` are the test's other fatal calls. If one had no trait, none explains this one."""
         if not problem.blamed or problem.status is Status.FAIL:
             return
         kernel = problem.blamed[0] if problem.blamed[0] in step.kernels else step.kernels[0]
@@ -60,7 +63,9 @@ class Knowledge:
         is_explained = step.traits and all(
             other.traits for other in earlier if other.status is problem.status
         )
-        trait = step.traits[0] if is_explained else ""  # the narrowest: an empty operand is often broadcast too
+        trait = (
+            step.traits[0] if is_explained else ""
+        )  # the narrowest: an empty operand is often broadcast too
         self._deaths[kernel, trait] += 1
         if trait and self._deaths[kernel, trait] == _DEATHS:
             self._cut_offs.append(CutOff(kernel, problem.status.value, Trait(trait)))

@@ -32,7 +32,7 @@ class Order:
     test: str | None = None
     following: str | None = None  # the next test: what it shares with this one is not torn down
     attempt: Attempt | None = None
-    # Instead of running the test: `module:function`, which is given the test and `argument`, and answers in text.
+    # Instead of running the test: `module:function`, which takes the test and `argument`, and gives text.
     task: str | None = None
     argument: str = ""
 

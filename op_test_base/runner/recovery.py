@@ -78,8 +78,14 @@ class Recovery:
         problem, recent = casualty(step, death, self._knowledge), self._slot.history[::-1][:_RECENT]
         self._hung += step.kernels if problem.status is Status.TIMEOUT else []
         wrong = wrong_helpers(self._knowledge.findings)
-        helpers = [name for name in (*problem.blamed, *problem.suspects) if name in wrong and name not in step.kernels]
-        if helpers and not step.shared:  # a probe has reported it, so this costs the variant and is no failure
+        helpers = [
+            name
+            for name in (*problem.blamed, *problem.suspects)
+            if name in wrong and name not in step.kernels
+        ]
+        if (
+            helpers and not step.shared
+        ):  # a probe has reported it, so this costs the variant and is no failure
             problem.accuse(helpers[:1])
             self._fatal.append(problem)
             self._unexplained.pop(None, None)
@@ -97,7 +103,9 @@ class Recovery:
             self._unexplained[step.call] = problem
             return None
         self._isolate(problem, step.dtype)
-        self._knowledge.harmful.update(problem.blamed if death.signal == "SIGABRT" else ())  # glibc found the heap spoiled
+        self._knowledge.harmful.update(
+            problem.blamed if death.signal == "SIGABRT" else ()
+        )  # glibc found the heap spoiled
         self._knowledge.count_death(step, problem, self._fatal)
         self._fatal.append(problem)
         if step.call is not None:
@@ -110,7 +118,7 @@ class Recovery:
         return result
 
     def _is_confirmed(self, problem: Problem, step: Step) -> bool:
-        """A kernel that spoils the heap kills a later one, so a crash counts only once it has happened again."""
+        """A kernel that spoils the heap kills a later one, so a crash counts only once it is repeated."""
         is_known = len(problem.blamed) == 1 and self._knowledge.has_died(problem.blamed[0], step.traits)
         is_again = step.call in self._unexplained or None in self._unexplained
         if (
@@ -143,13 +151,21 @@ class Recovery:
         attempt = self._attempt(only=problem.call, singly=True, isolating=True, cut_offs=[])
         reply = self._ask(attempt, on_cpu=on_cpu)
         if death := reply.death:
-            kind = Kind.RAISED if "problem" in (death.note or {}) else Kind.CRASH if death.hung is None else Kind.TIMEOUT
+            kind = (
+                Kind.RAISED
+                if "problem" in (death.note or {})
+                else Kind.CRASH
+                if death.hung is None
+                else Kind.TIMEOUT
+            )
             return blame.Rerun.FAILS_ALIKE if kind == problem.kind else blame.Rerun.FAILS_OTHERWISE
         result = reply.result
         if result and result.problems:
             is_alike = _symptom(result.problems[0]) == _symptom(problem)
             return blame.Rerun.FAILS_ALIKE if is_alike else blame.Rerun.FAILS_OTHERWISE
-        is_judged = result and result.status == "pass" and result.calls.get(Status.PASS) and not result.omitted
+        is_judged = (
+            result and result.status == "pass" and result.calls.get(Status.PASS) and not result.omitted
+        )
         # A variant that was lost on the way says nothing of the failure that was in it.
         is_lost = result and any(check.startswith(f"{problem.variant} was") for check in result.lost)
         return blame.Rerun.PASSES if is_judged and not is_lost else blame.Rerun.UNJUDGED
@@ -181,7 +197,9 @@ def candidates(step: Step, death: Death, knowledge: Knowledge) -> list[str]:
     # A legacy executor does not say when it fetches an operand for a kernel that falls back to the CPU.
     has_transfer = step.variant.mode is Mode.LEGACY and any(each.backend == "CPU" for each in launches)
     transfers = ["memcpy_d2h"] * (has_transfer and knowledge.backend != "CPU" and "memcpy_d2h" in offered)
-    return list(dict.fromkeys(own_kernels(launches, knowledge.backend, offered, step.kernels)[::-1] + transfers))
+    return list(
+        dict.fromkeys(own_kernels(launches, knowledge.backend, offered, step.kernels)[::-1] + transfers)
+    )
 
 
 def casualty(step: Step, death: Death, knowledge: Knowledge) -> Problem:

@@ -1,4 +1,4 @@
-"""A run from its options to its results file: choose the tests, have the workers run them, keep the results."""
+"""A run from its options to its results file: choose the tests, have them run, keep the results."""
 
 from __future__ import annotations
 

@@ -163,7 +163,8 @@ class Worker:
         result.seconds = round(time.perf_counter() - started, 4)
         is_spent = (
             test.subject.large
-            or attempt.is_tainted or self._may_be_harmed(result)
+            or attempt.is_tainted
+            or self._may_be_harmed(result)
             or (not following and not self._footprint.settle())
         )
         return Reply(result=result, slowest=attempt.slowest, is_spent=is_spent)
@@ -184,7 +185,9 @@ class Worker:
         verdict = still_works(self._device)
         # With nothing to try the card on, an error from Paddle's own code is reason enough.
         is_native = any(".cc:" in problem.message or ".h:" in problem.message for problem in result.problems)
-        return not verdict if verdict is not None else is_native and not (result.plain and _adds(self._device))
+        return (
+            not verdict if verdict is not None else is_native and not (result.plain and _adds(self._device))
+        )
 
 
 def _adds(card: device.Device) -> bool:

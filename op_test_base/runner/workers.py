@@ -68,7 +68,7 @@ class RemoteWorkers:
 
 
 def connect(group: Any, machine: str) -> Any:
-    """A gateway of this execnet group. It only starts workers, so that a crash takes down no socket server."""
+    """A gateway of this execnet group. It only starts workers, so that a crash ends no socket server."""
     if machine.startswith("socket="):  # its server is running already, so execnet refuses the key
         machine = re.sub("//python=.*?(?=//|$)", "", machine)
     try:

@@ -55,7 +55,7 @@ def run(main: Callable[[Connection], object], channel: Connection, folder: str) 
 
 
 def die_at_once() -> None:
-    """Take the fatal signals from Paddle and the driver. Paddle's handler hangs in any thread but the main one."""
+    """Take the fatal signals from Paddle and the driver. Paddle's handler hangs off the main thread."""
     faulthandler.disable()
     faulthandler.unregister(DUMP_STACK)
     for number in (*_FATAL, DUMP_STACK):

@@ -94,7 +94,9 @@ class Server:
                 with self._program.stdout as output:
                     text = output.read().decode(errors="replace")
                 if not text.endswith("\0"):
-                    self._complaint = f"the import of Paddle {Death(self._program.wait()).how}:\n{text[-4000:].strip()}"
+                    self._complaint = (
+                        f"the import of Paddle {Death(self._program.wait()).how}:\n{text[-4000:].strip()}"
+                    )
         if self._complaint:
             raise SetupError(f"a worker could not start: {self._complaint}")
 
