@@ -12,7 +12,6 @@ from runner_support import qualify
 
 import op_test_base
 from op_test_base.device import internals
-from op_test_base.records import settings
 
 PACKAGE = Path(op_test_base.__file__).parent
 ROOT = PACKAGE.parent
@@ -130,8 +129,9 @@ def test_every_private_name_in_use_is_one_that_the_doctor_looks_for():
 )
 def test_the_doctor_names_what_this_paddle_lacks(tmp_path, name, status):
     assert internals.missing() == []
-    # In the worker alone, which is the process that has a folder of its own.
-    site = f"import os\nif '{settings.PROCESS_FOLDER}' in os.environ:\n    import paddle\n    del paddle.{name}\n"
+    # Once a worker has been forked with Paddle in it.
+    remove = f"'paddle' in sys.modules and exec('import paddle; del paddle.{name}')"
+    site = f"import os, sys\nos.register_at_fork(after_in_child=lambda: {remove})\n"
     (tmp_path / "sitecustomize.py").write_text(site)
     done = qualify(tmp_path, "doctor", "--device=cpu", PYTHONPATH=str(tmp_path))
     assert done.returncode == status and f"paddle.{name}" in done.stdout + done.stderr

@@ -1,11 +1,6 @@
 """The results file, and everything that is made from it."""
 
-import html
-import json
-import os
 import re
-import shutil
-import subprocess
 from xml.etree import ElementTree
 
 import pytest
@@ -147,7 +142,7 @@ def test_junit_is_not_green_when_nothing_passed(tmp_path):
 
 def test_markdown_keeps_text_as_text(nasty):
     text = (nasty / "summary.md").read_text("utf-8")
-    assert f"{SHOWN} ``" in text and "simulated NPU" in text and "Relaxed tolerances" in text
+    assert f"{SHOWN} [abs] ``" in text and "simulated NPU" in text and "Relaxed tolerances" in text
     assert "| pass | 2 | 1 |" in text
     assert not re.search(r"(?<!\\)<|[\x00\x1b\u202e]", re.sub("`` .*? ``", "", text))
 
@@ -185,80 +180,3 @@ def test_diff_does_not_clear_an_unfinished_run(tmp_path):
         saved(tmp_path / "new", make_run(passing(), planned=2)),
     )
     assert cli.main(["diff", str(old), str(new)]) == 1
-
-
-def in_browser(page, script, tmp_path):
-    """Open the page, run `script` after its own, and return what that returns."""
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium:
-        pytest.skip("no chromium on PATH")
-    driver = f"""<script>
-        const texts = (selector) => [...document.querySelectorAll(selector)].map((node) => node.textContent);
-        const choose = (id, value) => {{ byId(id).value = value; byId("status").onchange(); }};
-        const answer = JSON.stringify((() => {{ {script} }})());
-        document.body.replaceChildren(element("output", {{}}, answer));
-    </script></body>"""
-    driven = tmp_path / "driven.html"
-    driven.write_text(page.read_text("utf-8").replace("</body>", driver), "utf-8")
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
-    flags += ["--disable-background-networking", "--disable-component-update"]
-    flags += [f"--user-data-dir={tmp_path / 'profile'}", *(["--no-sandbox"] if os.geteuid() == 0 else [])]
-    command = [chromium, *flags, "--dump-dom", driven.as_uri()]
-    dom = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=180).stdout
-    return json.loads(html.unescape(re.search("<output>(.*)</output>", dom, re.DOTALL)[1]))
-
-
-def test_the_page_in_a_browser(nasty, tmp_path):
-    script = """
-        const seen = {images: document.images.length, title: document.title};
-        seen.notices = texts("body > .notice");
-        seen.cells = [...document.querySelectorAll("#matrix button")].map((cell) => cell.title);
-        seen.signs = [...document.querySelectorAll("#legend .mark")].map(
-            (mark) => getComputedStyle(mark, "::before").content);
-        seen.tests = texts("#kernel-tests summary code");
-        seen.plain = texts("#plain-tests summary code");
-        seen.details = texts("pre, .mismatch td");
-        const picture = document.querySelector("canvas").getContext("2d");
-        const pixel = (x, y) => picture.getImageData(x, y, 1, 1).data;
-        seen.red = [pixel(0, 0), pixel(2, 1)].map(([red, green]) => red > 2 * green);
-        choose("order", "error");
-        seen.nearest = texts("#matrix tbody th")[0];
-        choose("search", "卷积 SCRIPT FLOAT-none");
-        seen.nothing = texts("#kernel-tests summary code");
-        choose("search", "NEAR");
-        seen.found = texts("#kernel-tests summary code");
-        choose("search", "");
-        choose("status", "untested");
-        seen.untested = texts("#matrix tbody th");
-        choose("status", "");
-        document.querySelector("#matrix .unsupported").click();
-        seen.clicked = texts("#kernel-tests summary code");
-        return seen;
-    """
-    seen = in_browser(nasty / "report.html", script, tmp_path)
-    assert seen["images"] == 0 and seen["title"].startswith("FAILED")
-    assert "simulated NPU" in seen["notices"][0] and SHOWN in seen["notices"]
-    assert seen["tests"][:2] == ["t.py::T::boom", f"t.py::T::{SHOWN}"]
-    assert seen["plain"] == ["t.py::Plain::test"]
-    assert {SHOWN, "7.25", "[1, 2]"} <= set(seen["details"]) and seen["red"] == [False, True]
-    assert {"abs float16: 1 fail", "idle int64: untested", "lacking float32: 1 unsupported"} <= set(
-        seen["cells"]
-    )
-    assert not any(cell.startswith("exp float16") for cell in seen["cells"])
-    assert len(set(seen["signs"])) == len(results.STATUSES) + 1
-    assert (seen["nearest"], seen["nothing"], seen["found"]) == ("exp", [], ["t.py::T::near"])
-    assert (seen["untested"], seen["clicked"]) == (["idle"], ["t.py::T::lacking"])
-
-
-def test_the_page_builds_only_what_is_in_view(tmp_path):
-    tests = [Result(f"t.py::T::{n}", "pass", "float32", [f"kernel{n % 150}"]) for n in range(5000)]
-    report.write(make_run(*tests), tmp_path)
-    script = """
-        const before = texts(".test").length;
-        document.querySelector("#kernel-tests > button").click();
-        const [frame, rows] = [document.querySelector(".scroll"), texts("#matrix tbody tr").length];
-        frame.scrollTop = frame.scrollHeight;
-        frame.onscroll();
-        return [before, texts(".test").length, rows, texts("#matrix tbody tr").length];
-    """
-    assert in_browser(tmp_path / "report.html", script, tmp_path) == [100, 200, 100, 153]

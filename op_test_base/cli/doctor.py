@@ -11,8 +11,8 @@ from op_test_base.records import settings
 from op_test_base.records.errors import SetupError
 from op_test_base.records.findings import Probe
 from op_test_base.records.header import Header
+from op_test_base.report.environment import device_warning, environment_rows
 from op_test_base.report.terminal import say
-from op_test_base.report.verdict import device_warning, environment_rows
 from op_test_base.runner import pool
 from op_test_base.sim import build
 

@@ -21,7 +21,8 @@ def describe(device: Device) -> Environment:
     libraries = sorted(Path(root).glob("*.so")) if root and not device.is_cpu else []
     driver, runtime = (0, 0) if device.is_cpu else internals.plugin_versions(device.place)
     prefixes = ("FLAGS_", "CUSTOM_DEVICE_BLACK_LIST", *["NPU_SIM_"] * (device.name == "sim"))
-    derived = ("NPU_SIM_SELECTION", "NPU_SIM_PLANTED", "NPU_SIM_DROPPED")
+    # The simulator derives the first three, and the others only name files.
+    unsaid = [f"NPU_SIM_{name}" for name in ("SELECTION", "PLANTED", "DROPPED", "CACHE", "TRACE")]
     return Environment(
         device=device.name,
         device_type=device.device_type,
@@ -38,7 +39,7 @@ def describe(device: Device) -> Environment:
         flags={
             name: value
             for name, value in sorted(os.environ.items())
-            if name.startswith(prefixes) and name not in derived and value
+            if name.startswith(prefixes) and name not in unsaid and value
         },
         python=platform.python_version(),
         numpy=np.__version__,

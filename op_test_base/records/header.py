@@ -14,7 +14,7 @@ FORMAT = 1
 SUITE = "npu_tests"
 MOST_SHARDS = 10_000
 # They choose the card or the amount of logging, and change no result.
-_FREE_FLAGS = re.compile(r"FLAGS_(selected_\w+|call_stack_level)|NPU_SIM_(CACHE|TRACE|CARDS)")
+_FREE_FLAGS = re.compile(r"FLAGS_(selected_\w+|call_stack_level)|NPU_SIM_CARDS")
 
 
 @dataclass

@@ -54,6 +54,11 @@ class Problem:
         match = FINGERPRINT.fullmatch(self.fingerprint)
         return match["kind"] if match else ""
 
+    @property
+    def size(self) -> tuple[int, int]:
+        """Traits come first: an empty call that fails like all the others would mislead as an example."""
+        return len(self.traits), self.elements
+
     def accuse(self, candidates: Sequence[str]) -> None:
         """One kernel that ran alone is at fault. Of several, none is known to be."""
         names = list(dict.fromkeys(candidates))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -19,6 +19,10 @@ FILE_NAME = "results.jsonl"
 STATUSES = ("crash", "timeout", "fail", "known", "unsupported", "pass", "skipped")
 WRONG = ("crash", "timeout", "fail")
 PROBES = "probes"  # the file part of the id under which a wrong probe is reported
+_REPEATING = (
+    *("kernels", "callbacks", "calls", "omitted", "lost", "blamed"),
+    *("suspects", "missing", "modes", "fallbacks", "relaxed"),
+)
 
 
 @dataclass(slots=True)
@@ -116,7 +120,20 @@ def read(place: str | Path) -> Run:
     path = Path(place, FILE_NAME) if Path(place).is_dir() else Path(place)
     lines = files.json_lines(path, may_be_cut=True)
     header = _header(path, next(lines, (1, None))[1])
-    return Run(header, _distinct(_result(f"{path}, line {number}", fields) for number, fields in lines))
+    found = (_result(f"{path}, line {number}", fields) for number, fields in lines)
+    return Run(header, _distinct(_sharing(found)))
+
+
+def _sharing(results: Iterable[Result]) -> Iterator[Result]:
+    """Equal lists are kept once, which is most of a large run's memory. Nothing changes a finished result."""
+    kept: dict[str, Any] = {}
+    for result in results:
+        for name in _REPEATING:
+            value = getattr(result, name)
+            setattr(result, name, kept.setdefault(repr(value), value))
+        if not result.problems:
+            result.problems = kept.setdefault("[]", [])
+        yield result
 
 
 def _header(path: Path, fields: Any) -> Header:

@@ -1,19 +1,27 @@
-"""Reports, all made from a results file alone."""
+"""Reports, all made from a results folder alone."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from op_test_base.records import files
 from op_test_base.records.results import Run
-from op_test_base.report import html, junit, markdown
+from op_test_base.report import html, junit, markdown, support
+from op_test_base.report.diff import Diff
 from op_test_base.report.verdict import Verdict
 
-_RENDERERS = {"report.html": html.render, "junit.xml": junit.render, "summary.md": markdown.render}
 
-
-def write(run: Run, folder: Path) -> None:
-    verdict = Verdict(run)
-    for name, render in _RENDERERS.items():
+def write(run: Run, folder: Path, sections: Sequence[str] = (), changes: Diff | None = None) -> None:
+    """`sections` are HTML for the page, to follow its first screen."""
+    verdict = Verdict(run, changes)
+    reports = {
+        "report.html": html.render(verdict, sections),
+        "junit.xml": junit.render(verdict),
+        "summary.md": markdown.render(verdict),
+        "support.md": support.as_markdown(verdict),
+        "support.csv": support.as_csv(verdict),
+    }
+    for name, pieces in reports.items():
         with files.replacing(folder / name) as file:
-            file.write(render(verdict))
+            file.writelines(pieces)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from op_test_base.records.known import Entry
 from op_test_base.records.results import WRONG, Result, Run
 from op_test_base.records.text import visible
-from op_test_base.report.verdict import device_warning, setting
+from op_test_base.report.environment import device_warning, setting
 
 FAILING = (*WRONG, "known")
 NEWLY_FAILING, NEWLY_UNSUPPORTED, LESS_ACCURATE = (
@@ -101,9 +101,26 @@ class Diff:
             or self.incomplete
         )
 
+    def sections(self) -> dict[str, list[str]]:
+        """Under their titles, the changes that there are."""
+        before, after = (
+            {*run.header.relaxations, *(text for result in run.results for text in result.relaxed)}
+            for run in (self.old, self.new)
+        )
+        sections = {**self.changes, "Newly relaxed": sorted(after - before)}
+        return {title: entries for title, entries in sections.items() if entries}
+
+    @property
+    def conclusion(self) -> str:
+        lines = []
+        if self.changes[LESS_ACCURATE] and not self.same_inputs:
+            lines.append("The runs drew different inputs, so lower accuracy does not count as a regression.")
+        if self.incomplete:
+            lines.append("The new run is incomplete, which counts as a regression.")
+        return "\n".join([*lines, "Regression." if self.regressed else "No regression."])
+
     def render(self) -> str:
         lines = []
-        relaxed_before = {text for result in self.old.results for text in result.relaxed}
         for name, run in (("old", self.old), ("new", self.new)):
             header = run.header
             lines.append(
@@ -111,18 +128,6 @@ class Diff:
                 + " (partial)" * bool(header.partial or header.absent_shards)
             )
             lines += [f"     {warning}" for warning in [device_warning(header)] if warning]
-        relaxed = {*self.new.header.relaxations, *(text for r in self.new.results for text in r.relaxed)}
-        sections = {
-            **self.changes,
-            "Newly relaxed": sorted(relaxed - relaxed_before - set(self.old.header.relaxations)),
-        }
-        for title, entries in sections.items():
-            if entries:
-                lines += ["", f"{title} ({len(entries)}):", *(f"    {entry}" for entry in entries)]
-        lines.append("")
-        if self.changes[LESS_ACCURATE] and not self.same_inputs:
-            lines.append("The runs drew different inputs, so lower accuracy does not count as a regression.")
-        if self.incomplete:
-            lines.append("The new run is incomplete, which counts as a regression.")
-        lines.append("Regression." if self.regressed else "No regression.")
-        return "\n".join(map(visible, lines))
+        for title, entries in self.sections().items():
+            lines += ["", f"{title} ({len(entries)}):", *(f"    {entry}" for entry in entries)]
+        return "\n".join([*map(visible, lines), "", self.conclusion])

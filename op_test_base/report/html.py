@@ -1,82 +1,100 @@
-"""report.html: one file with its style, script and data inside. The verdict reads without the script."""
+"""report.html, for three readers in turn: the release manager, the kernel's author and the customer."""
 
 from __future__ import annotations
 
-import json
-from html import escape
-from importlib.resources import files
-from string import Template
-from typing import Any
+from collections.abc import Iterator, Sequence
+from urllib.parse import urlencode
 
-from op_test_base.records import schema
-from op_test_base.records.device_file import DTYPES
-from op_test_base.records.results import STATUSES, WRONG
-from op_test_base.records.text import visible
-from op_test_base.report.verdict import Verdict
+from op_test_base.report import entries, markup, tables
+from op_test_base.report.diff import Diff
+from op_test_base.report.environment import setting
+from op_test_base.report.markup import Markup, anchor, joined, section, tag
+from op_test_base.report.verdict import Caveat, Verdict
 
-
-def _asset(name: str) -> str:
-    return files(__package__).joinpath(name).read_text(encoding="utf-8")
+# What the first screen has no room for.
+_BACKGROUND = ("Cards", "Kernels", "Plugins", "Plugin folder", "Python", "NumPy", "Host", "Platform")
 
 
-def _tag(name: str, text: str, attributes: str = "") -> str:
-    return f"<{name}{attributes}>{escape(visible(text))}</{name}>"
+def render(verdict: Verdict, sections: Sequence[str] = ()) -> Iterator[str]:
+    """`sections` are HTML that follows the first screen."""
+    return markup.document(f"{verdict.word} on {verdict.header.device}", _body(verdict, sections))
 
 
-def _shown(value: Any) -> Any:
-    """The same data with every text visible. Numbers become finite, as JSON wants."""
-    if isinstance(value, str):
-        return visible(value, lines=True)
-    if isinstance(value, list):
-        return [_shown(item) for item in value]
-    if isinstance(value, dict):
-        return {visible(key): _shown(item) for key, item in value.items()}
-    return str(value) if isinstance(value, float) and value - value != 0 else value
-
-
-def _data(verdict: Verdict) -> str:
-    """Results in order of id, each as [id, units, seconds, the number of its other fields in `shared`]."""
-    rows: list[list[Any]] = []
-    shared: dict[str, int] = {}  # most passing tests differ in nothing else, which keeps the page small
-    for result in sorted(verdict.run.results, key=lambda result: result.id):
-        rest = json.loads(schema.dumps(result))
-        test_id, units, seconds = (rest.pop(name, None) for name in ("id", "units", "seconds"))
-        if result.status in (*WRONG, "known"):
-            rest["rerun"] = verdict.command(result)
-        number = shared.setdefault(json.dumps(rest), len(shared))
-        rows.append([visible(test_id), units and _shown(float(f"{units:.3g}")), seconds, number])
-    data = {
-        "statuses": STATUSES,
-        "dtypes": DTYPES,
-        "offered": _shown(verdict.header.kernels),
-        "shared": [_shown(json.loads(text)) for text in shared],
-        "rows": rows,
-    }
-    # With no `<` in it, nothing in the data can end the script element that holds it.
-    return json.dumps(data, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")
-
-
-def render(verdict: Verdict) -> str:
-    headings, *rows = verdict.table()
-    counts = [f"<tr>{''.join(_tag('th', heading) for heading in headings)}</tr>"]
-    for status, *numbers in rows:
-        cells = "".join(_tag("td", number, ' class="zero"' if number == "0" else "") for number in numbers)
-        counts.append(f'<tr><th><span class="mark {status}"></span> {status}</th>{cells}</tr>')
-    lists = [
-        f"<details open>{_tag('summary', f'{title} ({len(lines)})')}"
-        f"<ul>{''.join(_tag('li', str(line)) for line in lines)}</ul></details>"
-        for title, lines in verdict.caveats
-    ]
-    return Template(_asset("page.html")).substitute(
-        style=_asset("page.css"),
-        script=_asset("page.js"),
-        data=_data(verdict),
-        device=escape(visible(verdict.header.device)),
-        tone="bad" if verdict.exit_status else "good",
-        word=verdict.word,
-        sentence=escape(visible(verdict.sentence)),
-        notices="".join(_tag("p", notice, ' class="notice"') for notice in verdict.notices()),
-        counts="".join(counts),
-        facts="".join(_tag("dt", name) + _tag("dd", value) for name, value in verdict.facts()),
-        lists="".join(lists),
+def _body(verdict: Verdict, sections: Sequence[str]) -> Iterator[str]:
+    header, facts = verdict.header, verdict.facts()
+    yield markup.banner(
+        verdict.word, header.device, verdict.sentence, not verdict.exit_status, verdict.notices()
     )
+    yield _counts(verdict)
+    yield _shortcuts(verdict)
+    yield section(
+        "tested", "What was tested", markup.facts(row for row in facts if row[0] not in _BACKGROUND)
+    )
+    yield _contents(verdict)
+    yield from sections
+    if verdict.changes:
+        yield _changes(verdict.changes)
+    yield _caveats(verdict)
+    yield from entries.failures(verdict)
+    yield from tables.support(verdict)
+    yield from tables.tests(verdict)
+    yield section("machine", "The machine", markup.facts(row for row in facts if row[0] in _BACKGROUND))
+    yield tag("p", (tag("span", each) for each in ("Name", "Date", "Signature")), class_="signature")
+
+
+def _counts(verdict: Verdict) -> Markup:
+    tiles = (
+        tag(
+            "a",
+            tag("b", f"{count:,}"),
+            f" {standing}",
+            href=f"#{urlencode({'standing': standing})}",
+            class_=standing.name.lower() if count else "none",
+        )
+        for standing, count in verdict.standing_counts.items()
+    )
+    return tag("nav", tag("span", "Kernels"), tiles, class_="counts", aria_label="Kernels by standing")
+
+
+def _shortcuts(verdict: Verdict) -> Markup:
+    links = [tag("a", each.name, href=f"#{anchor('kernel', each.name)}") for each in verdict.broken]
+    if verdict.unattributed:
+        links.append(tag("a", f"other failures: {len(verdict.unattributed)}", href="#other-failures"))
+    return joined(links and tag("nav", tag("span", "Broken"), links, class_="broken", aria_label="Broken"))
+
+
+def _contents(verdict: Verdict) -> Markup:
+    parts = {
+        "changes": verdict.changes and "What changed",
+        "caveats": "What the verdict does not cover",
+        "failures": verdict.broken and "Broken kernels",
+        "support": "Support table",
+        "tests": "All tests",
+    }
+    links = (tag("a", title, href=f"#{name}") for name, title in parts.items() if title)
+    return tag("nav", links, class_="contents", aria_label="Contents")
+
+
+def _caveats(verdict: Verdict) -> Markup:
+    def item(caveat: Caveat) -> Markup:
+        return tag("li", caveat.text, tag("small", ", ".join(caveat.kernels)))
+
+    lists = [
+        (tag("h3", f"{title} ({len(caveats)})"), tag("ul", map(item, caveats)))
+        for title, caveats in verdict.caveats
+    ]
+    nothing = tag("p", "There are no limits, relaxed tolerances, known failures or lost checks.")
+    meaning = (
+        "A pass means that Paddle dispatched the call to the plugin's kernel, and that the result was right. "
+        "It does not show on which processor the plugin computed it."
+    )
+    return section("caveats", "What the verdict does not cover", tag("p", meaning), lists or nothing)
+
+
+def _changes(diff: Diff) -> Markup:
+    earlier = f"Compared with the run of {diff.old.header.started} on {setting(diff.old.header)}."
+    lists = (
+        (tag("h3", f"{title} ({len(lines)})"), tag("ul", (tag("li", line) for line in lines)))
+        for title, lines in diff.sections().items()
+    )
+    return section("changes", "What changed", tag("p", earlier, " ", tag("b", diff.conclusion)), lists)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from xml.etree.ElementTree import Element, SubElement, tostring
+from xml.sax.saxutils import quoteattr
 
 from op_test_base.records.results import Result
 from op_test_base.records.text import visible
@@ -12,55 +14,48 @@ from op_test_base.report.verdict import Verdict
 _TAGS = {"fail": "failure", "crash": "error", "timeout": "error", "pass": None}
 
 
-def render(verdict: Verdict) -> str:
-    root = Element("testsuites", name="npu-qualify")
+def render(verdict: Verdict) -> Iterator[str]:
+    """A test at a time, so that no tree of the whole run is held in memory."""
     results = verdict.run.results
     properties = [("verdict", f"{verdict.word}: {verdict.sentence}"), *verdict.facts()]
     properties += [("notice", notice) for notice in verdict.notices()]
     properties += [(title, str(caveat)) for title, caveats in verdict.caveats for caveat in caveats]
     device = "the simulated NPU" if verdict.header.device_name == "sim" else verdict.header.device
-    _suite(
-        root,
-        f"kernel tests on {device}" + " (partial)" * bool(verdict.selection),
-        [r for r in results if not r.plain],
-        properties,
-    )
+    title = f"kernel tests on {device}" + " (partial)" * bool(verdict.selection)
+    suites = {title: [result for result in results if not result.plain]}
     if plain := [result for result in results if result.plain]:
-        _suite(root, "plain tests (no kernel judged)", plain, [])
+        suites["plain tests (no kernel judged)"] = plain
     if verdict.exit_status and not verdict.wrong:
         # Otherwise a CI server would show an unfinished or empty run as green.
-        _suite(root, "run", [Result("npu-qualify::verdict", "fail", message=verdict.sentence)], [])
-    for name in ("tests", "failures", "errors"):
-        root.set(name, str(sum(int(suite.attrib[name]) for suite in root)))
-    return '<?xml version="1.0" encoding="utf-8"?>\n' + tostring(root, encoding="unicode") + "\n"
+        suites["run"] = [Result("npu-qualify::verdict", "fail", message=verdict.sentence)]
+    yield '<?xml version="1.0" encoding="utf-8"?>\n'
+    yield f'<testsuites name="npu-qualify" {_counts(each for suite in suites.values() for each in suite)}>'
+    for name, members in suites.items():
+        seconds = sum(result.seconds for result in members)
+        yield f'<testsuite name={quoteattr(visible(name))} {_counts(members)} time="{seconds:.3f}">'
+        if name == title:
+            listing = Element("properties")
+            listing.extend([Element("property", name=key, value=visible(text)) for key, text in properties])
+            yield tostring(listing, encoding="unicode")
+        yield from map(_case, members)
+        yield "</testsuite>"
+    yield "</testsuites>\n"
 
 
-def _suite(root: Element, name: str, results: list[Result], properties: list[tuple[str, str]]) -> None:
+def _counts(results: Iterable[Result]) -> str:
     tags = Counter(_TAGS.get(result.status, "skipped") for result in results)
-    counts = {
-        "tests": len(results),
-        "failures": tags["failure"],
-        "errors": tags["error"],
-        "skipped": tags["skipped"],
-    }
-    suite = SubElement(
-        root, "testsuite", {key: str(count) for key, count in counts.items()}, name=visible(name)
-    )
-    suite.set("time", f"{sum(result.seconds for result in results):.3f}")
-    if properties:
-        listing = SubElement(suite, "properties")
-        for key, value in properties:
-            SubElement(listing, "property", name=key, value=visible(value))
-    for result in results:
-        group, _, test = visible(result.id).rpartition("::")
-        case = SubElement(suite, "testcase", classname=group or test, name=test, time=f"{result.seconds:.3f}")
-        case.tail = "\n"
-        if tag := _TAGS.get(result.status, "skipped"):
-            child = SubElement(
-                case, tag, message=visible(f"{result.status}: {result.known or result.headline}")
-            )
-            child.text = visible(result.message, lines=True)
-            if tag != "skipped":
-                child.set("type", result.status)
-        if result.output:
-            SubElement(case, "system-err").text = visible(result.output, lines=True)
+    counts = {"failures": tags["failure"], "errors": tags["error"], "skipped": tags["skipped"]}
+    return " ".join(f'{name}="{count}"' for name, count in {"tests": tags.total(), **counts}.items())
+
+
+def _case(result: Result) -> str:
+    group, _, test = visible(result.id).rpartition("::")
+    case = Element("testcase", classname=group or test, name=test, time=f"{result.seconds:.3f}")
+    if tag := _TAGS.get(result.status, "skipped"):
+        child = SubElement(case, tag, message=visible(f"{result.status}: {result.known or result.headline}"))
+        child.text = visible(result.message, lines=True)
+        if tag != "skipped":
+            child.set("type", result.status)
+    if result.output:
+        SubElement(case, "system-err").text = visible(result.output, lines=True)
+    return tostring(case, encoding="unicode") + "\n"

@@ -46,6 +46,7 @@ class Kernel:
     is_callback: bool = False
     dtypes: dict[str, Standing] = field(default_factory=dict)  # "" stands for tests without one
     bad_calls: list[BadCall] = field(default_factory=list)
+    suspected: list[str] = field(default_factory=list)  # tests in which it is one of several suspects
     calls: int = 0
     spared: int = 0  # calls that were not run, for fear of another crash
     limits: dict[str, None] = field(default_factory=dict)
@@ -66,9 +67,9 @@ class Kernel:
     def smallest(self) -> BadCall:
         """Of those that are not known yet, the one that is easiest to look at."""
 
-        def size(bad: BadCall) -> tuple[bool, bool, bool, int]:
+        def size(bad: BadCall) -> tuple[object, ...]:
             problem = bad.problem
-            return bad.result.status == "known", problem.call is None, not problem.mismatch, problem.elements
+            return bad.result.status == "known", problem.call is None, not problem.mismatch, problem.size
 
         return min(self.bad_calls, key=size)
 
@@ -76,12 +77,16 @@ class Kernel:
     def sentence(self) -> str:
         """As in: 9 of 212 calls crash, all `empty`."""
         parts: list[str] = []
+        tested = [each for each in self.dtypes.values() if each not in (Standing.UNTESTED, Standing.MISSING)]
         for status, (singular, plural) in _VERBS.items():
             if group := [bad for bad in self.bad_calls if bad.problem.status is status]:
                 total = "" if parts else f" of {max(self.calls, len(self.bad_calls))} calls"
-                shared = _shared(group, len(self.dtypes) > 1)
+                shared = _shared(group, len(tested) > 1)
                 parts.append(f"{len(group)}{total} {singular if len(group) == 1 else plural}{shared}")
-        return "; ".join(parts + [f"{self.spared} more like them were not run"] * bool(self.spared))
+        parts += [f"{self.spared} more like them were not run"] * bool(self.spared)
+        return "; ".join(
+            parts + [f"other tests that suspect it: {len(self.suspected)}"] * bool(self.suspected)
+        )
 
 
 def standings(run: Run) -> dict[str, Kernel]:
@@ -102,6 +107,9 @@ def standings(run: Run) -> dict[str, Kernel]:
             () if result.plain else dict.fromkeys([*result.kernels, *result.callbacks, *result.at_fault])
         ):
             _count(kernel(name, result), result, run.header)
+    for result in run.results:
+        for name in kernels.keys() & result.suspects if result.suspects else ():
+            kernels[name].suspected.append(result.id)
     for each in kernels.values():  # a test that was limited as a whole has marked nothing
         each.dtypes.update(
             {dtype: Standing.LIMITED for dtype in each.limited if each.dtypes.get(dtype) is Standing.PASS}
@@ -115,7 +123,7 @@ def _count(kernel: Kernel, result: Result, header: Header) -> None:
     if is_own:
         kernel.calls += sum(result.calls.values())
     if name in result.at_fault:
-        problems = [each for each in result.problems if name in each.blamed] or [_as_problem(result)]
+        problems = [each for each in result.problems if name in each.blamed] or [as_problem(result)]
         kernel.bad_calls += [BadCall(result, problem) for problem in problems]
         kernel.calls += 0 if is_own else len(problems)
         is_registered = dtype in offered.get(name, ()) or name not in offered
@@ -146,7 +154,7 @@ def _count(kernel: Kernel, result: Result, header: Header) -> None:
         kernel.mark(dtype, Standing.MISSING)
 
 
-def _as_problem(result: Result) -> Problem:
+def as_problem(result: Result) -> Problem:
     """For results of the first release, which have one failure and no calls."""
     mismatch = result.mismatch
     sample, variant = (mismatch.sample, mismatch.mode) if mismatch else ("", "")

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 
 from op_test_base.records.text import visible
-from op_test_base.report.verdict import Verdict, setting
+from op_test_base.report.environment import setting
+from op_test_base.report.verdict import Verdict
 
 SHOWN = 25
 
 
-def _text(text: str) -> str:
+def escaped(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>&|~#$@]", lambda match: "\\" + match[0], visible(text))
 
 
@@ -24,7 +26,7 @@ def _code(text: str) -> str:
 def _with_code(text: str) -> str:
     """Our own sentences have their traits in code spans."""
     return "".join(
-        part if number % 2 else _text(part) for number, part in enumerate(re.split(r"(`\w+`)", text))
+        part if number % 2 else escaped(part) for number, part in enumerate(re.split(r"(`\w+`)", text))
     )
 
 
@@ -33,17 +35,17 @@ def _section(title: str, lines: list[str]) -> list[str]:
     return ["", f"### {title}", "", *(f"- {line}" for line in lines[:SHOWN]), *more] if lines else []
 
 
-def render(verdict: Verdict) -> str:
+def render(verdict: Verdict) -> Iterator[str]:
     header = verdict.header
-    lines = [f"## npu-qualify on {_text(header.device)}: {verdict.word}", "", _text(verdict.sentence)]
-    lines += [verdict.kernel_sentence, _text(f"Run on {setting(header)}.")]
+    lines = [f"## npu-qualify on {escaped(header.device)}: {verdict.word}", "", escaped(verdict.sentence)]
+    lines += [verdict.kernel_sentence, escaped(f"Run on {setting(header)}.")]
     for notice in verdict.notices():
-        lines += ["", f"> {_text(notice)}"]
+        lines += ["", f"> {escaped(notice)}"]
     headings, *rows = verdict.table()
     rule = ["---", *["--:"] * (len(headings) - 1)]
     lines += ["", *(f"| {' | '.join(row)} |" for row in (headings, rule, *rows))]
     broken = [
-        f"**{_text(each.name)}**: {_with_code(each.sentence)}. "
+        f"**{escaped(each.name)}**: {_with_code(each.sentence)}. "
         f"{_code(each.smallest.problem.sample or each.smallest.result.id)}"
         for each in verdict.broken
     ]
@@ -56,4 +58,8 @@ def render(verdict: Verdict) -> str:
         lines += _section(title, [f"**{r.status}** {_code(r.id)}: {_code(r.headline)}" for r in wrong])
     for title, caveats in verdict.caveats:
         lines += _section(f"{title} ({len(caveats)})", [_code(str(caveat)) for caveat in caveats])
-    return "\n".join(lines) + "\n"
+    if verdict.changes:
+        lines += ["", "### What changed", "", verdict.changes.conclusion]
+        for title, changed in verdict.changes.sections().items():
+            lines += _section(f"{title} ({len(changed)})", list(map(_code, changed)))
+    return (f"{line}\n" for line in lines)

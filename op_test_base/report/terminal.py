@@ -11,7 +11,8 @@ from typing import Any
 
 from op_test_base.records.results import WRONG, Result, Run
 from op_test_base.records.text import visible
-from op_test_base.report.verdict import Verdict, device_warning, setting
+from op_test_base.report.environment import device_warning, setting
+from op_test_base.report.verdict import Verdict
 
 SHOWN = 10  # kernels in full, and lines of any list; the report has them all
 _MOST_LINES = 14  # of one message

@@ -9,11 +9,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from op_test_base.records.header import SUITE, Header
+from op_test_base.records.header import SUITE
 from op_test_base.records.problem import Problem
 from op_test_base.records.results import WRONG, Result, Run
 from op_test_base.records.vocabulary import Status, Word
 from op_test_base.report import limits
+from op_test_base.report.diff import Diff
+from op_test_base.report.environment import device_warning, environment_rows
 from op_test_base.report.kernels import Kernel, Standing, standings
 
 TABLE_ORDER = ("pass", "fail", "crash", "timeout", "unsupported", "known", "skipped")
@@ -43,44 +45,9 @@ def some_of(names: Iterable[str], most: int = _NAMED) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-def device_warning(header: Header) -> str | None:
-    if header.device_name == "sim":
-        return "This is the simulated NPU, which computes on the CPU: it says nothing about real hardware."
-    if header.device_name == "cpu":
-        return header.environment.notice or "The device is the CPU: only Paddle's CPU kernels were tested."
-    return header.environment.notice
-
-
-def setting(header: Header) -> str:
-    return (
-        f"{header.device} with Paddle {header.environment.paddle}, level {header.level}, seed {header.seed}"
-    )
-
-
-def environment_rows(header: Header) -> list[tuple[str, str]]:
-    found = header.environment
-    rows = {
-        "Device": header.device,
-        "Cards": ", ".join(map(str, found.cards)) or "none",
-        "Kernels": f"{len(header.kernels)} ({sum(map(len, header.kernels.values()))} kernel and dtype pairs)",
-        "Plugins": ", ".join(found.plugins) or "none found",
-        "Plugin SHA-256": ", ".join(f"{digest} ({name})" for name, digest in found.plugin_libraries.items()),
-        "Plugin folder": found.plugin_root,
-        "Driver": found.driver_version,
-        "Runtime": found.runtime_version,
-        "Paddle": found.paddle + (f" (commit {found.paddle_commit[:12]})" if found.paddle_commit else ""),
-        "Flags": " ".join(f"{name}={value}" for name, value in found.flags.items()),
-        "Python": found.python,
-        "NumPy": found.numpy,
-        "Host": found.host,
-        "Platform": found.platform,
-    }
-    return [(name, value) for name, value in rows.items() if value]
-
-
 class Verdict:
-    def __init__(self, run: Run) -> None:
-        self.run, self.header = run, run.header
+    def __init__(self, run: Run, changes: Diff | None = None) -> None:
+        self.run, self.header, self.changes = run, run.header, changes
         self.counts = Counter(result.status for result in run.results if not result.plain)
         self.plain_counts = Counter(result.status for result in run.results if result.plain)
         self.wrong = sorted((r for r in run.results if r.status in WRONG), key=lambda result: result.id)
@@ -116,8 +83,14 @@ class Verdict:
 
     @cached_property
     def unattributed(self) -> list[Result]:
-        """The tests with a failure that no single kernel could be shown to have caused."""
-        return [r for r in self.wrong if not r.at_fault or any(not problem.blamed for problem in r.problems)]
+        """The tests with a failure that no single kernel was shown to cause, and no broken one may have."""
+        broken = {kernel.name for kernel in self.broken}
+
+        def is_explained(result: Result) -> bool:
+            named = [broken.intersection([*each.blamed, *each.suspects]) for each in result.problems]
+            return not result.plain and (all(named) if named else bool(result.at_fault))
+
+        return [result for result in self.wrong if not is_explained(result)]
 
     @cached_property
     def standing_counts(self) -> dict[Standing, int]:
@@ -177,7 +150,7 @@ class Verdict:
         notices = [
             self.device_warning,
             self.selection
-            and f"This run is partial. Only part of the tests was selected: {' '.join(self.selection)}",
+            and f"This run is partial. Only part of the tests was selected: {some_of(self.selection, 4)}",
             self.plain_counts
             and "Plain tests do not show which kernels ran, or where; they prove no kernel.",
             *self.header.notes,

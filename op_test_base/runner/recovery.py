@@ -235,9 +235,9 @@ def finished(result: Result, device: str) -> Result:
     result.derive_blame()
     mapped = [problem for problem in result.problems if problem.mismatch]
     result.mismatch = mapped[0].mismatch if mapped else None
-    for problem in sorted(
-        mapped, key=lambda each: (not each.mismatch or not each.mismatch.wrong, each.elements)
-    )[1:]:
+    for problem in sorted(mapped, key=lambda each: (not each.mismatch or not each.mismatch.wrong, each.size))[
+        1:
+    ]:
         problem.mismatch = None
     if result.units is not None and result.units <= (result.allowed_units or 0):
         result.units = result.allowed_units = None  # they are of the calls that passed

@@ -1,0 +1,122 @@
+"""The page's entry for each broken kernel: what its author needs to find the fault."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+from op_test_base.records.problem import Mismatch, Problem
+from op_test_base.records.results import Result
+from op_test_base.report import markup
+from op_test_base.report.kernels import BadCall, Kernel, as_problem
+from op_test_base.report.markup import Markup, anchor, joined, tag
+from op_test_base.report.verdict import Verdict
+
+_SHADES = 4
+
+
+def failures(verdict: Verdict) -> Iterator[str]:
+    if verdict.broken:
+        found = (_kernel(verdict, kernel) for kernel in verdict.broken)
+        yield markup.section("failures", "Broken kernels", found, _suggestions(verdict))
+    if verdict.unattributed:
+        note = "No single kernel was shown to be at fault in these tests. The test itself may be."
+        found = (_test(verdict, result) for result in verdict.unattributed)
+        yield markup.section("other-failures", "Other failures", tag("p", note), found)
+
+
+def _suggestions(verdict: Verdict) -> Markup | None:
+    if not (limits := verdict.suggested_limits()):
+        return None
+    note = "These entries in the device file would explain failures. Accept them, or fix the kernels."
+    return joined(tag("h3", "Suggested limits"), tag("p", note), markup.copyable(limits))
+
+
+def _entry(name: str, title: str, *children: object) -> Markup:
+    return tag("article", tag("h3", tag("a", title, href=f"#{name}")), *children, id=name, class_="entry")
+
+
+def _kernel(verdict: Verdict, kernel: Kernel) -> Markup:
+    by_test: dict[str, list[BadCall]] = defaultdict(list)
+    for bad in kernel.bad_calls:
+        by_test[bad.result.id].append(bad)
+    rows = (
+        (test, len(calls), _brief(min((bad.problem for bad in calls), key=lambda each: each.size)))
+        for test, calls in sorted(by_test.items())
+    )
+    every = markup.table(["test", "bad calls", "the smallest"], rows, "calls")
+    return _entry(
+        anchor("kernel", kernel.name),
+        kernel.name + " (a callback of the runtime)" * kernel.is_callback,
+        tag("p", markup.with_code(kernel.sentence), ".", class_="lead"),
+        _call(verdict, kernel.smallest.result, kernel.smallest.problem, "Smallest bad call"),
+        tag("details", tag("summary", f"The tests with bad calls ({len(by_test)})"), every),
+        kernel.suspected and tag("p", tag("small", "A suspect in ", ", ".join(kernel.suspected))),
+    )
+
+
+def _test(verdict: Verdict, result: Result) -> Markup:
+    problem = next((each for each in result.problems if not each.blamed), None) or as_problem(result)
+    return _entry(anchor("test", result.id), result.id, _call(verdict, result, problem, "Call"))
+
+
+def _brief(problem: Problem) -> Markup:
+    headline = problem.message.partition("\n")[0]
+    return joined(tag("code", problem.sample), tag("small", f"{problem.variant} {headline}"))
+
+
+def _call(verdict: Verdict, result: Result, problem: Problem, title: str) -> Markup:
+    facts = {
+        "Status": problem.status,
+        "Dtype": result.dtype,
+        "Run as": problem.variant,
+        "Traits": ", ".join(problem.traits),
+        "Suspects": ", ".join(problem.suspects),
+        "Fingerprint": problem.fingerprint,
+    }
+    is_unsaid = result.output.strip().rpartition("\n")[2].strip() not in problem.message
+    return joined(
+        problem.sample and tag("p", f"{title}: ", tag("code", problem.sample)),
+        markup.facts((name, value) for name, value in facts.items() if value),
+        tag("pre", problem.message, f"\n{result.output}" if is_unsaid else None),
+        problem.mismatch and _mismatch(problem.mismatch),
+        markup.copyable(verdict.command(result, problem)),
+    )
+
+
+def _mismatch(mismatch: Mismatch) -> Markup:
+    columns = ("index", "got", "expected", "allowed")
+    rows = [[str(element.get(name, "")) for name in columns] for element in mismatch.worst]
+    worst = markup.table(["worst elements", "got", "expected", "error allowed"], rows) if rows else None
+    return tag("div", _picture(mismatch) if any(mismatch.error_map) else None, worst, class_="mismatch")
+
+
+def _picture(mismatch: Mismatch) -> Markup:
+    """Even one wrong element in a large cell gets the first shade, so that it is seen."""
+    paths: dict[int, str] = defaultdict(str)
+    for y, shares in enumerate(mismatch.error_map):
+        x = 0
+        for shade, cells in itertools.groupby(math.ceil(min(share, 1) * _SHADES) for share in shares):
+            width = len(list(cells))
+            paths[shade] += f"M{x} {y}h{width}v1h-{width}z"
+            x += width
+    height, width = len(mismatch.error_map), max(map(len, mismatch.error_map))
+    scale = min(24, 320 / width, 128 / height)
+    caption = (
+        f"{mismatch.wrong:,} of {math.prod(mismatch.shape):,} elements of {mismatch.tensor} "
+        f"{mismatch.shape} are wrong. The last axis runs across; a stronger red is more wrong elements."
+    )
+    picture = tag(
+        "svg",
+        (tag("path", d=path, opacity=0.4 + 0.6 * shade / _SHADES) for shade, path in paths.items() if shade),
+        viewBox=f"0 0 {width} {height}",
+        width=max(24, round(width * scale)),
+        height=max(16, round(height * scale)),
+        preserveAspectRatio="none",
+        role="img",
+        aria_label="Where the wrong elements lie",
+        class_="errors",
+    )
+    return tag("figure", picture, tag("figcaption", caption))
