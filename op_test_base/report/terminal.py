@@ -11,7 +11,8 @@ from typing import Any
 
 from op_test_base.records.results import WRONG, Result, Run
 from op_test_base.records.text import visible
-from op_test_base.report.verdict import Verdict, device_warning, setting
+from op_test_base.report.environment import device_warning, setting
+from op_test_base.report.verdict import Verdict
 
 SHOWN = 10  # kernels in full, and lines of any list; the report has them all
 _MOST_LINES = 14  # of one message
@@ -67,9 +68,7 @@ def closing(run: Run, out: Path, resume: str = "run") -> int:
     for title, caveats in verdict.caveats:
         listing(title, list(map(str, caveats)))
     if suggested := verdict.suggested_limits():
-        say(
-            "\nThese entries in the device file would explain failures. Accept them as limits, or fix the kernels:"
-        )
+        say("\nThese entries in the device file would explain failures. Accept them, or fix the kernels:")
         say(f"\n{suggested}")
     say()
     for status, *counts in verdict.table():
