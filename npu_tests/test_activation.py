@@ -413,6 +413,7 @@ class TestSoftReluGrad(OpTest):
 
     kernels = ["soft_relu_grad"]
     modes = ["static"]
+    axes = "*"
 
     @translated
     def api(self, out, upstream, threshold):
@@ -428,6 +429,7 @@ class TestSoftReluGrad(OpTest):
 
 class TestPrelu(OpTest):
     kernels = ["prelu", "prelu_grad"]
+    axes = "nchw c"
 
     def api(self, x, weight, data_format="NCHW", constant_x=False):
         if not (weight.stop_gradient or constant_x):
@@ -476,6 +478,7 @@ class TestPrelu(OpTest):
 class TestSwiglu(OpTest):
     kernels = ["swiglu", "swiglu_grad"]
     modes = ["dygraph", "static"]  # it refuses -1 in x beside a number in y
+    axes = "*"
 
     def api(self, x, y=None):
         return paddle._C_ops.swiglu(x, y)  # the public function has moved between versions
@@ -505,6 +508,7 @@ class TestGlu(OpTest):
     api = F.glu
     kernels = ["sigmoid", "multiply", "sigmoid_grad", "multiply_grad"]
     dtypes = ["float32"]
+    axes = "abC C=2"
 
     def reference(self, x, axis=-1):
         content, gate = np.split(x, 2, axis)
@@ -525,6 +529,7 @@ class TestMaxout(OpTest):
     api = F.maxout
     kernels = ["maxout", "maxout_grad"]
     exact = True
+    axes = "nChw C=2"
 
     def reference(self, x, groups, axis=1):
         x = np.moveaxis(x, axis, -1)

@@ -39,6 +39,7 @@ class TestBlhaGetMaxLen(OpTest):
     api = fused.blha_get_max_len
     kernels = ["blha_get_max_len"]
     dtypes = ["int32", "int64"]
+    axes = "b. b. b"
 
     def reference(self, encoder_lengths, decoder_lengths, batch):
         return [np.array([lengths.max()], "int32") for lengths in (encoder_lengths, decoder_lengths)]
@@ -88,6 +89,10 @@ class TestVariableLengthAttention(OpTest):
         yield self.sample(make, [3, 1, 7], [17, 9, 2])
         yield self.sample(make, [33], [33], causal=True)
         yield self.sample(make, [3, 2], [5, 9], heads=3 * HEADS).named("grouped heads")
+
+    def real_size_samples(self, make):
+        for batch, heads, rows, columns in make.lengths("batch=..257 heads=2..2 rows=..4097 columns=3..8193"):
+            yield self.sample(make, [rows] * batch, [columns] * batch, heads=heads)
 
 
 class Decoding(OpTest):

@@ -225,6 +225,7 @@ class TestElementwisePow(Power):
 
 class TestComplexPowGradient(WithRealUpstream, Power):
     forward, kernels, except_dtypes = paddle.pow, ["elementwise_pow_grad"], {"all": REAL}
+    axes = "*"
 
 
 class TestIntegerPowGradient(Power):
@@ -344,6 +345,7 @@ class TestNextafter(Binary):
 
     kernels = ["nextafter"]
     exact = True
+    axes = "*"
 
     def api(self, x, y, dtype):
         return paddle.nextafter(x, y)
@@ -359,6 +361,7 @@ class TestGammaincc(OpTest):
     kernels = ["gammaincc", "gammaincc_grad"]
     differentiable = [1]  # Paddle defines no gradient for the order
     tolerance = Tolerance(reason="below x = order it is computed as 1 minus the lower function", floor=1)
+    axes = "*"
 
     def reference_grad(self, upstream, order, x):
         return None, -upstream * x ** (order - 1) * np.exp(-x) / scipy.special.gamma(order)
@@ -374,6 +377,7 @@ class TestLerp(OpTest):
     api, inplace_api = paddle.lerp, paddle.Tensor.lerp_
     kernels = ["lerp", "lerp_grad"]
     differentiable = [0, 1]  # Paddle defines no gradient for the weight
+    axes = "*"
 
     def reference(self, x, y, weight):
         return x + weight * (y - x)
@@ -488,6 +492,7 @@ class TestIntegerDivideDoubleGrad(OpTest):
     """Called directly, for the upstream's gradient: (ddx - out * ddy) / y, which is whole here."""
 
     kernels, except_dtypes, modes = ["divide_double_grad"], {"all": INEXACT}, ["legacy"]
+    axes = "*"
 
     def api(self, y, out, ddx, ddy):
         inputs = {"Y": y, "Out": out, "Out@GRAD": out, "DX": out, "DDX": ddx, "DDY": ddy}
@@ -519,6 +524,10 @@ class TestAddN(OpTest):
             yield Sample([make(*shape) for _ in range(count)])
         yield Sample([make(5) for _ in range(67)]).named("more inputs than one launch takes")
         yield Sample([make.extremes(), np.zeros_like(make.extremes())]).exactly().named("extremes")
+
+    def real_size_samples(self, make):
+        yield from self.stretched(make, Sample([make(3, 17) for _ in range(3)]), "*")
+        yield Sample([make(3) for _ in range(259)]).only_in("dygraph").named("a long list")
 
     def random_sample(self, make):
         shape = make.shape()

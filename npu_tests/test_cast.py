@@ -15,6 +15,7 @@ class TestCast(OpTest):
     api = paddle.cast
     kernels = ["cast"]
     exact = True
+    axes = "*"
 
     def reference(self, x, dtype):
         return dtypes.narrow(x, dtype)
@@ -54,6 +55,7 @@ class TestQuantizeByAbsMax(OpTest):
 
     kernels = ["fake_quantize_abs_max"]
     exact = True
+    axes = "*"
 
     def api(self, x, bits):
         return paddle._C_ops.fake_quantize_abs_max(x, bits, 1)
@@ -69,6 +71,7 @@ class TestQuantizeByAbsMax(OpTest):
 
 class TestDequantizeByAbsMax(OpTest):
     kernels = ["fake_dequantize_max_abs"]
+    axes = "*"
 
     def api(self, levels, largest, top):
         return paddle._C_ops.fake_dequantize_max_abs(levels, largest, top)

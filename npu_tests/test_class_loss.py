@@ -28,6 +28,7 @@ class TestCrossEntropyWithSoftmax(OpTest):
     kernels = ["cross_entropy_with_softmax", "cross_entropy_with_softmax_grad"]
     differentiable = [0]
     differentiable_outputs = [0]
+    axes = "nc n.<c c=3"
 
     def api(self, x, label, axis=-1, soft=False, use_softmax=True, ignore_index=-100):
         softmax, loss = paddle._C_ops.cross_entropy_with_softmax(
@@ -117,6 +118,7 @@ class Weighted(OpTest):
 class TestNllLoss(Weighted):
     api = F.nll_loss
     kernels = ["nll_loss", "nll_loss_grad"]
+    axes = "nc n<c c c=3; nchw nhw<c c c=3"
 
     def reference_grad(self, upstream, x, label, weight=None, ignore_index=-100, reduction="mean"):
         upstream = np.expand_dims(upstream, 1) if reduction == "none" else upstream
@@ -152,6 +154,7 @@ class TestNllLossTotalWeight(Weighted):
 
     kernels = ["nll_loss"]
     modes = ["dygraph", "static"]  # at rank 4, Paddle refuses -1 beside a label of known size
+    axes = "nc n<c c c=3"
 
     def api(self, *args):
         return paddle._C_ops.nll_loss(*args)
@@ -187,6 +190,7 @@ class TestLegacyCrossEntropy(OpTest):
     kernels = ["cross_entropy", "cross_entropy_grad"]
     modes = ["legacy"]
     differentiable = [0]
+    axes = "nc n.<c"
 
     def reference(self, x, label, soft_label=False, ignore_index=-100):
         target = label if soft_label else one_hot(label, x.shape, -1, ignore_index)
@@ -213,6 +217,7 @@ class TestLegacyCrossEntropy2(TestLegacyCrossEntropy):
 
 class TestLegacyCrossEntropyGrad2(TestLegacyCrossEntropy2):
     kernels = ["cross_entropy_grad2"]
+    axes = "n. nc n.<c"
 
     def api(self, upstream, x, label, **attributes):
         x.stop_gradient = False
@@ -232,6 +237,7 @@ class TestHsigmoidLoss(OpTest):
 
     kernels = ["hsigmoid_loss", "hsigmoid_loss_grad"]
     modes = ["dygraph", "static"]
+    axes = "nw n. .w -"
 
     def api(self, x, label, weight, bias):
         return F.hsigmoid_loss(x, label, weight.shape[0] + 1, weight, bias)
@@ -257,6 +263,7 @@ class TestNce(OpTest):
     kernels = ["nce", "nce_grad"]
     modes = ["static"]  # a legacy program runs it on the CPU
     differentiable = [0]
+    axes = "nw n. .w -"
 
     @translated
     def api(self, x, label, weight, bias, noise):

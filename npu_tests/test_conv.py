@@ -11,6 +11,23 @@ from op_test_base import OpTest, Sample
 import paddle
 import paddle.nn.functional as F
 
+# Windows and strides of stems, patch embeddings and upsampling layers.
+WIDE_WINDOWS = ((4, 2), (5, 1), (7, 2), (8, 4), (11, 4), (14, 14), (16, 16), (32, 32))
+
+
+def model_layers(make):
+    """Libraries choose an algorithm by the filter, the stride, the dilation, the channels and the groups."""
+    for window, stride in WIDE_WINDOWS:
+        x = make(2, 3, 2 * window + 3, 2 * window)
+        yield Sample(x, make(4, 3, window, window), stride=stride, padding=window // 2 * (stride < window))
+    for window in ((1, 7), (7, 1), (1, 65)):
+        yield Sample(make(1, 4, 9, 67), make(3, 4, *window))
+    yield Sample(make(1, 3, 27, 26), make(2, 3, 3, 3), dilation=12, padding=12)
+    yield Sample(make(1, 3, 224, 224), make(2, 3, 3, 3), stride=2, padding=1)
+    yield Sample(make(2, 64, 14, 14), make(64, 64, 3, 3), padding=1)
+    yield Sample(make(2, 7, 7, 256), make(128, 256, 1, 1), stride=2, data_format="NHWC")
+    yield Sample(make(1, 128, 7, 7), make(128, 4, 3, 3), groups=32, padding=1)
+
 
 def with_nan_and_infinities(x):
     """Meant for filters of one tap: a tiled algorithm may honestly spread NaN over its tile."""
@@ -66,6 +83,11 @@ class TestConv2d(OpTest):
         yield Sample(with_nan_and_infinities(make(2, 3, 4, 5)), make(2, 3, 1, 1, avoid=[0])).named("nan")
         yield Sample(make(0, 3, 5, 5), make(2, 3, 3, 3)).named("empty batch")
 
+    def real_size_samples(self, make):
+        for n, c, filters, h, w in make.lengths("n c filters h=3 w=2"):
+            yield Sample(make(n, c, h, w), make(filters, c, 3, 2), padding=[1, 0])
+        yield from model_layers(make)
+
     def random_sample(self, make):
         sizes, window, attributes = random_geometry(make)
         groups, width = make.choice([1, 2]), make.choice([2, 3])
@@ -103,6 +125,12 @@ class TestConv3d(OpTest):
         yield Sample(x, make(2, 3, 1, 1, 1, avoid=[0])).named("nan")
         yield Sample(make(0, 2, 3, 3, 3), make(3, 2, 2, 2, 2)).named("empty batch")
 
+    def real_size_samples(self, make):
+        for n, c, filters, *sizes in make.lengths("n c filters d=2 h w"):
+            yield Sample(make(n, c, *sizes), make(filters, c, 2, 1, 1))
+        for window, stride in (([3, 7, 7], [1, 2, 2]), ([2, 14, 14], [2, 14, 14]), ([5, 5, 5], 1)):
+            yield Sample(make(1, 3, 6, 28, 15), make(4, 3, *window), stride=stride, padding=1)
+
     def random_sample(self, make):
         sizes, window, attributes = random_geometry(make, 3)
         x, data_format = random_image(make, 2, [size - 1 for size in sizes], ("NCDHW", "NDHWC"))
@@ -136,6 +164,13 @@ class TestDepthwiseConv2d(OpTest):
         x = with_nan_and_infinities(make(2, 3, 4, 5))
         yield Sample(x, make(3, 1, 1, 1, avoid=[0]), groups=3).named("nan")
         yield Sample(make(0, 3, 5, 5), make(3, 1, 3, 3), groups=3).named("empty batch")
+
+    def real_size_samples(self, make):
+        for n, c, h, w in make.lengths("n c=2 h=2 w"):
+            yield Sample(make(n, c, h, w), make(c, 1, 2, 1), groups=c)
+        for window, stride, dilation in ((7, 1, 1), (5, 2, 1), (9, 1, 2), (13, 4, 1), (31, 1, 1)):
+            geometry = {"stride": stride, "dilation": dilation, "padding": window // 2}
+            yield Sample(make(2, 3, 19, 18), make(3, 1, window, window), groups=3, **geometry)
 
     def random_sample(self, make):
         sizes, window, attributes = random_geometry(make)
@@ -175,6 +210,12 @@ class TestConv2dTranspose(Transposed):
         yield Sample(with_nan_and_infinities(make(2, 3, 4, 5)), make(3, 2, 1, 1, avoid=[0])).named("nan")
         yield Sample(make(0, 3, 5, 5), make(3, 2, 3, 3)).named("empty batch")
 
+    def real_size_samples(self, make):
+        for n, c, filters, h, w in make.lengths("n c filters h w"):
+            yield Sample(make(n, c, h, w), make(c, filters, 2, 1), stride=[2, 1])
+        for window, stride in WIDE_WINDOWS:
+            yield Sample(make(2, 3, 4, 5), make(3, 2, window, window), stride=stride, padding=1)
+
     def random_sample(self, make):
         sizes, window, attributes = random_geometry(make)
         x, data_format = random_image(make, 3, sizes)
@@ -199,6 +240,12 @@ class TestDepthwiseConv2dTranspose(Transposed):
         x = with_nan_and_infinities(make(2, 3, 4, 5))
         yield Sample(x, make(3, 1, 1, 1, avoid=[0]), groups=3).named("nan")
         yield Sample(make(0, 3, 5, 5), make(3, 1, 3, 3), groups=3).named("empty batch")
+
+    def real_size_samples(self, make):
+        for n, c, h, w in make.lengths("n c=2 h w"):
+            yield Sample(make(n, c, h, w), make(c, 1, 2, 1), groups=c)
+        for window, stride in WIDE_WINDOWS:
+            yield Sample(make(2, 3, 4, 5), make(3, 1, window, window), groups=3, stride=stride, padding=1)
 
     def random_sample(self, make):
         sizes, window, attributes = random_geometry(make)
@@ -228,6 +275,11 @@ class TestConv3dTranspose(Transposed):
         x = with_nan_and_infinities(make(2, 3, 2, 3, 2))
         yield Sample(x, make(3, 2, 1, 1, 1, avoid=[0])).named("nan")
         yield Sample(make(0, 2, 3, 3, 3), make(2, 3, 2, 2, 2)).named("empty batch")
+
+    def real_size_samples(self, make):
+        for n, c, filters, *sizes in make.lengths("n c filters d h w"):
+            yield Sample(make(n, c, *sizes), make(c, filters, 2, 1, 1))
+        yield Sample(make(1, 3, 2, 3, 4), make(3, 2, 4, 7, 8), stride=[2, 3, 4])
 
 
 class TestConv1dTranspose(Transposed):
@@ -306,3 +358,7 @@ class TestDeformableConv(OpTest):
         sample.args[2][1, 0, 0] = np.nan, np.inf
         yield sample.named("nan")
         yield self.sample(make, (0, 2, 4, 5), 3, (2, 2)).named("empty batch")
+
+    def real_size_samples(self, make):
+        for n, c, filters, h, w in make.lengths("n c filters h=2..1025 w=2..1025"):
+            yield self.sample(make, (n, c, h, w), filters, (1, 1))

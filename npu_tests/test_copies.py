@@ -13,6 +13,8 @@ TO_HOST, TO_DEVICE = 0, 1  # values of dst_place_type
 
 
 class Copy(Movement):
+    axes = "*"
+
     def reference(self, x):
         return x
 
@@ -134,6 +136,7 @@ class TestRoundTrip(OpTest):
 class TestCoalesceTensor(Movement):
     kernels = ["coalesce_tensor"]
     modes = ["dygraph", "static"]
+    axes = "ab c -"
 
     def api(self, tensors, constant=None, align_size=0):
         copy, is_aligned = constant is None, align_size > 0
@@ -204,6 +207,10 @@ class Viewing(Movement):
         yield Sample(make(9), [0, 2], [1, 2], 0).named("empty")
         yield verbatim(make.extremes(22), [11], [2], 1)
 
+    def real_size_samples(self, make):
+        for rows, columns in make.lengths("rows columns"):
+            yield Sample(make(2 * rows * columns + 1), [rows, columns], [2, 2 * rows], 1)
+
 
 class TestAsStrided(Viewing):
     api = view_of
@@ -250,3 +257,8 @@ class TestStridedCopy(Viewing):
         yield Sample(make(), 9, [], 4)
         yield Sample(make(0, 2), 9, [1, 2], 0).named("empty")
         yield verbatim(make.extremes(11), 22, [2], 1)
+
+    def real_size_samples(self, make):
+        for sample in super().real_size_samples(make):
+            buffer, shape, *view = sample.args
+            yield Sample(make(*shape), buffer.size, *view)

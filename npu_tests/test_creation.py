@@ -49,6 +49,7 @@ class TestFull(Movement):
     api = paddle.full
     kernels = ["full"]
     reference = filled
+    axes = "0:ab; 0:abcdef"
 
     def samples(self, make):
         for shape, value in shapes_and_constants(make):
@@ -63,6 +64,7 @@ class TestFull(Movement):
 class TestZerosAndOnes(Movement):
     kernels = ["full"]
     dtypes = ["float32", "int64"]
+    axes = "0:ab"
 
     def api(self, shape, dtype):
         return paddle.zeros(shape, dtype), paddle.ones(shape, dtype)
@@ -77,6 +79,7 @@ class TestZerosAndOnes(Movement):
 
 class TestFullWithTensor(Movement):
     kernels = ["full_with_tensor"]
+    axes = "- 0:ab"
 
     def api(self, shape, value):
         return paddle._C_ops.full_with_tensor(value, shape, value.dtype)
@@ -105,6 +108,7 @@ class TestEmpty(OpTest):
 class TestFullLike(Movement):
     api = paddle.full_like
     kernels = ["full_like"]
+    axes = "*"
 
     def reference(self, x, value, dtype):
         return filled(x.shape, value, dtype)
@@ -118,6 +122,7 @@ class TestFullLike(Movement):
 
 class TestFullBatchSizeLike(Movement):
     kernels = ["full_batch_size_like"]
+    axes = "ab 1:.c"
 
     def api(self, x, shape, value, source=0, target=0):
         place = paddle.framework._current_expected_place()
@@ -140,6 +145,7 @@ class TestFill(Movement):
     api = paddle._C_ops.fill
     inplace_api = paddle.Tensor.fill_
     kernels = ["fill", "fill_grad"]
+    axes = "*"
 
     def reference(self, x, value):
         return np.full_like(x, value)
@@ -158,6 +164,7 @@ class TestFill(Movement):
 class TestEye(Movement):
     api = paddle.eye
     kernels = ["eye"]
+    axes = "0:r 1:c"
 
     def reference(self, rows, columns=None, dtype=None):
         return np.eye(rows, columns, dtype="float64" if dtype in FLOATS else dtype)
@@ -192,6 +199,11 @@ class Progression(Movement):
         yield Sample(make.array(2), make.array(9), make.array(2), make.dtype)
         for bounds in ((-3, 14, 2), (0, 1032, 1), (3, 3, 1)):
             yield Sample(*bounds, make.dtype)
+
+    def real_size_samples(self, make):
+        for (count,) in make.lengths("count"):
+            if count < make.limits.max and make.dtype not in HALVES:  # which lack so many whole numbers
+                yield Sample(*(make.array([bound]) for bound in (-3, count - 3, 1)), make.dtype)
 
     def invalid_samples(self, make):
         yield Sample(make.array([0]), make.array([5]), make.array([0]), make.dtype)
@@ -268,6 +280,10 @@ class TestLinspace(OpTest):
                 f"{start} to {stop}"
             )
 
+    def real_size_samples(self, make):
+        for (count,) in make.lengths("count") if make.is_float else ():
+            yield Sample(make.array([-7]), make.array([41]), count, make.dtype)
+
 
 class TestLogspace(OpTest):
     api = paddle.logspace
@@ -283,8 +299,14 @@ class TestLogspace(OpTest):
         for start, stop, count, base in ranges + make.is_float * [(-1.25, 2, 33, 3), (1, -1, 256, 0.5)]:
             yield Sample(make.array([start]), make.array([stop]), count, make.array([base]), make.dtype)
 
+    def real_size_samples(self, make):
+        for (count,) in make.lengths("count") if make.is_float else ():
+            yield Sample(make.array([-1]), make.array([2]), count, make.array([3]), make.dtype)
+
 
 class TriangleIndices(Movement):
+    axes = "0:r 1:c"
+
     def reference(self, rows, columns, offset, dtype):
         return np.array(type(self).function(rows, offset, columns), dtype)
 
@@ -335,9 +357,13 @@ class TestAssignValue(Movement):
             # A program stores equal attributes once, and so has only one zero.
             yield Sample(Literal(make.extremes())).only_in("static")
 
+    def real_size_samples(self, make):
+        return (Sample(Literal(make(*shape))) for shape in make.lengths("rows=1 columns=1"))
+
 
 class OneHot(Movement):
     api = F.one_hot
+    axes = "ab<d 1:d"
 
     def reference(self, x, depth):
         return (x[..., None] == np.arange(depth)).astype("float32")
@@ -367,6 +393,7 @@ class TestOneHotRaw(OneHot):
 
 class SequenceMask(Movement):
     api = F.sequence_mask
+    axes = "ab<m maxlen:m"
 
     def reference(self, lengths, maxlen=None, dtype="int64"):
         return (np.arange(maxlen or lengths.max()) < lengths[..., None]).astype(dtype)
@@ -396,6 +423,7 @@ class TestSequenceMaskScalar(SequenceMask):
 class TestShardIndex(Movement):
     api = paddle.shard_index
     kernels = ["shard_index"]
+    axes = "n."
 
     def reference(self, x, index_num, nshards, shard_id, ignore_value=-1):
         shard, within = np.divmod(x, -(-index_num // nshards))
@@ -421,6 +449,7 @@ class TestShardIndex(Movement):
 class TestIsEmpty(Movement):
     api = paddle._C_ops.is_empty  # paddle.is_empty refuses float16 in a program
     kernels = ["is_empty"]
+    axes = "*"
 
     def reference(self, x):
         return np.array(x.size == 0)

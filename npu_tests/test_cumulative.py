@@ -41,6 +41,13 @@ class Scan(OpTest):
             yield Sample(with_nan(make(3, 5)), 1).named("nan")
             yield Sample(make.array([[1, np.inf, 2, -np.inf], [2, -np.inf, 0, 1]]), 1).named("infinite")
 
+    def real_size_samples(self, make):
+        for axis in (-1, 0):
+            for shape in make.lengths("rows columns"):
+                yield Sample(self.values(make, *shape), axis)
+        for shape in make.lengths("; a b c d e"):
+            yield Sample(self.values(make, *shape), int(np.argmax(shape)))
+
     def random_sample(self, make):
         shape, flags = make.shape(elements=200), [make.choice([False, True]) for _ in range(2)]
         return Sample(self.values(make, *shape), random_axis(make, shape), *flags)
@@ -167,6 +174,7 @@ class RunningExtreme(OpTest):
 
     exact = True
     differentiable_outputs = [0]
+    axes = "*"
 
     def reference(self, x, axis, dtype="int64"):
         rows = np.atleast_1d(x)

@@ -50,6 +50,10 @@ class Tagging(OpTest):
                 make(len(lengths), max(lengths), tags), make(tags + self.extra_rows, tags), np.array(lengths)
             )
 
+    def real_size_samples(self, make):
+        for batch, steps, tags in make.lengths("batch=..4097 steps=2..4097 tags=3..513"):
+            yield Sample(make(batch, steps, tags), make(tags + self.extra_rows, tags), np.full(batch, steps))
+
 
 class TestViterbiDecode(Tagging):
     kernels = ["viterbi_decode"]
@@ -158,6 +162,10 @@ class TestCtcAlign(OpTest):
         ):
             yield Sample(make(*shape, low=0, high=3), make(shape[0], 1, low=1, high=shape[1]), **attributes)
 
+    def real_size_samples(self, make):
+        for rows, steps in make.lengths("rows=..16385 steps"):
+            yield Sample(make(rows, steps, low=0, high=3), make.array(np.full((rows, 1), steps)))
+
 
 class Scoring(OpTest):
     """Paddle runs the kernel for float32, whatever the inputs."""
@@ -185,6 +193,10 @@ class TestEditDistance(Scoring):
     def samples(self, make):
         for rows, width, normalized in ((5, 7, False), (5, 7, True), (33, 35, False), (16, 16, False)):
             yield Sample(*make.indices(3, 2, rows, width), *make.indices(width, 2, rows) + 1, normalized)
+
+    def real_size_samples(self, make):
+        for rows, width in make.lengths("rows=..4097 width=..1025"):
+            yield Sample(*make.indices(3, 2, rows, width), *np.full((2, rows), width), False)
 
 
 class TestChunkEval(Scoring):
@@ -222,12 +234,20 @@ class TestChunkEval(Scoring):
                 types,
             )
 
+    def real_size_samples(self, make):
+        for rows, width in make.lengths("rows=..4097 width=33"):
+            truths = make.indices(5, rows, width)
+            yield Sample(
+                np.where(make.rng.random(truths.shape) < 0.8, truths, 0), truths, np.full(rows, width), 2
+            )
+
 
 class TestAuc(OpTest):
     """Counts positive and negative rows in bins of their score, on top of the counts so far."""
 
     kernels = ["auc"]
     modes, updates = ["dygraph"], [2, 3]
+    axes = "n. n. - -"
 
     def api(self, scores, labels, positives, negatives):
         return _C_ops.auc(

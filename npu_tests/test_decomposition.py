@@ -48,6 +48,7 @@ def hermitian_part(x):
 
 class Rectangular(Square):
     shapes = ((3, 7, 5), (2, 5, 7), (35, 33), (16, 16), (2, 1, 3, 2, 2), (1, 1))
+    lengths = "batch=1..4097 rows=3 columns=2"
 
     def matrix(self, make, *shape):
         return with_singular_values(make, *shape) if all(shape) else make(0, 3, 3)

@@ -44,6 +44,10 @@ class RegionPooling(OpTest):
         yield self.sample(make, (1, 16, 4, 4), [4], 2)
         yield self.sample(make, (1, 2, 4, 4), [0], 2).named("no boxes")
 
+    def real_size_samples(self, make):
+        for batch, channels, height, width, boxes in make.lengths("n=1..4097 c=1 h=3 w=3 boxes=2..4097"):
+            yield self.sample(make, (batch, channels, height, width), [0] * (batch - 1) + [boxes], 2)
+
     def invalid_samples(self, make):
         yield Sample(make(1, 2, 4, 4), make(2, 3), np.array([2], "int32"), 2).raises(ValueError)
 
@@ -132,6 +136,7 @@ class TestPsroiPool(RegionPooling):
 class TestBoxCoder(OpTest):
     api = ops.box_coder
     kernels = ["box_coder"]
+    axes = "p. p. t."
 
     def reference(
         self, priors, variances, targets, code_type="encode_center_size", box_normalized=True, axis=0
@@ -173,6 +178,7 @@ class TestBoxCoder(OpTest):
 class TestPriorBox(OpTest):
     api = ops.prior_box
     kernels = ["prior_box"]
+    axes = "nchw - h=..16385 w=..16385"
 
     def reference(
         self,
@@ -229,6 +235,7 @@ class TestAnchorGenerator(OpTest):
     api = legacy_op("anchor_generator", ["Input"], ["Anchors", "Variances"])
     kernels = ["anchor_generator"]
     modes = ["legacy"]
+    axes = "nchw h=..16385 w=..16385"
 
     def reference(self, features, anchor_sizes, aspect_ratios, variances, stride, offset):
         stride, ratios = np.array(stride), np.array(aspect_ratios)
@@ -277,11 +284,18 @@ class TestBoxClip(OpTest):
         for counts in ([2, 3], [256, 3], [32, 32]):
             yield Sample(make(sum(counts), 4, low=-4, high=20), make.array([[20, 30, 2], [7, 9, 1]]), counts)
 
+    def real_size_samples(self, make):
+        for (count,) in make.lengths("count"):
+            yield Sample(
+                make(count + 3, 4, low=-4, high=20), make.array([[20, 30, 2], [7, 9, 1]]), [count, 3]
+            )
+
 
 class TestYoloBox(OpTest):
     api = ops.yolo_box
     kernels = ["yolo_box"]
     modes = ["dygraph", "static"]
+    axes = "n.hw n. n=1..16385 h=..16385 w=..16385"
 
     def reference(self, x, images, anchors, classes, threshold, stride, clip_bbox=True, scale_x_y=1.0):
         cells = np.array(x.shape[:1:-1])
@@ -318,6 +332,7 @@ class TestYoloLoss(OpTest):
     kernels = ["yolo_loss", "yolo_loss_grad"]
     modes = ["dygraph", "static"]
     differentiable = [0]
+    axes = "n... n.. n. n=..257"
 
     def samples(self, make):
         def sample(batch, size, mask=(0, 1), **attributes):
@@ -377,6 +392,10 @@ class TestNms(OpTest):
         yield Sample(boxes(33), 0.3001, make.distinct(33))
         classes = make.indices(3, 33)
         yield Sample(boxes(33), 0.3001, make.distinct(33), classes, [0, 1, 2], 7).only_in("dygraph")
+
+    def real_size_samples(self, make):
+        for (count,) in make.lengths("count=..1025"):
+            yield Sample(np.round(boxes_within(make, count, 60, 3, 8)), 0.3001)
 
     def invalid_samples(self, make):
         yield Sample(make(3, 5)).raises(ValueError)

@@ -9,6 +9,8 @@ import paddle
 
 
 class Triangle(Movement):
+    axes = "rc; brc; abcdef"
+
     def samples(self, make):
         for diagonal in (0, 2, -1, 20, -20):
             yield Sample(make(5, 17), diagonal=diagonal)
@@ -65,6 +67,7 @@ class TestTrilTriu(Triangle):
 class TestDiag(Movement):
     api = paddle.diag
     kernels = ["diag", "diag_grad"]
+    axes = "rc; n n=..513"
 
     def reference(self, x, offset=0, padding_value=0):
         if x.ndim == 2:
@@ -93,6 +96,7 @@ class TestDiagonal(Movement):
     api = paddle.diagonal
     kernels = ["diagonal", "diagonal_grad"]
     reference = np.diagonal
+    axes = "rc r=3 c=3; abc"
 
     def samples(self, make):
         yield Sample(make(5, 17), offset=2)
@@ -133,6 +137,7 @@ class TestTrace(TestDiagonal):
 class TestDiagEmbed(Movement):
     api = paddle.diag_embed
     kernels = ["diag_embed"]
+    axes = "bn n=..513"
 
     def reference(self, x, offset=0, dim1=-2, dim2=-1):
         size, steps = x.shape[-1] + abs(offset), np.arange(x.shape[-1])
@@ -158,6 +163,7 @@ class TestDiagEmbed(Movement):
 class TestFillDiagonal(Movement):
     kernels = ["fill_diagonal", "fill_diagonal_grad"]
     inplace_api = paddle.Tensor.fill_diagonal_
+    axes = "rc"
 
     def api(self, x, value, offset=0, wrap=False):
         return paddle._C_ops.fill_diagonal(x, value, offset, wrap or x.ndim > 2)
@@ -213,6 +219,10 @@ class TestFillDiagonalTensor(Movement):
         yield Sample(make(2, 3, 2, 1, 4), make(2, 2, 1, 3), dim1=1, dim2=4)
         yield Sample(make(2, 2, 0), make(0, 2)).named("empty")
         yield verbatim(make.extremes(11, 11), make.extremes(11)[::-1])
+
+    def real_size_samples(self, make):
+        for batch, rows, columns in make.lengths("batch rows columns"):
+            yield Sample(make(rows, columns, batch), make(batch, min(rows, columns)))
 
     def invalid_samples(self, make):
         yield Sample(make(3, 3), make(4))

@@ -43,6 +43,7 @@ class TestRmsNorm(OpTest):
     dtypes = FLOATS
     reference = staticmethod(rms_norm)
     reference_grad = staticmethod(rms_norm_grad)
+    axes = "rw w w=3"
 
     def api(self, x, weight, epsilon):
         if hasattr(F, "rms_norm"):
@@ -63,6 +64,7 @@ class TestFusedRmsNorm(OpTest):
 
     kernels = [FUSED_RMS_NORM, f"{FUSED_RMS_NORM}_grad"]
     dtypes = [*HALVES, "float32"]
+    axes = "rw w w w=3"
 
     def api(self, x, weight, shift, epsilon, bias=None, residual=None):
         results = fused.fused_rms_norm(x, weight, shift, epsilon, x.ndim - 1, bias, residual)
@@ -125,10 +127,15 @@ class TestFusedBiasAct(OpTest):
             yield Sample(make(2, 3, 1, 2, 16), make(16), act_method="swiglu")
             yield Sample(spoilt(make(3, 48), np.nan), make(48), act_method="swiglu").named("nan")
 
+    def real_size_samples(self, make):
+        for rows, width in make.lengths("rows width"):
+            yield self.sample(make, rows, 2 * width, act_method="swiglu")
+
 
 class TestFusedGemmEpilogue(OpTest):
     kernels = ["fused_gemm_epilogue", "fused_gemm_epilogue_grad"]
     dtypes = FLOATS
+    axes = "mk kn n m=2 k=2 n=2"
 
     def api(self, x, y, bias, trans_x=False, trans_y=False, activation="none"):
         return paddle._C_ops.fused_gemm_epilogue(x, y, bias, trans_x, trans_y, activation)[0]
@@ -168,6 +175,7 @@ class TestFusedLinearParamGradAdd(OpTest):
     dtypes = FLOATS
     modes = ["dygraph", "static"]  # Paddle cannot build it with a -1 in only one of x and upstream
     updates = [2, 3]
+    axes = "mk mn kn n"
 
     def api(self, x, upstream, of_weight=None, of_bias=None, multi_precision=False, has_bias=True):
         totals = paddle._C_ops.fused_linear_param_grad_add(
@@ -198,6 +206,7 @@ class TestFusedFcElementwiseLayernorm(OpTest):
     kernels = ["fused_fc_elementwise_layernorm"]
     modes = ["static"]  # dygraph lacks the operator, and Paddle cannot build it with a -1 in x alone
     dtypes = [*HALVES, "float32"]
+    axes = "mk kn mn n n n n=3"
 
     def api(self, x, weight, y, bias, scale, shift, activation, epsilon):
         return paddle._C_ops.fused_fc_elementwise_layernorm(
@@ -223,6 +232,7 @@ class TestFusedConv2dAddAct(OpTest):
     kernels = ["fused_conv2d_add_act"]
     modes = ["static", "dynamic"]  # only inference passes make this operator, so dygraph has none
     dtypes = [*HALVES, "float32"]
+    axes = "nchw fc.. f h=3 w=2"
 
     def api(self, x, filters, bias, residual=None, stride=1, padding=0, activation="relu"):
         geometry = [stride] * 2, [padding] * 2, "EXPLICIT", [1, 1], 1, "NCHW"
@@ -246,8 +256,9 @@ class TestFusedConv2dAddAct(OpTest):
 
 def nucleus(probabilities, top_p):
     """Which tokens may be drawn: the likeliest, until together they reach top_p."""
-    likelier = probabilities[:, None, :] > probabilities[:, :, None]
-    return (likelier * probabilities[:, None, :]).sum(-1) < top_p.reshape(-1, 1)
+    falling = -np.sort(-probabilities)
+    is_needed = np.cumsum(falling, -1) - falling < top_p.reshape(-1, 1)
+    return probabilities >= np.where(is_needed, falling, np.inf).min(-1, keepdims=True)
 
 
 class TestTopPSampling(OpTest):
@@ -279,6 +290,10 @@ class TestTopPSampling(OpTest):
         yield self.sample(make, 4, 256, 0.8125)
         yield self.sample(make, 2, 1031, 0.125).named("only the likeliest")
         yield self.sample(make, 65, 17, 0.90625, threshold=make.array([0.1875] * 65))
+
+    def real_size_samples(self, make):
+        for rows, tokens in make.lengths("rows tokens=6"):
+            yield self.sample(make, rows, tokens, [0.125, 0.625, 0.8125])
 
     @device_test(["top_p_sampling"], dtypes=["float16", "float32"])
     def test_likelier_tokens_are_drawn_more_often(self, make):

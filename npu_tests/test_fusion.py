@@ -74,6 +74,7 @@ class TestFusedActivation(OpTest):
         ["elementwise_mul", "tanh"],
         ["elementwise_mul", "sigmoid"],
     ]
+    axes = "*"
 
     def api(self, x, y, pair):
         operator = legacy_op(self.kernels[0], ["X", "Y"], ["Out", "IntermediateOut"])
@@ -103,6 +104,7 @@ class TestFusedAddActivation(TestFusedActivation):
 class TestRepeatedFcRelu(OpTest):
     kernels = ["fusion_repeated_fc_relu"]
     modes = ["static"]
+    axes = "mk kh hn .h .n"
 
     def api(self, x, weights, biases):
         return _C_ops.fusion_repeated_fc_relu(x, weights, biases)
@@ -123,6 +125,7 @@ class TestSquaredMatSub(OpTest):
 
     kernels = ["fusion_squared_mat_sub"]
     modes = ["static"]
+    axes = "mk kn"
 
     def api(self, x, y, scalar):
         return _C_ops.fusion_squared_mat_sub(x, y, scalar)

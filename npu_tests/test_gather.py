@@ -37,6 +37,11 @@ class AlongOneAxis(Gathering):
         if make.gradient and make.is_float:
             yield Sample(make(2, 3), make.indices(1, MANY // 2)).named("a long sum")
 
+    def real_size_samples(self, make):
+        yield from self.stretched(make, Sample(make(5, 17), make.indices(5, 9)), "vw n<v")
+        later = Sample(make(4, 4, 4), make.indices(4, 7), axis=1).named("later axis")
+        yield from self.stretched(make, later, "; avb n<v")
+
     def random_sample(self, make):
         shape = make.shape(elements=200)
         axis = any_axis(make, len(shape))
@@ -85,6 +90,12 @@ class TestGatherNd(Gathering):
         if make.gradient and make.is_float:
             yield Sample(make(2, 3), make.indices(1, MANY // 2, 1)).named("a long sum")
 
+    def real_size_samples(self, make):
+        for rows, columns, width, count in make.lengths("rows columns width count"):
+            index = np.stack([make.indices(size, count) for size in (rows, columns)], -1)
+            index[-1] = rows - 1, columns - 1
+            yield Sample(make(rows, columns, width), index)
+
     def random_sample(self, make):
         shape = make.shape(elements=200)
         indexed = shape[: int(make.rng.integers(len(shape))) + 1]
@@ -97,6 +108,7 @@ class TestGatherNd(Gathering):
 class TestIndexSample(Gathering):
     api = paddle.index_sample
     kernels = ["index_sample", "index_sample_grad"]
+    axes = "rv rn<v"
 
     def reference(self, x, index):
         return np.take_along_axis(x, index, 1)
@@ -118,6 +130,7 @@ class TestIndexSample(Gathering):
 class TestTakeAlongAxis(Gathering):
     api = paddle.take_along_axis
     kernels = ["take_along_axis", "take_along_axis_grad"]
+    axes = "rv rn<v"
 
     def reference(self, x, index, axis, broadcast=True):
         if not broadcast:
@@ -153,6 +166,7 @@ class TestTakeAlongAxis(Gathering):
 class TestMaskedSelect(Gathering):
     api = paddle.masked_select
     kernels = ["masked_select", "masked_select_grad"]
+    axes = "*"
 
     def reference(self, x, mask):
         x, mask = np.broadcast_arrays(x, mask)
@@ -182,6 +196,7 @@ class TestEmbedding(Movement):
     kernels = ["embedding", "embedding_grad"]
     dtypes = [..., "int32"]
     differentiable = [1]
+    axes = "bt<v vw"
 
     def reference(self, ids, table, padding_idx=None):
         if padding_idx is None:
@@ -236,6 +251,7 @@ class TestLookupTable(TestEmbedding):
     kernels = ["lookup_table", "lookup_table_grad"]
     dtypes, modes = (), ["legacy"]
     random_sample = invalid_samples = None
+    axes = "bt.<v vw"
 
     def api(self, ids, table, padding_idx=None):
         padding = -1 if padding_idx is None else padding_idx % table.shape[0]
@@ -256,6 +272,7 @@ class TestGatherTree(Movement):
     api = F.gather_tree
     kernels = ["gather_tree"]
     modes = ["dygraph", "static"]  # it compares the shapes as the graph is built
+    axes = "tbw tbw<w t=..16385"
 
     def reference(self, ids, parents):
         paths, beams = ids.copy(), np.indices(ids.shape[1:])[1]

@@ -17,6 +17,9 @@ SIZES = ((5, 9, (7,)), (33, 35, (33,)), (16, 16, (2, 2, 2, 2)))  # nodes, edges,
 def received(messages, targets, count, reduce):
     """Zeros where nothing arrives. The mean of integers is truncated."""
     out = np.zeros((count, *messages.shape[1:]), messages.dtype)
+    if reduce == "sum":
+        np.add.at(out, targets, messages)
+        return out
     for target in np.unique(targets):
         out[target] = REDUCERS[reduce](messages[targets == target], 0)
     return out
@@ -39,6 +42,10 @@ class Passing(OpTest):
             sample = self.sample(make, *SIZES[0], **self.variants[0])
             sample.args[0][:, :2] = np.nan, np.inf
             yield sample.named("nan")
+
+    def real_size_samples(self, make):
+        for nodes, edges, width in make.lengths("nodes=3 edges=3..3 width"):
+            yield self.sample(make, nodes, max(nodes, edges), (width,), **self.variants[0])
 
     def edges(self, make, nodes, count):
         """No two are the same, so no maximum is a tie."""
@@ -115,7 +122,7 @@ class TestSendUv(Passing):
 def renumbered(nodes, neighbours):
     """All nodes in the order in which they first appear, and each neighbour's place among them."""
     order = np.array(list(dict.fromkeys([*nodes, *neighbours])), nodes.dtype)
-    return order, (neighbours[:, None] == order).argmax(1).astype(nodes.dtype)
+    return order, np.argsort(order)[np.searchsorted(np.sort(order), neighbours)].astype(nodes.dtype)
 
 
 class Neighbourhood(OpTest):
@@ -135,6 +142,9 @@ class Neighbourhood(OpTest):
     def samples(self, make):
         for count, asked, size in ((9, 5, 3), (9, 5, 99), (65, 61, 19), (32, 16, 4)):
             yield Sample(*self.graph(make, count, asked), size)
+
+    def real_size_samples(self, make):
+        yield Sample(*self.graph(make, 513, 257), 259)
 
 
 class TestSampleNeighbors(Neighbourhood):
@@ -171,11 +181,16 @@ class TestWeightedSampleNeighbors(TestSampleNeighbors):
             assert not len(drawn) or rows[starts[node]] in drawn, f"node {node} lost its heaviest neighbour"
 
     def samples(self, make):
-        for sample in super().samples(make):
-            rows, starts = sample.args[:2]
-            yield Sample(
-                np.where(np.isin(np.arange(len(rows)), starts), 1e20, 1).astype("float32"), *sample.args
-            )
+        return map(self.weighted, super().samples(make))
+
+    def weighted(self, sample):
+        rows, starts = sample.args[:2]
+        return Sample(
+            np.where(np.isin(np.arange(len(rows)), starts), 1e20, 1).astype("float32"), *sample.args
+        )
+
+    def real_size_samples(self, make):
+        return map(self.weighted, super().real_size_samples(make))
 
 
 class TestReindexGraph(Neighbourhood):
@@ -187,11 +202,14 @@ class TestReindexGraph(Neighbourhood):
         return sources, np.repeat(np.arange(len(nodes), dtype=nodes.dtype), counts), order
 
     def samples(self, make):
-        for sample in super().samples(make):
-            found = self.neighbours(*sample.args[:3])
-            yield Sample(
-                sample.args[2], np.concatenate(found), np.array([len(each) for each in found], "int32")
-            )
+        return map(self.gathered, super().samples(make))
+
+    def gathered(self, sample):
+        found = self.neighbours(*sample.args[:3])
+        return Sample(sample.args[2], np.concatenate(found), np.array([len(each) for each in found], "int32"))
+
+    def real_size_samples(self, make):
+        return map(self.gathered, super().real_size_samples(make))
 
 
 class TestKhopSampler(Neighbourhood):
@@ -220,6 +238,7 @@ class TestTdmChild(Tree):
     """Each row of the table is an item (0 for an inner node), a layer, a parent and the children."""
 
     kernels = ["tdm_child"]
+    axes = "n. -"
 
     def api(self, nodes, table):
         return _C_ops.tdm_child(nodes, table, 2, nodes.dtype)
@@ -246,6 +265,7 @@ class TestTdmSampler(Tree):
     """
 
     kernels = ["tdm_sampler"]
+    axes = "n. - -"
 
     def api(self, items, paths, layers):
         return _C_ops.tdm_sampler(items, paths, layers, True, [1, 1], [0, 4, 12], 0, dtype_code(items.dtype))

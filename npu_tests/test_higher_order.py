@@ -67,6 +67,7 @@ class OfOne(Nested):
     """A subclass gives `derivatives(x)`: the first, the second and, if needed, the third."""
 
     shapes = [(shape, shape) for shape in (USUAL, LARGE, ALIGNED, (), (2, 0))]
+    axes = "*"
 
     def second(self, x, u, v):
         slope, bend, *_ = self.derivatives(x)
@@ -183,6 +184,7 @@ class TestLogDoubleGrad(OfOne):
 class TestReshapeDoubleGrad(Nested):
     kernels, is_linear = ["reshape_double_grad"], True
     shapes = [(shape, (int(np.prod(shape)),)) for shape in (USUAL, LARGE, ALIGNED, (), (2, 0))]
+    axes = "A. A A. A=1"
 
     def function(x):
         return paddle.reshape(x, [int(np.prod(x.shape))])
@@ -201,6 +203,7 @@ class OfTwo(Nested):
         ((), (), ()),
         ((2, 0), (2, 0), (2, 0)),
     ]
+    axes = "*"
 
 
 class TestSubtractDoubleGrad(OfTwo):
@@ -268,6 +271,10 @@ class Matmul(Bilinear):
 
     def right(self, x, upstream):
         return x.conj().swapaxes(-1, -2) @ upstream
+
+    def real_size_samples(self, make):
+        for rows, inner, columns in make.lengths("rows inner columns"):
+            yield self.sample(make, ((rows, inner), (inner, columns), (rows, columns)))
 
 
 class TestMultiplyDoubleGrad(Multiply):

@@ -13,6 +13,8 @@ from op_test_base import OpTest, Sample, device_test, dtypes
 
 import paddle
 
+LIST = 1025  # more tensors than a device takes in one launch
+
 
 @eager_only("uint8")
 class TestConcat(Movement):
@@ -37,6 +39,11 @@ class TestConcat(Movement):
         yield Sample([make(2, 1 + count % 2) for count in range(35)], axis=1).only_in("dygraph").wrt()
         yield Sample([make(2, 3), make(2, 2)], axis=np.array(1)).only_in("dygraph").wrt(0)
         yield verbatim([make.extremes(2, 9), make.extremes(1, 9)])
+
+    def real_size_samples(self, make):
+        yield from self.stretched(make, Sample([make(3, 17), make(3, 1), make(3, 15)], axis=1), "ra r. rb")
+        yield from self.stretched(make, Sample([make(2, 3, 5, 2), make(2, 3, 5, 2)]), "; abcd abcd")
+        yield Sample([make(2, 1 + count % 2) for count in range(LIST)], axis=1).only_in("dygraph")
 
     def random_sample(self, make):
         shape = make.shape(elements=200)
@@ -67,6 +74,11 @@ class TestStack(Movement):
         yield Sample([make(3) for _ in range(35)], axis=1).only_in("dygraph").wrt()
         yield verbatim([make.extremes(11), make.extremes(11)[::-1]], axis=1)
 
+    def real_size_samples(self, make):
+        yield from self.stretched(make, Sample([make(3, 17), make(3, 17)], axis=1), "*")
+        yield from self.stretched(make, Sample([make(2, 2, 2, 2), make(2, 2, 2, 2)]), "; abcd abcd")
+        yield Sample([make(3) for _ in range(LIST)], axis=1).only_in("dygraph")
+
     def random_sample(self, make):
         shape = make.shape(elements=200)
         return Sample([make(*shape), make(*shape)], axis=any_axis(make, len(shape) + 1))
@@ -78,6 +90,7 @@ class TestStack(Movement):
 
 class TestMeshgrid(Movement):
     kernels = ["meshgrid"]
+    axes = "a b"
 
     def api(self, *vectors):
         return paddle.meshgrid(*vectors)
@@ -134,6 +147,11 @@ class TestSplit(Splitting):
         yield Sample(make(2, 5), [2, 3], axis=np.array(1)).only_in("dygraph")
         yield verbatim(make.extremes(3, 11), [1, 2])
 
+    def real_size_samples(self, make):
+        for shape in make.lengths("rows columns=2; a b=2 c d"):
+            yield Sample(make(*shape), [shape[1] // 2, -1], axis=1)
+        yield Sample(make(2, 3 * LIST), [1, 2] * LIST, axis=1).only_in("dygraph")
+
     def random_sample(self, make):
         shape = make.shape(elements=200)
         axis, sizes = any_axis(make, len(shape)), make.rng.integers(1, 5, 3).tolist()
@@ -159,6 +177,11 @@ class TestSplitEvenly(Splitting):
         yield Sample(make(2, 35), 35, axis=1).only_in("dygraph")
         yield verbatim(make.extremes(2, 11), 2)
 
+    def real_size_samples(self, make):
+        for rows, columns, *rest in make.lengths("rows columns; a b c d"):
+            yield Sample(make(rows, 2 * columns, *rest), 2, axis=1)
+        yield Sample(make(2, LIST), LIST, axis=1).only_in("dygraph")
+
     def invalid_samples(self, make):
         yield Sample(make(2, 5), 2, axis=1)
         yield Sample(make(2, 4), 2, axis=2)
@@ -178,6 +201,12 @@ class Unstacking(Movement):
         yield Sample(make(5, 1), axis=1).named("a list of one")
         yield Sample(make(0, 2), axis=1).named("empty")
         yield verbatim(make.extremes(11, 2), axis=1)
+
+    def real_size_samples(self, make):
+        for rows, columns in make.lengths("rows columns"):
+            for axis in (0, 1) if make.dtype == "float32" else (0,):
+                yield Sample(make(*np.insert([rows, columns], axis, 2)), axis=axis)
+        yield Sample(make(2, LIST), axis=1).only_in("dygraph")
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3), axis=2)
@@ -200,6 +229,7 @@ class TestMultiplex(Movement):
     kernels = ["multiplex", "multiplex_grad"]
     differentiable = [0]
     modes = ["dygraph", "static"]  # it compares the shapes as the graph is built
+    axes = "rw rw rw r."
 
     def reference(self, tensors, index):
         return np.stack(tensors)[index[:, 0], np.arange(len(index))]
@@ -216,6 +246,7 @@ class Partial(OpTest):
     """Of each matrix, `length` columns from `start` on; -1 takes the rest."""
 
     modes = ["dygraph"]
+    axes = "rw rw rw w=7"
 
     def api(self, tensors, start, length):
         return getattr(paddle._C_ops, self.kernels[0])(tensors, start, length)

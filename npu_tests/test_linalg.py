@@ -68,6 +68,14 @@ class TestMatmul(Product):
         yield Sample(make(2, 0), make(0, 3)).named("empty axis").together()
         yield from product_samples(make)
 
+    def real_size_samples(self, make):
+        yield from self.stretched(make, Sample(make(5, 17), make(17, 9)), "mk kn m=2 k=3 n=2")
+        yield from self.stretched(
+            make, Sample(make(2, 3, 4, 5), make(2, 3, 2, 5), False, True), "; abmk abnk"
+        )
+        yield from self.stretched(make, Sample(make(2, 3, 2), make(2, 3, 2), True), "; bkm bkn")
+        yield Sample(make(129, 768), make(768, 257)).named("several tiles each way")
+
     def random_sample(self, make):
         rows, inner, columns = make.rng.integers(1, 20, 3)
         batch = make.shape(0, 2, elements=8)
@@ -110,6 +118,7 @@ class TestMatmulWithFlatten(OpTest):
 
     kernels = ["matmul_with_flatten", "matmul_with_flatten_grad"]
     modes = ["legacy"]
+    axes = "mk kn"
 
     def api(self, x, y, x_axes=1, y_axes=1):
         return legacy_op("mul", ["X", "Y"], ["Out"])(x, y, x_num_col_dims=x_axes, y_num_col_dims=y_axes)
@@ -137,6 +146,7 @@ class TestMatmulSecondOrder(Product):
     kernels = ["matmul", "matmul_double_grad"]
     except_dtypes = {"all": (*COMPLEX, *WHOLE)}  # test_higher_order.py has the complex ones
     modes = ["static"]  # dygraph composes it of other kernels, as in TestLinearSecondOrder
+    axes = "mk kn"
 
     def samples(self, make):
         yield Sample(make(5, 17), make(17, 9))
@@ -179,6 +189,8 @@ class TestLinear(OpTest):
 
 
 class Affine(OpTest):
+    axes = "mk kn n m=2 k=3 n=2"
+
     def samples(self, make):
         for shape, width in (((5, 17), 9), ((2, 3, 17), 9), ((33, 35), 37), ((2, 2, 2, 2, 16), 16)):
             yield Sample(make(*shape), make(shape[-1], width), make(width))
@@ -240,6 +252,7 @@ class TestLinearSecondOrder(OpTest):
 class TestBmm(Product):
     api = paddle.bmm
     kernels = ["bmm", "bmm_grad"]
+    axes = "bmk bkn k=2"
 
     def samples(self, make):
         yield Sample(make(3, 5, 17), make(3, 17, 9))
@@ -264,6 +277,7 @@ class TestAddmm(OpTest):
     api = paddle.addmm
     kernels = ["addmm", "addmm_grad"]
     modes = ["dygraph", "static"]  # paddle.addmm refuses a size of -1
+    axes = "mn mk kn"
 
     def reference(self, start, x, y, beta=1.0, alpha=1.0):
         return beta * start + alpha * (x @ y)
@@ -288,6 +302,7 @@ class TestBaddbmm(OpTest):
     kernels = ["baddbmm", "baddbmm_grad"]
     modes = ["dygraph", "static"]
     reference = TestAddmm.reference
+    axes = "bmn bmk bkn"
 
     def api(self, *args, **kwargs):
         return paddle.baddbmm(*args, **kwargs)
@@ -306,6 +321,7 @@ class TestBaddbmm(OpTest):
 class TestMv(Product):
     api = paddle.mv
     kernels = ["mv", "mv_grad"]
+    axes = "mk k"
 
     def samples(self, make):
         for rows, columns in ((5, 17), (1031, 3), (256, 16), (1, 1)):
@@ -321,6 +337,7 @@ class TestDot(OpTest):
     api = paddle.dot
     kernels = ["dot", "dot_grad"]
     modes = ["dygraph", "static"]  # it compares the shapes as the graph is built
+    axes = "bk bk"
 
     def reference(self, x, y):
         return np.sum(x * y, -1, x.dtype)
@@ -341,6 +358,7 @@ class TestDot(OpTest):
 class TestMultiDot(OpTest):
     api, reference = paddle.linalg.multi_dot, np.linalg.multi_dot
     kernels = ["multi_dot", "multi_dot_grad"]
+    axes = "mk kh hn"
 
     def samples(self, make):
         # With three operands, the sizes decide which product comes first.
@@ -354,6 +372,7 @@ class TestMultiDot(OpTest):
 class TestKron(OpTest):
     api, reference = paddle.kron, np.kron
     kernels = ["kron", "kron_grad"]
+    axes = "ab cd"
 
     def samples(self, make):
         for shapes in (
@@ -373,6 +392,7 @@ class TestCross(OpTest):
     api = paddle.cross
     kernels = ["cross", "cross_grad"]
     modes = ["dygraph", "static"]  # it compares the shapes as the graph is built
+    axes = "n. n."
 
     def reference(self, x, y, axis=9):
         """An axis of 9 stands for the first of length 3."""
@@ -396,6 +416,7 @@ class TestBilinear(OpTest):
     api = F.bilinear
     kernels = ["bilinear", "bilinear_grad"]
     modes = ["dygraph", "static"]
+    axes = "bi bj oij .o b=1 o=1..4097"
 
     def reference(self, x, y, weight, bias=0):
         return np.einsum("ni,kij,nj->nk", x, weight, y) + bias
@@ -410,6 +431,7 @@ class TestBilinear(OpTest):
 class TestEinsum(OpTest):
     api = paddle.einsum
     kernels = ["einsum", "einsum_grad"]
+    axes = "bij bjk j=2"
 
     def reference(self, equation, *operands):
         return np.einsum(equation, *operands)

@@ -75,6 +75,12 @@ class TestFlashAttn(OpTest):
         query[0, 1, 0, 0] = np.nan
         yield Sample(query, key, value).named("nan")
 
+    def real_size_samples(self, make):
+        for batch, heads, queries, keys in make.lengths("batch=1..4097 heads=1..4097 queries=2 keys=2"):
+            yield self.sample(make, batch, queries, keys, heads, heads, size=8)
+        yield self.sample(make, 1, 513, 513, 1, 1, size=8, causal=True)
+        yield self.sample(make, 1, 3, 5, size=256)
+
 
 class TestFlashAttnUnpadded(OpTest):
     """The sequences of a batch lie end to end."""
@@ -111,3 +117,7 @@ class TestFlashAttnUnpadded(OpTest):
             yield self.sample(make, [5, 1, 3], [5, 1, 3], **attributes)
         yield self.sample(make, [3, 1, 7], [17, 9, 3], heads=1, key_heads=1, size=40)
         yield self.sample(make, [2, 131], [2, 131], causal=True).named("several tiles")
+
+    def real_size_samples(self, make):
+        for batch, heads, queries, keys in make.lengths("batch=1..1025 heads=1..4097 queries=2 keys=2"):
+            yield self.sample(make, [queries] * batch, [keys] * batch, heads, heads, size=8)

@@ -71,6 +71,10 @@ class TestFusedRotaryPositionEmbedding(OpTest):
             for base in (10000.0, 16.0):
                 yield Sample(*make(3, 2, 3, 2, 8), rotary_emb_base=base).named("without tables")
 
+    def real_size_samples(self, make):
+        for batch, length, heads, half in make.lengths("batch length heads half"):
+            yield Sample(*make(2, batch, length, heads, 2 * half), **self.tables(make, length, 2 * half))
+
 
 class TestWeightOnlyLinear(OpTest):
     """A device packs its weights as it likes, so they come from its own weight_quantize.
@@ -110,3 +114,7 @@ class TestWeightOnlyLinear(OpTest):
         yield self.sample(make, [1], 1024, 64, biased=False)
         yield self.sample(make, [2, 17], 64, 128)
         yield self.sample(make, [2, 17], 256, 128, group_size=128).wrt()
+
+    def real_size_samples(self, make):
+        for rows, inputs, outputs in ((4097, 64, 64), (2, 11_008, 64), (2, 64, 11_008)):
+            yield self.sample(make, [rows], inputs, outputs)

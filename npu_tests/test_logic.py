@@ -111,6 +111,8 @@ class TestGreaterEqualRaw(RawComparison, TestGreaterEqual):
 class Agreement(OpTest):
     """Two tensors of one shape that agree everywhere, or everywhere but in one element."""
 
+    axes = "*"
+
     def samples(self, make):
         for shape in (USUAL, LARGE, ALIGNED, ()):
             x = make(*shape)
@@ -271,6 +273,8 @@ class TestBitwiseRightShift(Shift):
 
 
 class Negation(OpTest):
+    axes = "*"
+
     def samples(self, make):
         for shape in (USUAL, LARGE, ALIGNED, (), (2, 0, 3)):
             yield Sample(self.values(make, *shape))
@@ -313,6 +317,7 @@ class TestWhere(OpTest):
     api, reference = paddle.where, np.where
     kernels = ["where", "where_grad"]
     differentiable = [1, 2]
+    axes = "*"
 
     def reference_grad(self, upstream, condition, x, y):
         return [None, sum_to(upstream * condition, x.shape), sum_to(upstream * ~condition, y.shape)]

@@ -21,6 +21,7 @@ class PairLoss(OpTest):
 
     differentiable = [0]
     shapes = [(3, 17), (16, 32), (1031,), (2, 3, 1, 2, 5), (), (0, 3)]
+    axes = "*"
 
     def pair(self, make, *shape):
         return probabilities(make, *shape), make(*shape, low=0, high=1)
@@ -92,6 +93,7 @@ class TestLogLoss(PairLoss):
     api = F.log_loss
     kernels = ["log_loss", "log_loss_grad"]
     shapes = [(17, 1), (256, 1), (1031, 1), (1, 1), (0, 1)]
+    axes = "n. n."
 
     def reference(self, x, label, epsilon=1e-4):
         return -label * np.log(x + epsilon) - (1 - label) * np.log(1 - x + epsilon)
@@ -235,6 +237,7 @@ class TestHingeLoss(PairLoss):
     shapes = TestLogLoss.shapes
     modes = ["dygraph", "static"]  # it compares the shapes as the graph is built
     random_sample = None
+    axes = "n. n."
 
     def api(self, x, label):
         return paddle._C_ops.hinge_loss(x, label)
@@ -270,6 +273,7 @@ class TestLabelSmooth(OpTest):
     api = F.label_smooth
     kernels = ["label_smooth", "label_smooth_grad"]
     differentiable = [0]
+    axes = "*"
 
     def reference(self, label, prior_dist=None, epsilon=0.125):
         prior = 1 / label.shape[-1] if prior_dist is None else prior_dist.ravel()

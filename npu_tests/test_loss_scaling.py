@@ -35,6 +35,13 @@ class TestCheckFiniteAndUnscale(OpTest):
             yield Sample(grads, scale()).named(f"{value} in tensor {tensor}")
         yield Sample([make.array([make.limits.max] * 3)], scale()).named("finite, though their sum is not")
 
+    def real_size_samples(self, make):
+        for shape in make.lengths("rows columns"):
+            grads, scale = [make(*shape), make(3)], make(1, low=3, high=100, dtype=state_dtype(make))
+            yield Sample(grads, scale)
+            yield Sample([make.array(np.append(grads[0], np.inf))], scale).named("inf at the end")
+        yield Sample([make(3) for _ in range(259)], scale).only_in("dygraph")
+
 
 class TestUpdateLossScaling(OpTest):
     """The scale grows after `patience` good steps in a row and shrinks, to 1 at least, after bad ones."""
@@ -84,11 +91,17 @@ class TestUpdateLossScaling(OpTest):
             yield self.sample(make, True, 1, 0, shapes=shapes)
         yield self.sample(make, False, 1, 0, shapes=[(0, 3), (2,)]).named("empty")
 
+    def real_size_samples(self, make):
+        for shape in make.lengths("rows columns"):
+            yield self.sample(make, True, 0, 2, shapes=[shape])
+        yield self.sample(make, True, 0, 2, shapes=[(3,)] * 259).only_in("dygraph")
+
 
 class TestCheckNumerics(OpTest):
     """How many elements are NaN, infinite and zero; and the largest, the smallest and the mean."""
 
     kernels = ["check_numerics"]
+    axes = "*"
 
     def api(self, x, is_finite):
         counts, values = _C_ops.check_numerics(x, "operator", "tensor", 1, -1, "")  # 1: report, do not abort
@@ -109,6 +122,7 @@ class TestAccuracyCheck(OpTest):
     """Whether each pair of elements is close. It raises if one is not."""
 
     kernels = ["accuracy_check"]
+    axes = "*"
 
     def api(self, x, y, rtol, atol):
         return _C_ops.accuracy_check(x, y, "check", rtol, atol, False)

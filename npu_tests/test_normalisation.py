@@ -64,6 +64,7 @@ class BatchNorm(OpTest):
     differentiable = [0, 3, 4]
     differentiable_outputs = [0]
     training = False
+    axes = "nchw c c c c n=2 w=2; nc c c c c n=4"
 
     def api(self, x, mean, variance, *args, **kwargs):
         if paddle.in_dynamic_mode():  # Paddle would update a copy of strided statistics, before any kernel
@@ -132,6 +133,7 @@ class TestBatchNormSecondOrder(OpTest):
     except_dtypes = {"output": ALL}
     differentiable = [0, 3, 4]
     modes = ["dygraph"]
+    axes = "nchw c c c c n=2 w=2"
 
     def api(self, x, mean, variance, *args, **attributes):
         return F.batch_norm(x, mean.clone(), variance.clone(), *args, **attributes)
@@ -174,6 +176,7 @@ class TestBatchNormInfer(OpTest):
 
     kernels = ["batch_norm_infer"]
     modes = ["legacy"]
+    axes = "nchw c c c c"
 
     def api(self, *arrays, data_format="NCHW", **attributes):
         operator = legacy_op(
@@ -238,6 +241,10 @@ class TestLayerNorm(OpTest):
         for label, x in hard_inputs(make, 3, 33):
             yield self.sample(make, x).named(label)
 
+    def real_size_samples(self, make):
+        for shape in make.lengths("rows width=4; a b c width=4"):
+            yield self.sample(make, make(*shape))
+
     def random_sample(self, make):
         x = make(*make.shape(2, 4, 40), make.choice([9, 16, 31]))
         return self.sample(make, x, axes=make.choice([1, 2]), epsilon=make.choice([EPSILON, LARGEST_EPSILON]))
@@ -276,6 +283,12 @@ class TestGroupNorm(OpTest):
             yield self.sample(make, x, 2).named(label)
         yield self.sample(make, make(2, 6, 3, 6), 3).together().named("all gradients at once")
 
+    def real_size_samples(self, make):
+        for batch, channels, height, width in make.lengths("batch=1 channels height=1 width=2"):
+            yield self.sample(make, make(batch, 2 * channels, height, width), 2 if channels > 2 else 1)
+        for channels, groups in ((320, 32), (4100, 1025)):
+            yield self.sample(make, make(2, channels, 3, 2), groups)
+
     def random_sample(self, make):
         groups = make.choice([1, 2, 3])
         return self.sample(make, make(2, groups * make.choice([1, 2, 5]), 9, make.choice([1, 2, 7])), groups)
@@ -287,6 +300,7 @@ class TestGroupNorm(OpTest):
 @all_gradients_together
 class TestInstanceNorm(OpTest):
     kernels = ["instance_norm", "instance_norm_grad", "instance_norm_double_grad"]
+    axes = "nchw c c h=2 w=2 n=1 c=1"
 
     def api(self, x, weight=None, bias=None, epsilon=EPSILON):
         return F.instance_norm(x, weight=weight, bias=bias, eps=epsilon)
@@ -315,6 +329,7 @@ class TestInstanceNorm(OpTest):
 
 class TestAffineChannel(OpTest):
     kernels = ["affine_channel", "affine_channel_grad"]
+    axes = "nchw c c"
 
     def api(self, x, weight, bias, data_format="NCHW"):
         return paddle._C_ops.affine_channel(x, weight, bias, data_format)
@@ -338,6 +353,7 @@ class TestLrn(OpTest):
 
     kernels = ["lrn", "lrn_grad"]
     modes = ["legacy"]
+    axes = "nchw c=2..1025"
 
     def api(self, x, **attributes):
         return legacy_op("lrn", ["X"], ["Out", "MidOut"])(x, **attributes)[0]
@@ -398,6 +414,11 @@ class TestSpectralNorm(OpTest):
             sample = Sample(make(*shape, low=-0.5), u, v, axis, steps)
             yield sample.wrt() if steps else sample  # the gradient takes the vectors for constants
 
+    def real_size_samples(self, make):
+        for rows, columns in make.lengths("rows columns"):
+            u, v = (make(size, low=0.1, high=0.3) / make.array(size**0.5) for size in (rows, columns))
+            yield Sample(make(rows, columns, low=-0.5), u, v, 0, 0)
+
 
 class TestFusedBiasResidualLayerNorm(OpTest):
     kernels = ["fused_bias_residual_layernorm"]
@@ -431,3 +452,7 @@ class TestFusedBiasResidualLayerNorm(OpTest):
         yield self.sample(make, make(0, 5)).named("empty batch")
         for label, x in hard_inputs(make, 3, 33):
             yield self.sample(make, x, added=False).named(label)
+
+    def real_size_samples(self, make):
+        for shape in make.lengths("rows width=4"):
+            yield self.sample(make, make(*shape))

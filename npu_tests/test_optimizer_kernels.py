@@ -25,6 +25,7 @@ class Update(OpTest):
     takes_master = has_wide_state = True
     shapes = (LARGE, ALIGNED, (), (0, 3))
     specials = (np.nan, np.inf)  # in the gradient
+    axes = "*"
 
     def __init_subclass__(cls):
         cls.updates = ["param", *cls.state, "master"]
@@ -117,6 +118,7 @@ class TestMergedMomentumKernel(OpTest):
     kernels = ["merged_momentum"]
     modes = ["dygraph"]  # the PIR executor gives it outputs apart from its inputs, which it refuses
     updates = [0, 2, 4]
+    axes = "ab - - ab - - ab - - -"
 
     def api(self, params, grads, velocities, rates, masters, mu, nesterov=False, decays=(), rescale=1.0):
         params, velocities, masters = without_gaps([params, velocities, masters])
@@ -543,6 +545,7 @@ class TestSparseMomentumKernel(Update):
     variants = [{"mu": 0.875, "axis": 0}, {"mu": 0.25, "axis": 1, "nesterov": True}]
     takes_master = has_wide_state = False
     shapes, specials, random_sample = (LARGE, (16, 16)), (), None
+    axes = "rc rc - rc r<r"
 
     def api(self, param, grad, rate, velocity, index, master, nesterov=False, **attributes):
         operator = legacy_op(
@@ -567,6 +570,7 @@ class TestAverageAccumulates(OpTest):
     kernels = ["average_accumulates"]
     modes = ["dygraph"]
     updates = [1, 2]
+    axes = "*"
 
     def api(self, param, sums, counts, share, longest, shortest):
         return _C_ops.average_accumulates_(param, *without_gaps(sums + counts), share, longest, shortest)
@@ -614,6 +618,10 @@ class WithSelectedRows:
 
     def samples(self, make):
         return (sample for sample in super().samples(make) if sample.kwargs["grad"].ndim > 1)
+
+    def real_size_samples(self, make):
+        for shape in make.lengths("rows=3 columns"):
+            yield self.sample(make, shape, **self.variants[0])
 
 
 class TestSparseSgdKernel(WithSelectedRows, TestSgdKernel):

@@ -93,6 +93,7 @@ class TestSequenceConv(Packed):
         {"contextStart": 0, "contextLength": 3},
         {"contextStart": -1, "contextLength": 2},
     ]
+    lengths = "sequences=..1025 length width=3..257"
 
     def reference(self, x, lengths, weight, contextStart, contextLength):
         return context(x, lengths, contextStart, contextLength).reshape(len(x), -1) @ weight
@@ -141,6 +142,7 @@ class TestMatchMatrixTensor(Packed):
     """x W y for each matrix of the weight, and each pair of rows of two sequences that belong together."""
 
     kernels = ["match_matrix_tensor", "match_matrix_tensor_grad"]
+    lengths = "sequences=..1025 length width=3..129"
 
     def api(self, x, lengths, y, weight):
         operator = legacy_op("match_matrix_tensor", ["X", "Y", "W"], ["Out", "Tmp"])
@@ -182,6 +184,7 @@ def click_features(x, use_cvm=True):
 
 class TestCvm(OpTest):
     api, kernels = _C_ops.cvm, ["cvm"]
+    axes = "rw r. w=3"
 
     def reference(self, x, counts, use_cvm):
         return click_features(x, use_cvm)
@@ -195,6 +198,7 @@ class TestCvmGrad(WithRealUpstream, TestCvm):
     """In place of the counts' gradient it passes the second tensor back, so it is no derivative."""
 
     forward, kernels = _C_ops.cvm, ["cvm_grad"]
+    axes = "rw rw r. w=3"
 
     def reference_grad(self, upstream, x, counts, use_cvm):
         return np.hstack([counts, upstream[:, 2 * use_cvm :]])
@@ -241,6 +245,7 @@ def gru_step(gates, hidden, weight, origin_mode=False):
 class TestGruUnit(OpTest):
     kernels = ["gru_unit", "gru_unit_grad"]
     modes = ["dygraph", "static"]
+    axes = "r. r. - - r=..16385"
 
     def api(self, x, hidden, weight, bias, origin_mode):
         result = _C_ops.gru_unit(x, hidden, weight, bias, 2, 1, origin_mode)  # tanh and sigmoid
@@ -269,6 +274,7 @@ class TestPackedGru(Packed):
         ["Hidden", "BatchGate", "BatchResetHiddenPrev", "BatchHidden"],
     )
     variants = [{}, {"is_reverse": True}, {"origin_mode": True}]
+    lengths = "sequences=..257 length=..257 width=3..257"
 
     def reference(self, x, lengths, first, weight, bias, is_reverse=False, origin_mode=False):
         return recur(
@@ -319,6 +325,7 @@ class TestPackedLstm(Packed):
         {"use_peepholes": False},
         {"use_peepholes": False, "is_reverse": True},
     ]
+    lengths = "sequences=..257 length=..257 width=3..257"
 
     def reference(self, x, lengths, hidden, cell, weight, bias, use_peepholes, is_reverse=False):
         peepholes = np.split(bias[0, x.shape[1] :], 3) if use_peepholes else (0, 0, 0)
@@ -395,6 +402,7 @@ class TestAttentionLstm(Packed):
     kernels, op_type, results = ["attention_lstm"], "attention_lstm", 2
     inputs = ["X", "H0", "C0", "AttentionWeight", "LSTMWeight", "LSTMBias"]
     outputs = ["Hidden", "Cell", "AttentionedX", "AttentionFCOut", "LSTMX", "LSTMOUT"]
+    lengths = "sequences=..257 length=..257 width=3..257"
 
     def reference(self, x, lengths, hidden, cell, attention, weight, bias):
         def step(sequence, hidden, cell):
@@ -420,6 +428,7 @@ class TestAttentionLstm(Packed):
 
 class TestAddPositionEncoding(OpTest):
     kernels = ["add_position_encoding", "add_position_encoding_grad"]
+    axes = "btW W=2 t=..257"
 
     def api(self, x, alpha, beta):
         return _C_ops.add_position_encoding(x, alpha, beta)

@@ -17,6 +17,7 @@ class TestPad(Movement):
     api = F.pad
     kernels = ["pad", "pad_grad"]
     second_order = True
+    axes = "ab"
 
     def reference(self, x, pad, value=0.0):
         return np.pad(x, np.reshape(pad, (-1, 2)), constant_values=value)
@@ -65,6 +66,10 @@ class TestPad3d(Movement):
         yield Sample(make(0, 2, 2, 2, 2), [1, 0, 0, 1, 1, 1], data_format="NCDHW").named("empty")
         yield verbatim(make.extremes(1, 1, 1, 3, 4), [1, 0, 0, 1, 1, 1], value=-2.0, data_format="NCDHW")
 
+    def real_size_samples(self, make):
+        for shape in make.lengths("n c d h w"):
+            yield Sample(make(*shape), [1, 0, 0, 0, 0, 1], value=3.0, data_format="NCDHW").named("a value")
+
     def random_sample(self, make):
         return Sample(
             make(2, *make.rng.integers(3, 5, 4)),
@@ -78,6 +83,8 @@ class TestPad3d(Movement):
 
 
 class Cropping(Movement):
+    axes = "ab 1:ab"
+
     def reference(self, x, shape, offsets=None):
         """A size of -1 reaches to the end."""
         starts = offsets or [0] * x.ndim

@@ -45,6 +45,11 @@ class TestUnfold(Movement):
         yield Sample(make(1, 16, 4, 4), [2, 2], strides=2)
         yield verbatim(make.extremes(1, 1, 3, 4), [2, 2])
 
+    def real_size_samples(self, make):
+        for shape in make.lengths("n c h=2 w"):
+            yield Sample(make(*shape), [2, 1])
+        yield Sample(make(1, 3, 33, 32), [16, 16], strides=16)
+
 
 class TestIm2Sequence(Movement):
     """A row for each position."""
@@ -67,6 +72,9 @@ class TestIm2Sequence(Movement):
         yield Sample(make(1, 17, 9, 7), [2, 2])
         yield Sample(make(1, 16, 4, 4), [2, 2], strides=[2, 2])
         yield verbatim(make.extremes(1, 1, 3, 4), [2, 2])
+
+    def real_size_samples(self, make):
+        return (Sample(make(*shape), [2, 1]) for shape in make.lengths("n c h=2 w"))
 
 
 @eager_only(*HALVES)
@@ -96,6 +104,9 @@ class TestFold(OpTest):
         if make.is_float:
             yield Sample(make.extremes(1, 4, 4), [4, 4], [2, 2], strides=2).named("extremes").exactly()
 
+    def real_size_samples(self, make):
+        return (self.sample(make, shape, [2, 1]) for shape in make.lengths("n c h=2 w"))
+
 
 def frames(x, length, hop, axis=-1):
     """Along the last axis [..., length, count]; along the first [count, length, ...]."""
@@ -115,6 +126,7 @@ SIGNALS = (
 class TestFrame(Movement):
     api, reference = paddle.signal.frame, frames
     kernels = ["frame", "frame_grad"]
+    axes = "bt t=5"
 
     def samples(self, make):
         for shape, *framing in SIGNALS:
@@ -125,6 +137,7 @@ class TestFrame(Movement):
 class TestOverlapAdd(OpTest):
     api = paddle.signal.overlap_add
     kernels = ["overlap_add", "overlap_add_grad"]
+    axes = "bft f=3"
 
     def reference(self, x, hop, axis=-1):
         length, count = x.shape[-2:] if axis == -1 else x.shape[1::-1]

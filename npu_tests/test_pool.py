@@ -45,6 +45,13 @@ def avg_pool(x, kernel_size, exclusive=True, **geometry):
     return pooled(np.sum, x, 0, kernel_size, **geometry) / counts
 
 
+def real_sizes(make, values, rank):
+    for shape in make.lengths("n c h=2 w" if rank == 2 else "n c d=2 h w"):
+        yield Sample(values(*shape), [2, 1, 1][:rank], stride=1)
+    for window, stride in ((3, 2), (5, 1), (7, 7), (13, 1), (16, 16))[: 5 if rank == 2 else 3]:
+        yield Sample(values(1, 2, *[2 * window + 1] * rank), window, stride=stride, padding=window // 2)
+
+
 class Pool(OpTest):
     def windowed_samples(self, values):
         yield Sample(values(2, 3, 9, 7), [3, 2], stride=[2, 1], padding=1)
@@ -88,6 +95,9 @@ class TestMaxPool2d(Pool):
         yield Sample(make.array([[limits]]), [1, 2]).named("limits")
         yield Sample(make.array([[[[-np.inf, -np.inf, 1, 2]]]]), [1, 2]).named("only -inf")
 
+    def real_size_samples(self, make):
+        return real_sizes(make, make.distinct, 2)
+
     @device_test(["pool2d_grad"], [...])
     def test_tie_shares_out_the_gradient(self, make):
         """Which of equal maxima gets the gradient is open, but each window hands it out just once."""
@@ -113,6 +123,9 @@ class TestAvgPool2d(Pool):
         yield Sample(make(1, 1, 65, 65, low=0.5, high=1.5), 65).named("long sum")
         yield Sample(make.array([[[[np.nan, 1, np.inf, 1, -np.inf, 1, 2, 3]]]]), [1, 2]).named("nan")
 
+    def real_size_samples(self, make):
+        return real_sizes(make, make, 2)
+
 
 class TestAdaptiveAvgPool2d(OpTest):
     api = F.adaptive_avg_pool2d
@@ -131,6 +144,12 @@ class TestAdaptiveAvgPool2d(OpTest):
         yield Sample(make(1, 16, 8, 8), 4)
         yield Sample(make(1, 1, 65, 65, low=0.5, high=1.5), 1).named("long sum")
 
+    def real_size_samples(self, make):
+        for shape in make.lengths("n c h=2 w"):
+            yield Sample(make(*shape), [2, 1])
+        for size, output_size in ((56, 7), (65, 6), (7, 56)):
+            yield Sample(make(1, 3, size, size), output_size)
+
     def random_sample(self, make):
         return Sample(make(*make.shape(4, 4)), make.rng.integers(1, 6, 2).tolist())
 
@@ -139,6 +158,7 @@ class TestGlobalPool2d(OpTest):
     """`global_pooling` overrides window and padding. Only exported models set it."""
 
     kernels = KERNELS
+    axes = "nchw"
 
     def api(self, x, kind, data_format):
         return paddle._C_ops.pool2d(
@@ -170,6 +190,10 @@ class TestLpPool2d(Pool):
             yield Sample(make(2, 3, 9, 7, low=0.25), p, [3, 2])
         yield Sample(make.array([[[[np.nan, 1, np.inf, 1, -2, 3]]]]), 2.0, [1, 2]).named("nan")
 
+    def real_size_samples(self, make):
+        for sample in real_sizes(make, lambda *shape: make(*shape, low=0.25), 2):
+            yield Sample(sample.args[0], 2.0, sample.args[1], **sample.kwargs)
+
 
 def volume_samples(values):
     yield Sample(values(2, 3, 5, 7, 4), [2, 3, 2], stride=[2, 1, 3], padding=[1, 1, 0])
@@ -188,6 +212,9 @@ class TestMaxPool3d(OpTest):
         yield from volume_samples(make.distinct)
         yield Sample(-np.abs(make.distinct(1, 1, 3, 3, 3)), 3, padding=1).wrt().named("padding must not win")
 
+    def real_size_samples(self, make):
+        return real_sizes(make, make.distinct, 3)
+
 
 class TestAvgPool3d(OpTest):
     api, reference = F.avg_pool3d, avg_pool
@@ -199,11 +226,15 @@ class TestAvgPool3d(OpTest):
         yield Sample(make(1, 1, 17, 17, 17, low=0.5, high=1.5), 17).named("long sum")
         yield Sample(make.array([[[[[np.nan, 1, np.inf, 1, -np.inf, 1, 2, 3]]]]]), [1, 1, 2]).named("nan")
 
+    def real_size_samples(self, make):
+        return real_sizes(make, make, 3)
 
-def with_places(x, maxima):
-    """The maxima, and where each lies in its flattened channel. No two values of a channel are equal."""
-    rows, found = (each.reshape(*x.shape[:2], np.prod(each.shape[2:])) for each in (x, maxima))
-    return maxima, (found[..., None] == rows[..., None, :]).argmax(-1).reshape(maxima.shape).astype("int32")
+
+def with_places(x, pool):
+    """The maxima that `pool` finds, and where each lies in its flattened channel: the first, of a tie."""
+    places = np.arange(np.prod(x.shape[2:])).reshape(x.shape[2:])
+    found = pool(x - 1j * places)  # complex numbers compare by their real part first
+    return found.real, (-found.imag).astype("int32")
 
 
 class WithIndex(OpTest):
@@ -214,7 +245,7 @@ class WithIndex(OpTest):
         return type(self).function(x, *args, return_mask=True, **attributes)
 
     def reference(self, x, kernel_size, **geometry):
-        return with_places(x, max_pool(x, kernel_size, **geometry))
+        return with_places(x, lambda marked: max_pool(marked, kernel_size, **geometry))
 
     def samples(self, make):
         for sample in self.windowed_samples(make.distinct):
@@ -226,14 +257,17 @@ class WithIndex(OpTest):
             ):
                 yield sample
 
+    def real_size_samples(self, make):
+        return real_sizes(make, make.distinct, self.rank)
+
 
 class TestMaxPool2dWithIndex(WithIndex):
-    function, windowed_samples = F.max_pool2d, Pool.windowed_samples
+    rank, function, windowed_samples = 2, F.max_pool2d, Pool.windowed_samples
     kernels = ["max_pool2d_with_index", "max_pool2d_with_index_grad"]
 
 
 class TestMaxPool3dWithIndex(WithIndex):
-    function, windowed_samples = F.max_pool3d, staticmethod(volume_samples)
+    rank, function, windowed_samples = 3, F.max_pool3d, staticmethod(volume_samples)
     kernels = ["max_pool3d_with_index", "max_pool3d_with_index_grad"]
 
 
@@ -241,6 +275,9 @@ class Fractional(WithIndex):
     """Windows of two sizes tile the input, in an order that `random_u` decides."""
 
     def reference(self, x, output_size, random_u):
+        return with_places(x, lambda marked: self.pool(marked, output_size, random_u))
+
+    def pool(self, x, output_size, random_u):
         maxima = x
         for axis, count in enumerate(output_size, 2):
             step = x.shape[axis] / count
@@ -248,22 +285,28 @@ class Fractional(WithIndex):
             shift = random_u * min((base + 2) / step - 1, (x.shape[axis] + 1 - base) / step - (count - 1))
             starts = np.floor((np.arange(count) + shift) * step) - np.floor(shift * step)
             maxima = np.maximum.reduceat(maxima, starts.astype(int), axis)
-        return with_places(x, maxima)
+        return maxima
 
     def samples(self, make):
         for shape, output_size in self.sizes:
             for random_u in (0.3125, 0.8125):
                 yield Sample(make.distinct(*shape), output_size, random_u=random_u)
 
+    def real_size_samples(self, make):
+        for n, c, *sizes in make.lengths(
+            " ".join(["n", "c", *(f"{axis}=2" for axis in "dhw"[-self.rank :])])
+        ):
+            yield Sample(make.distinct(n, c, *sizes), [1] * self.rank, random_u=0.3125)
+
 
 class TestFractionalMaxPool2d(Fractional):
-    function = F.fractional_max_pool2d
+    rank, function = 2, F.fractional_max_pool2d
     kernels = ["fractional_max_pool2d", "fractional_max_pool2d_grad"]
     sizes = [((2, 3, 11, 7), [4, 5]), ((1, 17, 11, 13), [8, 8]), ((1, 16, 8, 8), [4, 4])]
 
 
 class TestFractionalMaxPool3d(Fractional):
-    function = F.fractional_max_pool3d
+    rank, function = 3, F.fractional_max_pool3d
     kernels = ["fractional_max_pool3d", "fractional_max_pool3d_grad"]
     sizes = [((2, 3, 5, 11, 7), [2, 4, 5]), ((1, 17, 5, 7, 5), [4, 4, 4]), ((1, 16, 4, 4, 4), [2, 2, 2])]
 
@@ -287,9 +330,16 @@ class Unpool(Movement):
             (make, (1, 16, 4, 4, 1), [2, 2, 2]),
             (make.extremes, (1, 1, 3, 4, 1), [2, 2, 2]),
         ):
-            shape, window = shape[: 2 + self.rank], window[: self.rank]
-            image = make.rng.random((*shape[:2], *np.multiply(shape[2:], window)))
-            yield Sample(draw(*shape), with_places(image, max_pool(image, window))[1], window)
+            yield self.sample(make, draw, shape, window)
+
+    def sample(self, make, draw, shape, window):
+        shape, window = shape[: 2 + self.rank], window[: self.rank]
+        image = make.rng.random((*shape[:2], *np.multiply(shape[2:], window)))
+        return Sample(draw(*shape), with_places(image, lambda marked: max_pool(marked, window))[1], window)
+
+    def real_size_samples(self, make):
+        for shape in make.lengths(" ".join("ncdhw"[: 2 + self.rank])):
+            yield self.sample(make, make, shape, [2, 1, 1])
 
 
 class TestMaxUnpool2d(Unpool):

@@ -5,6 +5,7 @@ import numpy as np
 from npu_tests.families.boxes import boxes_within, centres_and_sizes, overlaps, survivors
 from npu_tests.families.sequences import as_rows, each
 from op_test_base import OpTest, Sample, legacy_op
+from op_test_base.dtypes import HALVES
 
 from paddle import _C_ops
 from paddle.vision import ops
@@ -72,6 +73,11 @@ class Suppression(OpTest):
             yield Sample(whole_boxes(make, 2, 17), scores(make, 2, 3, 17), **attributes)
         yield Sample(whole_boxes(make, 1, 259), scores(make, 1, 1, 259), per_class=65)
         yield Sample(whole_boxes(make, 1, 64), scores(make, 1, 4, 64), per_class=16)
+
+    def real_size_samples(self, make):
+        yield Sample(whole_boxes(make, 1, 1025), scores(make, 1, 1, 1025), per_class=257)
+        yield Sample(whole_boxes(make, 1, 3), scores(make, 1, 257, 3))
+        yield Sample(whole_boxes(make, 257, 3), scores(make, 257, 1, 3))
 
 
 class TestMulticlassNms3(Suppression):
@@ -175,6 +181,10 @@ class TestGenerateProposals(OpTest):
         grown.args[1][...] = make(1, 4, 1, 1, low=0.25, high=1)
         yield grown.named("a box that grows")
 
+    def real_size_samples(self, make):
+        for anchors, *cells in make.lengths("anchors=..513 rows=..513 columns=..513"):
+            yield self.sample(make, 1, anchors, *cells, before=2000)
+
 
 class TestLegacyGenerateProposals(TestGenerateProposals):
     kernels = ["legacy_generate_proposals"]
@@ -230,6 +240,10 @@ class TestDistributeFpnProposals(OpTest):
             boxes[:3] = [[0, 0, side, side] for side in (2, 8, 30)]  # one for each level
             yield Sample(boxes, np.array(counts, "int32"), scale, in_pixels)
 
+    def real_size_samples(self, make):
+        for (count,) in make.lengths("count"):
+            yield Sample(np.round(boxes_within(make, count, 12, 1, 20)), np.array([count], "int32"), 7, False)
+
 
 class TestCollectFpnProposals(OpTest):
     """The best boxes of all levels, by image."""
@@ -257,6 +271,10 @@ class TestCollectFpnProposals(OpTest):
             sizes = [sum(level) for level in counts]
             chances = each(scores(make, sum(sizes), 1), sizes)
             yield Sample([make(size, 4) for size in sizes], chances, list(np.array(counts, "int32")), kept)
+
+    def real_size_samples(self, make):
+        for (count,) in make.lengths("count=..4097" if make.dtype in HALVES else "count"):
+            yield Sample([make(count, 4)], [scores(make, count, 1)], [np.array([count], "int32")], count - 1)
 
 
 class TestBipartiteMatch(OpTest):
@@ -295,3 +313,8 @@ class TestBipartiteMatch(OpTest):
         ):
             x = scores(make, *shape)
             yield Sample(x / x.max(), threshold)
+
+    def real_size_samples(self, make):
+        for shape in make.lengths("rows=..1025 columns=..1025" if make.dtype in HALVES else "rows columns"):
+            x = scores(make, *shape)
+            yield Sample(x / x.max())

@@ -36,6 +36,7 @@ class Fake(OpTest):
 
     restores = False
     differentiable = differentiable_outputs = [0]
+    axes = "*"
 
     def result(self, x, scale, bits):
         return quantized(x, scale, bits) * (scale / top_level(bits) if self.restores else 1)
@@ -59,6 +60,9 @@ class TestQuantizeAndRestore(Fake):
         for shape, bits, sign in ((USUAL, 8, -1), (USUAL, 4, 1), (LARGE, 8, 1), (ALIGNED, 4, -1)):
             yield Sample(quantizable(make, *shape, bits=bits, sign=sign), bits)
 
+    def real_size_samples(self, make):
+        return (Sample(quantizable(make, *shape), 8).on_kink() for shape in make.lengths("rows columns"))
+
 
 @stated_gradient
 class TestQuantizeByChannel(Fake):
@@ -79,6 +83,10 @@ class TestQuantizeByChannel(Fake):
             (ALIGNED, 4, 0),
         ):
             yield Sample(quantizable(make, *shape, bits=bits, sign=-1, axis=axis), bits, axis)
+
+    def real_size_samples(self, make):
+        for shape in make.lengths("channels width=3"):
+            yield Sample(quantizable(make, *shape, sign=-1, axis=0), 8, 0).on_kink()
 
 
 class TestQuantizeAndRestoreByChannel(TestQuantizeByChannel):
@@ -135,6 +143,7 @@ class TestQuantizeAndRestoreByMovingAverage(TestQuantizeByMovingAverage):
 class TestMovingAverageScale(OpTest):
     kernels = ["moving_average_abs_max_scale"]
     modes = ["legacy"]
+    axes = "*"
 
     def api(self, x, total, count, rate):
         slots = ["X", "InAccum", "InState"], ["Out", "OutScale", "OutState", "OutAccum"]
@@ -156,6 +165,7 @@ class TestQuantizeByRange(OpTest):
 
     kernels = ["fake_quantize_range_abs_max"]
     exact = True
+    axes = "*"
 
     def api(self, x, scale, step, bits, is_test):
         results = _C_ops.fake_quantize_range_abs_max(x, scale, step, 4, bits, is_test, 1)
@@ -181,6 +191,7 @@ class TestStraightThroughGrad(OpTest):
 
     kernels = ["straight_through_estimator_grad"]
     modes, exact, reference = ["legacy"], True, np.copy
+    axes = "*"
 
     def api(self, upstream):
         return append(self.kernels[0], {"Out@GRAD": upstream}, {"X@GRAD": new_tensor(upstream.dtype)})
@@ -198,6 +209,7 @@ class Linear(OpTest):
 
     modes = ["static"]
     op_type = None
+    axes = "*"
 
     def legacy_api(self, x, scale, zero, axis, bits):
         limits = {"bit_length": bits, "qmin": -top_level(bits) - 1, "qmax": top_level(bits)}
@@ -259,6 +271,7 @@ class TestLegacyDequantizeLinear(Linear):
 
 class TestDequantizeByChannel(OpTest):
     kernels = ["fake_channel_wise_dequantize_max_abs"]
+    axes = "cab c"
 
     def api(self, x, scales, bits, axis):
         return _C_ops.fake_channel_wise_dequantize_max_abs(x, scales, bits, axis, 1)
@@ -284,6 +297,7 @@ class TestDequantizeByChannel(OpTest):
 
 class TestDequantizeIntegers(OpTest):
     kernels = ["dequantize_abs_max"]
+    axes = "*"
 
     def api(self, x, scale, top):
         return _C_ops.dequantize_abs_max(x, scale, top)
@@ -302,6 +316,7 @@ class TestDequantizeLog(OpTest):
     """The low seven bits choose a size from a table, and the eighth is the sign."""
 
     kernels, exact = ["dequantize_log"], True
+    axes = "ab -"
 
     def api(self, x, table):
         return _C_ops.dequantize_log(x, table)
@@ -319,6 +334,7 @@ class TestLookupTableDequant(OpTest):
 
     kernels = ["lookup_table_dequant"]
     except_dtypes = {"all": HALVES}
+    axes = "v. n.<v"
 
     def api(self, table, ids, padding):
         return _C_ops.lookup_table_dequant(table, ids, padding)
@@ -341,6 +357,7 @@ class TestWeightQuantize(OpTest):
 
     kernels = ["weight_quantize"]
     modes = ["dygraph", "static"]
+    axes = "AB A=64..16384 B=16..16384"
 
     def api(self, x):
         return _C_ops.weight_quantize(x, "llm.int8", 80, -1)

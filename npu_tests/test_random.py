@@ -81,6 +81,7 @@ class Random(OpTest):
 
 class Uniform(Random):
     takes_seed = True
+    axes = "0:n; 0:ab"
 
     def samples(self, make):
         yield Sample([MANY], make.dtype, -1.5, 3.0)
@@ -131,6 +132,7 @@ class TestUniformLikeABatch(Uniform):
 
     kernels = ["uniform_random_batch_size_like"]
     modes = ["dygraph", "static"]
+    axes = "n. 1:n"
 
     def api(self, x, shape, dtype, low, high):
         return _C_ops.uniform_random_batch_size_like(
@@ -179,6 +181,7 @@ class TestGaussian(Random):
     kernels = ["gaussian"]
     takes_seed = True
     test_seeds = seed_test(kernels, FLOATS)
+    axes = "0:n; 0:ab"
 
     def api(self, shape, dtype, mean, std, seed=0):
         return paddle.tensor.random.gaussian(shape, mean, std, seed, dtype)
@@ -212,6 +215,7 @@ class TestTruncatedGaussian(Random):
     kernels = ["truncated_gaussian_random"]
     takes_seed = True
     test_seeds = seed_test(kernels)
+    axes = "0:n; 0:ab"
 
     def api(self, shape, dtype, mean, std, low, high, seed=0):
         place = paddle.framework._current_expected_place()
@@ -237,6 +241,7 @@ def assert_within(values, low, high):
 class TestRandint(Random):
     kernels = ["randint"]
     test_seeds = seed_test(kernels, INDEX_TYPES)
+    axes = "0:n; 0:ab"
 
     def api(self, shape, dtype, low, high):
         return paddle.randint(low, high, shape, dtype)
@@ -303,6 +308,9 @@ class TestRandperm(Random):
         for size in (256 if make.dtype in HALVES else 4099, 256, 17, 2, 1, 0):
             yield Sample(size, make.dtype)
 
+    def real_size_samples(self, make):
+        return (Sample(size, make.dtype) for (size,) in make.lengths("size") if make.dtype not in HALVES)
+
     def verify(self, outputs, size, dtype):
         np.testing.assert_array_equal(np.sort(outputs[0]), np.arange(size), "not a permutation")
         distributions.assert_unordered(outputs[0])
@@ -339,6 +347,13 @@ class TestMultinomial(Random):
         if make.dtype == "float64":
             yield Sample(make.array([1e-60, 0, 3e-60]), 1031, True)
 
+    def real_size_samples(self, make):
+        for rows, size, count in make.lengths("rows size=3 count"):
+            weights = np.zeros((rows, size))
+            weights[np.arange(rows), size - 1 - np.arange(rows) % size] = 1  # so that each draw is certain
+            yield Sample(make.array(weights), count, True)
+        yield Sample(make(2, 32_000, low=0.1), 300, False)
+
     def verify(self, outputs, weights, count, replacement):
         ids, chances = np.atleast_2d(outputs[0], weights / weights.sum(-1, keepdims=True))
         if not ids.size:
@@ -374,6 +389,7 @@ def assert_kept(kept, chance, slack=0.0):
 class TestBernoulli(Random):
     kernels = ["bernoulli"]
     test_seeds = seed_test(kernels)
+    axes = "n; ab"
 
     def api(self, chances):
         return paddle.bernoulli(chances)
@@ -405,6 +421,10 @@ class OfParameters(Random):
         for shape in ([3, 4099], *SHAPES):
             chosen = table[make.indices(len(table), *shape)]
             yield Sample(make.dtype, *(make.array(values) for values in np.moveaxis(chosen, -1, 0)))
+
+    def real_size_samples(self, make):
+        for shape in make.lengths("rows=1 columns=1"):
+            yield Sample(make.dtype, *(make.array(np.full(shape, value)) for value in self.parameters[0]))
 
     def verify(self, outputs, dtype, *parameters):
         for row in self.parameters:
@@ -456,6 +476,7 @@ class TestStandardGamma(OfParameters):
 class TestExponential(Random):
     kernels = ["exponential"]
     test_seeds = seed_test(kernels)
+    axes = "0:n; 0:ab"
 
     def api(self, shape, dtype, rate):
         return _C_ops.exponential_(paddle.empty(shape, dtype), rate)
@@ -470,6 +491,8 @@ class TestExponential(Random):
 
 class OnTheSimplex(Random):
     """Each row of the result adds up to 1. All rows have the same parameters."""
+
+    axes = "rc c=3..3"
 
     def reference(self, x, dtype, **attributes):
         return Unspecified(x.shape)
@@ -529,6 +552,7 @@ class TestRrelu(Random):
     """Negative elements get a random slope between the bounds, or in inference their mean."""
 
     kernels = ["rrelu"]
+    axes = "n; ab"
 
     def api(self, x, dtype, lower, upper, training=True):
         return F.rrelu(x, lower, upper, training)
@@ -566,6 +590,7 @@ class TestShuffleBatch(Random):
 
     kernels = ["shuffle_batch"]
     modes = ["dygraph"]
+    axes = "rw -"
 
     def api(self, x, seed):
         return _C_ops.shuffle_batch(x, seed, 0)[:2]
@@ -598,6 +623,7 @@ class TestClassCenterSample(Random):
     api = F.class_center_sample
     kernels = ["class_center_sample"]
     modes = ["dygraph"]
+    axes = "n<c 1:c 2:c c=30"
 
     def reference(self, labels, classes, count):
         present, renumbered = np.unique(labels, return_inverse=True)
@@ -630,6 +656,7 @@ class TestDropout(Random):
     kernels = ["dropout"]
     takes_seed = True
     test_seeds = seed_test(kernels, ["float16", "float32", "float64"])
+    axes = "n; ab"
 
     def api(self, x, dtype, p, mode, seed=0):
         return dropout(x, p, mode, seed=seed) if seed else F.dropout(x, p, mode=mode)
@@ -680,6 +707,7 @@ class TestDropoutWithoutChance(OpTest):
 
     api = dropout
     kernels = ["dropout", "dropout_grad"]
+    axes = "*; ab"
 
     def reference(self, x, p, mode, is_test=False):
         return x * (1 if is_test and mode == UPSCALE else 1 - p)

@@ -113,6 +113,7 @@ class TestReduceAs(OpTest):
     kernels = ["reduce_as", "reduce_as_grad"]
     except_dtypes = {"grad": WIDENED}
     differentiable = [0]
+    axes = "abc b."
 
     def reference(self, x, target):
         return sum_to(x, target.shape).astype(total(x).dtype)
@@ -201,6 +202,9 @@ class TestMeanAll(RawReduction, Mean):
         for sample in super().samples(make):
             sample.kwargs.clear()
             yield sample.named("long") if sample.args[0].size > 100 else sample
+
+    def real_size_samples(self, make):
+        return (Sample(*sample.args).named("long") for sample in super().real_size_samples(make))
 
 
 class TestWeightedAverage(OpTest):

@@ -5,6 +5,7 @@ import numpy as np
 from npu_tests.families.resize import Linear, Nearest, Resize
 from npu_tests.families.windows import pixel_weights
 from op_test_base import OpTest, Sample, legacy_op
+from op_test_base.dtypes import HALVES
 
 import paddle
 import paddle.nn.functional as F
@@ -147,6 +148,12 @@ class TestGridSample(OpTest):
         x[0, 1, 0] = np.nan, np.inf
         yield Sample(x, make(1, 2, 3, 2, low=-0.75, high=0.75)).named("nan")
 
+    def real_size_samples(self, make):
+        for batch, channels, rows, columns in make.lengths("n c rows columns"):
+            yield self.sample(make, (batch, channels, 2, 2), (rows, columns))
+        for sizes in make.lengths("h=2..1025 w=2..1025") if make.dtype not in HALVES else ():
+            yield self.sample(make, (1, 2, *sizes), (3, 5))
+
     def random_sample(self, make):
         sizes = make.rng.integers(3, 9, 4).tolist()
         padding_mode = make.choice(["zeros", "border", "reflection"])
@@ -165,6 +172,7 @@ class TestAffineGrid(OpTest):
     api = F.affine_grid
     kernels = ["affine_grid", "affine_grid_grad"]
     modes = ["dygraph", "static"]
+    axes = "n.. 1:n.hw h=2 w=2"
 
     def reference(self, theta, shape, align_corners=True):
         axes = [np.linspace(-1, 1, size) * (1 if align_corners else 1 - 1 / size) for size in shape[2:]]

@@ -30,6 +30,7 @@ class TestSqueeze(Movement):
     kernels = ["squeeze", "squeeze_grad"]
     second_order = True
     reference = squeezed
+    axes = "a.b."
 
     def samples(self, make):
         yield Sample(make(3, 1, 17, 1), axis=1)
@@ -51,6 +52,7 @@ class TestUnsqueeze(Movement):
     kernels = ["unsqueeze", "unsqueeze_grad"]
     second_order = True
     reference = unsqueezed
+    axes = "*"
 
     def samples(self, make):
         for axis in (1, -1, [2, 0]):
@@ -69,6 +71,7 @@ class WithXShape(Movement):
     """The second output only carries the input's shape to the gradient, and has no values."""
 
     modes = ["legacy"]
+    axes = "a.b."
 
     def api(self, x, axes):
         return legacy_op(self.op_type, ["X"], ["Out", "XShape"])(x, axes=axes)[0]
@@ -100,6 +103,8 @@ class TestUnsqueezeWithXShape(WithXShape):
 
 
 class Reshaping(Movement):
+    axes = "abc"
+
     def reference(self, x, shape):
         """A 0 keeps the size that the input has there."""
         return x.reshape([x.shape[axis] if size == 0 and x.size else size for axis, size in enumerate(shape)])
@@ -136,6 +141,7 @@ class TestReshapeWithXShape(Reshaping):
 class TestFlatten(Movement):
     api = paddle.flatten
     kernels = ["flatten", "flatten_grad"]
+    axes = "*"
 
     def reference(self, x, start_axis=0, stop_axis=-1):
         start, stop = start_axis % (x.ndim or 1), stop_axis % (x.ndim or 1) + 1
@@ -165,6 +171,7 @@ class TestTranspose(Movement):
     kernels = ["transpose", "transpose_grad"]
     second_order = True
     reference = np.transpose
+    axes = "*"
 
     def samples(self, make):
         # A rotation is not its own inverse, so the gradient has to invert it.
@@ -208,6 +215,7 @@ class TestTransferLayout(Movement):
     kernels = ["transfer_layout"]
     modes = ["legacy"]
     NHWC, NCHW = 1, 2
+    axes = "*"
 
     def api(self, x, source, target):
         return legacy_op("transfer_layout", ["X"], ["Out"])(x, src_layout=source, dst_layout=target)
@@ -249,6 +257,11 @@ class Expansion(Movement):
         yield self.to(make.extremes(11, 1), [11, 2], make).named("extremes").exactly(signed_zeros=True)
         if make.gradient and make.is_float:
             yield self.to(make(1, 2), [2500, 2], make).named("a long sum")
+
+    def real_size_samples(self, make):
+        for rows, columns in make.lengths("rows columns"):
+            yield self.to(make(rows, 1), [rows, columns], make)
+            yield self.to(make(1, columns), [rows, columns], make)
 
     def random_sample(self, make):
         shape = make.shape()
@@ -314,6 +327,10 @@ class TestTile(Movement):
         if make.gradient and make.is_float:
             yield Sample(make(2), [2500]).named("a long sum")
 
+    def real_size_samples(self, make):
+        for rows, columns, repeats in make.lengths("rows columns repeats"):
+            yield Sample(make(rows, columns), [repeats, 2])
+
     def random_sample(self, make):
         return Sample(
             make(*make.shape(elements=60)), make.rng.integers(1, 4, make.choice([1, 2, 3])).tolist()
@@ -346,6 +363,7 @@ class TestBroadcastTensors(Movement):
     api = paddle.broadcast_tensors
     kernels = ["broadcast_tensors", "broadcast_tensors_grad"]
     modes = ["dygraph", "static"]  # it compares the sizes in Python
+    axes = "a. .b"
 
     def reference(self, tensors):
         return list(np.broadcast_arrays(*tensors))
@@ -380,6 +398,10 @@ class TestRepeatInterleave(Movement):
         yield Sample(make(0, 3), self.repeats(make, 3), 1).named("empty")
         yield verbatim(make.extremes(11), self.repeats(make, 11), 0)
 
+    def real_size_samples(self, make):
+        for shape in make.lengths("rows columns=4"):
+            yield Sample(make(*shape), self.repeats(make, shape[1]), 1)
+
 
 class TestRepeatInterleaveByTensor(TestRepeatInterleave):
     kernels = ["repeat_interleave_with_tensor_index", "repeat_interleave_with_tensor_index_grad"]
@@ -392,6 +414,7 @@ class TestRepeatInterleaveByTensor(TestRepeatInterleave):
 class TestFlip(Movement):
     api = paddle.flip
     kernels = ["flip"]
+    axes = "*"
 
     def reference(self, x, axis):
         return np.flip(x, axis)
@@ -423,6 +446,7 @@ class TestReverse(TestFlip):
 class TestRoll(Movement):
     api = paddle.roll
     kernels = ["roll", "roll_grad"]
+    axes = "*"
 
     def reference(self, x, shifts, axis=None):
         return np.roll(x, shifts, axis)
@@ -466,6 +490,7 @@ class Shuffle(Movement):
 class TestPixelShuffle(Shuffle):
     api = F.pixel_shuffle
     kernels = ["pixel_shuffle", "pixel_shuffle_grad"]
+    axes = "nChw C=4"
 
     def shuffled(self, x, factor):
         batch, channels, height, width = x.shape
@@ -476,6 +501,7 @@ class TestPixelShuffle(Shuffle):
 class TestPixelUnshuffle(Shuffle):
     api = F.pixel_unshuffle
     kernels = ["pixel_unshuffle", "pixel_unshuffle_grad"]
+    axes = "ncHW H=2 W=2"
 
     def shuffled(self, x, factor):
         batch, channels, height, width = x.shape[0], x.shape[1], x.shape[2] // factor, x.shape[3] // factor
@@ -486,6 +512,7 @@ class TestPixelUnshuffle(Shuffle):
 class TestChannelShuffle(Shuffle):
     api = F.channel_shuffle
     kernels = ["channel_shuffle", "channel_shuffle_grad"]
+    axes = "nChw C=4"
 
     def shuffled(self, x, groups):
         return x[:, np.arange(x.shape[1]).reshape(groups, -1).T.ravel()]
@@ -508,6 +535,7 @@ class TestTemporalShift(Shuffle):
     """
 
     kernels = ["temporal_shift", "temporal_shift_grad"]
+    axes = "NChw N=3 C=4 h=1 w=1"
 
     def api(self, x, frames, data_format="NCHW", ratio=0.25):
         return F.temporal_shift(x, frames, ratio, data_format=data_format)

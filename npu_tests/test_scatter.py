@@ -56,6 +56,12 @@ class TestScatter(OpTest):
                 "a long sum"
             )
 
+    def real_size_samples(self, make):
+        for rows, width in make.lengths("rows=3 width"):
+            yield Sample(make(rows, width), unrepeated(make, rows, rows - 1), make(rows - 1, width)).exactly()
+        for rows, count in make.lengths("rows=3 count"):
+            yield Sample(make(rows, 2), make.indices(rows, count), make(count, 2), overwrite=False)
+
     def invalid_samples(self, make):
         yield Sample(make(4, 3), unrepeated(make, 4, 2), make(2, 3, 1))
 
@@ -81,6 +87,10 @@ class TestScatterNdAdd(OpTest):
         yield Sample(x, np.array([[1]]), make.extremes(1, 11)).named("extremes")
         if make.is_float and not make.gradient:
             yield Sample(make(2), make.indices(1, MANY, 1), make(MANY, low=0.5)).named("a long sum")
+
+    def real_size_samples(self, make):
+        sample = Sample(make(5, 3, 2), make.indices(5, 7, 1), make(7, 3, 2))
+        return self.stretched(make, sample, "vab n.<v nab")
 
     def random_sample(self, make):
         shape = make.shape(elements=200)
@@ -130,6 +140,11 @@ class TestIndexPut(OpTest):
         if make.is_float and not make.gradient:
             yield Sample(make(2), (make.indices(1, MANY),), make(MANY, low=0.5), True).named("a long sum")
 
+    def real_size_samples(self, make):
+        for rows, columns, count in make.lengths("rows columns count=3"):
+            index = make.indices(rows, count), make.indices(columns, count)
+            yield Sample(make(rows, columns), index, make(count), True)
+
     def invalid_samples(self, make):
         yield Sample(make(4, 3), (unrepeated(make, 4, 2), unrepeated(make, 3, 3)), make(2))
 
@@ -140,6 +155,7 @@ class TestIndexAdd(OpTest):
     kernels = ["index_add", "index_add_grad"]
     differentiable = [0, 3]
     modes = ["dygraph", "static"]  # it compares the sizes as the graph is built
+    axes = "vw n<v nw"
 
     def reference(self, x, index, axis, value):
         return added(x, (slice(None),) * (axis % x.ndim) + (index,), value)
@@ -164,6 +180,7 @@ class TestPutAlongAxis(OpTest):
     kernels = ["put_along_axis", "put_along_axis_grad"]
     differentiable = [0, 2]
     modes = ["dygraph", "static"]  # it broadcasts the indices in Python, which needs the sizes
+    axes = "rc rc<c rc"
 
     def reference(self, x, index, values, axis, reduce="assign", include_self=True):
         where = list(np.indices(x.shape, sparse=True))
@@ -199,6 +216,7 @@ class TestMaskedFill(Movement):
     api, inplace_api = paddle.masked_fill, paddle.masked_fill_
     kernels = ["masked_fill", "masked_fill_grad"]
     differentiable = [0]
+    axes = "*"
 
     def reference(self, x, mask, value):
         return np.where(mask, value, x)

@@ -101,6 +101,13 @@ class ArgExtreme(OpTest):
             yield Sample(make.array([[-np.inf] * 3, [np.inf] * 3]), axis=1).named("ties")
             yield Sample(with_nan(make.distinct(3, 5)), axis=1).named("nan")
 
+    def real_size_samples(self, make):
+        for axis in (-1, 0):
+            for shape in make.lengths("rows columns"):
+                yield Sample(make.distinct(*shape), axis=axis)
+        for shape in make.lengths("; a b c d e f"):
+            yield Sample(make.distinct(*shape), axis=int(np.argmax(shape)))
+
     def random_sample(self, make):
         shape = make.shape()
         return Sample(make.distinct(*shape), random_axis(make, shape), make.choice([False, True]))
@@ -163,6 +170,10 @@ class TestArgsort(OpTest):
         if make.is_float:
             yield Sample(with_nan(make.distinct(3, 5))).named("nan").on_kink()
 
+    def real_size_samples(self, make):
+        for shape in make.lengths("rows columns; a b c d e"):
+            yield Sample(make.distinct(*shape), stable=True).on_kink()
+
     def random_sample(self, make):
         shape = make.shape()
         stable = make.dtype == "uint8"
@@ -218,6 +229,14 @@ class TestTopk(OpTest):
             yield Sample(x, 3).wrt()
         if make.is_float:
             yield Sample(with_nan(make.distinct(3, 5)), 2).named("nan")
+
+    def real_size_samples(self, make):
+        for rows, columns in make.lengths("rows columns=4"):
+            for k in (3, columns - 1) if columns > 4 else (3,):
+                x = make.distinct(rows, columns)
+                yield Sample(x, k=k).wrt() if has_ties(x, -1) else Sample(x, k=k)
+        for shape in make.lengths("; a b c d e=2"):
+            yield Sample(make.distinct(*shape), k=1)
 
     def random_sample(self, make):
         shape = make.shape()
@@ -287,6 +306,12 @@ class Selecting(OpTest):
         for x in hard_to_order(make):
             yield Sample(x[:, [0, 1, 2, 3, 3]], axis=1, **usual).named("hard to order").wrt()
 
+    def real_size_samples(self, make):
+        for shape in make.lengths("rows columns=5; a b c=3"):
+            x = self.values(make, *shape)
+            sample = Sample(x, axis=-1, **self.variants[0])
+            yield sample.wrt() if has_ties(x, -1) else sample
+
     def invalid_samples(self, make):
         yield Sample(make(4, 4), axis=2, **self.variants[0])
 
@@ -305,8 +330,9 @@ class TestMode(Selecting):
     kernels = ["mode", "mode_grad"]
 
     def select(self, rows):
-        repeats = (rows[..., None] == rows[..., None, :]).sum(-1)
-        return np.take_along_axis(rows, repeats.argmax(-1)[..., None], -1)[..., 0]
+        places = np.arange(rows.shape[-1])
+        starts = np.maximum.accumulate(places * (rows != np.roll(rows, 1, -1)), -1)
+        return np.take_along_axis(rows, (places - starts).argmax(-1)[..., None], -1)[..., 0]
 
     def values(self, make, *shape, axis=-1):
         """Each row has one value twice.
@@ -397,6 +423,10 @@ class TestSearchsorted(OpTest):
         for x in hard_to_order(make):
             yield Sample(np.sort(x), x).named("infinite" if np.isinf(x).any() else "")
 
+    def real_size_samples(self, make):
+        for rows, bounds, values in make.lengths("rows bounds values"):
+            yield Sample(np.sort(make(rows, bounds)), make(rows, values))
+
 
 class Unique(OpTest):
     """The values, then as asked the index of each one's first copy, each element's value, and the counts."""
@@ -415,6 +445,11 @@ class Unique(OpTest):
         for x in hard_to_order(make):
             yield Sample(x, **everything)
         yield Sample(make(0)).named("empty")
+
+    def real_size_samples(self, make):
+        for (size,) in make.lengths("size"):
+            for x in (tied(make, size), make(size)):
+                yield Sample(x, **dict.fromkeys(self.extras, True))
 
 
 class TestUnique(Unique):
@@ -436,9 +471,8 @@ class TestUniqueConsecutive(Unique):
 
     def reference(self, x, dtype="int64", axis=None, **wanted):
         rows = x.ravel() if axis is None else np.moveaxis(x, axis, 0)
-        is_new = np.array(
-            [not index or (rows[index] != rows[index - 1]).any() for index in range(len(rows))], bool
-        )
+        is_new = (rows != np.roll(rows, 1, 0)).any(tuple(range(1, rows.ndim)))
+        is_new[:1] = True
         inverse = np.cumsum(is_new) - 1
         extras = zip(self.extras, (inverse, np.bincount(inverse)))
         return np.moveaxis(rows[is_new], 0, axis or 0), [
@@ -449,6 +483,7 @@ class TestUniqueConsecutive(Unique):
 class TestNonzero(OpTest):
     api = paddle.nonzero
     kernels = ["nonzero"]
+    axes = "*"
 
     def reference(self, x):
         return np.argwhere(x)
@@ -510,6 +545,10 @@ class TestHistogram(OpTest):
         if make.dtype == "int64":
             yield Sample(make.array([2**32 + 1, 1, 3]), 4, 0, 4)
 
+    def real_size_samples(self, make):
+        for *shape, bins in make.lengths("rows columns bins=4"):
+            yield Sample(self.values(make, *shape), bins, -2, bins - 2)
+
     def invalid_samples(self, make):
         yield Sample(make(5), 4, 3, 1).raises(ValueError)
         yield Sample(make(5), 0, 1, 3).raises(ValueError)
@@ -536,12 +575,18 @@ class TestBincount(OpTest):
             x = make.indices(bins, count, dtype=make.dtype if make.is_integer else "int64")
             yield Sample(x, None if make.is_integer else make(count, low=0.5), minlength)
 
+    def real_size_samples(self, make):
+        for count, bins in make.lengths("count bins"):
+            x = make.indices(bins, count, dtype=make.dtype if make.is_integer else "int64")
+            yield Sample(x, None if make.is_integer else make(count), bins)
+
 
 class TestAccuracy(OpTest):
     """The share of rows whose label is among the top k indices. The scores only select the kernel."""
 
     kernels = ["accuracy"]
     dtypes = [..., *INDEX_TYPES]
+    axes = "nk nk n."
 
     def api(self, scores, indices, labels):
         return paddle._C_ops.accuracy(scores, indices, labels)

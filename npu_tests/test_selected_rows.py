@@ -46,25 +46,34 @@ class OnRows(OpTest):
     lowest = None
 
     def api(self, x, **attributes):
-        result = self.operator(selected_rows(x, some_rows(x.shape[0]), HEIGHT), **attributes)
+        result = self.operator(selected_rows(x, some_rows(x.shape[0]), x.shape[0] + HEIGHT), **attributes)
         found = result.get_selected_rows()
         return paddle.base.core.eager.Tensor(found.get_tensor(), x.place), np.array(
             [*found.rows(), found.height()]
         )
 
     def reference(self, x, **attributes):
-        rows = some_rows(len(x))
+        rows, height = some_rows(len(x)), len(x) + HEIGHT
         if self.merges:
-            x, rows = Rows(x, rows, HEIGHT).dense()[np.unique(rows)], np.unique(rows)
-        return self.function(x, **attributes), np.array([*rows, HEIGHT])
+            x, rows = Rows(x, rows, height).dense()[np.unique(rows)], np.unique(rows)
+        return self.function(x, **attributes), np.array([*rows, height])
 
     def samples(self, make):
         for attributes in self.variants:
-            yield Sample(make(*SHAPES[0], low=self.lowest), **attributes)
+            yield self.sample(make, SHAPES[0], **attributes)
         for shape in SHAPES[2:]:
-            yield Sample(make(*shape, low=self.lowest), **self.variants[0])
+            yield self.sample(make, shape, **self.variants[0])
         if make.is_float:
-            yield Sample(make.array([[np.nan, 1], [2, 3], [4, 5]]), **self.variants[0]).named("nan")
+            sample = self.sample(make, (3, 2), **self.variants[0])
+            sample.args[0][0, 0] = np.nan
+            yield sample.named("nan")
+
+    def sample(self, make, shape, **attributes):
+        return Sample(make(*shape, low=self.lowest), **attributes)
+
+    def real_size_samples(self, make):
+        for shape in make.lengths("rows=3 columns"):
+            yield self.sample(make, shape, **self.variants[0])
 
 
 class TestScaleRows(OnRows):
@@ -104,11 +113,8 @@ class TestMultiplyRows(OnRows):
     def function(self, x, y):
         return x * y
 
-    def samples(self, make):
-        return (
-            Sample(*each.args, y=make(1, avoid=[0]) if make.dtype != "bool" else make.array([1]))
-            for each in super().samples(make)
-        )
+    def sample(self, make, shape):
+        return Sample(make(*shape), y=make(1, avoid=[0]) if make.dtype != "bool" else make.array([1]))
 
 
 class TestMergeRows(OnRows):

@@ -73,6 +73,14 @@ class Recurrent(OpTest):
         yield self.sample(make, (7, 9, 19), 17)
         yield self.sample(make, (1, 16, 16), 16)
 
+    def real_size_samples(self, make):
+        for steps, batch, width, hidden in make.lengths(
+            "steps=2..257 batch=..16385 width=..16385 hidden=2..257"
+        ):
+            sample = self.sample(make, (steps, batch, width), hidden)
+            sample.args[0][...] /= make.array(width**0.5)  # keeps the gates off their flat ends
+            yield sample
+
 
 class TestRnnTanh(Recurrent):
     kernels = ["rnn", "rnn_grad"]
@@ -159,7 +167,7 @@ class TestCtcLoss(OpTest):
                 log_prefixes(scores[::-1], path[::-1])[::-1, ::-1],
             )
             visits = np.exp(prefixes + suffixes - scores[:, path] - np.logaddexp.reduce(prefixes[-1, -2:]))
-            slope = np.exp(scores) - visits @ np.eye(scores.shape[1])[path]
+            slope = np.exp(scores) - visits @ (path[:, None] == np.arange(scores.shape[1]))
             gradient[: len(scores), index] = slope * upstream[index] / (len(scores) if norm_by_times else 1)
         return gradient, None, None, None
 
@@ -186,6 +194,10 @@ class TestCtcLoss(OpTest):
         yield Sample(np.pad(logits, [(0, 0), (0, 0), (0, 1)], constant_values=-np.inf), *rest).named(
             "masked class"
         )
+
+    def real_size_samples(self, make):
+        for batch, classes, steps in make.lengths("batch=..513 classes=3 steps=3..1025"):
+            yield self.sample(make, classes, [steps] * batch, [steps // 3] * batch)
 
     def random_sample(self, make):
         batch, classes = make.choice([1, 2, 5]), make.choice([3, 9, 17])
@@ -226,10 +238,14 @@ class TestRnntLoss(OpTest):
             (37, [5, 4], [2, 3], 0),
             (16, [4] * 4, [3] * 4, 0),
         ):
-            scores = log_softmax(make(len(times), max(times), max(lengths) + 1, classes, dtype="float64"), -1)
-            labels = make.rng.choice(np.delete(np.arange(classes), blank), (len(times), max(lengths)))
-            yield Sample(
-                make.array(scores),
-                *(np.array(each, "int32") for each in (labels, times, lengths)),
-                blank=blank,
-            )
+            yield self.sample(make, classes, times, lengths, blank)
+
+    def sample(self, make, classes, times, lengths, blank):
+        scores = log_softmax(make(len(times), max(times), max(lengths) + 1, classes, dtype="float64"), -1)
+        labels = make.rng.choice(np.delete(np.arange(classes), blank), (len(times), max(lengths)))
+        counts = (np.array(each, "int32") for each in (labels, times, lengths))
+        return Sample(make.array(scores), *counts, blank=blank)
+
+    def real_size_samples(self, make):
+        for batch, classes, steps in make.lengths("batch=..257 classes=3..16385 steps=2..257"):
+            yield self.sample(make, classes, [steps] * batch, [2] * batch, 0)

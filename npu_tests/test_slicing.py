@@ -7,6 +7,8 @@ from op_test_base import Sample, legacy_op
 
 import paddle
 
+SLICED = "a b=2 c; a b=2 c d e f"  # the axes at real sizes
+
 
 def window(rank, axes, starts, ends, strides=None):
     index = [slice(None)] * rank
@@ -36,6 +38,10 @@ class TestSlice(Movement):
         yield Sample(make(4, 5), [1], [np.array([1])], [np.array([4])]).only_in("dygraph").wrt(0)
         yield verbatim(make.extremes(2, 11), [0], [1], [2])
 
+    def real_size_samples(self, make):
+        for shape in make.lengths(SLICED):
+            yield Sample(make(*shape), [0, 1], [0, 1], list(shape[:2]))
+
     def reference(self, x, axes, starts, ends):
         return sliced(x, axes, np.ravel(starts), np.ravel(ends))
 
@@ -62,6 +68,10 @@ class StridedSlicing(Movement):
         yield Sample(make(4, 5), [1], [3], [3], [2]).named("an empty result")
         yield Sample(make(0, 5), [1], [0], [5], [2]).named("empty")
         yield verbatim(make.extremes(3, 11), [0], [0], [3], [2])
+
+    def real_size_samples(self, make):
+        for shape in make.lengths(SLICED):
+            yield Sample(make(*shape), [0, 1], [0, 1], list(shape[:2]), [1, 2])
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3), [1], [0], [3], [0])
@@ -128,6 +138,11 @@ class Assignment(Movement):
         # Paddle leaves the value's gradient unwritten here, so that it is right or wrong by chance.
         yield Sample(make(0, 5), self.value(make, 1), [1], [1], [3], [1]).named("empty").wrt(0)
         yield verbatim(make.extremes(2, 11), self.value(make, 11), [0], [0], [1], [1])
+
+    def real_size_samples(self, make):
+        for shape in make.lengths(SLICED):
+            value = self.value(make, shape[0], shape[1] // 2, *shape[2:])
+            yield Sample(make(*shape), value, [1], [1], [shape[1]], [2])
 
 
 class TestSetValue(Assignment):

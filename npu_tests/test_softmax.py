@@ -30,6 +30,12 @@ class Normalised(OpTest):
         yield Sample(make.array([[0.5, -np.inf, 1], [-np.inf, 2, -np.inf]])).named("masked").on_kink()
         yield Sample(with_nan(make(3, 5))).named("nan").on_kink()
 
+    def real_size_samples(self, make):
+        for shape in make.lengths("rows width=3; a b c d=2; a b c d e=2"):
+            yield Sample(make(*shape))
+        for shape in make.lengths("width=3 columns"):
+            yield Sample(make(*shape), axis=0)
+
     def random_sample(self, make):
         shape = make.shape()
         return Sample(make(*shape), axis=random_axis(make, shape))
@@ -68,6 +74,7 @@ class TestMaskedSoftmax(OpTest):
 
     kernels = ["fused_softmax_mask", "fused_softmax_mask_grad"]
     differentiable = [0]
+    axes = "bhQK b.QK b=1..1025 h=1..1025 Q=8..8192 K=32..8192"
 
     def api(self, x, mask):
         return paddle._C_ops.fused_softmax_mask(x, mask)

@@ -85,6 +85,12 @@ class System(Square):
         usual = self.variants[0]
         yield Sample(self.matrix(make, 2, 1, 4), make(3, 4, 2), **usual).named("broadcast")
 
+    def real_size_samples(self, make):
+        yield from super().real_size_samples(make)
+        for (columns,) in make.lengths("columns"):
+            x, _, *rest = self.sample(make, 2, **self.variants[0]).args
+            yield Sample(x, make(2, columns), *rest, **self.variants[0])
+
 
 class TestSolve(System):
     api, reference = linalg.solve, np.linalg.solve
@@ -195,6 +201,10 @@ class TestLstsq(OpTest):
         ):
             yield Sample(with_singular_values(make, *shape), make(*shape[:-1], columns), driver)
 
+    def real_size_samples(self, make):
+        for batch, rows, columns in make.lengths("batch=1..4097 rows=3 columns"):
+            yield Sample(with_singular_values(make, batch, rows, 2), make(batch, rows, columns), "gels")
+
 
 class Rank(OpTest):
     """The singular values are 3, 1 and 1/4, and all others exactly zero."""
@@ -216,6 +226,7 @@ class Rank(OpTest):
 
 class TestMatrixRank(Rank):
     kernels = ["matrix_rank"]
+    axes = "b.. b=..4097"
 
     def api(self, x, bound, hermitian=False):
         return _C_ops.matrix_rank(x, bound, False, hermitian)
@@ -226,6 +237,7 @@ class TestMatrixRank(Rank):
 
 class TestMatrixRankTol(Rank):
     kernels = ["matrix_rank_tol"]
+    axes = "b.. b b=..4097"
 
     def api(self, x, bound, hermitian=False):
         return _C_ops.matrix_rank_tol(x, bound, False, hermitian)
@@ -235,6 +247,7 @@ class TestMatrixRankAtolRtol(Rank):
     """The bound is the larger of atol, and rtol times the largest singular value."""
 
     kernels = ["matrix_rank_atol_rtol"]
+    axes = "b.. b b b=..4097"
 
     def api(self, x, atol, rtol, hermitian=False):
         return _C_ops.matrix_rank_atol_rtol(x, atol, rtol, hermitian)

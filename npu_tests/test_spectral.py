@@ -44,6 +44,7 @@ class TestAsReal(Part):
 
 class TestAsComplex(Part):
     api, kernels = paddle.as_complex, ["as_complex"]
+    axes = "ab."
 
     def reference(self, x):
         return np.ascontiguousarray(x).view(np.result_type(x, np.complex64))[..., 0]
@@ -89,6 +90,7 @@ class Transform(OpTest):
     """A subclass names the function, which Paddle and NumPy call alike."""
 
     except_dtypes = NO_HALVES
+    axes = "bn n=4"
 
     def api(self, x, axes, norm="backward", inverse=False):
         return getattr(paddle.fft, self.names[inverse])(x, axes=axes, norm=norm)
@@ -137,6 +139,7 @@ class OfSpectrum:
 
     modes = ["dygraph", "static"]
     random_sample = invalid_samples = None
+    axes = ""
 
     def api(self, upstream, x, *args):
         x.stop_gradient = False
@@ -170,6 +173,7 @@ class TestStft(OpTest):
     kernels = ["stft", "stft_grad"]
     except_dtypes = NO_HALVES
     differentiable = [0]
+    axes = "bt - t=10..16385 b=..16385"
 
     def api(self, x, window, hop, normalized=False):
         """`paddle.signal.stft` composes it of other kernels."""

@@ -72,6 +72,7 @@ class AdvancedReading(Reading):
 class TestReadByIndexArrays(AdvancedReading):
     kernels = ["index_elementwise_get", "index_elementwise_get_grad"]
     dtypes = ()
+    axes = "abc n<a n<b"
 
     def indices(self, make):
         yield at[make.indices(4, 6), make.indices(5, 6)]
@@ -84,6 +85,7 @@ class TestReadByIndexArrays(AdvancedReading):
 
 class TestReadByMask(AdvancedReading):
     kernels = ["index_elementwise_get", "index_elementwise_get_grad"]
+    axes = "abc ab"
 
     def indices(self, make):
         yield mask(make, 4, 5)
@@ -125,6 +127,7 @@ class Writing(Movement):
 class TestWriteANumber(Writing):
     kernels = ["set_value", "set_value_with_scalar_grad"]
     dtypes = ()
+    axes = "abc a=2"
 
     def samples(self, make):
         for index in (at[1], at[-1, 2, -3], at[1:3, :, -9::2], at[..., ::-3], at[None, 1, ..., 3:100]):
@@ -149,6 +152,8 @@ class TestWriteATensor(Writing):
 
 
 class AdvancedWriting(Writing):
+    axes = "vbc v<v v<b vc"
+
     def samples(self, make):
         yield Sample(make(4, 5, 17), at[make.rng.permutation(4), make.indices(5, 4)], make(4, 17))
         yield Sample(make(4, 5, 17), at[[0, 3], :, [-1, 2]], make(5))
@@ -179,6 +184,7 @@ class TestWriteANumberByIndexArrays(Writing):
     kernels = ["index_elementwise_put", "index_elementwise_put_grad"]
     dtypes, modes = (), ["dygraph"]
     differentiable = [0]
+    axes = "vbc v<v v<b"
 
     def samples(self, make):
         for index in (

@@ -60,6 +60,7 @@ class Selection(Movement):
     """The operator picks `tensors[window]`, and leaves its input as it was."""
 
     modes = ["legacy"]
+    axes = "*"
 
     def api(self, tensors, window):
         source, part = array_of(tensors), new_array(tensors[0].dtype)
@@ -134,6 +135,7 @@ class TestStridedSliceArrayGrad(SelectionGradient, TestStridedSliceArray):
 class TestSliceArrayDense(Movement):
     kernels = ["slice_array_dense", "slice_array_dense_grad"]
     modes = ["legacy"]
+    axes = "*"
 
     def api(self, tensors, position):
         bounds = {"axes": [0], "starts": [position], "ends": [position + 1], "infer_flags": [1]}
@@ -160,6 +162,7 @@ class TestSliceArrayDense(Movement):
 
 class ArrayCopy(Movement):
     modes = ["legacy"]
+    axes = "*"
 
     def api(self, tensors):
         source = array_of(tensors)
@@ -218,6 +221,7 @@ class InPir(Movement):
     """The arrays of today's programs. Their tensors have one shape."""
 
     modes = ["static"]
+    axes = "*"
 
     def samples(self, make):
         for count, shape in ((3, (3, 17)), (2, (5, 257)), (2, (2, 4, 1, 4, 8))):
@@ -288,6 +292,7 @@ class TestTensorToArray(InPir):
     """The gradient of array_to_tensor."""
 
     kernels = ["tensor_to_array"]
+    axes = "Rc Rc Rc Rc R=1"
 
     def api(self, tensors, upstream):
         array = written(tensors)

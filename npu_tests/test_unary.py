@@ -198,6 +198,7 @@ class TestExpGradOfIntegers(OpTest):
     kernels = ["exp_grad"]
     except_dtypes = {"all": INEXACT}
     modes = ["legacy"]
+    axes = "*"
 
     def samples(self, make):
         for shape in (USUAL, LARGE, ALIGNED, (), (2, 0, 3)):

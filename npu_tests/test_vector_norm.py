@@ -23,6 +23,7 @@ def hard_to_square(make):
 
 class TestPNorm(OpTest):
     kernels = ["p_norm", "p_norm_grad"]
+    axes = "abc c=3"
 
     def api(self, x, p, axis=None, keepdim=False):
         """`vector_norm` passes an epsilon of 1e-12, which shows in a float64 gradient."""
@@ -75,6 +76,7 @@ class TestNorm(OpTest):
         dtypes=["float16"],
         gradient=True,
     )
+    axes = "abc c=3"
 
     def api(self, x, axis, epsilon=2.0**-40, is_test=False):
         out, norm = paddle._C_ops.norm(x, axis, epsilon, is_test)
@@ -106,6 +108,7 @@ class TestNorm(OpTest):
 
 class TestSquaredL2Norm(OpTest):
     kernels = ["squared_l2_norm", "squared_l2_norm_grad"]
+    axes = "*"
 
     def api(self, x):
         return paddle._C_ops.squared_l2_norm(x)
@@ -128,6 +131,7 @@ class TestSquaredL2Norm(OpTest):
 class TestClipByNorm(OpTest):
     api = paddle.nn.clip.clip_by_norm
     kernels = ["clip_by_norm"]
+    axes = "*"
 
     def reference(self, x, max_norm):
         return x * max_norm / np.maximum(np.linalg.norm(x.ravel()), max_norm)
@@ -227,6 +231,7 @@ class TestRenorm(OpTest):
 
     api, inplace_api = paddle.renorm, paddle.renorm_
     kernels = ["renorm", "renorm_grad"]
+    axes = "abc"
 
     def reference(self, x, p, axis, max_norm):
         others = tuple(one for one in range(x.ndim) if one != axis % x.ndim)

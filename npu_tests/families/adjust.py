@@ -1,5 +1,7 @@
 """Class decorators that change how all the samples of a test are judged, inherited and random ones too."""
 
+from op_test_base import OpTest
+
 
 def each_sample(adjust):
     """Pass every sample through `adjust(sample, make)`."""
@@ -7,6 +9,11 @@ def each_sample(adjust):
     def decorate(test_class):
         samples, random_sample = test_class.samples, test_class.random_sample
         test_class.samples = lambda self, make: (adjust(sample, make) for sample in samples(self, make))
+        real_sizes = test_class.real_size_samples
+        if real_sizes is not OpTest.real_size_samples:  # which stretches samples that are adjusted already
+            test_class.real_size_samples = lambda self, make: (
+                adjust(sample, make) for sample in real_sizes(self, make)
+            )
         if random_sample:
             test_class.random_sample = lambda self, make: adjust(random_sample(self, make), make)
         return test_class

@@ -55,6 +55,7 @@ class Unary(OpTest):
     saturated = ()  # likewise, where a gradient computed from the rounded output cancels
     undefined = ()  # labels of special values whose result Paddle leaves open
     nan_gradient = True  # the gradient at NaN is NaN; piecewise derivatives may take either branch
+    axes = "*"
 
     def reference_grad(self, upstream, x, **attributes):
         return [upstream * np.conj(self.derivative(x, **attributes))]
@@ -122,6 +123,7 @@ class Binary(OpTest):
         ((), USUAL),
         ((), ()),
     )
+    axes = "*; ab b"
 
     def reference_grad(self, upstream, x, y):
         slopes = map(np.conj, self.partials(x, y))
@@ -166,6 +168,7 @@ class AtAxis:
         ((), (), 0),
         ((2, 0, 3), (2,), 0),
     )
+    axes = "abc b"
 
     @staticmethod
     def aligned(x, y, axis):

@@ -33,8 +33,15 @@ class WithRealUpstream:
         return gradient[0] if isinstance(gradient, list | tuple) else gradient
 
     def samples(self, make):
+        return self.with_upstream(make, super().samples(make))
+
+    def real_size_samples(self, make):
+        own = super().real_size_samples(make)
+        return own if self.axes else self.with_upstream(make, own)
+
+    def with_upstream(self, make, samples):
         make.gradient = True
-        for sample in super().samples(make):
+        for sample in samples:
             arrays = [array for array in sample.args if isinstance(array, np.ndarray)]
             if sample.differentiable != () and all(np.isfinite(array).all() for array in arrays):
                 result = super().reference

@@ -61,6 +61,7 @@ class Square(OpTest):
     """A subclass may choose the `matrix`, and the `variants` of its attributes."""
 
     shapes = ((3, 5), (17,), (16,), (33,), (2, 1, 3, 2), (1,))  # the batch, and the size
+    lengths = "batch=1..4097 size=2..257"  # the work grows with the cube of the size
     variants = ({},)
     modes = ["dygraph", "static"]  # they compare the sizes as the graph is built
 
@@ -77,6 +78,10 @@ class Square(OpTest):
         for shape in self.shapes[1:]:
             yield self.sample(make, *shape, **self.variants[0])
         yield self.sample(make, 0, 3, **self.variants[0]).named("empty")
+
+    def real_size_samples(self, make):
+        for shape in make.lengths(self.lengths):
+            yield self.sample(make, *shape, **self.variants[0])
 
     def random_sample(self, make):
         shape = (*make.shape(0, 2, elements=6), int(make.rng.integers(1, 9)))

@@ -69,6 +69,13 @@ class Reduction(OpTest):
             yield self.sample(make, 0, 3, axis=0).named("empty axis").wrt()
         yield from self.special_samples(make)
 
+    def real_size_samples(self, make):
+        for axis in (-1, 0):
+            for shape in make.lengths("rows=3 columns=3"):
+                yield self.sample(make, *shape, axis=axis)
+        for shape in make.lengths("; a b c; a b c d e f"):
+            yield self.sample(make, *shape, axis=list(range(1, len(shape))))
+
     def random_sample(self, make):
         shape = make.shape()
         chosen = make.rng.permutation(len(shape))[: make.rng.integers(1, len(shape), endpoint=True)]
@@ -113,3 +120,7 @@ class RawReduction(Reduction):
         if self.has_identity:
             yield self.sample(make, 0, 3).named("empty").wrt()
         yield from self.special_samples(make)
+
+    def real_size_samples(self, make):
+        for shape in make.lengths("rows columns; a b c d e"):
+            yield self.sample(make, *shape)

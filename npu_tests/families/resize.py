@@ -81,6 +81,11 @@ class Resize(OpTest):
         yield self.sample(make, (1, 2), (1, 1, 1), (1, 33, 35)).named("one pixel")
         yield self.sample(make, (0, 2), (3, 3, 3), (4, 4, 4)).named("empty batch")
 
+    def real_size_samples(self, make):
+        for batch, channels, *old in make.lengths("n c " + " ".join("dhw"[-self.rank :])):
+            # From one pixel to two, or from many to a few: no position needs more digits than float32 has.
+            yield Sample(make(batch, channels, *old), size=[2 if size < 3 else 4 for size in old])
+
     def random_sample(self, make):
         old, new = make.rng.choice([3, 5, 7], 3).tolist(), make.rng.choice([2, 4, 8, 11], 3).tolist()
         return self.sample(make, (make.choice([1, 2]), make.choice([1, 3])), old, new)

@@ -59,6 +59,7 @@ class Packed(OpTest):
     op_type, inputs, outputs = None, ["X"], ["Out"]
     results = 1  # the first outputs; the others are scratch space
     variants = ({},)
+    lengths = "sequences=..4097 length width=3"
 
     def api(self, x, lengths, *tensors, **attributes):
         operator = legacy_op(self.op_type, self.inputs, self.outputs)
@@ -73,3 +74,7 @@ class Packed(OpTest):
             yield self.sample(make, *BATCHES[0], **attributes)
         for batch in BATCHES[1:]:
             yield self.sample(make, *batch, **self.variants[0])
+
+    def real_size_samples(self, make):
+        for count, length, width in make.lengths(self.lengths):
+            yield self.sample(make, [length] * count, width, **self.variants[0])

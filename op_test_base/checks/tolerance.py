@@ -5,6 +5,7 @@ One unit is  eps * |ref|  +  eps * rms(ref)  +  how far ref moves when the input
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -17,6 +18,7 @@ UNITS = 32.0
 # Half precision is computed in float32 and rounded once (0.3 units); a float16 accumulator reaches 11.
 HALF_UNITS = 4.0
 _HALF_EPS = 2.0**-11
+_TERMS = 4096  # the longest sum for which UNITS holds
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,17 @@ class Rule:
 
     def loosened(self, units: float | None = None, floor: float = 0.0) -> Rule:
         return replace(self, allowed=max(self.allowed, units or 0), floor=max(self.floor, floor))
+
+    def for_length(self, length: int) -> Rule:
+        """Added one after another, terms gather an error that grows with the root of their number.
+
+        The half types add up in float32, where that error is far below their own rounding.
+        """
+        factor = math.isqrt(length // _TERMS)
+        if factor < 2 or not 0 < self.eps < _HALF_EPS:
+            return self
+        strict = self.strict and self.strict.for_length(length)
+        return replace(self, allowed=max(self.allowed, factor * UNITS), strict=strict)
 
     def unit(self, reference: np.ndarray) -> np.ndarray:
         size = finite_size(reference)

@@ -155,9 +155,9 @@ class OutputCalls:
 
     def _rule(self, dtype: np.dtype, eps: float = 0.0, is_gradient: bool = False) -> Rule:
         exact = not is_gradient and (self.test.exact or self.sample.is_exact)
-        return self.accuracy.rule(
-            dtype, exact, (self.test.tolerance, self.sample.tolerance), is_gradient, eps
-        )
+        tolerances = self.test.tolerance, self.sample.tolerance
+        longest = max((length for array in self._inputs for length in array.shape), default=0)
+        return self.accuracy.rule(dtype, exact, tolerances, is_gradient, eps).for_length(longest)
 
     @cached_property
     def _outputs(self) -> list[Expected | None]:
@@ -176,7 +176,7 @@ class OutputCalls:
                 dtype = np.dtype(stated[position] or self._usual_dtype(result.dtype))
                 rule = self._rule(dtype, float(np.finfo(np.float32).eps) * is_single)
                 rule = replace(rule, signed_zeros=self.sample.has_signed_zeros)
-                spread = partial(moved(rule.eps).spread, position)
+                spread = None if self.sample.has_exact_inputs else partial(moved(rule.eps).spread, position)
                 outputs.append(Expected(result.shape, dtype, values[position], rule, spread))
         return outputs
 

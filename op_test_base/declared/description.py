@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
+from op_test_base.declared import stretch
 from op_test_base.declared.make import Make
 from op_test_base.engine.device_test_case import DeviceTestCase
 from op_test_base.records.sample import Argument, Sample, Tolerance
@@ -44,12 +45,17 @@ class Declared(DeviceTestCase):
     verify: ClassVar[Any] = None  # (self, outputs, *args, **kwargs); asserts
     random_sample: ClassVar[Any] = None  # (self, make) -> Sample
     invalid_samples: ClassVar[Any] = None  # (self, make) -> Samples
+    axes: ClassVar[str] = ""  # of the arrays of a sample, such as "mk kn"
 
     def samples(self, make: Make) -> Iterable[Sample]:
         return ()
 
     def real_size_samples(self, make: Make) -> Iterable[Sample]:
-        return ()
+        return stretch.of_samples(make, list(self.samples(make)), self.axes) if self.axes else ()
+
+    def stretched(self, make: Make, sample: Sample, axes: str) -> Iterable[Sample]:
+        """The sample with each of its axes long in turn."""
+        return stretch.of_samples(make, [sample], axes)
 
 
 def function_of(test: Declared, name: str) -> Any:

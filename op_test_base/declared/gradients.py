@@ -199,6 +199,8 @@ class SampleCalls(OutputCalls):
             if not is_stated and self.test.reference is not None:
                 raise NoGradient("a sample on a kink needs a reference_grad to state the convention")
             return TrueGradient(backward(self._real_inputs, as_real(self._cotangents)), backward)
+        if is_stated and self.sample.is_real_size:  # the ordinary samples have verified the formula
+            return TrueGradient(backward(self._real_inputs, as_real(self._cotangents)), backward)
         precision = Precision.DOUBLE
         if self.test.reference is None:
             precision = Precision.SINGLE if self._on_cpu.is_single else Precision.MIXED
@@ -210,7 +212,7 @@ class SampleCalls(OutputCalls):
         return self._expected(self._truth, self._real_inputs, self._differentiated)
 
     def _expected(self, truth: TrueGradient, inputs: gradient.Arrays, case: Case) -> dict[int, Expected]:
-        is_selection = self.test.exact or self.sample.is_on_kink
+        is_selection = self.test.exact or self.sample.is_on_kink or self.sample.has_exact_inputs
         rule_of = partial(self._rule, is_gradient=True)
         return require_smooth(expected_gradients(truth, inputs, case, rule_of, is_selection))
 

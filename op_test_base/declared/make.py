@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from op_test_base import dtypes
+from op_test_base.declared.lengths import LONGEST, Axis, long_in_turn
 from op_test_base.records import settings
+
+_MOST_REMEMBERED = 1 << 16
+_MOST_OCTAVES = {"float16": 8, "bfloat16": 40}  # beyond them values repeat, so that their sums stay finite
 
 
 def seed_of(*names: str) -> int:
@@ -26,6 +31,9 @@ class Make:
         self.dtype = dtype
         self.gradient = gradient  # whether the samples are for a gradient check
         self.rng = np.random.default_rng(seed)
+        self.is_drawn = False  # whether the latest of `lengths` changes with the seed
+        # By id: an array, a copy that shows whether it was changed since, and how to draw another.
+        self._origins: dict[int, tuple[np.ndarray, bytes, Callable[..., np.ndarray]]] = {}
 
     @property
     def is_float(self) -> bool:
@@ -52,7 +60,22 @@ class Make:
 
         No element is near a value in `avoid`, such as a kink or a zero divisor.
         """
-        dtype = dtype or self.dtype
+        return self._drawn(partial(self._away_from, avoid, low, high, dtype or self.dtype), shape)
+
+    def _drawn(self, draw: Callable[..., np.ndarray], shape: Sequence[int]) -> np.ndarray:
+        array = draw(*shape)
+        if array.size <= _MOST_REMEMBERED:
+            self._origins[id(array)] = array, array.tobytes(), draw
+        return array
+
+    def again(self, array: np.ndarray, shape: Sequence[int]) -> np.ndarray | None:
+        """Values that are drawn as the array's were, in another shape. None if it was not simply drawn."""
+        _, bits, draw = self._origins.get(id(array), (None, None, None))
+        return draw(*shape) if draw and bits == array.tobytes() else None
+
+    def _away_from(
+        self, avoid: Sequence[float], low: float | None, high: float | None, dtype: str, *shape: int
+    ) -> np.ndarray:
         if dtype == "bool":
             return np.asarray(self.rng.random(shape) < 0.5)
         reach = 9 if dtype in dtypes.INTEGERS else 2
@@ -85,6 +108,9 @@ class Make:
 
     def distinct(self, *shape: int) -> np.ndarray:
         """No two elements are equal and none is zero, as far as the dtype has enough values."""
+        return self._drawn(self._distinct, shape)
+
+    def _distinct(self, *shape: int) -> np.ndarray:
         count = math.prod(shape)
         order = self.rng.permutation(count)
         steps, signs = order // 2, 1 - 2 * (order % 2)
@@ -95,6 +121,7 @@ class Make:
         # Spread over as few octaves as hold that many values, from 1/2 upwards.
         per_octave = min(2 ** min(int(self.limits.nmant), 20), 2 ** math.ceil(math.log2(count / 4 + 1)))
         octaves, within = np.divmod(steps, per_octave)
+        octaves %= _MOST_OCTAVES.get(self.dtype, count + 1)
         if self.dtype not in dtypes.HALVES:
             within = within + self.rng.uniform(0, 0.5, count)
         return self.array(signs * (1 + within / per_octave) * 2.0 ** (octaves - 1)).reshape(shape)
@@ -119,6 +146,24 @@ class Make:
             limits = [float(self.limits.max), float(self.limits.min), float(self.limits.smallest_subnormal)]
             values = [np.nan, np.inf, -np.inf, 0.0, -0.0, *limits, 1 + float(self.limits.eps)]
         return np.resize(self.array(values), shape or len(values))
+
+    def lengths(self, text: str) -> Iterator[tuple[int, ...]]:
+        """`lengths("rows width=3")` gives a length for each name, one of them long, again and again.
+
+        What follows a `;` is a further set of axes.
+        """
+        for number, part in enumerate(text.split(";")):
+            for lengths in self.in_turn(list(map(Axis.parse, part.split())), is_further=number > 0):
+                yield tuple(lengths.values())
+
+    def in_turn(self, axes: Sequence[Axis], is_further: bool = False) -> Iterator[dict[str, int]]:
+        """Further axes are long in float32 alone, and only at their longest."""
+        if self.dtype == "float32" or not is_further:
+            longest = LONGEST[self.dtype == "float16"]
+            for lengths in long_in_turn(axes, longest, None if is_further else self.rng):
+                self.is_drawn = lengths.is_drawn
+                yield lengths.by_axis
+        self.is_drawn = False
 
     def choice(self, options: Sequence[Any]) -> Any:
         return options[int(self.rng.integers(len(options)))]

@@ -26,7 +26,7 @@ _ALWAYS_AT_REAL_SIZE = ("float32", *dtypes.HALVES)
 _TURNS = 4  # any other dtype gets its real sizes under one seed in so many
 _PLANS_KEPT = 12
 
-_kept: list[dict[object, tuple[list[Call], Accuracy]]] = []
+_kept: list[dict[object, tuple[Iterator[Call], Accuracy]]] = []
 
 
 def class_seed(test_class: type, *names: str) -> int:
@@ -66,17 +66,19 @@ class Plan:
         if not _kept:
             return self._calls()
         plans, key = _kept[-1], (self._class, self._check, self._dtype, self._defect)
-        calls, self.accuracy = plans[key] = (
-            plans.pop(key) if key in plans else (list(self._calls()), self.accuracy)
-        )
+        kept, self.accuracy = plans.pop(key, None) or (self._calls(), self.accuracy)
+        kept, calls = itertools.tee(kept)  # a run that stops early makes no more calls than it needs
+        plans[key] = kept, self.accuracy
         if len(plans) > _PLANS_KEPT:
             del plans[next(iter(plans))]
         return calls
 
     def real_size_calls(self) -> Iterator[Call]:
         depth = Depth.EACH_MODE if self._dtype == "float32" else Depth.ONE_MODE
-        for number, sample in enumerate(self._test.real_size_samples(self._make("real sizes"))):
-            if builder := self.builder(sample, f"real {number}", depth):
+        make = self._make("real sizes")
+        for number, sample in enumerate(self._test.real_size_samples(make)):
+            sample.is_real_size, sample.is_random = True, make.is_drawn
+            if builder := self.builder(sample, f"real {number}", Depth.ONE_MODE if make.is_drawn else depth):
                 yield from itertools.islice(builder.of(self._check), 1)
 
     def invalid_calls(self) -> Iterator[Call]:
@@ -101,7 +103,11 @@ class Plan:
             return itertools.islice(self._usual_calls(), len(kernels_of(self._class, self._check)))
         turn = zlib.crc32(f"{self._class.__name__} {self._dtype}".encode()) + settings.seed()
         is_due = self._dtype in _ALWAYS_AT_REAL_SIZE or turn % _TURNS == 0 or self._defect
-        has_real_sizes = is_due and self._check in (Check.OUTPUT, Check.GRAD)
+        if self._check is Check.SECOND_GRAD:  # its reference costs several times that of a first order
+            is_due = self._dtype == "float32"
+        # A narrow integer does not hold the sums of a long gradient.
+        is_whole_gradient = self._check.is_gradient and not dtypes.is_inexact(np.dtype(self._dtype))
+        has_real_sizes = is_due and self._check is not Check.IN_PLACE and not is_whole_gradient
         return itertools.chain(self._usual_calls(), self.real_size_calls() if has_real_sizes else ())
 
     def _usual_calls(self) -> Iterator[Call]:

@@ -47,6 +47,8 @@ class Sample:
         self.errors: tuple[type[BaseException], ...] = ()
         self.is_exact = self.is_together = self.is_on_kink = self.has_signed_zeros = self.keeps_layout = False
         self.is_random = False  # its arguments change with the seed
+        self.has_exact_inputs = False
+        self.is_real_size = False  # it comes from `real_size_samples`
         # Of a captured call: the outputs with no single right value, and those that had an upstream gradient.
         self.unchecked: tuple[int, ...] = ()
         self.heads: tuple[int, ...] = ()
@@ -83,6 +85,11 @@ class Sample:
     def exactly(self, signed_zeros: bool = False) -> Sample:
         """Outputs must equal the rounded reference, if asked down to the sign of a zero."""
         self.is_exact, self.has_signed_zeros = True, signed_zeros
+        return self
+
+    def at_face_value(self) -> Sample:
+        """The tolerance does not grow with how far the result would move if the inputs were rounded."""
+        self.has_exact_inputs = True
         return self
 
     def within(self, tolerance: Tolerance) -> Sample:
