@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from op_test_base.device import NPUPlace as NPUPlace
     from op_test_base.device import buffers as buffers
     from op_test_base.device import current as current_device  # noqa: F401
+    from op_test_base.modes.custom import custom_op as custom_op
     from op_test_base.modes.legacy import legacy_op as legacy_op
     from op_test_base.op_test import OpTest as OpTest
     from op_test_base.ranks.base import RankTest as RankTest
@@ -31,6 +32,7 @@ _HOMES = {
     "Unspecified": "records.sample:Unspecified",
     "buffers": "device.buffers:",
     "current_device": "device:current",
+    "custom_op": "modes.custom:custom_op",
     "device_test": "declared.generate:device_test",
     "distributions": "checks.distribution:",
     "legacy_op": "modes.legacy:legacy_op",

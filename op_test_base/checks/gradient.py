@@ -73,7 +73,7 @@ def draw_cotangent(shape: tuple[int, ...], dtype: np.dtype, rng: np.random.Gener
 
 def true_gradient(
     forward: Forward,
-    backward: Backward,
+    backward: Backward | None,
     inputs: Arrays,
     wrt: Sequence[int],
     cotangents: Cotangents,
@@ -81,6 +81,11 @@ def true_gradient(
     precision: Precision = Precision.DOUBLE,
 ) -> TrueGradient:
     """`backward`'s gradient if differences confirm it; else differences taken element by element."""
+    is_small = sum(inputs[position].size for position in wrt) <= _MOST_ELEMENTS
+    if backward is None:
+        if not is_small:
+            raise NoGradient(f"inputs of over {_MOST_ELEMENTS:,} elements need a reference_grad")
+        return _by_differences(forward, inputs, wrt, cotangents)
     try:
         values = backward(inputs, cotangents)
     except Exception as error:
@@ -98,11 +103,17 @@ def true_gradient(
         if agrees(forward, nearby, wrt, cotangents, backward(nearby, cotangents), rng):
             return TrueGradient(values, backward, kinks(backward, inputs, wrt, cotangents, values, rng))
         doubt = "disagrees with central differences"
-    if sum(inputs[position].size for position in wrt) > _MOST_ELEMENTS:
+    if not is_small:
         raise NoGradient(
             f"the float64 gradient on the CPU {doubt}, and the inputs are too large to do without"
         )
     warnings.warn(f"the float64 gradient on the CPU {doubt}; using slow differences instead", stacklevel=2)
+    return _by_differences(forward, inputs, wrt, cotangents)
+
+
+def _by_differences(
+    forward: Forward, inputs: Arrays, wrt: Sequence[int], cotangents: Cotangents
+) -> TrueGradient:
     found = [by_element(forward, inputs, position, cotangents) for position in wrt]
     return TrueGradient([values for values, _ in found], None, [kink for _, kink in found], eps=1e-7)
 

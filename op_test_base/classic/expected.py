@@ -234,6 +234,7 @@ def true_gradients(
     # Files' data is not kept off kinks and ties. They cost runs to find, so that waits for a difference.
     @cache
     def kinks() -> list[np.ndarray]:
+        assert reference.backward
         return gradient.kinks(
             reference.backward, reference.inputs, case.wrt, as_real(case.cotangents), truth.values, rng
         )

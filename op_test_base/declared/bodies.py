@@ -6,7 +6,13 @@ import itertools
 from collections.abc import Callable
 
 from op_test_base.declared import defects
-from op_test_base.declared.description import Check, Declared, forward_kernels, kernels_of
+from op_test_base.declared.description import (
+    Check,
+    Declared,
+    forward_kernels,
+    has_custom_operator,
+    kernels_of,
+)
 from op_test_base.declared.make import Make
 from op_test_base.declared.plan import Plan, class_seed
 from op_test_base.engine.by_hand import HandWritten
@@ -35,6 +41,8 @@ def open_session(test: Declared, subject: Subject, check: Check = Check.OUTPUT) 
 def run_check(test: Declared, check: Check, dtype: str) -> None:
     with test._reporting():
         session = open_session(test, Subject(kernels_of(type(test), check), dtype), check)
+        if test.reference is None and has_custom_operator(type(test)):
+            session.refuse("a custom operator needs a `reference`, since Paddle's CPU does not have it.")
         examine(type(test), session, check, dtype)
         if not test.evidence.samples:
             if listed := [entry for entry in defects.of_class(type(test)) if entry.concerns(check, dtype)]:
@@ -57,9 +65,13 @@ def examine(
     )
     with dygraph_on(session.device):  # paddle.seed reaches only the current device
         paddle.seed(class_seed(test_class, check, dtype) % 2**31)
-        Examiner(session, asks_cpu=defect is None).examine(plan.calls())
+        Examiner(session, asks_cpu=defect is None and _runs_on_cpu(test_class)).examine(plan.calls())
     session.evidence.note_relaxed(plan.accuracy.reasons)
     return plan
+
+
+def _runs_on_cpu(test_class: type[Declared]) -> bool:
+    return not (test_class.passes or has_custom_operator(test_class))
 
 
 def run_invalid(test: Declared, dtype: str) -> None:
@@ -70,7 +82,7 @@ def run_invalid(test: Declared, dtype: str) -> None:
         valid = (
             call.at_depth(Depth.EACH_MODE) for call in itertools.islice(plan.calls(), len(session.tested))
         )
-        Examiner(session).examine(itertools.chain(plan.invalid_calls(), valid))
+        Examiner(session, _runs_on_cpu(type(test))).examine(itertools.chain(plan.invalid_calls(), valid))
         test.evidence.note_relaxed(plan.accuracy.reasons)
         session.conclude()
 

@@ -54,6 +54,9 @@ class OutputCalls:
         self._modes = tuple(
             dict.fromkeys(Mode.STATIC if name == _DYNAMIC else Mode(name) for name in self.mode_names)
         )
+        if self.test.passes:  # they rewrite programs, and each run takes a predictor of its own
+            self._modes = tuple(mode for mode in self._modes if mode is not Mode.DYGRAPH)
+            self.depth = Depth.EACH_MODE
 
     def output(self) -> Iterator[Call]:
         yield self._call(self._case("api"))
@@ -78,7 +81,11 @@ class OutputCalls:
         return any(0 in shape for shape in shapes)
 
     def _case(self, api_name: str) -> Case:
-        return case_of(self.sample, function_of(self.test, api_name), self.test.updates)
+        case = case_of(self.sample, function_of(self.test, api_name), self.test.updates)
+        if not self.test.passes:
+            return case
+        weights = (at for at, (name, _, _) in enumerate(self.sample.arrays()) if name in self.test.weights)
+        return replace(case, passes=tuple(self.test.passes), weights=frozenset(weights))
 
     def _describe(self, api_name: str) -> str:
         name = getattr(function_of(self.test, api_name), "__name__", "").lstrip("_")

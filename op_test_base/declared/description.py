@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from op_test_base.declared.make import Make
+from op_test_base.device import current
 from op_test_base.engine.device_test_case import DeviceTestCase
 from op_test_base.records.sample import Argument, Sample, Tolerance
 from op_test_base.records.vocabulary import Word
@@ -44,6 +45,8 @@ class Declared(DeviceTestCase):
     verify: ClassVar[Any] = None  # (self, outputs, *args, **kwargs); asserts
     random_sample: ClassVar[Any] = None  # (self, make) -> Sample
     invalid_samples: ClassVar[Any] = None  # (self, make) -> Samples
+    passes: ClassVar[Sequence[str]] = ()  # they must rewrite `api` so that `kernels` run
+    weights: ClassVar[Sequence[Argument]] = ()
 
     def samples(self, make: Make) -> Iterable[Sample]:
         return ()
@@ -70,6 +73,11 @@ def kernels_of(test_class: type[Declared], check: Check) -> tuple[str, ...]:
     if test_class.second_order and not second:  # Paddle composes it of first-order kernels
         second = first
     return {Check.GRAD: first, Check.SECOND_GRAD: second}.get(check, forward)
+
+
+def has_custom_operator(test_class: type[Declared]) -> bool:
+    """Paddle's CPU cannot run one, and if it could, it would be no second opinion."""
+    return not test_class.passes and any(map(current().is_custom, test_class.kernels))
 
 
 def forward_kernels(test_class: type[Declared], check: Check) -> tuple[str, ...]:

@@ -84,7 +84,7 @@ def _mistake_in(test_class: type[Declared]) -> str:
 
 
 def _add_declared(test_class: type[Declared]) -> None:
-    test_class.kernels = _names(test_class.kernels)
+    test_class.kernels, test_class.passes = _names(test_class.kernels), _names(test_class.passes)
     for mode in set(test_class.modes).difference(_MODES):
         raise TypeError(f"{test_class.__name__}: {mode!r} is not a mode{did_you_mean(mode, _MODES)}")
     checked, is_quick = _dtypes_by_check(test_class), settings.level() == "quick"

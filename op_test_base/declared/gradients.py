@@ -14,7 +14,7 @@ from op_test_base.checks import gradient
 from op_test_base.checks.compare import Expected, Overflowed
 from op_test_base.checks.gradient import NoGradient, Precision, TrueGradient, draw_cotangent
 from op_test_base.declared.calls import OutputCalls, read_only
-from op_test_base.declared.description import Check, function_of
+from op_test_base.declared.description import Check, function_of, has_custom_operator
 from op_test_base.engine.reference import (
     OnCpu,
     Reference,
@@ -202,7 +202,8 @@ class SampleCalls(OutputCalls):
         precision = Precision.DOUBLE
         if self.test.reference is None:
             precision = Precision.SINGLE if self._on_cpu.is_single else Precision.MIXED
-        reference = Reference(self._forward, backward, self._real_inputs, precision)
+        is_usable = is_stated or not has_custom_operator(type(self.test))
+        reference = Reference(self._forward, backward if is_usable else None, self._real_inputs, precision)
         return true_gradient(reference, self._wrt, self._cotangents, self.rng)
 
     @cached_property

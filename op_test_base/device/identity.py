@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import platform
-from pathlib import Path
 
 import numpy as np
 
@@ -17,8 +16,6 @@ import paddle
 
 
 def describe(device: Device) -> Environment:
-    root = os.environ.get("CUSTOM_DEVICE_ROOT", "")
-    libraries = sorted(Path(root).glob("*.so")) if root and not device.is_cpu else []
     driver, runtime = (0, 0) if device.is_cpu else internals.plugin_versions(device.place)
     prefixes = ("FLAGS_", "CUSTOM_DEVICE_BLACK_LIST", *["NPU_SIM_"] * (device.name == "sim"))
     # The simulator derives the first three, and the others only name files.
@@ -32,8 +29,8 @@ def describe(device: Device) -> Environment:
         paddle_commit=paddle.version.commit,
         missing_internals=internals.missing(),
         plugins=plugins(),
-        plugin_root=root,
-        plugin_libraries={path.name: files.sha256(path) for path in libraries},
+        plugin_root=os.environ.get("CUSTOM_DEVICE_ROOT", ""),
+        plugin_libraries={path.name: files.sha256(path) for path in device.libraries},
         driver_version=str(driver or ""),
         runtime_version=str(runtime or ""),
         flags={
@@ -46,4 +43,5 @@ def describe(device: Device) -> Environment:
         host=platform.node(),
         platform=platform.platform(),
         kernels={name: sorted(dtypes) for name, dtypes in sorted(device.kernels.items())},
+        custom_operators=device.custom_operators(),
     )

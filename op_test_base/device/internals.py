@@ -9,7 +9,7 @@ import math
 import os
 import re
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -43,10 +43,11 @@ _NEEDED = {
 # Without one of these, only the tests that use it go wrong.
 _WANTED = {
     "base.core": """OpDesc._set_attr OpDesc._set_float32_attr Tracer._get_kernel_signature supports_bfloat16
-        create_or_get_global_tcp_store device_memory_stat_current_value get_op_extra_attrs""",
+        create_or_get_global_tcp_store device_memory_stat_current_value get_op_extra_attrs
+        _get_all_register_op_kernels""",
     "base": "data_feeder.convert_dtype framework.get_all_op_protos",
     "Tensor": "_copy_to _slice",
-    "_C_ops": "memcpy_d2h",
+    "_C_ops": "memcpy_d2h _run_custom_op",
 }
 # Paddle 3.0 has no Python call for these, but every build exports glog's own.
 _SET_LOG_LEVEL = "_ZN6google12SetVLOGLevelEPKci"
@@ -99,6 +100,20 @@ def kernel_names() -> frozenset[str]:
     operators = [*dir(core.eager.ops), *framework.OpProtoHolder.instance().op_proto_map]
     stems = {name.rstrip("_") for name in operators}
     return frozenset({*registered_kernels(), *stems, *(f"{stem}_grad" for stem in stems)})
+
+
+def load_custom_operators(library: str) -> None:
+    paddle.utils.cpp_extension.load_op_meta_info_and_register_op(library)
+
+
+def custom_operators() -> list[str]:
+    """Those loaded so far, with their gradients. They take any dtype, which no kernel of Paddle's does."""
+    found = core._get_all_register_op_kernels("fluid")
+    return sorted(name for name, keys in found.items() if any("data_type[RAW" in key for key in keys))
+
+
+def run_custom_operator(name: str, arguments: Sequence[Any]) -> list[Any]:
+    return paddle._C_ops._run_custom_op(name, *arguments)
 
 
 def plugin_versions(place: Any) -> tuple[int, int]:

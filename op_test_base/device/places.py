@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 from op_test_base.device import internals
@@ -53,7 +55,22 @@ class Device:
         return {name: dtypes for name, dtypes in found.items() if dtypes}
 
     def has(self, kernel: str, dtype: str | None = None) -> bool:
-        return kernel in self.kernels and (dtype is None or dtype in self.kernels[kernel])
+        if kernel in self.kernels:
+            return dtype is None or dtype in self.kernels[kernel]
+        return self.is_custom(kernel)
+
+    @cached_property
+    def libraries(self) -> list[Path]:
+        root = os.environ.get("CUSTOM_DEVICE_ROOT", "")
+        return sorted(Path(root).glob("*.so")) if root and not self.is_cpu else []
+
+    def custom_operators(self) -> list[str]:
+        """The plugin's own, and those of the libraries that tests have loaded."""
+        _load_custom_operators(*self.libraries)
+        return internals.custom_operators()
+
+    def is_custom(self, kernel: str) -> bool:
+        return kernel not in internals.registered_kernels() and kernel in self.custom_operators()
 
     def own_kernels(self, launches: Iterable[Launch], tested: Collection[str] = ()) -> list[str]:
         return own_kernels(launches, self.backend, self.kernels, tested)
@@ -70,6 +87,13 @@ class Device:
         keys = internals.registered_kernels().get(kernel, ())
         is_strided = any(backend == self.backend and layout == "STRIDED" for backend, layout, _ in keys)
         return kernel in ("contiguous", "strided_copy") or (is_strided and not self.is_hidden_by_view(kernel))
+
+
+@cache
+def _load_custom_operators(*libraries: Path) -> None:
+    for library in libraries:
+        with contextlib.suppress(RuntimeError):  # it was not linked for any
+            internals.load_custom_operators(str(library))
 
 
 def plugins() -> list[str]:

@@ -27,6 +27,8 @@ _LOGS: dict[Mode, dict[str, int]] = {
         "api_custom_impl": 6,
         "kernel_factory": 3,
         "data_transform": 3,
+        "eager_functions": 7,
+        "custom_operator_node": 7,
     },
     Mode.LEGACY: {"operator": 6, "interpreter_util": 4},
     Mode.STATIC: {},

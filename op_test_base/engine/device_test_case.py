@@ -40,7 +40,10 @@ class DeviceTestCase(unittest.TestCase):
 
     def _open(self, subject: Subject, forward: Sequence[str] = ()) -> Session:
         name = f"{type(self).__name__}.{self._testMethodName}"
-        device_file.current().check_names_once(internals.kernel_names)
+        if not progress.is_supervised():  # the runner has checked them, against the tests of every file
+            device_file.current().check_names_once(
+                lambda: {*internals.kernel_names(), *current().custom_operators()}
+            )
         return Session(current(), subject, self.evidence, name, forward)
 
     @contextlib.contextmanager

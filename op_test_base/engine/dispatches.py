@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from op_test_base.device import Device
 from op_test_base.records.errors import Unsupported
 from op_test_base.records.evidence import Evidence
-from op_test_base.records.launches import ATTRIBUTE, Launch
+from op_test_base.records.launches import ATTRIBUTE, CUSTOM, Launch
 from op_test_base.records.vocabulary import Mode
 
 __unittest = __tracebackhide__ = True
@@ -36,10 +36,10 @@ class Dispatches:
         distinct = list(dict.fromkeys(launches))
         self.launched.update(dict.fromkeys(device.own_kernels(distinct, kernels)))
         for launch in distinct:
-            on_device = launch.backend == device.backend or device.is_cpu
+            on_device = launch.is_on(device.backend) or device.is_cpu
             if launch.op == ATTRIBUTE and not device.is_cpu:
                 continue
-            if launch.kernel in kernels and dtype in (None, launch.dtype):
+            if launch.kernel in kernels and (dtype in (None, launch.dtype) or launch.op == CUSTOM):
                 if not on_device:
                     raise Unsupported(
                         f"Paddle ran {launch.kernel} for {launch.dtype} on the CPU in {mode} mode"

@@ -57,7 +57,7 @@ class Job:
 
 
 class Examiner:
-    """`asks_cpu` is off for samples that are known to crash Paddle's CPU."""
+    """`asks_cpu` is off for samples that are known to crash Paddle's CPU, and for the vendor's own code."""
 
     def __init__(self, session: Session, asks_cpu: bool = True) -> None:
         self._session, self._evidence = session, session.evidence
@@ -75,7 +75,8 @@ class Examiner:
                 queue.clear()
                 break
             waiting.append(pending)
-            is_apart = pending.call.case.operator or pending.call.form is Form.INVALID
+            case = pending.call.case
+            is_apart = case.operator or case.passes or pending.call.form is Form.INVALID
             for mode, group in itertools.groupby(self._jobs(pending, variants), lambda job: job.variant.mode):
                 jobs = list(group)
                 if mode is Mode.DYGRAPH or (progress.attempt().singly and not jobs[0].is_decoy):
@@ -228,6 +229,8 @@ class Examiner:
                 self._run([job])
             if any(job.pending.ending or job.variant.dynamic or job.pending.lacks for job in jobs):
                 return
+        if calls[0].case.passes and not run.error and not self._is_rewritten(first, run):
+            return
         if is_traced and first.variant.mode not in calls[0].unconfirmed:
             is_telling = any(call.verify or any(each.compared for each in under_test(call)) for call in calls)
             session.record(first.variant.mode, run, counts=is_telling and not run.error)
@@ -236,6 +239,14 @@ class Examiner:
         for job, seen in zip(jobs, run.seen):
             if not (job.is_decoy or job.pending.ending):
                 self._judge(job, run, seen)
+
+    def _is_rewritten(self, job: Job, run: Run) -> bool:
+        ran = dict.fromkeys(launch.kernel for launch in run.launches if not launch.is_plumbing)
+        if absent := [kernel for kernel in self._session.tested if kernel not in ran]:
+            passes = ", ".join(job.pending.call.case.passes)
+            text = f"{passes} did not bring in {', '.join(absent)}. These ran: {', '.join(ran) or 'none'}"
+            job.pending.ending = self._problem(job.pending, job.variant, Wrong(Kind.MISSING, text), [])
+        return not absent
 
     def _judge(self, job: Job, run: Run, seen: Observation) -> None:
         pending, call, session = job.pending, job.pending.call, self._session
@@ -307,7 +318,9 @@ class Examiner:
         if run.error and is_unimplemented(run.error):
             wrong.text = f"is registered, but only throws Unimplemented for this call: {wrong.text}"
         ordered = kernels[::-1] if run.error else sorted(kernels, key=lambda name: name not in session.tested)
-        pending.ending = self._problem(pending, variant, wrong, ordered, output)
+        pending.ending = problem = self._problem(pending, variant, wrong, ordered, output)
+        if call.case.passes:  # the rewrite may be what is wrong
+            problem.blamed, problem.suspects = [], list(ordered)
 
     def _fault_of_the_variant(self, job: Job, run: Run, like: Observation | None) -> str | None:
         """Why a failure says nothing of the device, where the call is described anew for its variant."""

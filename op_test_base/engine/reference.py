@@ -25,7 +25,7 @@ from op_test_base.records.vocabulary import Mode
 @dataclass
 class Reference:
     forward: gradient.Forward
-    backward: gradient.Backward  # it is believed only where central differences of `forward` agree
+    backward: gradient.Backward | None  # believed only where central differences of `forward` agree
     inputs: Arrays  # in float64
     precision: Precision = Precision.DOUBLE
 
@@ -34,7 +34,7 @@ class OnCpu:
     """A Case as a function of float64 arrays: Paddle's own kernels, in the widest dtype that they take."""
 
     def __init__(self, case: Case, modes: Sequence[Mode]) -> None:
-        self._case = replace(case, keeps_layout=False)
+        self._case = replace(case, keeps_layout=False, passes=())
         self._mode = Mode.DYGRAPH if Mode.DYGRAPH in modes else modes[0]
         self._retypings = [_as_given, _single, _wide_integers, self._as_sampled]
         self.is_single = False

@@ -70,9 +70,8 @@ class Session:
         ]
         for kernel in absent if checks_names else ():
             if kernel not in internals.kernel_names() and not self.device.has(kernel):
-                self.refuse(
-                    f"`{kernel}` is no kernel of Paddle's{did_you_mean(kernel, internals.kernel_names())}"
-                )
+                hint = did_you_mean(kernel, {*internals.kernel_names(), *self.device.custom_operators()})
+                self.refuse(f"`{kernel}` is no kernel of Paddle's, and no custom operator{hint}")
         if absent:
             dtype = f" for {self.dtype}" if self.dtype else ""
             self.lack(absent, f"{self.device.name} has no kernel {', '.join(absent)}{dtype}")

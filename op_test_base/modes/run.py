@@ -9,7 +9,7 @@ import numpy as np
 
 from op_test_base.device import Device
 from op_test_base.device.trace import Trace
-from op_test_base.modes import dygraph, operator, static
+from op_test_base.modes import dygraph, inference, operator, static
 from op_test_base.modes.guards import dygraph_on
 from op_test_base.records.call import Case, Observation
 from op_test_base.records.variant import Variant
@@ -30,6 +30,8 @@ def run(
         first.mode is not Mode.LEGACY and cases[0].operator
     ):  # only the operator needs upstream gradients of zero
         cases = [replace(case, cotangents=[_unless_zero(up) for up in case.cotangents]) for case in cases]
+    if cases[0].passes:
+        return [inference.run(case, device, trace, first.mode) for case in cases]
     if first.mode is Mode.DYGRAPH:
         with dygraph_on(device):
             seen = dygraph.run(

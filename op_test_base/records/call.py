@@ -51,6 +51,8 @@ class Case:
     updated: frozenset[int] = frozenset()  # the inputs that the operator is meant to overwrite
     keeps_layout: bool = False  # in dygraph, an input that is a NumPy view is the same view on the device
     operator: LegacyOperator | None = None  # stands in for `function` in the legacy mode
+    passes: tuple[str, ...] = ()  # with any, it is saved as a model and run by `paddle.inference`
+    weights: frozenset[int] = frozenset()  # the inputs that such a model holds as parameters
 
 
 @dataclass

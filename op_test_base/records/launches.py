@@ -12,9 +12,12 @@ from op_test_base.records.vocabulary import Mode
 class Launch(NamedTuple):
     kernel: str
     dtype: str
-    backend: str  # "CPU" or a plugin's device type
+    backend: str  # "CPU" or a plugin's device type; none where the trace does not say
     view: bool = False  # a kernel that only rewrites strides
     op: str = ""  # the operator, in a legacy program
+
+    def is_on(self, backend: str) -> bool:
+        return self.backend in (backend, "")
 
     @property
     def is_plumbing(self) -> bool:
@@ -23,13 +26,17 @@ class Launch(NamedTuple):
 
 
 ATTRIBUTE = "attribute"  # the `op` of a kernel that only turns an attribute into a tensor on the host
+CUSTOM = "custom"  # the `op` of a custom operator: one function of the vendor's, for any place and dtype
 _PLUMBING = re.compile(r"data|feed|fetch(_v2)?|shadow_\w+|memcpy\w*|full_int_array|shape(64)?")
 _DYGRAPH = re.compile(
     r"API (?:dist branch: )?kernel key: \[(\w+), [^\n]*, (\w+)\]\n((?:[^\n]*\n){0,4}?)"
     r"[^\n]*\] (\w+) (?:API )?kernel: \{([^}]*)\}"
     r"([^\n]*\n[^\n]*\] Trans2Contiguous)?"
 )
-_LOWERED = re.compile(r'kernel_key:<backend:(\w+)\|[^|]*\|dtype:(\w+)>,kernel_name:"(\w+)"([^\n]*)')
+_CUSTOM = re.compile(r"Run Kernel of (?:Grad )?Custom Op: (\w+)")
+_LOWERED = re.compile(
+    r'kernel_key:<backend:(\w+)\|[^|]*\|dtype:(\w+)>,kernel_name:"(custom_op\.)?(\w+)"([^\n]*)'
+)
 _LEGACY_KERNEL = re.compile(r"Kernel Signature - name: (\w+);")
 _LEGACY_CHOICE = re.compile(
     r"\] (\w+) : finally selected kernel_key: \{data_type\[(.+?)\]; .*?place\[Place\((\w+)"
@@ -60,7 +67,9 @@ def own_kernels(
     names = [
         launch.kernel
         for launch in launches
-        if launch.backend == backend and launch.kernel in offered and launch.op != ATTRIBUTE
+        if launch.is_on(backend)
+        and (launch.kernel in offered or launch.op == CUSTOM)
+        and launch.op != ATTRIBUTE
         if launch.kernel in tested
         or launch.kernel.startswith("memcpy")
         or not (launch.view or launch.is_plumbing)
@@ -75,6 +84,11 @@ def other_output(log: str) -> str:
 
 
 def _dygraph_launches(log: str) -> Iterator[Launch]:
+    for position, part in enumerate(_CUSTOM.split(log) if "Custom Op" in log else [log]):
+        yield from [Launch(part, "", "", op=CUSTOM)] if position % 2 else _api_launches(part)
+
+
+def _api_launches(log: str) -> Iterator[Launch]:
     for backend, dtype, between, kernel, signature, gathered in _DYGRAPH.findall(log):
         is_view = "STRIDED" in signature
         # Paddle does not log its choice of `contiguous` or `strided_copy`. It looks them up under the
@@ -88,9 +102,11 @@ def _dygraph_launches(log: str) -> Iterator[Launch]:
 
 
 def _static_launches(log: str) -> Iterator[Launch]:
-    for backend, dtype, kernel, attributes in _LOWERED.findall(log):
+    for backend, dtype, custom, kernel, attributes in _LOWERED.findall(log):
         is_attribute = kernel.startswith("full") and "place:Place(cpu)" in attributes
-        if backend != "Undefined":
+        if custom:
+            yield Launch(kernel, "", "" if backend == "Undefined" else backend, op=CUSTOM)
+        elif backend != "Undefined":
             yield Launch(kernel, dtype, backend, op=ATTRIBUTE if is_attribute else "")
 
 
@@ -101,7 +117,11 @@ def _legacy_launches(log: str) -> Iterator[Launch]:
             kernel = _LEGACY_KERNEL.search(operator_log, 0, choice.start())
             cpp_type = cpp_type.rpartition("::")[2]
             dtype = _CPP_DTYPES.get(cpp_type, cpp_type.removesuffix("_t"))
-            yield Launch(kernel[1] if kernel else op, dtype, "CPU" if place == "cpu" else place, op=op)
+            backend = "CPU" if place == "cpu" else place
+            if dtype.startswith("RAW"):
+                yield Launch(op, "", backend, op=CUSTOM)
+            else:
+                yield Launch(kernel[1] if kernel else op, dtype, backend, op=op)
 
 
 _PARSERS = {Mode.DYGRAPH: _dygraph_launches, Mode.STATIC: _static_launches, Mode.LEGACY: _legacy_launches}

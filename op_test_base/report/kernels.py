@@ -107,6 +107,8 @@ def standings(run: Run) -> dict[str, Kernel]:
             () if result.plain else dict.fromkeys([*result.kernels, *result.callbacks, *result.at_fault])
         ):
             _count(kernel(name, result), result, run.header)
+    for name in run.header.environment.custom_operators:
+        kernels.setdefault(name, Kernel(name, False, {"": Standing.UNTESTED}))
     for result in run.results:
         for name in kernels.keys() & result.suspects if result.suspects else ():
             kernels[name].suspected.append(result.id)

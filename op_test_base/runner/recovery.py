@@ -139,6 +139,8 @@ class Recovery:
     def _isolate(self, problem: Problem, dtype: str | None) -> None:
         knowledge = self._knowledge
         key = frozenset(problem.suspects), dtype, problem.kind
+        if len(problem.suspects) == 1:  # there is no other kernel to clear
+            return
         if problem.suspects and key not in knowledge.verdicts:
             suspects = sorted(problem.suspects, key=lambda name: name not in knowledge.blamed)
             movable = [name for name in suspects if knowledge.can_move(name, dtype)]

@@ -56,12 +56,10 @@ class Session:
         # A file that crashes on import has no tests to list, so its own name can be barred.
         barred = {entry.pattern: entry for entry in self._known.entries if not entry.run}
         with pool.started(self._variables, options.workers, options.machines, options.timeout) as workers:
-            self._device_file.check_names(
-                {*workers.knowledge.kernel_names, *workers.knowledge.environment.custom_operators}
-            )
             found = workers.collect(
                 [t for t in wanted if t.name not in barred], Selection(options.kernels, options.keyword)
             )
+            self._device_file.check_names({*workers.knowledge.kernel_names, *self._tested_kernels(found)})
             self._require_tests_of_kernels(found, workers)
             tests = [test for test in found.tests.values() if self._selects(test.id) and self.is_wanted(test)]
             has_ranks = any(test.subject.ranks for test in tests)
@@ -104,14 +102,17 @@ class Session:
         # By a hash of the id, so that machines agree whatever else they collect.
         return zlib.crc32(test_id.encode(errors="replace")) % parts == part - 1
 
+    def _tested_kernels(self, found: Collection) -> set[str]:
+        """Also in the files that were not imported this time, as far as the index knows."""
+        by_file = {**(self._index.file_kernels if self._index else {}), **found.file_kernels}
+        by_test = (test.subject.kernels for test in found.tests.values())
+        return {name for names in (*by_file.values(), *by_test) for name in names}
+
     def _require_tests_of_kernels(self, found: Collection, workers: Pool) -> None:
         if not self._index:
             return
         self._index.store(found.file_kernels, found.sources)
-        tested = {
-            name for names in {**self._index.file_kernels, **found.file_kernels}.values() for name in names
-        }
-        tested.update(name for test in found.tests.values() for name in test.subject.kernels)
+        tested = self._tested_kernels(found)
         # A classic file whose set-up failed may test anything, and so may one that could not be imported.
         is_known = not found.unloadable and all(test.declared for test in found.tests.values())
         for name in self.options.kernels:
@@ -136,12 +137,13 @@ class Session:
 
     def _broken_promises(self, found: Collection, workers: Pool) -> Iterator[Result]:
         """The tests of a promised kernel fail if it is missing. These are the ones that have no test."""
-        offered, promised = workers.knowledge.environment.kernels, self._device_file.promised
+        environment, promised = workers.knowledge.environment, self._device_file.promised
+        offered = environment.kernels
         tested = {name for test in found.tests.values() for name in test.subject.kernels}
         for name in () if self.options.restrictions() else promised:
             if (
                 not globs.is_glob(name)
-                and name not in tested
+                and name not in (*tested, *environment.custom_operators)
                 and not (name in offered and set(promised[name]) <= set(offered[name]))
             ):
                 text = f"the device file promises {name}, but the device does not register it"
@@ -171,7 +173,7 @@ class Session:
         absent = [
             name
             for name in self._device_file.promised
-            if not globs.is_glob(name) and name not in environment.kernels
+            if not globs.is_glob(name) and name not in (*environment.kernels, *environment.custom_operators)
         ]
         return Header(
             version=version("npu-qualify"),

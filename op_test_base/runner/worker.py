@@ -66,6 +66,7 @@ class Worker:
         self._device = device.current()
         paddle.set_device(self._device.paddle_name)  # for plain tests, which name no place
         child.die_at_once()  # the driver may have taken the signals as it opened the card
+        self._device.custom_operators()  # every worker loads them, whatever it goes on to run
         self._collector, self._footprint = Collector(), Footprint()
 
     def obey(self, order: Order) -> Reply:
@@ -106,7 +107,7 @@ class Worker:
         return Reply(
             environment=identity.describe(self._device),
             cpu_kernels={name: sorted(dtypes) for name, dtypes in device.cpu().kernels.items()},
-            kernel_names=sorted(internals.kernel_names()),
+            kernel_names=sorted({*internals.kernel_names(), *self._device.custom_operators()}),
         )
 
     def _list(self, target: Target, tests: list[Test], selection: Selection) -> Reply:
