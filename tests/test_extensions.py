@@ -91,3 +91,12 @@ def test_those_of_the_plugin_are_listed_and_get_a_starting_file(folder, tmp_path
     (tmp_path / "test_add_relu.py").write_text(finished)
     done = qualify(tmp_path, "run", "test_add_relu.py", "--device=npu", **root)
     assert done.returncode == 0 and "Kernels: 2 pass" in done.stdout, done.stdout
+
+
+def test_the_starting_file_of_a_kernel_judges_it_as_it_stands(tmp_path):
+    assert qualify(tmp_path, "new", "atan2_grad", "--device=sim").returncode == 0
+    run = run_on_sim(tmp_path, "test_atan2.py", NPU_SIM_FAULT="atan2_grad:zeros:float16")
+    assert run.blamed == {"atan2_grad"} and len(run.results) > 6
+    assert all("float16" in problem["sample"] for problem in problems(run.results))
+    again, misspelt = (qualify(tmp_path, "new", name, "--device=sim") for name in ("atan2", "softmx"))
+    assert again.returncode == misspelt.returncode == 2 and "did you mean `softmax`" in misspelt.stderr

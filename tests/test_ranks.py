@@ -43,9 +43,10 @@ class Bodies(RankTest):
     def test_idle_on_one_rank(self, make):
         if self.rank == 0:
             with self.on_device():
-                self.tensor(make(1)) + self.tensor(make(1))
+                ones = self.tensor(np.ones(1, "float32"))
+                self.assert_close(ones + ones, np.full(1, 2.0))
 
-    @device_test(["add", "fused_moe"])
+    @device_test(["add", "sparse_attention"])
     def test_missing_kernel(self, make):
         self.total()
 

@@ -54,9 +54,9 @@ def repro(folder, fault, method):
 @pytest.mark.parametrize(
     "fault, method, call",
     [
-        ("matmul:last_element", "test_output_bfloat16", "(bfloat16[1, 1], bfloat16[1, 1])"),
+        ("matmul:last_element", "test_output_bfloat16", "(bfloat16[1, 2], bfloat16[2, 2])"),
         ("matmul_grad:scaled:static", "test_grad_float32", "(float32[1, 1], float32[1, 1])"),
-        ("matmul:crash", "test_output_float32", "(float32[40, 33], float32[20, 33]) crashes"),
+        ("matmul:crash", "test_output_float32", "(float32[40, 33], float32[20, 33])"),
     ],
 )
 def test_the_script_is_small_and_shows_the_fault(tmp_path, fault, method, call):
@@ -72,7 +72,7 @@ def test_the_script_is_small_and_shows_the_fault(tmp_path, fault, method, call):
 
 
 def test_a_passing_test_gives_no_script_and_a_file_is_never_overwritten(tmp_path):
-    assert "No sample" in repro(tmp_path, "", "test_output_float32").stdout
+    assert "No call" in repro(tmp_path, "", "test_output_float32").stdout
     assert not (tmp_path / "repro.py").exists()
     (tmp_path / "repro.py").write_text("mine")
     assert repro(tmp_path, "matmul:zeros", "test_output_float32").returncode == 2

@@ -24,7 +24,7 @@ class TestKernels(Witnessed):
     @about(["abs", "abs_grad"], "float32")
     def test_wrong(self):
         ctypes.CDLL(None).printf(b"driver says no")
-        self.evidence.blamed, self.evidence.units = ["abs_grad"], float("nan")
+        self.evidence.units = float("nan")
         self.fail("off by one")
 
     @about(["abs"], "float32")
@@ -56,7 +56,7 @@ class TestKernels(Witnessed):
 
     @about(["abs"], "float32")
     def test_no_sample(self):
-        self.evidence.samples = 0
+        self.evidence.compared = 0
 
     @about(["abs"], "float32")
     def test_listed(self):

@@ -7,6 +7,7 @@ import argparse
 from op_test_base.cli.options import DEVICE_HELP
 from op_test_base.records import settings
 from op_test_base.records.errors import SetupError
+from op_test_base.report import coverage
 from op_test_base.report.terminal import say
 from op_test_base.runner import pool, targets
 
@@ -24,21 +25,7 @@ def main(args: argparse.Namespace) -> int:
     for result in found.unloadable:
         if result.status != "skipped":
             raise SetupError(f"{result.id}: {result.message}")
-    tested = {
-        (kernel, test.subject.dtype) for test in found.tests.values() for kernel in test.subject.kernels
-    }
-    environment = workers.knowledge.environment
-    offered = environment.kernels
-    width = max(map(len, offered), default=6) + 2
-    say(f"{'kernel':{width}}dtypes with a test | without")
-    pairs = covered = whole = untouched = 0
-    for kernel, dtypes in sorted(offered.items()):
-        have = [dtype for dtype in dtypes if (kernel, dtype) in tested]
-        lack = [dtype for dtype in dtypes if dtype not in have]
-        say(f"{kernel:{width}}{' '.join(have) or '-'}" + (f" | no test: {' '.join(lack)}" if lack else ""))
-        pairs, covered = pairs + len(dtypes), covered + len(have)
-        whole, untouched = whole + (not lack), untouched + (not have)
-    say(f"\n{covered} of {pairs} (kernel, dtype) pairs on {environment.device} have a test.")
-    partly = len(offered) - whole - untouched
-    say(f"Of {len(offered)} kernels, {whole} in every dtype, {partly} in some, {untouched} in none.")
+    subjects = [test.subject for test in found.tests.values()]
+    for line in coverage.lines(workers.knowledge.environment, subjects, targets.suite_folder()):
+        say(line)
     return 0

@@ -16,6 +16,7 @@ COMMANDS = {
     "run": ("run", "run tests on a device and write the results and reports"),
     "doctor": ("doctor", "show Paddle, the plugins, cards and kernels that are found"),
     "coverage": ("coverage", "list the device's kernels and dtypes that have no test"),
+    "new": ("new", "write a starting test file for a kernel or a custom operator"),
     "report": ("report", "make the reports again, or merge the results of shards"),
     "diff": ("diff", "show what changed between two runs"),
     "repro": ("repro", "write a small script that shows a failing test's fault"),

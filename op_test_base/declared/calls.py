@@ -190,6 +190,11 @@ class OutputCalls:
     def _usual_dtype(self, computed: np.dtype) -> np.dtype:
         """The reference computes in double precision what the kernel returns in the dtype under test."""
         tested = np.dtype(self.dtype)
+        is_widened = any(
+            dtypes.is_inexact(each) for each in (tested, *(array.dtype for array in self._inputs))
+        )
+        if self.test.reference is None and not (is_widened or self._on_cpu.is_single):
+            return computed  # the CPU was given the very same integers
         if computed == np.float64:
             return dtypes.finfo(tested).dtype if dtypes.is_inexact(tested) else np.dtype("float32")
         if computed == np.complex128:
