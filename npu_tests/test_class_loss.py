@@ -24,6 +24,11 @@ def with_ignored(label, ignore_index):
     return label
 
 
+def initialised(make, rows, width):
+    """Weights that keep a score near 1 at any width. Paddle's kernels clip large scores, or overflow."""
+    return make(rows, width, low=-(width**-0.5), high=width**-0.5)
+
+
 class TestCrossEntropyWithSoftmax(OpTest):
     kernels = ["cross_entropy_with_softmax", "cross_entropy_with_softmax_grad"]
     differentiable = [0]
@@ -154,7 +159,6 @@ class TestNllLossTotalWeight(Weighted):
 
     kernels = ["nll_loss"]
     modes = ["dygraph", "static"]  # at rank 4, Paddle refuses -1 beside a label of known size
-    axes = "nc n<c c c=3"
 
     def api(self, *args):
         return paddle._C_ops.nll_loss(*args)
@@ -165,6 +169,10 @@ class TestNllLossTotalWeight(Weighted):
     def samples(self, make):
         yield self.sample(make, 17, 5, weighted=True, ignore_index=2)
         yield self.sample(make, 2, 5, 3, 7, ignore_index=-100)
+
+    def real_size_samples(self, make):
+        for shape in make.lengths("rows classes=3"):
+            yield self.sample(make, *shape, weighted=True)
 
 
 class TestCrossEntropy(Weighted):
@@ -237,7 +245,6 @@ class TestHsigmoidLoss(OpTest):
 
     kernels = ["hsigmoid_loss", "hsigmoid_loss_grad"]
     modes = ["dygraph", "static"]
-    axes = "nw n. .w -"
 
     def api(self, x, label, weight, bias):
         return F.hsigmoid_loss(x, label, weight.shape[0] + 1, weight, bias)
@@ -256,6 +263,11 @@ class TestHsigmoidLoss(OpTest):
                 make(rows, width), make.indices(classes, rows, 1), weight, make(classes - 1, 1)
             ).together()
 
+    def real_size_samples(self, make):
+        for rows, width in make.lengths("rows width"):
+            x, weight, bias = make(rows, width), initialised(make, 7, width), make(7, 1)
+            yield Sample(x, make.indices(8, rows, 1), weight, bias).together()
+
 
 class TestNce(OpTest):
     """Noise-contrastive estimation against given classes, each taken as drawn with equal chances."""
@@ -263,7 +275,6 @@ class TestNce(OpTest):
     kernels = ["nce", "nce_grad"]
     modes = ["static"]  # a legacy program runs it on the CPU
     differentiable = [0]
-    axes = "nw n. .w -"
 
     @translated
     def api(self, x, label, weight, bias, noise):
@@ -293,3 +304,8 @@ class TestNce(OpTest):
             .wrt(0, 2, 3)
             .named("gradients of the parameters")
         )
+
+    def real_size_samples(self, make):
+        for rows, width, classes in make.lengths("rows width classes=4"):
+            weight = initialised(make, classes, width)
+            yield Sample(make(rows, width), make.indices(classes, rows, 1), weight, make(classes, 1), [1, 3])

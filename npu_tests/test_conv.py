@@ -361,4 +361,7 @@ class TestDeformableConv(OpTest):
 
     def real_size_samples(self, make):
         for n, c, filters, h, w in make.lengths("n c filters h=2..1025 w=2..1025"):
-            yield self.sample(make, (n, c, h, w), filters, (1, 1))
+            sample = self.sample(make, (n, c, h, w), filters, (1, 1))
+            # A kernel adds an offset to its position, and would round away the last digits of any other.
+            sample.args[1][...] = (np.floor(sample.args[1] * 8) + 0.5) / 8
+            yield sample

@@ -20,6 +20,7 @@ def scan(operation, x, axis, exclusive, reverse):
 
 class Scan(OpTest):
     operation = None
+    longest = ""  # a limit on the scanned axis in a check of gradients
 
     def reference(self, x, axis, exclusive=False, reverse=False):
         return scan(self.operation, x, axis, exclusive, reverse)
@@ -42,11 +43,12 @@ class Scan(OpTest):
             yield Sample(make.array([[1, np.inf, 2, -np.inf], [2, -np.inf, 0, 1]]), 1).named("infinite")
 
     def real_size_samples(self, make):
-        for axis in (-1, 0):
-            for shape in make.lengths("rows columns"):
-                yield Sample(self.values(make, *shape), axis)
+        steps = "steps" + self.longest * make.gradient
+        for rows, length in make.lengths(f"rows {steps}"):
+            yield Sample(self.values(make, rows, length), -1)
+            yield Sample(self.values(make, length, rows), 0)
         for shape in make.lengths("; a b c d e"):
-            yield Sample(self.values(make, *shape), int(np.argmax(shape)))
+            yield Sample(self.values(make, *shape), shape.index(2))
 
     def random_sample(self, make):
         shape, flags = make.shape(elements=200), [make.choice([False, True]) for _ in range(2)]
@@ -107,6 +109,7 @@ class TestCumsumFunction(OpTest):
 class TestCumprod(Scan):
     operation = np.multiply
     kernels = ["cumprod", "cumprod_grad"]
+    longest = "=..1025"  # the time of Paddle's gradient kernel grows with the square of it
 
     def api(self, x, axis, exclusive=False, reverse=False):
         if exclusive or reverse:
@@ -118,7 +121,7 @@ class TestCumprod(Scan):
         if make.is_integer:
             return make.array(make.rng.choice([-1, 1, -2, 3], shape, p=[0.48, 0.48, 0.02, 0.02]))
         x = make(*shape, avoid=[0])
-        return make.array(x / np.abs(x) * make.rng.uniform(0.9, 1.1, shape))
+        return make.array(x / np.abs(x) * np.exp(make.rng.uniform(-1, 1, shape) / np.sqrt(100 + x.size)))
 
     def samples(self, make):
         yield from super().samples(make)

@@ -52,7 +52,12 @@ class Tagging(OpTest):
 
     def real_size_samples(self, make):
         for batch, steps, tags in make.lengths("batch=..4097 steps=2..4097 tags=3..513"):
-            yield Sample(make(batch, steps, tags), make(tags + self.extra_rows, tags), np.full(batch, steps))
+            # In 64ths, whose sums float32 holds exactly: the best path is then the best in any order.
+            scores = [
+                np.round(make(*shape) * 64) / 64
+                for shape in ((batch, steps, tags), (tags + self.extra_rows, tags))
+            ]
+            yield Sample(*map(make.array, scores), np.full(batch, steps))
 
 
 class TestViterbiDecode(Tagging):

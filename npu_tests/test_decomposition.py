@@ -18,7 +18,7 @@ from npu_tests.families.matrices import (
     wide,
     with_singular_values,
 )
-from op_test_base import Sample, Unspecified
+from op_test_base import Sample, Tolerance, Unspecified
 from op_test_base.dtypes import ALL, FLOATS, HALVES
 
 import paddle
@@ -30,8 +30,13 @@ with_dtype = each_sample(
 )
 
 
+# Where Paddle builds a square matrix of the longer side.
+SQUARED = "batch=2..4097 rows=3..513 columns=2..513"
+
+
 def assert_orthonormal(columns, dtype, name):
-    assert_near(adjoint(columns) @ columns, np.eye(columns.shape[-1]), dtype, f"{name} is not orthonormal")
+    product, identity = adjoint(columns) @ columns, np.eye(columns.shape[-1])
+    assert_near(product, identity, dtype, f"{name} is not orthonormal", terms=columns.shape[-2])
 
 
 def symmetrised(x, triangle="L"):
@@ -48,7 +53,7 @@ def hermitian_part(x):
 
 class Rectangular(Square):
     shapes = ((3, 7, 5), (2, 5, 7), (35, 33), (16, 16), (2, 1, 3, 2, 2), (1, 1))
-    lengths = "batch=1..4097 rows=3 columns=2"
+    lengths = "batch=2..4097 rows=3 columns=2"
 
     def matrix(self, make, *shape):
         return with_singular_values(make, *shape) if all(shape) else make(0, 3, 3)
@@ -112,6 +117,11 @@ class TestQrGradient(OfFactors, Rectangular):
     def reference(self, x):
         return [factor * factor.conj() for factor in np.linalg.qr(x)]
 
+    def real_size_samples(self, make):
+        reason = "reflections leave an error of eps in the first rows of Q, however small its elements are"
+        for sample in super().real_size_samples(make):
+            yield sample.within(Tolerance(reason=reason, floor=sample.args[0].shape[-2] ** -0.5))
+
 
 @with_dtype
 class TestSvd(Rectangular):
@@ -140,6 +150,7 @@ class TestSvd(Rectangular):
 
 class TestSvdGradient(OfFactors, Rectangular):
     kernels = ["svd", "svd_grad"]
+    lengths = SQUARED
 
     def api(self, x):
         left, values, right = linalg.svd(x)
@@ -296,6 +307,7 @@ class TestLu(Rectangular):
     """Each column has one element far larger than the rest, so every way to pivot chooses the same rows."""
 
     kernels = ["lu", "lu_grad"]
+    lengths = SQUARED
     differentiable_outputs = [0]
 
     def api(self, x):
@@ -316,6 +328,7 @@ class TestLu(Rectangular):
 class TestLuUnpack(Rectangular):
     api = linalg.lu_unpack
     kernels = ["lu_unpack", "lu_unpack_grad"]
+    lengths = SQUARED
     exact = True
     differentiable, differentiable_outputs = [0], [1, 2]
 

@@ -129,7 +129,7 @@ class TestPsroiPool(RegionPooling):
         return np.einsum("rcijhw,rih,rjw->rcij", images, *weights)
 
     def sample(self, make, shape, counts, output_size, **attributes):
-        channels = min(shape[1], 3) * np.prod(per_axis(output_size, 2))
+        channels = (shape[1] if shape[1] > 99 else min(shape[1] + 1, 3)) * np.prod(per_axis(output_size, 2))
         return super().sample(make, (shape[0], channels, *shape[2:]), counts, output_size, **attributes)
 
 

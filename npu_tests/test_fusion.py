@@ -125,7 +125,7 @@ class TestSquaredMatSub(OpTest):
 
     kernels = ["fusion_squared_mat_sub"]
     modes = ["static"]
-    axes = "mk kn"
+    axes = "mk kn k=8"  # of a single product, nothing is left
 
     def api(self, x, y, scalar):
         return _C_ops.fusion_squared_mat_sub(x, y, scalar)

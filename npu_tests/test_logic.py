@@ -79,6 +79,7 @@ class RawComparison(AtAxis):
         ((), (), 0),
         ((2, 0, 2), (2,), 0),
     )
+    axes = "a.. .; .bb b b=2..257"
 
     def api(self, x, y, axis):
         return legacy_op(self.kernels[0].removesuffix("_raw"), ["X", "Y"], ["Out"])(x, y, axis=axis)

@@ -122,7 +122,6 @@ class TestAccuracyCheck(OpTest):
     """Whether each pair of elements is close. It raises if one is not."""
 
     kernels = ["accuracy_check"]
-    axes = "*"
 
     def api(self, x, y, rtol, atol):
         return _C_ops.accuracy_check(x, y, "check", rtol, atol, False)
@@ -139,3 +138,7 @@ class TestAccuracyCheck(OpTest):
 
     def invalid_samples(self, make):
         yield Sample(make.array([4, 8]), make.array([8, 8]), 0.25, 1.0)
+
+    def real_size_samples(self, make):
+        for shape in make.lengths("rows columns"):
+            yield Sample(x := make(*shape), x.copy(), 0.0, 0.0)

@@ -133,7 +133,7 @@ class TestBatchNormSecondOrder(OpTest):
     except_dtypes = {"output": ALL}
     differentiable = [0, 3, 4]
     modes = ["dygraph"]
-    axes = "nchw c c c c n=2 w=2"
+    axes = "nchw c c c c n=2..257 h=1..257 w=2..257"  # Paddle's time grows with the square of n h w
 
     def api(self, x, mean, variance, *args, **attributes):
         return F.batch_norm(x, mean.clone(), variance.clone(), *args, **attributes)
@@ -299,7 +299,7 @@ class TestGroupNorm(OpTest):
 
 @all_gradients_together
 class TestInstanceNorm(OpTest):
-    kernels = ["instance_norm", "instance_norm_grad", "instance_norm_double_grad"]
+    kernels = ["instance_norm", "instance_norm_grad"]
     axes = "nchw c c h=2 w=2 n=1 c=1"
 
     def api(self, x, weight=None, bias=None, epsilon=EPSILON):
@@ -325,6 +325,13 @@ class TestInstanceNorm(OpTest):
 
     def invalid_samples(self, make):
         yield Sample(make(2, 4, 3, 3), make(3), make(3)).raises(ValueError)
+
+
+class TestInstanceNormSecondOrder(TestInstanceNorm):
+    kernels = ["instance_norm", "instance_norm_double_grad"]
+    except_dtypes = {"output": ALL}
+    invalid_samples = None
+    axes = "nchw c c h=2..257 w=2..257 n=1..4097 c=1..4097"  # Paddle's time grows with the square of h w
 
 
 class TestAffineChannel(OpTest):

@@ -50,10 +50,13 @@ def permutation(pivots, size):
     return matrices
 
 
-def assert_near(got, expected, dtype, what):
-    """Within the rounding of a stable algorithm: a few eps of the largest element for each row."""
+def assert_near(got, expected, dtype, what, terms=1):
+    """Within the rounding of a stable algorithm: a few eps of the largest element for each row.
+
+    The error of a sum over many more `terms` grows with the root of their number.
+    """
     eps, size = float(dtypes.finfo(np.dtype(dtype)).eps), max(got.shape[-2:], default=1)
-    allowed = eps * (4 if eps > 1e-4 else 16 * max(size, 4)) * np.abs(expected).max(initial=1)
+    allowed = eps * (4 if eps > 1e-4 else 16 * max(size, 4, terms**0.5 / 4)) * np.abs(expected).max(initial=1)
     np.testing.assert_allclose(got, np.broadcast_to(expected, got.shape), 0, allowed, err_msg=what)
 
 

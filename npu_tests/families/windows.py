@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,12 +47,10 @@ def windows(
 
 def apply_filters(patches: np.ndarray, weight: np.ndarray, groups: int) -> np.ndarray:
     """[N, C, *positions, *window] and [filters, C / groups, *window] give [N, filters, *positions]."""
-    window_axes = list(range(2 - weight.ndim, 0))
-    parts = [
-        np.tensordot(part, filters, ([1, *window_axes], [1, *window_axes]))
-        for part, filters in zip(np.split(patches, groups, 1), np.split(weight, groups))
-    ]
-    return np.moveaxis(np.concatenate(parts, -1), -1, 1)
+    batch, positions, taps = len(patches), patches.shape[2 : weight.ndim], math.prod(weight.shape[1:])
+    columns = np.moveaxis(patches, range(2, weight.ndim), range(2 - weight.ndim, 0))
+    out = weight.reshape(groups, -1, taps) @ columns.reshape(batch, groups, taps, math.prod(positions))
+    return out.reshape(batch, len(weight), *positions)
 
 
 def conv(
@@ -89,17 +88,14 @@ def conv_transpose(
     reach = (sizes - 1) * strides + 1
     full = reach + (np.array(window) - 1) * dilations
     kept = per_axis(output_size, rank) if output_size else full - before - after + output_padding
-    stamps = np.concatenate(
-        [
-            np.moveaxis(np.tensordot(part, filters, (1, 0)), rank + 1, 1)
-            for part, filters in zip(np.split(x, groups, 1), np.split(weight, groups))
-        ],
-        axis=1,
-    )
+    width = len(weight) // groups
+    filters = weight.reshape(groups, width, -1).swapaxes(1, 2)
+    stamps = filters @ x.reshape(len(x), groups, width, sizes.prod())
+    stamps = stamps.reshape(len(x), groups * weight.shape[1], *window, *sizes)
     canvas = np.zeros((*stamps.shape[:2], *(full + strides)))
     for tap in np.ndindex(window):
         start = tap * dilations
-        canvas[(..., *map(slice, start, start + reach, strides))] += stamps[(..., *tap)]
+        canvas[(..., *map(slice, start, start + reach, strides))] += stamps[(slice(None), slice(None), *tap)]
     out = canvas[(..., *map(slice, before, before + kept))]
     return in_format(out if bias is None else out + bias.reshape(-1, *[1] * rank), data_format)
 

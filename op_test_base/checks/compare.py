@@ -16,6 +16,7 @@ from op_test_base.records.vocabulary import Kind
 _DRAWS = 4
 # Four draws can all be small by chance, so look harder before blaming a kernel.
 _DRAWS_BEFORE_BLAME = 16
+_COSTLY = 1 << 12  # elements; from here on, no draws are made just to report a smaller error
 _WORST_SHOWN = 5
 _MAP_SHAPE = (32, 64)
 _NEAR = 0.05  # of the largest expected value: a smaller error is a loss of accuracy, not a wrong formula
@@ -137,7 +138,7 @@ class Expected:
             error = np.where(np.isinf(wide) & ~settled, np.abs(edge - values), error)
         error[np.isnan(error)] = np.inf
         for draws, enough in (
-            (0, 1.0),
+            (0, 1.0 if got.size < _COSTLY else self.rule.allowed / 4),
             (_DRAWS, self.rule.allowed),
             (_DRAWS_BEFORE_BLAME, self.rule.allowed),
         ):

@@ -79,6 +79,8 @@ def of_samples(make: Make, samples: Sequence[Sample], text: str) -> Iterator[Sam
     """Each description in the text stretches the first sample that it fits."""
     for number, part in enumerate(map(str.strip, text.split(";"))):
         is_further = number > 0
+        if not part:
+            continue
         if part == _ALIKE:
             yield from _stretched(make, samples[0], _alike(samples[0]), is_further)
             highest = max(filter(_is_uniform, samples), key=_rank, default=samples[0])
