@@ -43,6 +43,7 @@ class TestConcat(Movement):
     def real_size_samples(self, make):
         yield from self.stretched(make, Sample([make(3, 17), make(3, 1), make(3, 15)], axis=1), "ra r. rb")
         yield from self.stretched(make, Sample([make(2, 3, 5, 2), make(2, 3, 5, 2)]), "; abcd abcd")
+        yield Sample([make(2, 4, 256, 64), make(2, 4, 1, 64)], axis=2).named("a step of a key cache")
         yield Sample([make(2, 1 + count % 2) for count in range(LIST)], axis=1).only_in("dygraph")
 
     def random_sample(self, make):

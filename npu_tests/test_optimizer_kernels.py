@@ -292,6 +292,10 @@ class Several(Adam):
         self.launch(param, parts("grad", grad), rate.contiguous(), state, master, **arguments)
         return [each[-1] if "power" in name else paddle.concat(each) for name, each in lists.items() if each]
 
+    def real_size_samples(self, make):
+        for shape in make.lengths("rows=3 columns"):
+            yield self.sample(make, shape, **self.variants[0])
+
 
 class TestMergedAdamKernel(Several):
     kernels = ["merged_adam"]

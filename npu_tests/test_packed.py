@@ -428,7 +428,7 @@ class TestAttentionLstm(Packed):
 
 class TestAddPositionEncoding(OpTest):
     kernels = ["add_position_encoding", "add_position_encoding_grad"]
-    axes = "btW W=2 t=..257"
+    axes = "btW W=4 t=..257"
 
     def api(self, x, alpha, beta):
         return _C_ops.add_position_encoding(x, alpha, beta)

@@ -364,7 +364,7 @@ class TestMultinomial(Random):
         counts = np.array([np.bincount(row, minlength=size) for row in ids[: 8 if replacement else None]])
         slack = rounding("float16", 1)  # of the running sum of the weights; far below what the counts resolve
         if replacement:
-            distributions.assert_frequencies(counts, count, chances, slack)
+            distributions.assert_frequencies(counts, count, chances[:8], slack)
             distributions.assert_unordered(ids[0])
             return
         assert counts.max() == 1, "drew a category twice without replacement"
@@ -590,7 +590,7 @@ class TestShuffleBatch(Random):
 
     kernels = ["shuffle_batch"]
     modes = ["dygraph"]
-    axes = "rw -"
+    axes = "rw - r=..4097"  # Paddle's time grows with the square of the rows
 
     def api(self, x, seed):
         return _C_ops.shuffle_batch(x, seed, 0)[:2]

@@ -282,6 +282,7 @@ class TestProdInfer(Product):
 class Extreme(Reduction):
     has_identity = False
     exact = True
+    longest = "..4097"  # the time of Paddle's gradient kernel grows with the square of it
 
     def sample(self, make, *shape, **attributes):
         reduced = axes(np.empty(shape), attributes.get("axis"))

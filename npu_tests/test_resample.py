@@ -44,7 +44,9 @@ class TestBicubicInterp(Resize):
         shares = np.where(
             gap < 1, (1.25 * gap - 2.25) * gap**2 + 1, -0.75 * (gap - 1) * (gap - 2) ** 2 * (gap < 2)
         )
-        return shares @ np.eye(size)[np.clip(pixels, 0, size - 1)]
+        shares[:, 2] += shares[:, :2].sum(1)
+        shares[:, -3] += shares[:, -2:].sum(1)
+        return shares[:, 2:-2]
 
 
 class TestAntialiasedInterp(Resize):
@@ -151,8 +153,11 @@ class TestGridSample(OpTest):
     def real_size_samples(self, make):
         for batch, channels, rows, columns in make.lengths("n c rows columns"):
             yield self.sample(make, (batch, channels, 2, 2), (rows, columns))
-        for sizes in make.lengths("h=2..1025 w=2..1025") if make.dtype not in HALVES else ():
-            yield self.sample(make, (1, 2, *sizes), (3, 5))
+        for sizes in ((2**16 + 1, 2), (2, 2**16 + 1), (257, 257)) if make.dtype not in HALVES else ():
+            sample = self.sample(make, (1, 2, *sizes), (1, 3))
+            # So few digits that a kernel rounds none away as it turns them into positions.
+            sample.args[1][...] = np.round(sample.args[1] * 2**19) / 2**19
+            yield sample
 
     def random_sample(self, make):
         sizes = make.rng.integers(3, 9, 4).tolist()

@@ -448,7 +448,8 @@ class Unique(OpTest):
 
     def real_size_samples(self, make):
         for (size,) in make.lengths("size"):
-            for x in (tied(make, size), make(size)):
+            # Paddle's time grows with the size times the number of distinct values.
+            for x in (tied(make, size), np.resize(make(1031), size)):
                 yield Sample(x, **dict.fromkeys(self.extras, True))
 
 

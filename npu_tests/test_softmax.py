@@ -11,6 +11,8 @@ import paddle.nn.functional as F
 
 
 class Normalised(OpTest):
+    longest = ""  # a limit on a leading axis that is normalised, in a check of gradients
+
     def samples(self, make):
         yield Sample(make(3, 17), axis=-1)
         for axis in (0, 1, -1):
@@ -33,8 +35,9 @@ class Normalised(OpTest):
     def real_size_samples(self, make):
         for shape in make.lengths("rows width=3; a b c d=2; a b c d e=2"):
             yield Sample(make(*shape))
-        for shape in make.lengths("width=3 columns"):
+        for shape in make.lengths(f"width=3{self.longest * make.gradient} columns"):
             yield Sample(make(*shape), axis=0)
+        yield Sample(make(1, 152_064)).named("a large vocabulary")
 
     def random_sample(self, make):
         shape = make.shape()
@@ -61,6 +64,7 @@ class TestSoftmax(Normalised):
 class TestLogSoftmax(Normalised):
     api = F.log_softmax
     kernels = ["log_softmax", "log_softmax_grad"]
+    longest = "..4097"  # the time of Paddle's gradient kernel grows with the square of it
 
     def reference(self, x, axis=-1):
         return scipy.special.log_softmax(x, axis) if x.size else x

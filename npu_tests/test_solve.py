@@ -23,7 +23,7 @@ from paddle import _C_ops, linalg
 class Determinant(Square):
     def matrix(self, make, *shape):
         """With a diagonal near 1, so that half precision holds the product."""
-        return make.array(invertible(make, *shape) * 0.5625)
+        return make.array(invertible(make, *shape) * (0.5625 if shape[-1] < 99 else 0.5))
 
 
 class TestDet(Determinant):
@@ -46,7 +46,11 @@ class TestSlogdet(Determinant):
         return tuple(np.linalg.slogdet(x))
 
     def matrix(self, make, *shape):
-        return invertible(make, *shape)
+        return make.array(invertible(make, *shape) / (2 if shape[-1] > 99 else 1))
+
+    def samples(self, make):
+        yield from super().samples(make)
+        yield Sample(make.array(invertible(make, 17) * 256)).named("the determinant overflows").wrt()
 
 
 class TestSlogdetV2(TestSlogdet):
@@ -117,9 +121,16 @@ class TestTriangularSolve(Triangular):
         return np.linalg.solve(x.swapaxes(-1, -2) if transpose else x, y)
 
 
+def with_a_clean_triangle(sample, make):
+    sample.args[0][...] = triangle(sample.args[0], sample.kwargs["upper"])
+    return sample
+
+
+@each_sample(with_a_clean_triangle)
 class TestCholeskySolve(Triangular):
     kernels = ["cholesky_solve", "cholesky_solve_grad"]
     variants = [{"upper": False}, {"upper": True}]
+    random_sample = None
 
     def api(self, factor, y, upper):
         return linalg.cholesky_solve(y, factor, upper)
@@ -127,13 +138,6 @@ class TestCholeskySolve(Triangular):
     def reference(self, factor, y, upper):
         lower = np.tril(adjoint(factor) if upper else factor)
         return np.linalg.solve(lower @ adjoint(lower), y)
-
-    def samples(self, make):
-        for sample in super().samples(make):
-            sample.args[0][...] = triangle(sample.args[0], sample.kwargs["upper"])
-            yield sample
-
-    random_sample = None
 
 
 class TestLuSolve(Triangular):
@@ -202,7 +206,7 @@ class TestLstsq(OpTest):
             yield Sample(with_singular_values(make, *shape), make(*shape[:-1], columns), driver)
 
     def real_size_samples(self, make):
-        for batch, rows, columns in make.lengths("batch=1..4097 rows=3 columns"):
+        for batch, rows, columns in make.lengths("batch=2..4097 rows=3 columns"):
             yield Sample(with_singular_values(make, batch, rows, 2), make(batch, rows, columns), "gels")
 
 

@@ -40,6 +40,7 @@ class Reduction(OpTest):
 
     function = None
     has_identity = True  # whether an axis of length 0 may be reduced
+    longest = ""  # a limit on the reduced axes in a check of gradients
 
     def reference(self, x, axis=None, keepdim=False):
         return np.asarray(self.function(x, axis=axes(x, axis), keepdims=keepdim)).astype(x.dtype)
@@ -70,10 +71,11 @@ class Reduction(OpTest):
         yield from self.special_samples(make)
 
     def real_size_samples(self, make):
-        for axis in (-1, 0):
-            for shape in make.lengths("rows=3 columns=3"):
-                yield self.sample(make, *shape, axis=axis)
-        for shape in make.lengths("; a b c; a b c d e f"):
+        limit = self.longest * make.gradient
+        for kept, reduced in make.lengths(f"kept=3 reduced=3{limit}"):
+            yield self.sample(make, kept, reduced, axis=-1)
+            yield self.sample(make, reduced, kept, axis=0)
+        for shape in make.lengths(f"; a b={limit} c={limit}" + "; a b c d e f" * (not limit)):
             yield self.sample(make, *shape, axis=list(range(1, len(shape))))
 
     def random_sample(self, make):

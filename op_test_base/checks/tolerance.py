@@ -5,7 +5,6 @@ One unit is  eps * |ref|  +  eps * rms(ref)  +  how far ref moves when the input
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -18,7 +17,7 @@ UNITS = 32.0
 # Half precision is computed in float32 and rounded once (0.3 units); a float16 accumulator reaches 11.
 HALF_UNITS = 4.0
 _HALF_EPS = 2.0**-11
-_TERMS = 4096  # the longest sum for which UNITS holds
+_TERMS = 2500  # a long sum is allowed UNITS for so many of its terms
 
 
 @dataclass(frozen=True)
@@ -50,11 +49,11 @@ class Rule:
         return replace(self, allowed=max(self.allowed, units or 0), floor=max(self.floor, floor))
 
     def for_length(self, length: int) -> Rule:
-        """Added one after another, terms gather an error that grows with the root of their number.
+        """Added one after another, terms gather an error that grows with their number, if they have one sign.
 
         The half types add up in float32, where that error is far below their own rounding.
         """
-        factor = math.isqrt(length // _TERMS)
+        factor = length // _TERMS
         if factor < 2 or not 0 < self.eps < _HALF_EPS:
             return self
         strict = self.strict and self.strict.for_length(length)

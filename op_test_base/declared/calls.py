@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any
@@ -161,9 +161,12 @@ class OutputCalls:
         ]
 
     def _rule(self, dtype: np.dtype, eps: float = 0.0, is_gradient: bool = False) -> Rule:
+        terms: Iterable[Any] = (
+            filter(None, self._outputs) if is_gradient else ()
+        )  # a gradient adds up over the results
         exact = not is_gradient and (self.test.exact or self.sample.is_exact)
         tolerances = self.test.tolerance, self.sample.tolerance
-        longest = max((length for array in self._inputs for length in array.shape), default=0)
+        longest = max((length for array in (*self._inputs, *terms) for length in array.shape), default=0)
         return self.accuracy.rule(dtype, exact, tolerances, is_gradient, eps).for_length(longest)
 
     @cached_property
