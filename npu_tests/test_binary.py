@@ -15,6 +15,11 @@ import paddle
 from paddle import _C_ops
 
 
+def twice(x):
+    """For operators whose two operands are not drawn alike. All others get such a sample by themselves."""
+    return Sample(x, x).as_laid_out().named("one tensor as both operands").once()
+
+
 class Arithmetic(Binary):
     def large_integers(self, make):
         """Too many digits for a float of the same width, yet no overflow."""
@@ -70,6 +75,10 @@ class Divide(Arithmetic):
     def operands(self, make, x_shape, y_shape):
         return make(*x_shape), make.array(signs(make, *y_shape) * make(*y_shape, low=0.5, high=4))
 
+    def edge_samples(self, make):
+        yield from super().edge_samples(make)
+        yield twice(self.operands(make, (), USUAL)[1])
+
 
 class Power(Arithmetic):
     reference = np.power
@@ -88,6 +97,8 @@ class Power(Arithmetic):
 
     def edge_samples(self, make):
         yield from super().edge_samples(make)
+        if make.is_float:
+            yield twice(self.operands(make, USUAL, ())[0])
         if make.dtype == "int64":
             yield Sample(make.array([3, -3]), make.array([39, 39])).named("past 2^53").wrt()
         if make.is_float:
@@ -111,6 +122,7 @@ class Extremum(Arithmetic):
         return make.array(x * step), make.array((y + 1) * step)
 
     def edge_samples(self, make):
+        yield twice(self.operands(make, USUAL, ())[0]).on_kink()
         if make.gradient:
             return
         yield from Binary.edge_samples(self, make)

@@ -5,6 +5,7 @@ import scipy.special
 
 from npu_tests.families.adjust import eager_only
 from npu_tests.families.legacy import translated
+from npu_tests.families.logits import hard_rows
 from npu_tests.families.reduction import random_axis, with_nan
 from op_test_base import OpTest, Sample, legacy_op
 from op_test_base.dtypes import HALVES
@@ -80,6 +81,9 @@ class TestCrossEntropyWithSoftmax(OpTest):
         yield Sample(far_from_zero, self.labels(make, (3, 17))).named("far from 0").wrt()
         yield Sample(make.array([[200, 0], [0, 1]]), np.array([[1], [0]])).named("far apart")
         yield Sample(make.array([[0.5, -np.inf, 1]]), np.array([[0]])).named("masked").on_kink()
+        for sample in hard_rows(make):
+            sample.args += (np.argmax(sample.args[0], -1, keepdims=True),)
+            yield sample
         yield Sample(make(0, 3), make.indices(3, 0, 1)).named("empty")
         yield Sample(with_nan(make(3, 5)), self.labels(make, (3, 5))).named("nan").on_kink()
 

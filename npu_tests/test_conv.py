@@ -22,6 +22,10 @@ def model_layers(make):
         yield Sample(x, make(4, 3, window, window), stride=stride, padding=window // 2 * (stride < window))
     for window in ((1, 7), (7, 1), (1, 65)):
         yield Sample(make(1, 4, 9, 67), make(3, 4, *window))
+    yield Sample(make(2, 2, 300, 3), make(2, 2, 257, 1))
+    yield Sample(make(2, 2, 3, 300), make(2, 2, 1, 257))
+    yield Sample(make(2, 33, 1, 1), make(17, 33, 3, 2), stride=[2, 1], padding=[2, 1])
+    yield Sample(make(1, 64, 8, 8), make(17, 64, 3, 3), stride=2, padding=1)
     yield Sample(make(1, 3, 27, 26), make(2, 3, 3, 3), dilation=12, padding=12)
     yield Sample(make(1, 3, 224, 224), make(2, 3, 3, 3), stride=2, padding=1)
     yield Sample(make(2, 64, 14, 14), make(64, 64, 3, 3), padding=1)
@@ -171,6 +175,7 @@ class TestDepthwiseConv2d(OpTest):
         for window, stride, dilation in ((7, 1, 1), (5, 2, 1), (9, 1, 2), (13, 4, 1), (31, 1, 1)):
             geometry = {"stride": stride, "dilation": dilation, "padding": window // 2}
             yield Sample(make(2, 3, 19, 18), make(3, 1, window, window), groups=3, **geometry)
+        yield Sample(make(2, 2, 257, 5), make(4, 1, 257, 1), groups=2)
 
     def random_sample(self, make):
         sizes, window, attributes = random_geometry(make)

@@ -22,6 +22,9 @@ def transposed(matrix, flag=True):
 def product_samples(make, *batch):
     """Pairs of matrices that try a product's arithmetic."""
     yield Sample(swamped(make, *batch, 1, 4099), make.array(np.ones((*batch, 4099, 1)))).named("long")
+    if make.dtype == "float16" and not make.gradient:
+        x = make.array(np.repeat([200, -199], 160)).reshape(*batch, 1, -1)
+        yield Sample(x, make.array(np.full((*batch, 320, 1), 100))).named("overflow on the way").once()
     if make.is_float:
         x = with_nan(make(3, 5)).reshape(*batch, 3, 5)
         yield Sample(x, make(*batch, 5, 2)).named("nan").on_kink()

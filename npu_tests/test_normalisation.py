@@ -23,6 +23,14 @@ def hard_inputs(make, *shape):
     yield "below epsilon", make(*shape, low=-0.004, high=0.004)
     yield "squares overflow float16", make(*shape, low=-400, high=400)
     yield "off centre", make(*shape, low=2, high=6)
+    # Half of the digits go to the mean, so that the mean of the squares keeps none for the variance.
+    centre = min(2 ** (make.limits.nmant // 2 + 1), 1024 if make.gradient else np.inf)
+    yield "far off centre", make(*shape, low=centre - 1, high=centre + 1)
+    if not make.gradient:
+        yield "constant", make.array(np.full(shape, 100.3))
+        x = make(*shape)
+        x.flat[0] = 3e4
+        yield "one outlier", x
     x = make(*shape)
     x.flat[:2] = np.nan, np.inf  # side by side: what an infinity alone does to a mean depends on the method
     yield "nan", x
@@ -229,6 +237,7 @@ class TestLayerNorm(OpTest):
             yield self.sample(make, make(2, 5, 7), **attributes)
         for epsilon in (EPSILON, LARGEST_EPSILON):
             yield self.sample(make, make(2, 5, 7, low=-0.05, high=0.05), epsilon=epsilon)
+        yield self.sample(make, make(2, 5, 7, low=-2e-4, high=2e-4), epsilon=2.0**-40).wrt().once()
         yield self.sample(make, make(2, 5, 7)).wrt("weight")
         yield self.sample(make, make(2, 5, 7)).wrt("bias")
         yield self.sample(make, make(2, 5, 7)).wrt(0).named("frozen weight")

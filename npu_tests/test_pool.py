@@ -121,6 +121,7 @@ class TestAvgPool2d(Pool):
         yield from self.windowed_samples(make)
         yield Sample(make(2, 3, 9, 7), [3, 2], stride=[2, 1], padding=1, exclusive=False)
         yield Sample(make(1, 1, 65, 65, low=0.5, high=1.5), 65).named("long sum")
+        yield Sample(make(1, 2, 6, 6, low=3e4, high=6e4), 3).named("the sum overflows float16").once()
         yield Sample(make.array([[[[np.nan, 1, np.inf, 1, -np.inf, 1, 2, 3]]]]), [1, 2]).named("nan")
 
     def real_size_samples(self, make):
@@ -143,6 +144,7 @@ class TestAdaptiveAvgPool2d(OpTest):
         yield Sample(make(2, 7, 9, 3), 1, data_format="NHWC")
         yield Sample(make(1, 16, 8, 8), 4)
         yield Sample(make(1, 1, 65, 65, low=0.5, high=1.5), 1).named("long sum")
+        yield Sample(make(1, 2, 6, 6, low=3e4, high=6e4), 1).named("the sum overflows float16").once()
 
     def real_size_samples(self, make):
         for shape in make.lengths("n c h=2 w"):

@@ -7,6 +7,7 @@ from npu_tests.families.adjust import eager_only, stated_gradient
 from npu_tests.families.elementwise import sum_to
 from npu_tests.families.gradient import WithRealUpstream
 from npu_tests.families.kinds import INDEX_TYPES, INEXACT, REAL, WHOLE, is_complex, signs
+from npu_tests.families.logits import hard_rows
 from npu_tests.families.reduction import (
     RawReduction,
     Reduction,
@@ -403,6 +404,9 @@ class TestLogsumexp(Reduction):
         far = make.array(make(3, 17, dtype="float64") + [[100], [-120], [0]])
         yield Sample(far, axis=1).named("far from 0").wrt()
         yield Sample(make.array([[0.5, -np.inf], [2, 1]]), axis=1).named("masked").on_kink()
+        for sample in hard_rows(make):
+            sample.kwargs["axis"] = -1
+            yield sample
         yield Sample(make.array([[-np.inf, -np.inf], [np.inf, 1]]), axis=1).named("infinite")
         yield Sample(with_nan(make(3, 5)), axis=1).named("nan").on_kink()
 
@@ -431,6 +435,11 @@ class Spread(Reduction):
     def special_samples(self, make):
         yield Sample(make(4099, low=0, high=2)).named("long")
         yield Sample(make(2, 33, low=98, high=102), axis=1).named("off centre")
+        if make.is_float and not make.gradient:
+            centre = 2 ** (
+                make.limits.nmant // 2 + 1
+            )  # the mean of the squares keeps no digit for the variance
+            yield Sample(make(2, 33, low=centre - 1, high=centre + 1), axis=1).named("far off centre").once()
         yield Sample(make(2, 17, low=-300, high=300), axis=1).named("squares overflow float16")
         yield Sample(with_nan(make(3, 5)), axis=1).named("nan")
         for correction in (0, 2) if self.correction else ():

@@ -3,6 +3,7 @@
 import numpy as np
 import scipy.special
 
+from npu_tests.families.logits import hard_rows
 from npu_tests.families.reduction import random_axis, with_nan
 from op_test_base import OpTest, Sample
 
@@ -29,6 +30,7 @@ class Normalised(OpTest):
         yield Sample(make.array([[1000, 0, -1000], [-1000, -1000, -2000]])).named("far apart").wrt()
         yield Sample(make.array([[0.5, -np.inf, 1], [-np.inf, 2, -np.inf]])).named("masked").on_kink()
         yield Sample(with_nan(make(3, 5))).named("nan").on_kink()
+        yield from hard_rows(make)
 
     def real_size_samples(self, make):
         for shape in make.lengths("rows width=3; a b c d=2; a b c d e=2"):

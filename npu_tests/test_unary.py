@@ -60,6 +60,7 @@ class TestSin(Unary):
     api, inplace_api = paddle.sin, paddle.sin_
     kernels = ["sin", "sin_grad", "sin_double_grad"]
     except_dtypes = {"second_grad": COMPLEX}  # test_higher_order.py has them
+    is_periodic = True
     domain = (-4, 4)
     magnitudes = [(-1e-3, 1e-3), (50, 100)]
     reference = np.sin
@@ -70,6 +71,7 @@ class TestCos(Unary):
     api, inplace_api = paddle.cos, paddle.cos_
     kernels = ["cos", "cos_grad", "cos_double_grad"]
     except_dtypes = {"second_grad": COMPLEX}  # test_higher_order.py has them
+    is_periodic = True
     domain = (-4, 4)
     magnitudes = [(-100, -50)]
     reference = np.cos
@@ -81,6 +83,7 @@ class TestCos(Unary):
 class TestTan(Unary):
     api, inplace_api, reference = paddle.tan, paddle.tan_, np.tan
     kernels = ["tan", "tan_grad"]
+    is_periodic, has_far_gradient = True, False
     domain = (-1.25, 1.25)
     magnitudes = [(-1e-3, 1e-3), (49.5, 51)]
 
@@ -92,6 +95,7 @@ class Arc(Unary):
     """Defined from -1 to 1."""
 
     domain = complex_domain = (-0.9, 0.9)
+    far = ()
     magnitudes = [(-1e-3, 1e-3), (0.95, 0.99)]
 
     def float_samples(self, make):
@@ -126,12 +130,14 @@ class TestAtanh(Arc):
 class TestSinh(Unary):
     api, inplace_api, reference, derivative = paddle.sinh, paddle.sinh_, np.sinh, np.cosh
     kernels = ["sinh", "sinh_grad"]
+    has_far_gradient = False
     magnitudes = [(-1e-3, 1e-3), (-10, -8)]
 
 
 class TestCosh(Unary):
     api, inplace_api, reference, derivative = paddle.cosh, paddle.cosh_, np.cosh, np.sinh
     kernels = ["cosh", "cosh_grad"]
+    has_far_gradient = False
     magnitudes = [(-10, -8)]
 
 
@@ -149,6 +155,7 @@ class TestAcosh(Unary):
     api, inplace_api, reference = paddle.acosh, paddle.acosh_, np.arccosh
     kernels = ["acosh", "acosh_grad"]
     domain, complex_domain = (1.125, 5), (0.25, 2)
+    has_far_gradient = False
     magnitudes = [(100, 200)]
 
     def derivative(self, x):
@@ -169,6 +176,7 @@ class TestAtan(Unary):
 class Exponential(Unary):
     except_dtypes = FLOATS_FROM_INTEGERS
     integer_domain = (-3, 3)
+    has_far_gradient = False
     undefined = ("largest",)
     derivative = np.exp
 
@@ -209,11 +217,14 @@ class Positive(Unary):
     """Defined above zero. Below it the result is NaN."""
 
     domain, integer_domain = (0.125, 4), (1, 99)
+    has_far_gradient = False
     magnitudes = [(2e-3, 1e-2), (1e3, 1e4)]
 
     def float_samples(self, make):
         yield from super().float_samples(make)
         yield Sample(make.array([-1, 2, -0.5, -3])).named("negative").wrt()
+        if make.dtype != "float16":
+            yield Sample(make.array(2 ** make.rng.uniform(-60, -58, 19))).named("near 0").wrt().once()
 
 
 class Logarithm(Positive):
@@ -257,6 +268,7 @@ class TestLogit(Unary):
     kernels = ["logit", "logit_grad"]
     domain = (0.02, 0.98)
     variants = [{"eps": 0.125}, {}]
+    far = ()
     kinks = (0.125, 0.875)
     nan_gradient = False
 
@@ -291,6 +303,7 @@ class TestSquare(Unary):
     api, inplace_api = paddle.square, paddle.square_
     kernels = ["square", "square_grad", "square_double_grad"]
     except_dtypes = {"second_grad": COMPLEX}  # test_higher_order.py has them
+    has_far_gradient = False
     magnitudes = [(-250, -100)]
     reference = np.square
 
@@ -386,6 +399,7 @@ class TestPow(Unary):
     api, inplace_api = paddle.pow, paddle.pow_
     kernels = ["pow", "pow_grad"]
     variants = [{"y": 3}, {"y": 2}, {"y": 1}, {"y": 0}]
+    has_far_gradient = False
     kinks = (0,)
 
     def reference(self, x, y):
@@ -551,6 +565,7 @@ class TestErfinv(Unary):
     api, inplace_api = paddle.erfinv, paddle.Tensor.erfinv_
     kernels = ["erfinv", "erfinv_grad"]
     domain = (-0.9, 0.9)
+    far = ()
     magnitudes = [(-1e-3, 1e-3), (0.99, 0.999)]
     kinks = (-1, 1)
     undefined = ("overflowed", "infinite", "largest")  # outside its domain
@@ -562,6 +577,7 @@ class TestErfinv(Unary):
 
 class Gamma(Unary):
     domain = (0.25, 5)
+    far = ()  # large negative numbers are whole, and so are poles
     magnitudes = [(-2.9, -2.1), (1e-3, 1e-2), (20, 30)]
 
 
@@ -625,6 +641,7 @@ class Bessel(Unary):
     """Libraries change to another series at 8."""
 
     domain = (-3, 3)
+    far = ()
     magnitudes = [(-10, -7), (7, 10)]
     undefined = ("overflowed", "infinite", "largest")  # exp(x) / sqrt(x), where libraries give inf or NaN
 

@@ -10,6 +10,9 @@ import paddle
 USUAL = (3, 17)
 ALIGNED = (2, 1, 2, 2, 2, 16)
 LARGE = (5, 257)
+# Powers of two between which short cuts give way: exp overflows, a range reduction or a rounding trick runs
+# out of digits, a square overflows.
+FAR = ((3, 5), (5, 8), (8, 15), (15, 20), (20, 32), (32, 100))
 
 
 def special_values(make):
@@ -53,6 +56,9 @@ class Unary(OpTest):
     variants = ({},)  # attributes; the first is used on every shape
     magnitudes = ()  # further domains, a sample each
     saturated = ()  # likewise, where a gradient computed from the rounded output cancels
+    far = FAR
+    has_far_gradient = True  # not where results overflow or are NaN, since a gradient kernel may read them
+    is_periodic = False  # far out, an argument is taken as exact, or else any result would do
     undefined = ()  # labels of special values whose result Paddle leaves open
     nan_gradient = True  # the gradient at NaN is NaN; piecewise derivatives may take either branch
     axes = "*"
@@ -95,6 +101,7 @@ class Unary(OpTest):
                 yield Sample(make.array(self.kinks), **attributes).named("kinks")
         for domain in (*self.magnitudes, *(() if make.gradient else self.saturated)):
             yield Sample(self.values(make, 33, domain=domain), **usual).named(f"{domain[0]} to {domain[1]}")
+        yield from self.far_samples(make)
         if make.gradient:
             if self.stated_kinks:
                 yield Sample(make.array(self.stated_kinks), **usual).on_kink().named("kinks")
@@ -105,6 +112,18 @@ class Unary(OpTest):
             if label not in self.undefined:
                 # Long enough for the vector loop as well as its tail.
                 yield Sample(np.resize(make.array(values), 19), **usual).named(label)
+
+    def far_samples(self, make):
+        """Usual values among the far ones set the scale, where the function or its slope dies away."""
+        for low, high in self.far:
+            if high >= make.limits.maxexp or (make.gradient and not (self.has_far_gradient and high <= 15)):
+                break
+            sizes = 2 ** (np.arange(low, high, 0.25) + make.rng.uniform(0, 0.25))
+            far = np.concatenate([sizes, -sizes])
+            x = np.concatenate([make.array(far), self.values(make, 17)])
+            for attributes in self.variants[:2]:
+                sample = Sample(x, **attributes).named("far out").on_kink().once()
+                yield sample.at_face_value() if self.is_periodic else sample
 
     def random_sample(self, make):
         return Sample(self.values(make, *make.shape(0, 6)), **make.choice(self.variants))

@@ -8,28 +8,35 @@ import os
 import random
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from op_test_base import bootstrap, compat
 from op_test_base.cli import options
 from op_test_base.mutation import mutants
 from op_test_base.mutation.journal import Journal
-from op_test_base.mutation.mutants import Mutant
+from op_test_base.mutation.mutants import Exclusion, LeftOut, Mutant
 from op_test_base.mutation.score import Campaign
 from op_test_base.records import settings
 from op_test_base.records.errors import SetupError, did_you_mean
+from op_test_base.report import coverage
 from op_test_base.runner import targets
 from op_test_base.sim import control, faults
 from op_test_base.sim import settings as sim_settings
 
-SHIPPED_LIST = "ascend_kernels.tsv"
+_UNREACHABLE = LeftOut(Exclusion.NOT_SIMULATED, "no call reaches a working kernel; `coverage` says why")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("paths", nargs="*", metavar="PATH", help="test files or folders (default: the shipped suite)")
     add("--kernel", action="append", default=[], metavar="NAME", help="only this kernel; may be repeated")
-    add("--fault", action="append", default=[], help="only this fault, fault:trigger or row; may be repeated")
+    add(
+        "--fault",
+        action="append",
+        default=[],
+        help="only this fault, fault:trigger, row or line of the report; may be repeated",
+    )
     add("--sample", type=options.whole(1), metavar="N", help="only N mutants, drawn at random")
     add("--seed", type=int, default=0, help="decides the sample, and which faults take turns (default: 0)")
     add("-n", dest="workers", type=options.whole(1), help="processes (default: one for each core)")
@@ -41,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     """0 if every mutant was caught, 1 if any was missed."""
     for fault in args.fault:
-        if fault not in faults.ROWS and fault not in faults.FAULTS:
+        if not _is_group(fault) and fault not in faults.FAULTS:
             faults.spell_out_fault(fault)
     if args.out and (args.out.is_dir() or not os.access(args.out.parent, os.W_OK)):
         raise SetupError(f"cannot write the file {args.out}")
@@ -83,9 +90,6 @@ def main(args: argparse.Namespace) -> int:
 def _load_device(args: argparse.Namespace) -> dict[str, control.Kernel]:
     if os.environ.get(sim_settings.FAULT):
         raise SetupError(f"mutate plants the faults itself: unset {sim_settings.FAULT}")
-    shipped = targets.suite_folder() / SHIPPED_LIST
-    if not args.paths and set(args.kernel) <= set(sim_settings.read_kernel_list(shipped)):
-        os.environ.setdefault(sim_settings.KERNELS, str(shipped))
     # A pool of OpenMP threads does not survive a fork.
     os.environ.update({settings.DEVICE: "sim", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"})
     os.environ.setdefault("GLOG_minloglevel", "1")
@@ -101,18 +105,23 @@ def _load_device(args: argparse.Namespace) -> dict[str, control.Kernel]:
 
 
 def _choose(kernels: Sequence[control.Kernel], args: argparse.Namespace) -> tuple[list[Mutant], list[Mutant]]:
-    """The mutants to run, and those that cannot apply."""
+    """The mutants to run, and those that are left out."""
     found: dict[str, Mutant] = {}
     for kernel in kernels:
         own = list(mutants.of_kernel(kernel, args.seed))
+        own += [mutant for mutant in mutants.of_the_field() if mutant.kernel == kernel.name]
         for fault in args.fault:
             named = [mutant for mutant in own if fault in (mutant.row, mutant.fault, mutant.group)]
             # One that this seed does not give the kernel can still be asked for in full.
-            if not named and fault not in faults.ROWS:
+            if not named and not _is_group(fault):
                 named = [mutants.by_name(kernel, fault)]
             found.update({str(mutant): mutant for mutant in named})
         if not args.fault:
             found.update({str(mutant): mutant for mutant in own})
+    unreachable = {} if args.paths else coverage.untested(targets.suite_folder())
+    for name, mutant in found.items():
+        if not mutant.left_out and {mutant.kernel, f"{mutant.kernel}:{mutant.trigger}"} & unreachable.keys():
+            found[name] = replace(mutant, left_out=_UNREACHABLE)
     chosen = [mutant for mutant in found.values() if not mutant.left_out]
     if args.sample and args.sample < len(chosen):
         drawn = set(random.Random(args.seed).sample(chosen, args.sample))
@@ -120,8 +129,12 @@ def _choose(kernels: Sequence[control.Kernel], args: argparse.Namespace) -> tupl
     return chosen, [mutant for mutant in found.values() if mutant.left_out]
 
 
+def _is_group(fault: str) -> bool:
+    return fault in (*faults.ROWS, mutants.FIELD) or fault.endswith(" only")
+
+
 def _why_nothing(left_out: Sequence[Mutant], journal: Journal) -> str:
-    if left_out:
-        return f"no such mutant can apply: {left_out[0].left_out}"
+    if left_out and left_out[0].left_out:
+        return f"no such mutant can be planted: {left_out[0].left_out.reason}"
     broken = [f"; {file} could not be imported: {reason}" for file, reason in journal.broken.items()]
     return "no passing test runs a kernel of the simulated NPU" + "".join(broken)

@@ -136,7 +136,7 @@ class OutputCalls:
             self.test.inplace_api is None
             or not self._inputs
             or Mode.DYGRAPH not in self._modes
-            or self.sample.keeps_layout
+            or (self.sample.keeps_layout and any(array.base is not None for array in self._inputs))
         ):
             return False
         result = self._outputs[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -13,6 +14,7 @@ from op_test_base import dtypes
 from op_test_base.checks import gradient
 from op_test_base.checks.compare import Expected, Overflowed
 from op_test_base.checks.gradient import NoGradient, Precision, TrueGradient, draw_cotangent
+from op_test_base.checks.tolerance import Rule, finite_size
 from op_test_base.declared.calls import OutputCalls, read_only
 from op_test_base.declared.description import Check, function_of, has_custom_operator
 from op_test_base.engine.reference import (
@@ -44,7 +46,7 @@ class SampleCalls(OutputCalls):
         if not self._wrt:
             return
         yield replace(self._call(self._differentiated), find_gradients=lambda: self._gradients)
-        if self._fits_in_place() and 0 in self._wrt:
+        if self._fits_in_place() and 0 in self._wrt and not self.sample.keeps_layout:
             in_place = self._case("inplace_api").function
             case = replace(
                 self._differentiated, function=lambda given: in_place([given[0].clone(), *given[1:]])
@@ -192,9 +194,24 @@ class SampleCalls(OutputCalls):
         return replace(self._case("api"), wrt=self._wrt, cotangents=self._cotangents)
 
     @cached_property
-    def _truth(self) -> TrueGradient:
+    def _backward(self) -> gradient.Backward:
         is_stated = self.test.reference_grad is not None
-        backward = self._stated_gradient if is_stated else OnCpu(self._differentiated, self._modes).backward
+        return self._stated_gradient if is_stated else OnCpu(self._differentiated, self._modes).backward
+
+    @cached_property
+    def _largest_part(self) -> float:
+        """A tensor that stands in several places gets a sum of gradients, which may cancel, as in x / x."""
+        if len(self.sample.sources()) == len(self._inputs):
+            return 0.0
+        sample = copy.copy(self.sample)
+        sample.keeps_layout = False
+        apart = replace(self, sample=sample)
+        parts = apart._backward(apart._real_inputs, as_real(self._cotangents))
+        return max(float(finite_size(part).max(initial=0)) for part in parts)
+
+    @cached_property
+    def _truth(self) -> TrueGradient:
+        is_stated, backward = self.test.reference_grad is not None, self._backward
         if self.sample.is_on_kink:
             if not is_stated and self.test.reference is not None:
                 raise NoGradient("a sample on a kink needs a reference_grad to state the convention")
@@ -214,7 +231,10 @@ class SampleCalls(OutputCalls):
 
     def _expected(self, truth: TrueGradient, inputs: gradient.Arrays, case: Case) -> dict[int, Expected]:
         is_selection = self.test.exact or self.sample.is_on_kink or self.sample.has_exact_inputs
-        rule_of = partial(self._rule, is_gradient=True)
+
+        def rule_of(dtype: np.dtype, eps: float) -> Rule:
+            return self._rule(dtype, eps, is_gradient=True).loosened(floor=self._largest_part)
+
         return require_smooth(expected_gradients(truth, inputs, case, rule_of, is_selection))
 
     def _stated_gradient(self, arrays: gradient.Arrays, cotangents: gradient.Cotangents) -> list[np.ndarray]:

@@ -70,8 +70,16 @@ class Make:
 
     def again(self, array: np.ndarray, shape: Sequence[int]) -> np.ndarray | None:
         """Values that are drawn as the array's were, in another shape. None if it was not simply drawn."""
+        return draw(*shape) if (draw := self._draw_of(array)) else None
+
+    def drew_alike(self, one: np.ndarray, other: np.ndarray) -> bool:
+        """Whether both have one shape, and come unchanged from one range. They may be parts of one draw."""
+        draws = [self._draw_of(array if array.base is None else array.base) for array in (one, other)]
+        return one.shape == other.shape and None not in draws and repr(draws[0]) == repr(draws[1])
+
+    def _draw_of(self, array: np.ndarray) -> Callable[..., np.ndarray] | None:
         _, bits, draw = self._origins.get(id(array), (None, None, None))
-        return draw(*shape) if draw and bits == array.tobytes() else None
+        return draw if draw and bits == array.tobytes() else None
 
     def _away_from(
         self, avoid: Sequence[float], low: float | None, high: float | None, dtype: str, *shape: int

@@ -11,7 +11,7 @@ from pathlib import PurePath
 import numpy as np
 
 from op_test_base import dtypes
-from op_test_base.declared import defects
+from op_test_base.declared import defects, sharing
 from op_test_base.declared.description import Check, Declared, forward_kernels, kernels_of
 from op_test_base.declared.gradients import SampleCalls
 from op_test_base.declared.make import Make, seed_of
@@ -112,10 +112,10 @@ class Plan:
 
     def _usual_calls(self) -> Iterator[Call]:
         decoys = itertools.chain(() if self._is_quick else self._samples("decoys"), itertools.repeat(None))
-        depth = Depth.EACH_MODE if self._is_quick else Depth.EVERY_VARIANT
         needs_extremes = self._check is Check.GRAD and not self._is_quick and self._defect is None
         for number, (sample, decoy) in enumerate(zip(self._samples(), decoys)):
-            if builder := self.builder(sample, str(number), depth, decoy):
+            depth = Depth.EACH_MODE if self._is_quick or sample.is_once else Depth.EVERY_VARIANT
+            if builder := self.builder(sample, str(number), depth, None if sample.is_once else decoy):
                 extremes = builder.extreme_upstreams() if needs_extremes else ()
                 for call in itertools.chain(builder.of(self._check), extremes):
                     needs_extremes &= call.form is not Form.EXTREME_UPSTREAM
@@ -127,7 +127,12 @@ class Plan:
 
     def _samples(self, stream: str = "") -> Iterator[Sample]:
         make = self._make(stream)
-        yield from self._test.samples(make)
+        shared: list[Sample] = []
+        for sample in self._test.samples(make):
+            if not (shared or self._is_quick or self._check is Check.SECOND_GRAD):
+                shared = sharing.of_sample(make, sample, self._test.updates)
+            yield sample
+        yield from shared
         if self._test.random_sample is not None and settings.level() != "quick":
             for _ in range(_RANDOM_SAMPLES):
                 sample = self._test.random_sample(make)

@@ -5,7 +5,6 @@ docs/writing-tests.md explains the notation.
 
 from __future__ import annotations
 
-import copy
 import re
 import string
 from collections.abc import Iterator, Sequence
@@ -142,13 +141,13 @@ class _Resizing:
 
     def sample(self, sample: Sample, description: _Description) -> Sample:
         arrays = [self._array(array, word) for array, word in zip(_arrays(sample), description.arrays)]
-        args, kwargs = sample.call(lambda *args, **kwargs: (list(args), kwargs), arrays)
+        resized = sample.with_arrays(arrays)
+        args, kwargs = list(resized.args), resized.kwargs
         for name, letters in description.attributes.items():
             holder = args if isinstance(name, int) else kwargs
             lengths = self._shape(np.ravel(holder[name]).tolist(), letters)
             holder[name] = type(holder[name])(lengths) if np.ndim(holder[name]) else lengths[0]
-        resized = copy.copy(sample)
-        resized.args, resized.kwargs = tuple(args), kwargs
+        resized.args = tuple(args)
         return resized
 
     def _shape(self, old: Sequence[int], letters: str) -> list[int]:

@@ -94,14 +94,14 @@ class FileRun:
             baseline = self._baselines[name]
             return name not in killers, baseline.passed is None, "float32" not in name, baseline.seconds
 
-        struck, needs = False, mutant.needs
+        struck = False
         for name in sorted(names, key=order):
             if self._baselines[name].passed is None:
                 self._run_baseline(name, self._baselines[name].kernels)
             baseline = self._baselines[name]
             if not baseline.passed or mutant.kernel not in baseline.triggers:
                 continue
-            if not needs <= set(baseline.triggers[mutant.kernel]):
+            if not mutant.may_strike(baseline.triggers[mutant.kernel]):
                 continue
             self._strikes.value = 0
             passed = self._passes_under(mutant, name, baseline.seconds * _SLOWER + _GRACE_SECONDS)

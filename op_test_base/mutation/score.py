@@ -9,10 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from op_test_base.mutation.journal import Journal
-from op_test_base.mutation.mutants import Mutant
+from op_test_base.mutation.mutants import Exclusion, Mutant
 from op_test_base.sim import faults
 
 FORMAT = 1
+_TITLES = {
+    Exclusion.IMPOSSIBLE: "Left out, because no kernel of the operator can have the fault",
+    Exclusion.NOT_SIMULATED: "Left out, because the simulator cannot plant the fault: the tests may miss these",
+}
 
 
 @dataclass
@@ -26,28 +30,36 @@ class Campaign:
         return [mutant for mutant in self.mutants if str(mutant) not in self.journal.caught]
 
     def lines(self) -> Iterator[str]:
-        missed = self.missed()
+        missed, invented = self.missed(), [mutant for mutant in self.mutants if not mutant.source]
         if missed:
             yield "Missed"
         for mutant, why in zip(missed, self._reasons(missed)):
-            yield f"  {mutant.row:4}{mutant}{f' ({mutant.note})' if mutant.note else ''}: {why}"
+            note = mutant.note or mutant.source
+            yield f"  {mutant.row:4}{mutant}{f' ({note})' if note else ''}: {why}"
             yield f"        {self._rerun(mutant)}"
-        yield from self._table("By kernel, where any was missed", lambda mutant: mutant.kernel, missed)
-        yield from self._table("By fault", lambda mutant: f"{mutant.row:4}{mutant.group}", self.mutants)
-        yield from self._table("By row", lambda m: f"{m.row:4}{faults.ROWS[m.row]}", self.mutants)
-        if self.left_out:
-            yield "\nLeft out, because they cannot apply"
-        for reason, count in Counter(mutant.left_out for mutant in self.left_out).most_common():
-            yield f"  {count:6}  {reason}"
+        yield from self._table(
+            "By kernel, where any was missed", lambda m: m.kernel, [m for m in missed if not m.source]
+        )
+        yield from self._table("By fault", lambda mutant: f"{mutant.row:4}{mutant.group}", invented)
+        yield from self._table("By row", lambda m: f"{m.row:4}{faults.ROWS[m.row]}", invented)
+        rules = [mutant.left_out for mutant in self.left_out if mutant.left_out]
+        left_out = {kind: Counter(rule.reason for rule in rules if rule.kind is kind) for kind in Exclusion}
+        for kind, reasons in left_out.items():
+            yield from [f"\n{_TITLES[kind]}"] * bool(reasons)
+            yield from (f"  {count:6}  {reason}" for reason, count in reasons.most_common())
         yield ""
         for file, reason in self.journal.broken.items():
             yield f"{file} could not be imported: {reason}"
         verdicts = Counter(test.passed for tests in self.journal.tests.values() for test in tests.values())
         yield f"Tests used: {verdicts[True]}; {verdicts[False]} more do not pass even without a fault."
-        yield (
-            f"Caught {self._score(self.mutants)} mutants in {len({m.kernel for m in self.mutants})} kernels; "
-            f"{len(missed)} missed, {len(self.left_out)} left out."
-        )
+        if invented:
+            impossible, not_simulated = (left_out[kind].total() for kind in Exclusion)
+            yield (
+                f"Caught {self._score(invented)} faults planted in {len({m.kernel for m in invented})} "
+                f"kernels of the simulator. Left out: {impossible} impossible, {not_simulated} not simulated."
+            )
+        if reported := [mutant for mutant in self.mutants if mutant.source]:
+            yield f"Caught {self._score(reported)} imitations of bugs that were reported in real kernels."
 
     def to_dict(self) -> dict[str, Any]:
         missed = self.missed()
@@ -55,6 +67,7 @@ class Campaign:
 
         def entry(mutant: Mutant) -> dict[str, str]:
             fields = {"kernel": mutant.kernel, "fault": mutant.fault, "row": mutant.row}
+            fields |= {"source": mutant.source} if mutant.source else {}
             if mutant in reasons:
                 return {**fields, "status": "missed", "reason": reasons[mutant], "rerun": self._rerun(mutant)}
             return {**fields, "status": "caught", "test": self.journal.caught[str(mutant)]}
@@ -64,7 +77,11 @@ class Campaign:
             "caught": len(self.mutants) - len(missed),
             "missed": len(missed),
             "mutants": list(map(entry, self.mutants)),
-            "left_out": [{"kernel": m.kernel, "fault": m.fault, "reason": m.left_out} for m in self.left_out],
+            "left_out": [
+                {"kernel": m.kernel, "fault": m.fault, "reason": m.left_out.reason, "kind": m.left_out.kind}
+                for m in self.left_out
+                if m.left_out
+            ],
             "broken_files": self.journal.broken,
         }
 
@@ -86,7 +103,7 @@ class Campaign:
 
     def _table(self, title: str, key: Callable[[Mutant], str], shown: Sequence[Mutant]) -> Iterator[str]:
         groups: dict[str, list[Mutant]] = {key(mutant): [] for mutant in shown}
-        for mutant in self.mutants:
+        for mutant in (each for each in self.mutants if not each.source):
             groups.get(key(mutant), []).append(mutant)
         if groups:
             yield f"\n{title}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -47,7 +48,8 @@ class Sample:
         self.errors: tuple[type[BaseException], ...] = ()
         self.is_exact = self.is_together = self.is_on_kink = self.has_signed_zeros = self.keeps_layout = False
         self.is_random = False  # its arguments change with the seed
-        self.has_exact_inputs = False
+        self.has_exact_inputs = self.is_once = False
+        self.remark = ""  # for messages: how it differs from the sample that it was made of
         self.is_real_size = False  # it comes from `real_size_samples`
         # Of a captured call: the outputs with no single right value, and those that had an upstream gradient.
         self.unchecked: tuple[int, ...] = ()
@@ -90,6 +92,11 @@ class Sample:
     def at_face_value(self) -> Sample:
         """The tolerance does not grow with how far the result would move if the inputs were rounded."""
         self.has_exact_inputs = True
+        return self
+
+    def once(self) -> Sample:
+        """Only its values are new, so one run in each mode is enough."""
+        self.is_once = True
         return self
 
     def within(self, tolerance: Tolerance) -> Sample:
@@ -135,12 +142,19 @@ class Sample:
         args = [_replace(value, supply) for value in self.args]
         return function(*args, **{key: _replace(value, supply) for key, value in self.kwargs.items()})
 
+    def with_arrays(self, arrays: Sequence[np.ndarray]) -> Sample:
+        """A copy that is judged in the same way."""
+        other = copy.copy(self)
+        other.args, other.kwargs = self.call(lambda *args, **kwargs: (args, kwargs), arrays)
+        return other
+
     def __repr__(self) -> str:
         def signature(*args: Any, **kwargs: Any) -> str:
             return ", ".join([*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())])
 
         shown = self.call(signature, [_Shown(array) for _, _, array in self.arrays()])
-        return f"({shown})" + (f" [{self.label}]" if self.label else "")
+        notes = "; ".join(filter(None, (self.label, self.remark)))
+        return f"({shown})" + (f" [{notes}]" if notes else "")
 
 
 _dtype_name = cache(str)  # NumPy works it out anew each time

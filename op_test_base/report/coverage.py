@@ -24,7 +24,7 @@ def lines(environment: Environment, subjects: Sequence[Subject], suite: Path) ->
     for kernel, lack in lacking.items():
         have = " ".join(dtype for dtype in offered[kernel] if dtype not in lack)
         yield f"{kernel:{width}}{have or '-'}" + (f" | no test: {' '.join(lack)}" if lack else "")
-    explained = _explained(lacking, suite / REASONS)
+    explained = _explained(lacking, untested(suite))
     if explained:
         yield "\nWhy the shipped suite has no test:"
     for (kernel, reason), dtypes in explained.items():
@@ -42,12 +42,17 @@ def lines(environment: Environment, subjects: Sequence[Subject], suite: Path) ->
     yield f"Of {len(offered)} kernels, {whole} in every dtype, {some} in some, {none} in none."
 
 
-def _explained(lacking: dict[str, list[str]], path: Path) -> dict[tuple[str, str], list[str]]:
-    reasons = files.parse_toml(files.read_text(path), path)
+def untested(suite: Path) -> dict[str, str]:
+    """Why the suite has no test, by `kernel` or by `kernel:dtype`."""
+    reasons = files.parse_toml(files.read_text(suite / REASONS), suite / REASONS)
     by_dtype = reasons.pop("dtypes")
+    return reasons | by_dtype
+
+
+def _explained(lacking: dict[str, list[str]], reasons: dict[str, str]) -> dict[tuple[str, str], list[str]]:
     found: dict[tuple[str, str], list[str]] = {}
     for kernel, dtypes in lacking.items():
         for dtype in dtypes:
-            if reason := reasons.get(kernel) or by_dtype.get(f"{kernel}:{dtype}"):
+            if reason := reasons.get(kernel) or reasons.get(f"{kernel}:{dtype}"):
                 found.setdefault((kernel, reason), []).append(dtype)
     return found

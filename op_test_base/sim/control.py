@@ -23,7 +23,7 @@ class Calls:
     kernel: str
     dtype: str
     count: int
-    triggers: frozenset[str]  # those that at least one of the calls met
+    triggers: frozenset[str]  # those that a call met; `length=N/AXIS` with the largest such N
 
 
 @dataclass(frozen=True)

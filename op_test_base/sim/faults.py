@@ -30,6 +30,7 @@ ROWS = {
     "E17": "missing waits",
 }
 _NUMBER = r"\d{1,9}(\.\d+)?"
+_REAL = rf"-?{_NUMBER}(e-?\d\d?)?"
 _FACTOR = r"[1-9]\d{0,5}(\.\d+)?"
 
 
@@ -83,6 +84,19 @@ FAULTS = {
     "zero_unsigned": Fault("E8", "-0 is read and written as +0"),
     "flush_denormals": Fault("E8", "denormals are read and written as 0"),
     "hidden_epsilon": Fault("E8", "a comparison takes values within 1e-8 as equal"),
+    "nan_between": Fault(
+        "E8", "NaN where the first input lies from LOW to HIGH", "nan_between={}", f"{_REAL}/{_REAL}"
+    ),
+    "through_one": Fault("E8", "float32 values pass through 1 + x, and small ones lose their digits"),
+    "coarse_angle": Fault(
+        "E8", "an angle beyond LIMIT is reduced with a float32 for 2 pi", "coarse_angle={}", _NUMBER
+    ),
+    "from_zero": Fault("E8", "a running maximum starts at 0, so negative inputs count as 0"),
+    "one_pass_variance": Fault("E8", "layer_norm and batch_norm take the variance as E[x^2] - E[x]^2"),
+    "small_variance_lost": Fault("E8", "layer_norm and batch_norm take a variance below 1e-6 as 0"),
+    "through_float": Fault(
+        "E9", "integers pass through a float of BITS digits", "through_float={}", r"\d\d?"
+    ),
     "through_int32": Fault("E9", "int64 passes through int32", "through_int32:int64"),
     "through_float32": Fault("E9", "float64 passes through float32", "through_float32:float64"),
     "tf32": Fault("E9", "float32 inputs keep ten bits of mantissa", "tf32:float32"),
@@ -173,6 +187,13 @@ _NUMBERED_TRIGGERS = {
     "outputN": r"output\d{1,9}",
     "elements=N": r"elements=\d{1,18}",
     "length=N[/AXIS[/INPUT]]": r"length=\d{1,18}(/-?\d(/\d\d?)?)?",
+    "shorter=N/AXIS[/INPUT]": r"shorter=\d{1,18}/-?\d(/\d\d?)?",
+    "ragged=N": r"ragged=[1-9]\d{0,8}",
+    "rank=N": r"rank=\d",
+    "inputs=N": r"inputs=\d{1,9}",
+    "masked=N": r"masked=[1-9]\d{0,8}",
+    "given=N/VALUE": r"given=\d\d?/-?\d{1,18}",
+    "least=N/VALUE": r"least=\d\d?/-?\d{1,18}",
     "shape=2x3x4": r"shape=\d{1,18}(x\d{1,18})*",
     "call=N": r"call=\d{1,18}",
 }

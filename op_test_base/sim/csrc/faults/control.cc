@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "faults.h"
+#include "lengths.h"
 #include "kinds.h"
 #include "plugin.h"
 #include "streams.h"
@@ -24,6 +25,7 @@ struct Planted {
 struct Traced {
   int64_t calls = 0;
   std::set<std::string> triggers;
+  std::map<int, int64_t> longest;  // of the first input, by axis
   Memo memo;
 };
 
@@ -98,6 +100,7 @@ void trace_call(const Call& call) {
   Traced& traced = trace[{call.entry.name, dtype}];
   ++traced.calls;
   add_triggers_met(call, traced.memo, traced.triggers);
+  add_lengths(call, traced.longest);
 }
 
 bool strike(Call& call, Planted& fault) {
@@ -190,6 +193,8 @@ const char* npu_sim_trace(int go_on) {
   for (auto& [key, traced] : trace) {
     text += key.first + " " + key.second + " " + std::to_string(traced.calls);
     for (auto& trigger : traced.triggers) text += " " + trigger;
+    for (auto [axis, length] : traced.longest)
+      text += " length=" + std::to_string(length) + "/" + std::to_string(axis);
     text += "\n";
   }
   trace.clear();
@@ -206,6 +211,7 @@ const char* npu_sim_kernels() {
     for (const Entry* entry : list) text += phi::DataTypeToString(entry->dtype()) + " ";
     auto& signature = list[0]->worker.args_def();
     text += ";" + describe(signature.input_defs()) + ";" + describe(signature.output_defs()) + ";";
+    text += signature.attribute_defs().empty() ? "" : "has_attributes ";
     text += std::string(moves_data(name) ? "moves_data " : "") + (is_random(name) ? "random\n" : "\n");
   }
   return answer(text);

@@ -1,9 +1,11 @@
 // The conditions that a call meets.
+#include <cmath>
 #include <optional>
 #include <sstream>
 
 #include "faults.h"
 #include "kinds.h"
+#include "lengths.h"
 #include "plugin.h"
 
 namespace sim {
@@ -225,7 +227,47 @@ bool meets_nonfinite(Facts& facts) {
   return nonfinite(facts.input_values()) || nonfinite(facts.result_values());
 }
 
-// The numbers are N, or N and an axis, or those and the place of an input.
+// The lengths of an axis in the tensors of an input, of which a list has several.
+std::vector<int64_t> lengths_of(const Call& call, size_t input, int64_t axis) {
+  std::vector<int64_t> lengths;
+  if (input >= call.inputs.size()) return lengths;
+  for (auto* tensor : call.inputs[input])
+    for (DenseTensor* leaf : leaves(tensor))
+      if (int rank = leaf->dims().size(); axis >= -rank && axis < rank)
+        lengths.push_back(leaf->dims()[(axis + rank) % rank]);
+  return lengths;
+}
+
+// The numbers are a length, an axis and, unless it is the first, the place of an input.
+template <class Compare>
+Trigger on_axis(std::vector<int64_t> numbers, Compare compare) {
+  numbers.resize(3);
+  return [=](Facts& facts) {
+    auto lengths = lengths_of(facts.call, numbers[2], numbers[1]);
+    return std::any_of(lengths.begin(), lengths.end(), [&](int64_t each) { return compare(each, numbers[0]); });
+  };
+}
+
+bool begins_masked(const DenseTensor& tensor, int64_t count) {
+  Values numbers = values(tensor);
+  int64_t width = length_from_end(tensor, 1);
+  for (int64_t row = 0; row < numbers.size && count < width; row += width) {
+    int64_t masked = 0;
+    while (masked < width && numbers.get(row + masked) == -INFINITY) ++masked;
+    if (masked >= count && masked < width) return true;
+  }
+  return false;
+}
+
+template <class Compare>
+Trigger on_attribute(std::vector<int64_t> numbers, Compare compare) {
+  return [=](Facts& facts) {
+    if (size_t(numbers[0]) >= facts.call.attributes.size()) return false;
+    auto given = integers_of(facts.call.attributes[numbers[0]]);
+    return std::any_of(given.begin(), given.end(), [&](int64_t each) { return compare(each, numbers[1]); });
+  };
+}
+
 Trigger long_axis(std::vector<int64_t> numbers) {
   if (numbers.size() == 1)
     return in_inputs_or_results([=](auto& tensor) {
@@ -233,16 +275,7 @@ Trigger long_axis(std::vector<int64_t> numbers) {
         if (tensor.dims()[axis] >= numbers[0]) return true;
       return false;
     });
-  numbers.resize(3);
-  return [=](Facts& facts) {
-    if (size_t(numbers[2]) >= facts.call.inputs.size()) return false;
-    for (auto* tensor : facts.call.inputs[numbers[2]])
-      for (DenseTensor* leaf : leaves(tensor)) {
-        int64_t rank = leaf->dims().size(), axis = numbers[1] < 0 ? numbers[1] + rank : numbers[1];
-        if (axis >= 0 && axis < rank && leaf->dims()[axis] >= numbers[0]) return true;
-      }
-    return false;
-  };
+  return on_axis(numbers, std::greater_equal());
 }
 
 }  // namespace
@@ -277,6 +310,13 @@ Trigger trigger_named(const std::string& text) {
     std::vector<int64_t> numbers;
     for (auto& word : split(parts[1], parts[0] == "shape" ? 'x' : '/')) numbers.push_back(std::stoll(word));
     if (parts[0] == "length") return long_axis(numbers);
+    if (parts[0] == "shorter") return on_axis(numbers, std::less());
+    if (parts[0] == "given") return on_attribute(numbers, std::equal_to());
+    if (parts[0] == "least") return on_attribute(numbers, std::greater_equal());
+    if (parts[0] == "rank") return in_arguments([=](auto& t) { return t.dims().size() >= numbers[0]; });
+    if (parts[0] == "ragged") return in_arguments([=](auto& t) { return t.numel() > 0 && t.numel() % numbers[0]; });
+    if (parts[0] == "masked") return in_inputs([=](auto& t) { return begins_masked(t, numbers[0]); });
+    if (parts[0] == "inputs") return [=](Facts& f) { return int64_t(f.inputs.size()) >= numbers[0]; };
     if (parts[0] == "shape")
       return in_inputs([=](auto& t) { return common::vectorize(t.dims()) == numbers; });
     if (parts[0] == "elements") return in_inputs_or_results([=](auto& t) { return t.numel() > numbers[0]; });
@@ -299,6 +339,11 @@ bool meets_all(const std::vector<Trigger>& triggers, const Call& call, Memo& mem
   Facts facts(call, memo);
   facts.repeats_shapes();  // a call counts as seen even if it fails another trigger
   return std::all_of(triggers.begin(), triggers.end(), [&](auto& trigger) { return trigger(facts); });
+}
+
+void add_lengths(const Call& call, std::map<int, int64_t>& longest) {
+  for (int axis : {0, 1, -2, -1})
+    for (int64_t length : lengths_of(call, 0, axis)) longest[axis] = std::max(longest[axis], length);
 }
 
 void add_triggers_met(const Call& call, Memo& memo, std::set<std::string>& met) {
