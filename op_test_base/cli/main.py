@@ -14,6 +14,7 @@ from op_test_base.records.errors import SetupError
 # name: the module with `add_arguments(parser)` and `main(args)`, and a line of help
 COMMANDS = {
     "run": ("run", "run tests on a device and write the results and reports"),
+    "bench": ("bench", "time the kernels, and list those to tune first"),
     "doctor": ("doctor", "show Paddle, the plugins, cards and kernels that are found"),
     "coverage": ("coverage", "list the device's kernels and dtypes that have no test"),
     "new": ("new", "write a starting test file for a kernel or a custom operator"),

@@ -7,6 +7,7 @@ import dataclasses
 import math
 import os
 import re
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -48,8 +49,12 @@ def _machine(text: str) -> str:
     return text
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, path = parser.add_argument, os.path.abspath
+def add_arguments(parser: argparse.ArgumentParser, without: Container[str] = ()) -> None:
+    def add(name: str, to: Any = parser, **details: Any) -> None:
+        if name not in without:
+            to.add_argument(name, **details)
+
+    path = os.path.abspath
     add("paths", nargs="*", metavar="PATH", help="files, folders or test ids (default: the shipped suite)")
     add("--device", metavar="D", help=DEVICE_HELP)
     add(
@@ -72,8 +77,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--machine", dest="machines", action="append", type=_machine, metavar="SPEC", help=machine_help)
     add("--out", type=Path, default=Path(folder.DEFAULT), metavar="DIR", help=f"default: {folder.DEFAULT}")
     again = parser.add_mutually_exclusive_group()
-    again.add_argument("--resume", action="store_true", help="finish the run in DIR")
-    again.add_argument("--last-failed", action="store_true", help="run again what went wrong in DIR")
+    add("--resume", again, action="store_true", help="finish the run in DIR")
+    add("--last-failed", again, action="store_true", help="run again what went wrong in DIR")
 
 
 def resolve(args: argparse.Namespace, stored: Options | None, files: dict[str, str]) -> Options:

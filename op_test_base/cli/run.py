@@ -22,6 +22,8 @@ add_arguments = options.add_arguments
 def main(args: argparse.Namespace) -> int:
     with claimed(args) as earlier:
         stored = earlier.header.options if earlier and (args.resume or args.last_failed) else None
+        if stored and stored.timed:
+            raise SetupError(f"the results in {args.out} are of `bench`, which checks only what it times")
         chosen = options.resolve(args, stored, earlier.header.files if earlier else {})
         if earlier and args.last_failed:
             failed = [result.id for result in earlier.results if result.status in WRONG]

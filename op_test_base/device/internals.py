@@ -412,6 +412,17 @@ def allocated_bytes(card: int) -> int:
     return core.device_memory_stat_current_value("Allocated", card)
 
 
+def reset_peak_bytes(card: int) -> bool:
+    """Whether this Paddle can."""
+    if reset := getattr(core, "device_memory_stat_reset_peak_value", None):
+        reset("Allocated", card)
+    return bool(reset)
+
+
+def peak_bytes(card: int) -> int:
+    return core.device_memory_stat_peak_value("Allocated", card)
+
+
 def copy_to(tensor: Any, place: Any, blocking: bool = True) -> Any:
     """Always a new tensor of just these elements. `.numpy()` copies the whole buffer behind a view."""
     return tensor._copy_to(place, blocking)

@@ -53,18 +53,7 @@ def run(
     watch_memory: bool = True,
 ) -> Observation:
     """Results, and what the call did to the memory around them. `views` lets Paddle answer with a view."""
-    embedded = {
-        position: Embedded(array, device.place, _STEPS[layout])
-        for position, array in enumerate(case.inputs)
-        if layout is not Layout.DENSE and array.size and array.ndim
-    }
-    if case.keeps_layout and not embedded:
-        inputs = as_laid_out(case.inputs, device.place)
-    else:
-        inputs = [
-            embedded[position].tensor if position in embedded else to_device(array, device.place)
-            for position, array in enumerate(case.inputs)
-        ]
+    inputs, embedded = placed(case, device, layout)
     # Upstream gradients arrive at an offset whenever they are a slice of a larger gradient.
     cotangents = cotangents_of(case, device, at_offset=layout is Layout.OFFSET)
     guards = GuardBands(() if device.is_cpu else result_sizes, device.place)
@@ -99,6 +88,22 @@ def run(
         if isinstance(tensor, paddle.Tensor) and tensor.data_ptr() in owners
     ]
     return seen
+
+
+def placed(case: Case, device: Device, layout: Layout) -> tuple[list[Any], dict[int, Embedded]]:
+    """The inputs on the device, and by position those that are views into a larger buffer."""
+    embedded = {
+        position: Embedded(array, device.place, _STEPS[layout])
+        for position, array in enumerate(case.inputs)
+        if layout is not Layout.DENSE and array.size and array.ndim
+    }
+    if case.keeps_layout and not embedded:
+        return as_laid_out(case.inputs, device.place), embedded
+    inputs = [
+        embedded[position].tensor if position in embedded else to_device(array, device.place)
+        for position, array in enumerate(case.inputs)
+    ]
+    return inputs, embedded
 
 
 @cache

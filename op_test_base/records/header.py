@@ -74,6 +74,7 @@ class Options:
     fluid: bool = False
     dtype: str = ""  # in which captured calls are replayed
     only: list[str] | None = None  # under --last-failed: the ids to run again
+    timed: bool = False  # the run is of `bench`, which checks only the calls that it times
 
     def variables(self) -> dict[str, str]:
         return {
@@ -90,7 +91,9 @@ class Options:
         parts = [path for path in self.short_paths if "::" in path or path.startswith(f"{SUITE}/")]
         kernels = [f"--kernel {kernel}" for kernel in self.kernels]
         keyword = [f"-k {shlex.quote(self.keyword)}"] if self.keyword else []
-        return parts + kernels + keyword + ["--last-failed"] * (self.only is not None)
+        return (
+            ["bench"] * self.timed + parts + kernels + keyword + ["--last-failed"] * (self.only is not None)
+        )
 
     @property
     def short_paths(self) -> list[str]:
@@ -146,6 +149,7 @@ class Header:
 
     def identity(self) -> dict[str, Any]:
         return {
+            "command": "bench" if self.options.timed else "run",
             "device": self.device_name,
             "level": self.level,
             "seed": self.seed,

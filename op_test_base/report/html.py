@@ -93,8 +93,5 @@ def _caveats(verdict: Verdict) -> Markup:
 
 def _changes(diff: Diff) -> Markup:
     earlier = f"Compared with the run of {diff.old.header.started} on {setting(diff.old.header)}."
-    lists = (
-        (tag("h3", f"{title} ({len(lines)})"), tag("ul", (tag("li", line) for line in lines)))
-        for title, lines in diff.sections().items()
-    )
+    lists = markup.lists(diff.sections())
     return section("changes", "What changed", tag("p", earlier, " ", tag("b", diff.conclusion)), lists)

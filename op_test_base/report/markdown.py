@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from op_test_base.records.text import visible
 from op_test_base.report.environment import setting
@@ -16,7 +16,7 @@ def escaped(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>&|~#$@]", lambda match: "\\" + match[0], visible(text))
 
 
-def _code(text: str) -> str:
+def code(text: str) -> str:
     """A code span, in which forges make no links or mentions."""
     text = visible(text if len(text) <= 300 else text[:300] + "...")
     fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
@@ -30,9 +30,21 @@ def _with_code(text: str) -> str:
     )
 
 
-def _section(title: str, lines: list[str]) -> list[str]:
+def section(title: str, lines: list[str]) -> list[str]:
     more = [f"- and {len(lines) - SHOWN} more in report.html"] if len(lines) > SHOWN else []
     return ["", f"### {title}", "", *(f"- {line}" for line in lines[:SHOWN]), *more] if lines else []
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    rule = ["---", *["--:"] * (len(headings) - 1)]
+    return [f"| {' | '.join(row)} |" for row in (headings, rule, *(map(escaped, row) for row in rows))]
+
+
+def changes(conclusion: str, sections: dict[str, list[str]]) -> list[str]:
+    lines = ["", "### What changed", "", escaped(conclusion)]
+    for title, changed in sections.items():
+        lines += section(f"{title} ({len(changed)})", list(map(code, changed)))
+    return lines
 
 
 def render(verdict: Verdict) -> Iterator[str]:
@@ -42,24 +54,21 @@ def render(verdict: Verdict) -> Iterator[str]:
     for notice in verdict.notices():
         lines += ["", f"> {escaped(notice)}"]
     headings, *rows = verdict.table()
-    rule = ["---", *["--:"] * (len(headings) - 1)]
-    lines += ["", *(f"| {' | '.join(row)} |" for row in (headings, rule, *rows))]
+    lines += ["", *table(headings, rows)]
     broken = [
         f"**{escaped(each.name)}**: {_with_code(each.sentence)}. "
-        f"{_code(each.smallest.problem.sample or each.smallest.result.id)}"
+        f"{code(each.smallest.problem.sample or each.smallest.result.id)}"
         for each in verdict.broken
     ]
-    lines += _section("Broken kernels", broken)
+    lines += section("Broken kernels", broken)
     for title, plain in (
         ("Failures that no single kernel explains", False),
         ("Plain tests that went wrong", True),
     ):
         wrong = [result for result in verdict.unattributed if result.plain == plain]
-        lines += _section(title, [f"**{r.status}** {_code(r.id)}: {_code(r.headline)}" for r in wrong])
+        lines += section(title, [f"**{r.status}** {code(r.id)}: {code(r.headline)}" for r in wrong])
     for title, caveats in verdict.caveats:
-        lines += _section(f"{title} ({len(caveats)})", [_code(str(caveat)) for caveat in caveats])
+        lines += section(f"{title} ({len(caveats)})", [code(str(caveat)) for caveat in caveats])
     if verdict.changes:
-        lines += ["", "### What changed", "", verdict.changes.conclusion]
-        for title, changed in verdict.changes.sections().items():
-            lines += _section(f"{title} ({len(changed)})", list(map(_code, changed)))
+        lines += changes(verdict.changes.conclusion, verdict.changes.sections())
     return (f"{line}\n" for line in lines)

@@ -65,6 +65,13 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[Any]], class_: str | 
     return tag("div", tag("table", head, body, class_=class_), class_="wide")
 
 
+def lists(by_title: dict[str, list[str]]) -> Markup:
+    return joined(
+        (tag("h3", f"{title} ({len(lines)})"), tag("ul", (tag("li", line) for line in lines)))
+        for title, lines in by_title.items()
+    )
+
+
 def facts(rows: Iterable[tuple[str, str]]) -> Markup:
     return tag("dl", (tag("div", tag("dt", name), tag("dd", value)) for name, value in rows))
 

@@ -32,8 +32,9 @@ class Order:
     test: str | None = None
     following: str | None = None  # the next test: what it shares with this one is not torn down
     attempt: Attempt | None = None
-    # Instead of running the test: `module:function`, which takes the test and `argument`, and gives text.
-    task: str | None = None
+    # Both are `module:function`, and give the text of the answer.
+    body: str | None = None  # runs as the test's method, and takes the test
+    task: str | None = None  # runs instead of the test, and takes the test, if there is one, and `argument`
     argument: str = ""
 
 

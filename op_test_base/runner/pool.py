@@ -103,7 +103,10 @@ class Pool:
                 )
 
     def each(self, work: Callable[[Slot], Answer]) -> Iterator[Answer]:
-        return _gather(self._slots, lambda slot: [work(slot)])
+        return self.flowing(lambda slot: [work(slot)])
+
+    def flowing(self, work: Callable[[Slot], Iterable[Answer]]) -> Iterator[Answer]:
+        return _gather(self._slots, work)
 
     def share(
         self, tasks: Iterable[Task], work: Callable[[Slot, Task], Iterable[Answer]], alone: bool = False
@@ -176,8 +179,8 @@ class Pool:
             list(self.each(lambda slot: slot.dismiss()))
             yield from self.share(large, work, alone=True)
 
-    def recovery(self, slot: Slot, test: Listed) -> recovery.Recovery:
-        return recovery.Recovery(slot, self.knowledge, self._targets[file_of(test.id)], test)
+    def recovery(self, slot: Slot, test: Listed, body: str | None = None) -> recovery.Recovery:
+        return recovery.Recovery(slot, self.knowledge, self._targets[file_of(test.id)], test, body)
 
 
 def _batches(tests: Sequence[Listed], slots: int) -> Iterator[list[Listed]]:

@@ -23,7 +23,12 @@ _RECENT = 6  # kernels that may have spoiled a process which dies later
 
 
 class Recovery:
-    def __init__(self, slot: Slot, knowledge: Knowledge, target: Target, test: Listed) -> None:
+    """`body` stands in for the test's own, as in an Order; `answer` is what it gave."""
+
+    def __init__(
+        self, slot: Slot, knowledge: Knowledge, target: Target, test: Listed, body: str | None = None
+    ) -> None:
+        self._body, self.answer = body, ""
         self._slot, self._knowledge, self._target, self._test = slot, knowledge, target, test
         self._fatal: list[Problem] = []
         self._unexplained: dict[int | None, Problem] = {}  # deaths that have not happened again, by call
@@ -37,6 +42,7 @@ class Recovery:
             attempt = self._attempt(fatal=self._fatal, singly=self._is_singly or bool(self._unexplained))
             reply = self._ask(attempt, following)
             result = self._after(reply.death) if reply.death else reply.result
+            self.answer = reply.answer
             self._knowledge.slowest = max(self._knowledge.slowest, reply.slowest)
         self._slot.history += [*result.kernels, *result.callbacks]
         result.id, result.card, result.machine = self._test.id, self._slot.card, self._slot.machine
@@ -55,14 +61,20 @@ class Recovery:
         order = Order(
             target=self._target, test=self._test.id, attempt=self._attempt(), task=task, argument=argument
         )
-        return self._slot.ask(order)
+        return self._slot.ask(order, self._test.subject.seconds or 0)
+
+    def casualty(self, death: Death) -> Problem:
+        """Of a task that ended the worker."""
+        return casualty(step_of(death) or self._whole_test(), death, self._knowledge)
 
     def _attempt(self, **fields: object) -> Attempt:
         attempt = self._knowledge.attempt()
         return replace(attempt, hung=attempt.hung + self._hung, **fields)  # type: ignore[arg-type]
 
     def _ask(self, attempt: Attempt, following: str | None = None, on_cpu: list[str] | None = None) -> Reply:
-        order = Order(target=self._target, test=self._test.id, following=following, attempt=attempt)
+        order = Order(
+            target=self._target, test=self._test.id, following=following, attempt=attempt, body=self._body
+        )
         return self._slot.ask(order, self._test.subject.seconds or 0, on_cpu)
 
     def _after(self, death: Death) -> Result | None:

@@ -43,7 +43,7 @@ class Slot:
             self._loaded[name].add(order.target.name)
             importing = Order(target=order.target, selection=order.selection)
             reply = self._send(name, importing, max(self.timeout, IMPORT_SECONDS))
-        if (order.test or order.probe) and not (reply.death or reply.result):
+        if (order.test or order.probe or order.task) and not (reply.death or reply.result):
             reply = self._send(name, order, max(self.timeout, seconds))
         if reply.is_spent or name == _ASIDE:
             self.dismiss(name)

@@ -79,6 +79,9 @@ class Worker:
                     if is_shared
                     else probes.probe(order.probe, self._device)
                 )
+        if order.task and order.target is None:
+            with progress.attempting(order.attempt or Attempt()):
+                return Reply(answer=resolve_name(order.task)(order.argument))
         if order.target is None:
             return self._describe() if order.selection else Reply()
         if not os.path.exists(order.target.path):
@@ -101,7 +104,7 @@ class Worker:
             with progress.attempting(order.attempt or Attempt()):
                 test = tests[order.test]
                 return Reply(answer=resolve_name(order.task)(test.test_class(test.method), order.argument))
-        return self._run(tests[order.test], tests.get(order.following or ""), order.attempt or Attempt())
+        return self._run(tests[order.test], tests.get(order.following or ""), order)
 
     def _describe(self) -> Reply:
         return Reply(
@@ -138,7 +141,8 @@ class Worker:
         ]
         return reply
 
-    def _run(self, test: Test, following: Test | None, attempt: Attempt) -> Reply:
+    def _run(self, test: Test, following: Test | None, order: Order) -> Reply:
+        attempt, answers = order.attempt or Attempt(), [""]
         # Only a declared test is sure to need nothing that the one before it has left.
         if (
             self._footprint.count_test()
@@ -152,7 +156,10 @@ class Worker:
         with progress.attempting(attempt):
             try:
                 self._collector.enter(test)
-                outcome.run(test.test_class(test.method))
+                case = test.test_class(test.method)
+                if body := order.body:
+                    setattr(case, test.method, lambda: answers.append(resolve_name(body)(case)))
+                outcome.run(case)
             except BaseException as error:
                 outcome.add(error)
             progress.leave_step()
@@ -168,7 +175,7 @@ class Worker:
             or self._may_be_harmed(result)
             or (not following and not self._footprint.settle())
         )
-        return Reply(result=result, slowest=attempt.slowest, is_spent=is_spent)
+        return Reply(result=result, answer=answers[-1], slowest=attempt.slowest, is_spent=is_spent)
 
     def _finished(self, result: Result) -> Result:
         result.card = None if self._device.is_cpu else self._device.cards[0]

@@ -1,0 +1,1 @@
+"""Kernel speed: check each call, time it, and say which kernels to tune and which got slower."""
