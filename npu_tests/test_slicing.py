@@ -2,10 +2,12 @@
 
 import numpy as np
 
-from npu_tests.families.movement import NUMBERS_AND_BOOL, Movement, verbatim
+from npu_tests.families.movement import Movement, verbatim
 from op_test_base import Sample, legacy_op
 
 import paddle
+
+SLICED = "a b=2 c; a b=2 c d e f"  # the axes at real sizes
 
 
 def window(rank, axes, starts, ends, strides=None):
@@ -22,7 +24,6 @@ def sliced(x, axes, starts, ends, strides=None):
 class TestSlice(Movement):
     api = paddle.slice
     kernels = ["slice", "slice_grad"]
-    dtypes = grad_dtypes = (*NUMBERS_AND_BOOL, "int16")
     second_order = True
 
     def samples(self, make):
@@ -36,6 +37,10 @@ class TestSlice(Movement):
         yield Sample(make(0, 5), [1], [1], [3]).named("empty")
         yield Sample(make(4, 5), [1], [np.array([1])], [np.array([4])]).only_in("dygraph").wrt(0)
         yield verbatim(make.extremes(2, 11), [0], [1], [2])
+
+    def real_size_samples(self, make):
+        for shape in make.lengths(SLICED):
+            yield Sample(make(*shape), [0, 1], [0, 1], list(shape[:2]))
 
     def reference(self, x, axes, starts, ends):
         return sliced(x, axes, np.ravel(starts), np.ravel(ends))
@@ -51,7 +56,6 @@ class TestSlice(Movement):
 
 
 class StridedSlicing(Movement):
-    dtypes = grad_dtypes = NUMBERS_AND_BOOL
     reference = sliced
 
     def samples(self, make):
@@ -64,6 +68,10 @@ class StridedSlicing(Movement):
         yield Sample(make(4, 5), [1], [3], [3], [2]).named("an empty result")
         yield Sample(make(0, 5), [1], [0], [5], [2]).named("empty")
         yield verbatim(make.extremes(3, 11), [0], [0], [3], [2])
+
+    def real_size_samples(self, make):
+        for shape in make.lengths(SLICED):
+            yield Sample(make(*shape), [0, 1], [0, 1], list(shape[:2]), [1, 2])
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3), [1], [0], [3], [0])
@@ -109,8 +117,6 @@ class TestStridedSliceRaw(StridedSlicing):
 class Assignment(Movement):
     """`paddle.static.setitem` and `x[...] = ...` end in these, but choose among several kernels."""
 
-    dtypes = ["float16", "float32", "int64", "bool"]
-
     def reference(self, x, value, axes, starts, ends, steps, decrease_axes=()):
         result = x.copy()
         result[window(x.ndim, axes, starts, ends, steps)].squeeze(decrease_axes)[...] = value
@@ -133,6 +139,11 @@ class Assignment(Movement):
         yield Sample(make(0, 5), self.value(make, 1), [1], [1], [3], [1]).named("empty").wrt(0)
         yield verbatim(make.extremes(2, 11), self.value(make, 11), [0], [0], [1], [1])
 
+    def real_size_samples(self, make):
+        for shape in make.lengths(SLICED):
+            value = self.value(make, shape[0], shape[1] // 2, *shape[2:])
+            yield Sample(make(*shape), value, [1], [1], [shape[1]], [2])
+
 
 class TestSetValue(Assignment):
     kernels = ["set_value"]
@@ -145,7 +156,9 @@ class TestSetValue(Assignment):
 
     def value(self, make, *shape):
         # Paddle passes a number as a float64.
-        return True if make.dtype == "bool" else 2**53 - 1 if make.is_integer else len(shape) - 11.375
+        if make.is_integer:
+            return min(2**53 - 1, int(make.limits.max))
+        return True if make.dtype == "bool" else len(shape) - 11.375
 
 
 class TestSetValueWithTensor(Assignment):

@@ -31,7 +31,7 @@ def with_nan(array):
 def swamped(make, *shape):
     """One large term and then thousands of small ones, which a half-precision accumulator drops."""
     terms = np.full(shape, 0.5 if make.dtype == "bfloat16" else 0.0625)
-    terms.flat[0] = 2048
+    terms.flat[0] = 2048 if make.dtype not in ("int8", "uint8") else 100
     return make.array(terms)
 
 
@@ -68,6 +68,13 @@ class Reduction(OpTest):
         if self.has_identity:
             yield self.sample(make, 0, 3, axis=0).named("empty axis").wrt()
         yield from self.special_samples(make)
+
+    def real_size_samples(self, make):
+        for axis in (-1, 0):
+            for shape in make.lengths("rows=3 columns=3"):
+                yield self.sample(make, *shape, axis=axis)
+        for shape in make.lengths("; a b c; a b c d e f"):
+            yield self.sample(make, *shape, axis=list(range(1, len(shape))))
 
     def random_sample(self, make):
         shape = make.shape()
@@ -113,3 +120,7 @@ class RawReduction(Reduction):
         if self.has_identity:
             yield self.sample(make, 0, 3).named("empty").wrt()
         yield from self.special_samples(make)
+
+    def real_size_samples(self, make):
+        for shape in make.lengths("rows columns; a b c d e"):
+            yield self.sample(make, *shape)

@@ -59,6 +59,7 @@ class Twins {
     } else if (auto* rows = dynamic_cast<const phi::SelectedRows*>(original)) {
       twin = std::make_unique<phi::SelectedRows>(rows->rows(), rows->height());
       *leaves(twin.get())[0] = rows->value();
+      static_cast<phi::SelectedRows*>(twin.get())->SyncIndex();
     } else {
       twin = std::make_unique<phi::TensorArray>(dynamic_cast<const phi::TensorArray&>(*original));
     }
@@ -139,7 +140,10 @@ class Twins {
     meta(leaf).dtype = entry_.worker_dtype;
     meta(leaf).offset = 0;
     if (!has_values(narrow)) {
-      if (leaf.Holder()) holder(leaf) = std::make_shared<Disguised>(device_memory(call_, 0));
+      if (!leaf.Holder()) return;
+      Memory& known = widened_[{reinterpret_cast<const char*>(leaf.Holder().get()), 0}];
+      if (!known) known = std::make_shared<Disguised>(device_memory(call_, 0));
+      holder(leaf) = known;
       return;
     }
     Memory& known = widened_[{address(narrow), narrow.numel()}];
@@ -158,6 +162,7 @@ class Twins {
       if (auto* asked = paddle::get_if<DataType>(&attribute); asked && *asked == wide) return true;
     if (target.dtype() != wide || output == 0) return false;
     if (gives_statistics(entry_.name)) return true;
+    if (entry_.name == "instance_norm_double_grad" && output == 2) return false;
     for (DenseTensor* input : input_tensors(call_))
       if (input->dtype() == wide) return true;
     return false;
