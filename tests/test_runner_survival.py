@@ -2,13 +2,25 @@
 
 import os
 import re
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
-from runner_support import COMMAND, environment, is_alive, qualify, records, statuses, wait_until, write
+from runner_support import (
+    COMMAND,
+    environment,
+    is_alive,
+    qualify,
+    records,
+    run_on_sim,
+    statuses,
+    wait_until,
+    write,
+)
 
 DISASTERS = """
 from op_test_base.device import current
@@ -226,6 +238,47 @@ def test_socket_workers_give_the_verdicts_of_one_run_and_survive_a_crash(tmp_pat
     found = records(tmp_path / "npu-results")
     assert {record["machine"] for record in found.values()} == set(socket_machines)
     assert found["t/test_1.py::T::test_abort"]["signal"] == "SIGABRT"
+
+
+@pytest.fixture
+def ssh_machine(tmp_path):
+    """A real sshd on loopback, which knows only a key that is made here."""
+    if not (sshd := shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")):
+        pytest.skip("needs OpenSSH's server")
+    for key in ("host_key", "user_key"):
+        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / key], check=True)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    (tmp_path / "known_hosts").write_text(f"[127.0.0.1]:{port} {(tmp_path / 'host_key.pub').read_text()}")
+    (tmp_path / "sshd_config").write_text(
+        f"ListenAddress 127.0.0.1:{port}\nHostKey {tmp_path}/host_key\nPidFile none\nStrictModes no\n"
+        f"AuthorizedKeysFile {tmp_path}/user_key.pub\nAuthenticationMethods publickey\nUsePAM yes\n"
+    )
+    (tmp_path / "ssh_config").write_text(
+        f"HostName 127.0.0.1\nPort {port}\nIdentityFile {tmp_path}/user_key\nIdentitiesOnly yes\n"
+        f"UserKnownHostsFile {tmp_path}/known_hosts\nBatchMode yes\n"
+    )
+    command = [sshd, "-D", "-e", "-f", tmp_path / "sshd_config"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            greeting = server.stderr.readline()
+            if "privilege separation directory" in greeting:
+                pytest.skip(greeting)
+            assert "listening" in greeting, greeting
+            yield f"ssh=rack1//ssh_config={tmp_path}/ssh_config//python={sys.executable}"
+        finally:
+            server.kill()
+
+
+def test_a_machine_behind_ssh_gets_the_settings_and_survives_a_crash(tmp_path, ssh_machine):
+    remote = f"--machine={ssh_machine}//env:NPU_SIM_CACHE={environment(tmp_path)['NPU_SIM_CACHE']}"
+    tests = ["npu_tests/test_softmax.py", "--level=quick", "-k", "float32"]
+    run = run_on_sim(tmp_path, *tests, remote, NPU_SIM_FAULT="softmax_grad:crash")
+    assert run.blamed == {"softmax_grad"}
+    assert {(each["status"], each["machine"]) for each in run.results.values()} == {
+        ("pass", "ssh=rack1"),
+        ("crash", "ssh=rack1"),
+    }
 
 
 def test_a_paddle_that_dies_at_start_is_a_broken_environment(tmp_path):

@@ -32,10 +32,10 @@ def empty_launch(kernel: str) -> str:
     one = np.ones(1, np.float32)
     with _measuring(kernel) as device:
         tensor = to_device(one, device.place)
-        api = paddle.nn.functional.relu if kernel == "relu" else getattr(paddle, kernel, None)
+        api = getattr(paddle, kernel, paddle.nn.functional.relu)
         operands = [tensor] * (2 if kernel in ("add", "multiply") else 1)
-        launch = clock.empty_backward([one], device) if kernel == BACKWARD else partial(api, *operands)
-        return str(min(clock.read(lambda: launch, 32, device).total for _ in range(_READINGS)))
+        launch = clock.empty_backward(device) if kernel == BACKWARD else partial(api, *operands)
+        return str(min(clock.read(lambda: launch, 32, 1, device).total for _ in range(_READINGS)))
     return ""
 
 
@@ -47,7 +47,7 @@ def best_rate(kind: str) -> str:
             prepare, expected = _copy(size, device) if kind == BYTES else _product(size, kind, device)
             if not np.array_equal(to_host(prepare()()), expected):
                 break
-            seconds = min(clock.read(prepare, 2, device).total for _ in range(2))
+            seconds = min(clock.read(prepare, 2, expected.nbytes, device).total for _ in range(2))
             rates.append((2 * expected.nbytes if kind == BYTES else 2 * size**3) / seconds)
             if seconds > _ENOUGH_SECONDS:
                 break
@@ -59,7 +59,7 @@ def _copy(size: int, device: Device) -> tuple[Callable[[], clock.Launch], np.nda
 
     def prepare() -> clock.Launch:
         source, target = to_device(values, device.place), to_device(np.zeros_like(values), device.place)
-        return lambda: target.copy_(source, False) or target
+        return lambda: (target.copy_(source, False), target)[1]
 
     return prepare, values
 

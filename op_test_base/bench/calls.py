@@ -16,7 +16,7 @@ from op_test_base.records.call import Call
 
 _LONG = 1 << 16
 _BLOCK = 16
-_BULK = 1.25  # where all axes are long, the call does this power of the work of one long axis
+_BULK = 1.125  # where all axes are long, the call does this power of the work of one long axis
 
 
 @dataclass

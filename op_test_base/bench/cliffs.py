@@ -6,6 +6,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from statistics import median
 
 from op_test_base.records.timings import Timing
 from op_test_base.records.vocabulary import Layout, Word
@@ -28,8 +29,7 @@ class Cliff:
 
     @property
     def factor(self) -> float:
-        """Of the fastest rounds, which noise has touched least."""
-        return min(self.slow.rounds) / min(self.neighbour.rounds)
+        return median(self.slow.rounds) / median(self.neighbour.rounds)
 
     @property
     def kernel(self) -> str:
@@ -57,7 +57,8 @@ def _among(timings: list[Timing]) -> Iterator[Cliff]:
         more_work = max(
             1, slow.bytes / (neighbour.bytes or 1), (slow.operations or 0) / (neighbour.operations or 1)
         )
-        is_steep = min(slow.rounds) >= SEVERAL_TIMES * more_work * min(neighbour.rounds)
+        # Noise only adds time, so it cannot have made the fastest round slow by chance.
+        is_steep = min(slow.rounds) >= SEVERAL_TIMES * more_work * median(neighbour.rounds)
         if is_steep and (cause := _difference(slow, neighbour)):
             yield Cliff(cause, slow, neighbour)
 

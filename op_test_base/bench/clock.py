@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import gc
 import itertools
-import statistics
+import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from op_test_base.device import Device, internals
+from op_test_base.bench.orders import Reading
+from op_test_base.device import CPUPlace, Device, internals
 from op_test_base.device.tensors import to_device
 from op_test_base.modes import dygraph
 from op_test_base.records.call import Case
@@ -23,21 +24,13 @@ import paddle
 
 Launch = Callable[[], Any]
 
-_LEAST_BATCH_SECONDS = 2e-4
-_BATCH_BYTES, _MOST_BATCH_BYTES = 1 << 23, 1 << 29
+_BATCH_SECONDS = 4e-4  # long beside a wait, and short beside the time slice of a busy host
 _LONGEST_BATCH = 32  # well within any driver's queue, so that a launch does not wait for room in it
-_BATCHES = 3
-_LONG_SECONDS = 0.02  # a call that is timed once in a round, with no warming up
+_ROUND_SECONDS, _MOST_BATCHES = 2e-3, 4
+_LONG_SECONDS = 0.02  # a call that needs no warming up
+_ROTATED_BYTES, _MOST_BUFFERS = 1 << 22, 8
 _BACKLOG_BYTES, _LONGEST_BACKLOG = 1 << 20, 1024
 _MOST_QUEUED_BYTES = 1 << 24  # a larger call may wait for memory, or for room in a queue
-
-
-@dataclass(frozen=True)
-class Reading:
-    """Seconds for one call."""
-
-    total: float
-    waited: float  # the part of it for which the device was still at work after the last launch
 
 
 def wait(device: Device) -> None:
@@ -56,18 +49,30 @@ def prepared(case: Case, device: Device, layout: Layout = Layout.DENSE) -> Launc
     return _backward(heads, [inputs[position] for position in case.wrt], upstreams)
 
 
-def empty_backward(upstreams: Sequence[np.ndarray], device: Device) -> Launch:
-    """A backward pass with no kernel in it. Paddle still copies the upstream gradients."""
-    leaves = [to_device(array, device.place) for array in upstreams]
-    for leaf in leaves:
-        leaf.stop_gradient = False
-    return _backward(leaves, leaves, [to_device(array, device.place) for array in upstreams])
+def empty_backward(device: Device) -> Launch:
+    """A backward pass with no kernel in it."""
+    leaf, upstream = (to_device(np.ones(1, np.float32), device.place) for _ in range(2))
+    leaf.stop_gradient = False
+    return _backward([leaf], [leaf], [upstream])
 
 
 def _backward(heads: Sequence[Any], inputs: Sequence[Any], upstreams: Sequence[Any]) -> Launch:
-    return partial(
-        paddle.grad, list(heads), list(inputs), list(upstreams), retain_graph=True, allow_unused=True
-    )
+    loss = _HandOver.apply(*heads, upstreams=lambda: tuple(upstreams))
+    one = to_device(np.ones(1, np.float32), CPUPlace())
+    return partial(paddle.grad, [loss], list(inputs), [one], retain_graph=True, allow_unused=True)
+
+
+class _HandOver(paddle.autograd.PyLayer):
+    """A loss on the host. Paddle would copy upstream gradients that it is given, on the clock."""
+
+    @staticmethod
+    def forward(context: Any, *heads: Any, upstreams: Callable[[], Any]) -> Any:
+        context.upstreams = upstreams
+        return to_device(np.zeros(1, np.float32), CPUPlace())
+
+    @staticmethod
+    def backward(context: Any, _: Any) -> Any:
+        return context.upstreams()
 
 
 def once(launches: Sequence[Launch], device: Device) -> Reading:
@@ -89,32 +94,59 @@ def is_long(seconds: float) -> bool:
     return seconds > _LONG_SECONDS
 
 
-def batch_size(seconds: float, size: int) -> int:
-    """It follows the bytes that a call moves as far as it can, so that two runs choose alike."""
-    if is_long(seconds):
-        return 1
-    batch = max(2, _BATCH_BYTES // max(size, 1))
-    while batch * seconds < _LEAST_BATCH_SECONDS:
-        batch *= 4
-    return max(1, min(batch, _LONGEST_BATCH, _MOST_BATCH_BYTES // max(size, 1)))
+def batch_size(seconds: float) -> int:
+    """A power of two, so that two runs mostly choose alike."""
+    return min(_LONGEST_BATCH, 2 ** max(0, math.ceil(math.log2(_BATCH_SECONDS / seconds))))
 
 
-def read(prepare: Callable[[], Launch], batch: int, device: Device) -> Reading:
-    """Every call of a batch has buffers of its own."""
-    launches = [prepare() for _ in range(batch)]
-    first = once(launches, device)
-    if is_long(first.total):
-        return first
-    reading = sorted((once(launches, device) for _ in range(_BATCHES)), key=lambda each: each.total)[
-        _BATCHES // 2
-    ]
-    idle = min(idle_wait(device) / batch, reading.waited)
-    return Reading(reading.total - idle, reading.waited - idle)
+def read(prepare: Callable[[], Launch], batch: int, size: int, device: Device) -> Reading:
+    """The fastest of a few batches, whose calls take turns with sets of buffers of `size` bytes each."""
+    launches = itertools.cycle(
+        [prepare() for _ in range(max(batch, min(_MOST_BUFFERS, _ROTATED_BYTES // size)))]
+    )
+    readings: list[Reading] = []
+    controls = [control()]
+    while len(readings) < _MOST_BATCHES:
+        readings.append(once(list(itertools.islice(launches, batch)), device))
+        controls.append(control())
+        spent = batch * sum(each.total for each in readings)
+        if spent > (_LONG_SECONDS if len(readings) == 1 else _ROUND_SECONDS):
+            break
+    best = min(readings, key=lambda each: each.total)
+    before, after = controls[readings.index(best) :][:2]
+    idle = min(idle_wait(device) / batch, best.waited)
+    return Reading(
+        best.total - idle, best.waited - idle, (before[0] + after[0]) / 2, (before[1] + after[1]) / 2
+    )
+
+
+def control() -> tuple[float, float]:
+    """Seconds for a fixed piece of work on the host, which tell how busy the machine is just now."""
+    values, results, sources, target = _control_buffers()
+    times = []
+    for _ in range(2):
+        started = time.perf_counter()
+        np.sin(values, out=results)
+        sum(range(500))
+        middle = time.perf_counter()
+        np.copyto(target, next(sources))
+        times.append((middle - started, time.perf_counter() - middle))
+    return tuple(map(min, zip(*times)))
+
+
+@cache
+def _control_buffers() -> Any:
+    return (
+        np.linspace(0, 9, 4096, dtype="f"),
+        np.empty(4096, "f"),
+        itertools.cycle(np.ones((32, 1 << 16), "f")),
+        np.ones(1 << 16, "f"),
+    )
 
 
 @cache
 def idle_wait(device: Device) -> float:
-    return statistics.median(once([tuple], device).waited for _ in range(15))
+    return min(once([tuple], device).waited for _ in range(15))
 
 
 def peak_memory(launch: Launch, device: Device) -> int | None:
@@ -127,7 +159,7 @@ def peak_memory(launch: Launch, device: Device) -> int | None:
 
 
 def blocks_host(launch: Launch, size: int, device: Device) -> bool | None:
-    """Whether the launch waits for earlier work. None if no backlog can be kept up for long enough to tell."""
+    """Whether the launch waits for earlier work. None if no backlog lasts long enough to tell."""
     if size > _MOST_QUEUED_BYTES or not _is_asynchronous(device):
         return None
     if not _finishes_backlog(1, launch, device):

@@ -14,7 +14,7 @@ from typing import Any
 
 from op_test_base.bench import clock, work
 from op_test_base.bench.calls import Source, source_of
-from op_test_base.bench.orders import Checked, Round
+from op_test_base.bench.orders import Checked
 from op_test_base.device import current
 from op_test_base.engine import progress
 from op_test_base.engine.examiner import Examiner
@@ -34,7 +34,8 @@ _cases: dict[str, list[Case]] = {}  # by test, between its check and its last ro
 
 def check(test: Any) -> str:
     """As the body of a test. The answer is a list of Checked."""
-    subject, found = getattr(type(test), test._testMethodName).subject, []
+    subject = getattr(type(test), test._testMethodName).subject
+    found: list[Checked] = []
     if not (source := source_of(test)):
         raise unittest.SkipTest("only declared and captured calls are timed")
     with test._reporting():
@@ -49,7 +50,7 @@ def check(test: Any) -> str:
 
 
 def time_round(test: Any, request: str) -> str:
-    """The answer has a Round for each Checked of the request. An empty request ends the test's rounds."""
+    """The answer has a Reading for each Checked of the request. An empty request ends the test's rounds."""
     wanted, device, rounds = schema.load(list[Checked], json.loads(request)), current(), []
     if not wanted:
         _cases.pop(test.id(), None)
@@ -59,11 +60,8 @@ def time_round(test: Any, request: str) -> str:
         for each in wanted:
             case, timing = _cases[test.id()][each.position], each.timing
             with _running(timing, each.position), stride_kernels(each.makes_views):
-                reading = clock.read(partial(clock.prepared, case, device, timing.layout), each.batch, device)
-                upstreams = [array for array in case.cotangents if array is not None]
-                empty = partial(clock.empty_backward, upstreams, device)
-                idle = clock.read(empty, each.batch, device).total if timing.backward else 0.0
-            rounds.append(Round(reading.total, reading.waited, idle))
+                prepare, size = partial(clock.prepared, case, device, timing.layout), timing.bytes or 1
+                rounds.append(clock.read(prepare, each.batch, size, device))
     return schema.dumps(rounds)
 
 
@@ -145,7 +143,7 @@ class _Checker:
             seconds = min(clock.once([launch], device).total for _ in range(2))
         if timing.layout is Layout.DENSE:
             timing.blocks_host = clock.blocks_host(launch, timing.bytes, device)
-        return Checked(timing, position, clock.batch_size(seconds, timing.bytes), views)
+        return Checked(timing, position, clock.batch_size(seconds), views)
 
     def _described(self, call: Call, count: int, occurrence: int) -> Timing:
         tested, case = self.session.tested, call.case

@@ -23,10 +23,11 @@ class Checked:
     makes_views: bool = False
 
 
-@dataclass
-class Round:
+@dataclass(frozen=True)
+class Reading:
     """Seconds for one call."""
 
     total: float
-    waited: float  # the part for which the device was still at work after the last launch
-    empty: float  # of a backward pass with the same upstream gradients and no kernel
+    waited: float  # the part of it for which the device was still at work after the last launch
+    control: float = 0.0
+    control2: float = 0.0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
 import statistics
@@ -11,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from op_test_base.bench import orders
-from op_test_base.bench.orders import Checked, Round
+from op_test_base.bench.orders import Checked, Reading
 from op_test_base.bench.statistics import median_interval
 from op_test_base.records import device_file, schema, timings
 from op_test_base.records.results import Result
@@ -25,8 +26,8 @@ from op_test_base.runner.slot import Slot
 _ROUNDS = 9
 _FEWEST_ROUNDS, _SLOW_SECONDS = 6, 0.1  # six are the fewest that give a median's interval at 95 %
 _GROUP_SECONDS, _GROUP_BYTES = 30.0, 1 << 30  # of checks, and of inputs, before the rounds begin
-_FLOATS = ("float32", "float16", "bfloat16")
-_METHOD = re.compile(r"test_(output|grad)_\w+")
+_USUAL_DTYPES = ("float32", "float16", "bfloat16")
+_METHOD = re.compile(r"test_(output|grad)_[a-z]+\d*")
 _LEAST_SHARE = 0.05  # of a call's time that is put down to the kernel, if its launch hides all of it
 
 
@@ -35,10 +36,10 @@ class _Test:
     result: Result
     worker: recovery.Recovery
     calls: list[Checked]
-    rounds: dict[int, list[Round]] = field(default_factory=lambda: defaultdict(list))  # by place in `calls`
+    rounds: dict[int, list[Reading]] = field(default_factory=lambda: defaultdict(list))  # by place in `calls`
 
     def due(self) -> list[int]:
-        def is_due(rounds: list[Round]) -> bool:
+        def is_due(rounds: list[Reading]) -> bool:
             return len(rounds) < _FEWEST_ROUNDS or rounds[-1].total < _SLOW_SECONDS
 
         passed = (at for at, each in enumerate(self.calls) if each.timing.status is Status.PASS)
@@ -52,7 +53,7 @@ class Schedule:
         self._session, self._earlier = session, earlier
         self._launch = {False: 0.0, True: 0.0}  # by whether it is backward
         self.bench: Bench | None = None
-        session.is_wanted = self._is_wanted
+        session.choose = self._choose
 
     def execute(self) -> None:
         session = self._session
@@ -71,13 +72,20 @@ class Schedule:
                 self.bench.timings += found
                 session.record(result)
 
-    def _is_wanted(self, test: Listed) -> bool:
-        """Of a declared class the dtypes that models compute in, unless `-k` chooses."""
-        if not test.declared or not _METHOD.fullmatch(test.id.rpartition("::")[2]):
-            return False
+    def _choose(self, tests: list[Listed]) -> list[Listed]:
+        """Of a declared class the dtypes that models compute in, or else its first, unless the user chose."""
         options = self._session.options
         is_named = options.keyword or any("::" in path for path in options.paths)
-        return bool(is_named) or ".calls::" in test.id or test.subject.dtype in _FLOATS
+        timeable = [
+            test for test in tests if test.declared and _METHOD.fullmatch(test.id.rpartition("::")[2])
+        ]
+        chosen = []
+        for name, group in itertools.groupby(timeable, lambda test: test.id.rpartition("::")[0]):
+            members = list(group)
+            usual = [test for test in members if test.subject.dtype in _USUAL_DTYPES]
+            whole = [test for test in members if test.subject.dtype == "int32"]
+            chosen += members if is_named or ".calls::" in name else usual or whole or members[:1]
+        return chosen
 
     def _measure_device(self, header: BenchHeader, dtypes: set[str | None]) -> None:
         offered = header.run.kernels
@@ -125,7 +133,7 @@ class Schedule:
         while due := test.due():
             reply = test.worker.perform(orders.TIME_ROUND, schema.dumps([test.calls[at] for at in due]))
             if not reply.death:
-                for at, each in zip(due, schema.load(list[Round], json.loads(reply.answer))):
+                for at, each in zip(due, schema.load(list[Reading], json.loads(reply.answer))):
                     test.rounds[at].append(each)
                 return
             step = recovery.step_of(reply.death)
@@ -137,15 +145,16 @@ class Schedule:
             for at in lost:
                 test.calls[at].timing.status, test.calls[at].timing.first_seconds = problem.status, None
 
-    def _summarise(self, call: Checked, rounds: Sequence[Round]) -> None:
+    def _summarise(self, call: Checked, rounds: Sequence[Reading]) -> None:
         """While the device is the slower of the two, the host's launches cost nothing but the first."""
         timing, launch = call.timing, self._launch[call.timing.backward]
         timing.rounds = [each.total for each in rounds]
+        timing.controls = [each.control for each in rounds]
+        timing.controls2 = [each.control2 for each in rounds]
         total = statistics.median(timing.rounds)
-        empty = statistics.median(each.empty for each in rounds) if timing.backward else launch
         if statistics.median(each.waited for each in rounds) > total / 4:
-            empty -= min(empty, launch) * (1 - 1 / call.batch)
-        timing.launch_seconds = min(empty, (1 - _LEAST_SHARE) * min(timing.rounds))
+            launch /= call.batch
+        timing.launch_seconds = min(launch, (1 - _LEAST_SHARE) * min(timing.rounds))
         timing.median_seconds = total - timing.launch_seconds
         timing.interval = [bound - timing.launch_seconds for bound in median_interval(timing.rounds)]
 

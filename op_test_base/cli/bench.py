@@ -23,9 +23,8 @@ def main(args: argparse.Namespace) -> int:
         resumed = earlier if args.resume else None
         if resumed and not resumed.header.options.timed:
             raise SetupError(f"cannot resume: the results in {args.out} are not of `bench`")
-        chosen = options.resolve(
-            args, resumed and resumed.header.options, earlier.header.files if earlier else {}
-        )
+        stored = resumed.header.options if resumed else None
+        chosen = options.resolve(args, stored, earlier.header.files if earlier else {})
         chosen.timed, chosen.level = True, "full"
         with terminal.Progress() as progress:
             session = Session(chosen, args.out, resumed, progress)

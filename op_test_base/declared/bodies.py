@@ -65,12 +65,12 @@ def examine(
     )
     with dygraph_on(session.device):  # paddle.seed reaches only the current device
         paddle.seed(class_seed(test_class, check, dtype) % 2**31)
-        Examiner(session, asks_cpu=defect is None and _runs_on_cpu(test_class)).examine(plan.calls())
+        Examiner(session, asks_cpu=defect is None and runs_on_cpu(test_class)).examine(plan.calls())
     session.evidence.note_relaxed(plan.accuracy.reasons)
     return plan
 
 
-def _runs_on_cpu(test_class: type[Declared]) -> bool:
+def runs_on_cpu(test_class: type[Declared]) -> bool:
     return not (test_class.passes or has_custom_operator(test_class))
 
 
@@ -82,7 +82,7 @@ def run_invalid(test: Declared, dtype: str) -> None:
         valid = (
             call.at_depth(Depth.EACH_MODE) for call in itertools.islice(plan.calls(), len(session.tested))
         )
-        Examiner(session, _runs_on_cpu(type(test))).examine(itertools.chain(plan.invalid_calls(), valid))
+        Examiner(session, runs_on_cpu(type(test))).examine(itertools.chain(plan.invalid_calls(), valid))
         test.evidence.note_relaxed(plan.accuracy.reasons)
         session.conclude()
 

@@ -73,9 +73,9 @@ class Plan:
             del plans[next(iter(plans))]
         return calls
 
-    def real_size_calls(self) -> Iterator[Call]:
+    def real_size_calls(self, make: Make | None = None) -> Iterator[Call]:
         depth = Depth.EACH_MODE if self._dtype == "float32" else Depth.ONE_MODE
-        make = self._make("real sizes")
+        make = make or self._make("real sizes")
         for number, sample in enumerate(self._test.real_size_samples(make)):
             sample.is_real_size, sample.is_random = True, make.is_drawn
             if builder := self.builder(sample, f"real {number}", Depth.ONE_MODE if make.is_drawn else depth):

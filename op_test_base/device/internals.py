@@ -44,7 +44,7 @@ _NEEDED = {
 _WANTED = {
     "base.core": """OpDesc._set_attr OpDesc._set_float32_attr Tracer._get_kernel_signature supports_bfloat16
         create_or_get_global_tcp_store device_memory_stat_current_value get_op_extra_attrs
-        _get_all_register_op_kernels""",
+        device_memory_stat_peak_value _get_all_register_op_kernels""",
     "base": "data_feeder.convert_dtype framework.get_all_op_protos",
     "Tensor": "_copy_to _slice",
     "_C_ops": "memcpy_d2h _run_custom_op",

@@ -42,6 +42,8 @@ class Timing:
     blocks_host: bool | None = None
     first_seconds: float | None = None
     rounds: list[float] = field(default_factory=list)  # seconds for a call in each round, launch included
+    controls: list[float] = field(default_factory=list)
+    controls2: list[float] = field(default_factory=list)
     launch_seconds: float = 0.0
     median_seconds: float | None = None  # this and the interval are without the launch
     interval: list[float] = field(default_factory=list)

@@ -39,7 +39,7 @@ class Session:
         self._index = KernelIndex(self._targets, self._variables) if options.kernels else None
         keyword.matcher(options.keyword)  # a mistake in it shows before any worker starts
         self.run: Run | None = None
-        self.is_wanted: Callable[[Listed], bool] = lambda test: True
+        self.choose: Callable[[list[Listed]], list[Listed]] = list
 
     def execute(self) -> None:
         with self.started() as (workers, tests):
@@ -61,7 +61,7 @@ class Session:
             )
             self._device_file.check_names({*workers.knowledge.kernel_names, *self._tested_kernels(found)})
             self._require_tests_of_kernels(found, workers)
-            tests = [test for test in found.tests.values() if self._selects(test.id) and self.is_wanted(test)]
+            tests = [test for test in self.choose(list(found.tests.values())) if self._selects(test.id)]
             has_ranks = any(test.subject.ranks for test in tests)
             workers.probe(probe for probe in Probe if has_ranks or probe is not Probe.COLLECTIVES)
             settled = [
