@@ -1,0 +1,210 @@
+"""Time launches as on an asynchronous card. The caller holds `dygraph_on(device)`, and traces nothing."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from op_test_base.bench.orders import Reading
+from op_test_base.device import CPUPlace, Device, internals
+from op_test_base.device.tensors import to_device
+from op_test_base.modes import dygraph
+from op_test_base.records.call import Case
+from op_test_base.records.vocabulary import Layout
+
+import paddle
+
+Launch = Callable[[], Any]
+
+_BATCH_SECONDS = 4e-4  # long beside a wait, and short beside the time slice of a busy host
+_LONGEST_BATCH = 32  # well within any driver's queue, so that a launch does not wait for room in it
+_ROUND_SECONDS, _MOST_BATCHES = 2e-3, 4
+_LONG_SECONDS = 0.02  # a call that needs no warming up
+_ROTATED_BYTES, _MOST_BUFFERS = 1 << 22, 8
+_BACKLOG_BYTES, _LONGEST_BACKLOG = 1 << 20, 1024
+_MOST_QUEUED_BYTES = 1 << 24  # a larger call may wait for memory, or for room in a queue
+
+
+def wait(device: Device) -> None:
+    if not device.is_cpu:
+        paddle.device.synchronize(device.place)
+
+
+def prepared(case: Case, device: Device, layout: Layout = Layout.DENSE) -> Launch:
+    """The call on buffers of its own. With gradients, the launch is the backward pass alone."""
+    inputs, _ = dygraph.placed(case, device, layout)
+    if not case.wrt:
+        return partial(case.function, inputs)
+    outputs, _ = dygraph.call(replace(case, cotangents=()), inputs, [])
+    pairs = zip(outputs, dygraph.cotangents_of(case, device))
+    heads, upstreams = zip(*((out, up) for out, up in pairs if up is not None and not out.stop_gradient))
+    return _backward(heads, [inputs[position] for position in case.wrt], upstreams)
+
+
+def empty_backward(device: Device) -> Launch:
+    """A backward pass with no kernel in it."""
+    leaf, upstream = (to_device(np.ones(1, np.float32), device.place) for _ in range(2))
+    leaf.stop_gradient = False
+    return _backward([leaf], [leaf], [upstream])
+
+
+def _backward(heads: Sequence[Any], inputs: Sequence[Any], upstreams: Sequence[Any]) -> Launch:
+    loss = _HandOver.apply(*heads, upstreams=lambda: tuple(upstreams))
+    one = to_device(np.ones(1, np.float32), CPUPlace())
+    return partial(paddle.grad, [loss], list(inputs), [one], retain_graph=True, allow_unused=True)
+
+
+class _HandOver(paddle.autograd.PyLayer):
+    """A loss on the host. Paddle would copy upstream gradients that it is given, on the clock."""
+
+    @staticmethod
+    def forward(context: Any, *heads: Any, upstreams: Callable[[], Any]) -> Any:
+        context.upstreams = upstreams
+        return to_device(np.zeros(1, np.float32), CPUPlace())
+
+    @staticmethod
+    def backward(context: Any, _: Any) -> Any:
+        return context.upstreams()
+
+
+def once(launches: Sequence[Launch], device: Device) -> Reading:
+    """The results are kept until the end, so that they too lie in memory that no cache holds."""
+    wait(device)
+    gc.disable()
+    try:
+        started = time.perf_counter()
+        results = [launch() for launch in launches]
+        launched = time.perf_counter()
+        wait(device)
+        ended = time.perf_counter()
+    finally:
+        gc.enable()
+    return Reading((ended - started) / len(results), (ended - launched) / len(results))
+
+
+def is_long(seconds: float) -> bool:
+    return seconds > _LONG_SECONDS
+
+
+def batch_size(seconds: float) -> int:
+    """A power of two, so that two runs mostly choose alike."""
+    return min(_LONGEST_BATCH, 2 ** max(0, math.ceil(math.log2(_BATCH_SECONDS / seconds))))
+
+
+def read(prepare: Callable[[], Launch], batch: int, size: int, device: Device) -> Reading:
+    """The fastest of a few batches, whose calls take turns with sets of buffers of `size` bytes each."""
+    launches = itertools.cycle(
+        [prepare() for _ in range(max(batch, min(_MOST_BUFFERS, _ROTATED_BYTES // size)))]
+    )
+    readings: list[Reading] = []
+    controls = [control()]
+    while len(readings) < _MOST_BATCHES:
+        readings.append(once(list(itertools.islice(launches, batch)), device))
+        controls.append(control())
+        spent = batch * sum(each.total for each in readings)
+        if spent > (_LONG_SECONDS if len(readings) == 1 else _ROUND_SECONDS):
+            break
+    best = min(readings, key=lambda each: each.total)
+    before, after = controls[readings.index(best) :][:2]
+    idle = min(idle_wait(device) / batch, best.waited)
+    return Reading(
+        best.total - idle, best.waited - idle, (before[0] + after[0]) / 2, (before[1] + after[1]) / 2
+    )
+
+
+def control() -> tuple[float, float]:
+    """Seconds for a fixed piece of work on the host, which tell how busy the machine is just now."""
+    values, results, sources, target = _control_buffers()
+    times = []
+    for _ in range(2):
+        started = time.perf_counter()
+        np.sin(values, out=results)
+        sum(range(500))
+        middle = time.perf_counter()
+        np.copyto(target, next(sources))
+        times.append((middle - started, time.perf_counter() - middle))
+    return tuple(map(min, zip(*times)))
+
+
+@cache
+def _control_buffers() -> Any:
+    return (
+        np.linspace(0, 9, 4096, dtype="f"),
+        np.empty(4096, "f"),
+        itertools.cycle(np.ones((32, 1 << 16), "f")),
+        np.ones(1 << 16, "f"),
+    )
+
+
+@cache
+def idle_wait(device: Device) -> float:
+    return min(once([tuple], device).waited for _ in range(15))
+
+
+def peak_memory(launch: Launch, device: Device) -> int | None:
+    """The most that the call holds at one time beyond its inputs, as Paddle's allocator counts it."""
+    if device.is_cpu or not internals.reset_peak_bytes(card := device.cards[0]):
+        return None
+    before = internals.allocated_bytes(card)
+    launch()
+    return max(0, internals.peak_bytes(card) - before)
+
+
+def blocks_host(launch: Launch, size: int, device: Device) -> bool | None:
+    """Whether the launch waits for earlier work. None if no backlog lasts long enough to tell."""
+    if size > _MOST_QUEUED_BYTES or not _is_asynchronous(device):
+        return None
+    if not _finishes_backlog(1, launch, device):
+        return False
+    reading = once([launch], device)
+    # The backlog may have ended of itself, so it must outlast a pause as long as the launch.
+    pause = partial(_spin, 2 * (reading.total - reading.waited))
+    lengths = itertools.takewhile(
+        lambda length: length <= _LONGEST_BACKLOG, (4**n for n in itertools.count())
+    )
+    if length := next((each for each in lengths if not _finishes_backlog(each, pause, device)), None):
+        return all(_finishes_backlog(length, launch, device) for _ in range(3))
+    return None
+
+
+@cache
+def _is_asynchronous(device: Device) -> bool:
+    try:
+        return not (device.is_cpu or all(_finishes_backlog(n, tuple, device) for n in (1, 16)))
+    except (
+        RuntimeError,
+        NotImplementedError,
+        OSError,
+    ):  # the plugin has no events, or cannot be asked about one
+        return False
+
+
+def _finishes_backlog(copies: int, action: Launch, device: Device) -> bool:
+    source, target = _backlog_buffers(device)
+    wait(device)
+    for _ in range(copies):
+        target.copy_(source, False)
+    event = paddle.device.current_stream().record_event()
+    results = action()  # noqa: F841 (freeing them may wait)
+    is_finished = event.query()
+    wait(device)
+    return is_finished
+
+
+@cache
+def _backlog_buffers(device: Device) -> list[Any]:
+    return [to_device(np.zeros(_BACKLOG_BYTES // 4, np.float32), device.place) for _ in range(2)]
+
+
+def _spin(seconds: float) -> None:
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        pass
