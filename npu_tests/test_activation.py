@@ -477,6 +477,7 @@ class TestPrelu(OpTest):
 
 class TestSwiglu(OpTest):
     kernels = ["swiglu", "swiglu_grad"]
+    shares_operands = True
     modes = ["dygraph", "static"]  # it refuses -1 in x beside a number in y
     axes = "*"
 

@@ -52,6 +52,7 @@ class TestBlhaGetMaxLen(OpTest):
 
 class TestVariableLengthAttention(OpTest):
     kernels = ["variable_length_memory_efficient_attention"]
+    shares_operands = True
     dtypes = [*HALVES, "float32"]
     modes = ["dygraph", "static"]  # Paddle cannot build it with a -1 in the query's shape alone
 

@@ -388,6 +388,7 @@ class TestGammaincc(OpTest):
 class TestLerp(OpTest):
     api, inplace_api = paddle.lerp, paddle.Tensor.lerp_
     kernels = ["lerp", "lerp_grad"]
+    shares_operands = True
     differentiable = [0, 1]  # Paddle defines no gradient for the weight
     axes = "*"
 
@@ -527,6 +528,7 @@ class TestIntegerDivideRaw(AtAxis, IntegerDivide):
 class TestAddN(OpTest):
     api = paddle.add_n
     kernels = ["add_n"]
+    shares_operands = True
 
     def reference(self, inputs):
         return sum(inputs[1:], inputs[0])

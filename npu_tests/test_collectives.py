@@ -32,33 +32,34 @@ class TestCollectives(RankTest):
                 if name == "SUM" or values.size < LONG[0]:
                     expected = reduce(dtypes.widen(values), axis=0)
                     expected = expected.astype(make.dtype) if make.is_integer else expected
-                    yield getattr(dist.ReduceOp, name), name, computed(self, values[self.rank]), expected
+                    yield getattr(dist.ReduceOp, name), name, values[self.rank], expected
 
     def blank(self, like):
+        """Make it before the operand: a copy to the card waits for the kernel that computes that."""
         return self.tensor(np.full_like(like, 77))
 
     @collective_test("xccl_all_reduce", *DTYPES)
     def test_all_reduce(self, make):
         with callbacks(self) as check:
-            for operation, name, tensor, expected in self.reductions(make):
-                dist.all_reduce(tensor, operation)
+            for operation, name, own, expected in self.reductions(make):
+                dist.all_reduce(tensor := computed(self, own), operation)
                 check(tensor, expected, f"the {name}", exact=name in ("MAX", "MIN"))
 
     @collective_test("xccl_reduce", *DTYPES)
     def test_reduce(self, make):
         with callbacks(self) as check:
-            for number, (operation, name, tensor, expected) in enumerate(self.reductions(make)):
+            for number, (operation, name, own, expected) in enumerate(self.reductions(make)):
                 root = (number + number // len(REDUCTIONS)) % self.ranks
-                dist.reduce(tensor, root, operation)
+                dist.reduce(tensor := computed(self, own), root, operation)
                 if self.rank == root:
                     check(tensor, expected, f"the {name}", exact=name in ("MAX", "MIN"))
 
     @collective_test("xccl_reduce_scatter", *DTYPES)
     def test_reduce_scatter(self, make):
         with callbacks(self) as check:
-            for operation, name, tensor, expected in self.reductions(make, self.ranks):
+            for operation, name, own, expected in self.reductions(make, self.ranks):
                 share = self.blank(make.array(expected[:1]))
-                dist.stream.reduce_scatter(share, tensor, operation)
+                dist.stream.reduce_scatter(share, computed(self, own), operation)
                 check(share, expected[[self.rank]], f"the {name}", exact=name in ("MAX", "MIN"))
 
     @collective_test("xccl_broadcast", *DTYPES)

@@ -63,6 +63,7 @@ class TestFusedRmsNorm(OpTest):
     """With a residual, the sum that is normalised is a second result. Paddle gives that form no gradient."""
 
     kernels = [FUSED_RMS_NORM, f"{FUSED_RMS_NORM}_grad"]
+    shares_operands = True
     dtypes = [*HALVES, "float32"]
     axes = "rw w w w=3"
 

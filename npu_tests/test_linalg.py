@@ -33,6 +33,8 @@ def product_samples(make, *batch):
 
 
 class Product(OpTest):
+    shares_operands = True
+
     def reference(self, x, y, transpose_x=False, transpose_y=False):
         return transposed(x, transpose_x) @ transposed(y, transpose_y)
 
@@ -303,6 +305,7 @@ class TestAddmm(OpTest):
 @all_gradients_together
 class TestBaddbmm(OpTest):
     kernels = ["baddbmm", "baddbmm_grad"]
+    shares_operands = True
     modes = ["dygraph", "static"]
     reference = TestAddmm.reference
     axes = "bmn bmk bkn"
@@ -339,6 +342,7 @@ class TestDot(OpTest):
 
     api = paddle.dot
     kernels = ["dot", "dot_grad"]
+    shares_operands = True
     modes = ["dygraph", "static"]  # it compares the shapes as the graph is built
     axes = "bk bk"
 
@@ -394,6 +398,7 @@ class TestKron(OpTest):
 class TestCross(OpTest):
     api = paddle.cross
     kernels = ["cross", "cross_grad"]
+    shares_operands = True
     modes = ["dygraph", "static"]  # it compares the shapes as the graph is built
     axes = "n. n."
 
@@ -418,6 +423,7 @@ class TestCross(OpTest):
 class TestBilinear(OpTest):
     api = F.bilinear
     kernels = ["bilinear", "bilinear_grad"]
+    shares_operands = True
     modes = ["dygraph", "static"]
     axes = "bi bj oij .o b=1 o=1..4097"
 
@@ -434,6 +440,7 @@ class TestBilinear(OpTest):
 class TestEinsum(OpTest):
     api = paddle.einsum
     kernels = ["einsum", "einsum_grad"]
+    shares_operands = True
     axes = "bij bjk j=2"
 
     def reference(self, equation, *operands):

@@ -44,6 +44,7 @@ class TestFlashAttn(OpTest):
     """Causal samples are square: versions of flash attention align other masks differently."""
 
     kernels = ["flash_attn", "flash_attn_grad"]
+    shares_operands = True
     dtypes = [*HALVES, "float32"]
     differentiable = [0, 1, 2]
     reference = staticmethod(attention)
@@ -86,6 +87,7 @@ class TestFlashAttnUnpadded(OpTest):
     """The sequences of a batch lie end to end."""
 
     kernels = ["flash_attn_unpadded", "flash_attn_unpadded_grad"]
+    shares_operands = True
     dtypes = [*HALVES, "float32"]
 
     def api(self, *arrays, longest, scale, causal):

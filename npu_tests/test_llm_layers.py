@@ -23,6 +23,7 @@ def angles(length, size, base=10000.0):
 
 class TestFusedRotaryPositionEmbedding(OpTest):
     kernels = ["fused_rotary_position_embedding", "fused_rotary_position_embedding_grad"]
+    shares_operands = True
     dtypes = FLOATS
     differentiable = [0, 1, 2]
 

@@ -317,6 +317,7 @@ class TestBitwiseNot(Negation):
 class TestWhere(OpTest):
     api, reference = paddle.where, np.where
     kernels = ["where", "where_grad"]
+    shares_operands = True
     differentiable = [1, 2]
     axes = "*"
 

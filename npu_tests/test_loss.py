@@ -19,6 +19,7 @@ def probabilities(make, *shape):
 class PairLoss(OpTest):
     """A subclass gives `pair`: a prediction and its target."""
 
+    shares_operands = True
     differentiable = [0]
     shapes = [(3, 17), (16, 32), (1031,), (2, 3, 1, 2, 5), (), (0, 3)]
     axes = "*"
@@ -185,6 +186,7 @@ class TestHuberLoss(PairLoss):
 class TestSmoothL1(OpTest):
     api = F.smooth_l1_loss
     kernels = ["huber_loss", "huber_loss_grad"]
+    shares_operands = True
     dtypes = ["float32"]
 
     def reference(self, x, label, reduction, delta):
@@ -200,6 +202,7 @@ class TestSmoothL1(OpTest):
 
 class TestKlDiv(PairLoss):
     kernels = ["kldiv_loss", "kldiv_loss_grad"]
+    shares_operands = False  # the loss is 0, and its two terms are rounded apart
 
     def api(self, x, target, reduction="none", log_target=False):
         """`F.kl_div` leaves the reduction to other kernels."""

@@ -75,6 +75,24 @@ class TestLogSoftmax(Normalised):
         return upstream - np.exp(self.reference(x, axis)) * np.sum(upstream, axis, keepdims=True)
 
 
+class TestLogSoftmaxBesideAMask(OpTest):
+    """The results that are not masked, which Paddle's CPU gets right."""
+
+    kernels = ["log_softmax"]
+
+    def api(self, x):
+        return F.log_softmax(x)[:, -5:].clone()
+
+    def reference(self, x):
+        return scipy.special.log_softmax(x, -1)[:, -5:]
+
+    def samples(self, make):
+        for width in (17, 4201):
+            x = make(2, width)
+            x[:, :-5] = -np.inf
+            yield Sample(x).once()
+
+
 class TestMaskedSoftmax(OpTest):
     """Attention scores [batch, heads, queries, keys], plus a mask that all heads share."""
 

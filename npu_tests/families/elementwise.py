@@ -132,6 +132,7 @@ class Unary(OpTest):
 class Binary(OpTest):
     """A subclass gives `reference` and, if there is a gradient, `partials(self, x, y)`."""
 
+    shares_operands = True
     shapes = (
         (USUAL, USUAL),
         (USUAL, (17,)),

@@ -6,6 +6,7 @@ from op_test_base import OpTest, Sample
 
 
 class Movement(OpTest):
+    shares_operands = True
     exact = True
 
 

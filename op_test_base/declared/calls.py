@@ -136,7 +136,9 @@ class OutputCalls:
             self.test.inplace_api is None
             or not self._inputs
             or Mode.DYGRAPH not in self._modes
-            or (self.sample.keeps_layout and any(array.base is not None for array in self._inputs))
+            or (
+                self.sample.keeps_layout and len(self._inputs) > 1
+            )  # as in x.add_(x), it may be every operand
         ):
             return False
         result = self._outputs[0]

@@ -129,8 +129,8 @@ class Plan:
         make = self._make(stream)
         shared: list[Sample] = []
         for sample in self._test.samples(make):
-            if not (shared or self._is_quick or self._check is Check.SECOND_GRAD):
-                shared = sharing.of_sample(make, sample, self._test.updates)
+            if self._test.shares_operands and not shared and self._check is not Check.SECOND_GRAD:
+                shared = sharing.of_sample(make, sample)
             yield sample
         yield from shared
         if self._test.random_sample is not None and settings.level() != "quick":

@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 
 import numpy as np
 
 from op_test_base.declared.make import Make
-from op_test_base.records.sample import Argument, Sample
+from op_test_base.records.sample import Sample
 
 _SHIFT = 3  # elements from the start of one overlapping view to that of the other
 
 
-def of_sample(make: Make, sample: Sample, updates: Sequence[Argument]) -> list[Sample]:
+def of_sample(make: Make, sample: Sample) -> list[Sample]:
     """If two of its arrays were drawn alike, either is a valid value for the other. Else there are none."""
     arrays = [array for _, _, array in sample.arrays()]
-    free = [
-        at
-        for at, (name, _, array) in enumerate(sample.arrays())
-        if name not in updates and array.size > _SHIFT
-    ]
+    free = [at for at, array in enumerate(arrays) if array.size > _SHIFT]
     pairs = (
         pair for pair in itertools.combinations(free, 2) if make.drew_alike(*(arrays[at] for at in pair))
     )

@@ -15,7 +15,7 @@ from op_test_base.sim import faults
 FORMAT = 1
 _TITLES = {
     Exclusion.IMPOSSIBLE: "Left out, because no kernel of the operator can have the fault",
-    Exclusion.NOT_SIMULATED: "Left out, because the simulator cannot plant the fault: the tests may miss these",
+    Exclusion.NOT_SIMULATED: "Left out, because the simulator cannot plant it: the tests may miss these",
 }
 
 
