@@ -226,6 +226,7 @@ class TestSigmoid(Unary):
     kernels = ["sigmoid", "sigmoid_grad", "sigmoid_double_grad"]
     except_dtypes = {"second_grad": COMPLEX}  # test_higher_order.py has them
     domain = (-3, 1)
+    kinks = (0,)  # there the second derivative, a multiple of 1 - 2 y, cancels
     magnitudes = [(-9, -6)]
     saturated = [(1, 8), (-200, 200)]
     reference = expit

@@ -311,5 +311,6 @@ class TestNce(OpTest):
 
     def real_size_samples(self, make):
         for rows, width, classes in make.lengths("rows width classes=4"):
+            classes = 2 ** classes.bit_length() // 2  # Paddle holds the chance of a class in a float32
             weight = initialised(make, classes, width)
             yield Sample(make(rows, width), make.indices(classes, rows, 1), weight, make(classes, 1), [1, 3])

@@ -103,13 +103,19 @@ class TestCollectives(RankTest):
         with callbacks(self) as check:
             for values in self.batches(make):
                 for sender in range(self.ranks):
-                    receiver = (sender + 1) % self.ranks
-                    if self.rank == sender:
-                        dist.send(computed(self, values[sender]), receiver)
-                    elif self.rank == receiver:
-                        received = self.blank(values[sender])
-                        dist.recv(received, sender)
-                        check(received, values[sender], f"the tensor from rank {sender}")
+                    self.pass_on(sender, values[sender], self.tensor, check)
+                    # Both ends work, so what goes wrong now is that the sender did not wait for its kernel.
+                    of_the_sender = functools.partial(check, blamed=["xccl_send"])
+                    self.pass_on(sender, -values[sender], functools.partial(computed, self), of_the_sender)
+
+    def pass_on(self, sender, values, on_card, check):
+        receiver = (sender + 1) % self.ranks
+        if self.rank == sender:
+            dist.send(on_card(values), receiver)
+        elif self.rank == receiver:
+            received = self.blank(values)
+            dist.recv(received, sender)
+            check(received, values, f"the tensor from rank {sender}")
 
     @collective_test("xccl_all_reduce")
     def test_asynchronous_calls_keep_their_order(self, make):

@@ -134,6 +134,7 @@ class TestConv3d(OpTest):
             yield Sample(make(n, c, *sizes), make(filters, c, 2, 1, 1))
         for window, stride in (([3, 7, 7], [1, 2, 2]), ([2, 14, 14], [2, 14, 14]), ([5, 5, 5], 1)):
             yield Sample(make(1, 3, 6, 28, 15), make(4, 3, *window), stride=stride, padding=1)
+        yield Sample(make(3, 33, 1, 18, 18), make(31, 33, 1, 1, 1))
 
     def random_sample(self, make):
         sizes, window, attributes = random_geometry(make, 3)

@@ -283,7 +283,7 @@ class TestProdInfer(Product):
 class Extreme(Reduction):
     has_identity = False
     exact = True
-    longest = "..4097"  # the time of Paddle's gradient kernel grows with the square of it
+    has_slow_gradient = True
 
     def sample(self, make, *shape, **attributes):
         reduced = axes(np.empty(shape), attributes.get("axis"))

@@ -115,9 +115,12 @@ class TestStreams(RuntimeTest):
 
     @runtime_test("stream_wait_event")
     def test_wait_for_stream(self, make):
+        """wait_stream drops its event, which makes the host wait. So a third stream relays the wait."""
         with callbacks(self) as check:
             stream, total, expected = self.start_chain(make)
-            paddle.device.current_stream().wait_stream(stream)
+            relay = KeepingStream()
+            relay.wait_event(stream.record_event())
+            paddle.device.current_stream().wait_stream(relay)
             check(total + total, 2 * expected, "a result read after wait_stream", exact=False)
 
     @runtime_test("synchronize_event query_event")

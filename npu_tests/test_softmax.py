@@ -4,7 +4,7 @@ import numpy as np
 import scipy.special
 
 from npu_tests.families.logits import hard_rows
-from npu_tests.families.reduction import random_axis, with_nan
+from npu_tests.families.reduction import limit_on_the_cpu, random_axis, with_nan
 from op_test_base import OpTest, Sample
 
 import paddle
@@ -12,8 +12,6 @@ import paddle.nn.functional as F
 
 
 class Normalised(OpTest):
-    longest = ""  # a limit on a leading axis that is normalised, in a check of gradients
-
     def samples(self, make):
         yield Sample(make(3, 17), axis=-1)
         for axis in (0, 1, -1):
@@ -35,11 +33,13 @@ class Normalised(OpTest):
         yield from hard_rows(make)
 
     def real_size_samples(self, make):
-        for shape in make.lengths("rows width=3; a b c d=2; a b c d e=2"):
+        limit = limit_on_the_cpu() if "log_softmax" in self.kernels else ""
+        for shape in make.lengths(f"rows width=3{limit}; a b c d=2{limit}; a b c d e=2{limit}"):
             yield Sample(make(*shape))
-        for shape in make.lengths(f"width=3{self.longest * make.gradient} columns"):
+        for shape in make.lengths(f"width=3{limit} columns"):
             yield Sample(make(*shape), axis=0)
-        yield Sample(make(1, 152_064)).named("a large vocabulary")
+        if not limit:
+            yield Sample(make(1, 152_064)).named("a large vocabulary")
 
     def random_sample(self, make):
         shape = make.shape()
@@ -66,8 +66,6 @@ class TestSoftmax(Normalised):
 class TestLogSoftmax(Normalised):
     api = F.log_softmax
     kernels = ["log_softmax", "log_softmax_grad"]
-    longest = "..4097"  # the time of Paddle's gradient kernel grows with the square of it
-
     def reference(self, x, axis=-1):
         return scipy.special.log_softmax(x, axis) if x.size else x
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from runner_support import run_on_sim
 
 from npu_tests import test_runtime as suite
 
@@ -17,8 +18,9 @@ from npu_tests import test_runtime as suite
         ("TestCopies", "test_blocking_copy_frees_its_source_float32", "memory_copy_h2d:zeros"),
         ("TestCopies", "test_within_a_card_float32", "memory_copy_d2d:last_element"),
         ("TestCopies", "test_between_cards_float32", "memory_copy_p2p:last_element"),
-        ("TestStreams", "test_wait_for_event_float32", "stream_wait_event:error"),
-        ("TestStreams", "test_wait_for_stream_float32", "stream_wait_event:error"),
+        ("TestStreams", "test_wait_for_event_float32", "stream_wait_event:no_wait"),
+        ("TestStreams", "test_wait_for_stream_float32", "stream_wait_event:no_wait"),
+        ("TestStreams", "test_synchronize_event_float32", "synchronize_event:no_wait"),
         ("TestStreams", "test_synchronize_event_float32", "query_event:error"),
         ("TestStreams", "test_synchronize_stream_float32", "query_stream:error"),
         ("TestMemory", "test_no_growth_over_copies_and_sums_float32", "add:leak"),
@@ -35,6 +37,14 @@ def test_fault_is_caught_and_blamed(verdict, test_class, method, fault):
 
 def test_wrong_kernel_is_not_blamed_on_the_runtime(verdict):
     assert verdict(suite.TestCopies, "test_between_cards_float32", "add:garbage").evidence.blamed == ["add"]
+
+
+@pytest.mark.parametrize("callback", ["reduce", "reduce_scatter", "all_to_all", "send"])
+def test_a_collective_that_does_not_wait_for_its_operand_is_blamed_alone(tmp_path, callback):
+    test = f"TestCollectives::test_{callback.replace('send', 'send_and_receive')}_float32"
+    fault = f"xccl_{callback}:unordered"
+    run = run_on_sim(tmp_path, f"npu_tests/test_collectives.py::{test}", NPU_SIM_FAULT=fault)
+    assert (run.status, run.blamed) == (1, {f"xccl_{callback}"}), run.stdout
 
 
 def test_an_impossible_allocation_that_is_granted_is_caught():

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from op_test_base import OpTest, Sample, legacy_op
+from op_test_base import OpTest, Sample, current_device, legacy_op
 
 
 def axes(x, axis):
@@ -20,6 +20,11 @@ def spread(reduced, x, axis):
 
 def random_axis(make, shape):
     return int(make.rng.integers(-len(shape), len(shape)))
+
+
+def limit_on_the_cpu():
+    """For `make.lengths`, where the time of the CPU's kernel grows with the square of an axis."""
+    return "..2049" if current_device().is_cpu else ""
 
 
 def with_nan(array):
@@ -40,7 +45,7 @@ class Reduction(OpTest):
 
     function = None
     has_identity = True  # whether an axis of length 0 may be reduced
-    longest = ""  # a limit on the reduced axes in a check of gradients
+    has_slow_gradient = False  # on Paddle's CPU
 
     def reference(self, x, axis=None, keepdim=False):
         return np.asarray(self.function(x, axis=axes(x, axis), keepdims=keepdim)).astype(x.dtype)
@@ -71,7 +76,7 @@ class Reduction(OpTest):
         yield from self.special_samples(make)
 
     def real_size_samples(self, make):
-        limit = self.longest * make.gradient
+        limit = limit_on_the_cpu() * (self.has_slow_gradient and make.gradient)
         for kept, reduced in make.lengths(f"kept=3 reduced=3{limit}"):
             yield self.sample(make, kept, reduced, axis=-1)
             yield self.sample(make, reduced, kept, axis=0)

@@ -109,6 +109,8 @@ class SampleCalls(OutputCalls):
         """The gradient is itself an operator, of the inputs and the cotangents, and is checked like one."""
         if not self._wrt or self.sample.is_on_kink or not all(array.size for array in self._inputs):
             return
+        if self.sample.keeps_layout and self.sample.is_once:  # shared operands: the first order shows it all
+            return
         first_order, first, count = self._truth.backward, self._differentiated, len(self._inputs)
         if first_order is None:
             return
@@ -152,11 +154,17 @@ class SampleCalls(OutputCalls):
         )
 
     @cached_property
+    def _has_one_tensor_twice(self) -> bool:
+        return len(self.sample.sources()) > len(self._inputs)
+
+    @cached_property
     def _wrt(self) -> tuple[int, ...]:
         chosen = (
             self.test.differentiable if self.sample.differentiable is None else self.sample.differentiable
         )
         tested = np.dtype(self.dtype)
+        if self._has_one_tensor_twice and not dtypes.is_inexact(tested):
+            return ()  # Paddle cannot add up two gradients in every integer type
         wrt = tuple(
             position
             for position, (argument, _, array) in enumerate(self.sample.arrays())
@@ -201,7 +209,7 @@ class SampleCalls(OutputCalls):
     @cached_property
     def _largest_part(self) -> float:
         """A tensor that stands in several places gets a sum of gradients, which may cancel, as in x / x."""
-        if len(self.sample.sources()) == len(self._inputs):
+        if not self._has_one_tensor_twice:
             return 0.0
         sample = copy.copy(self.sample)
         sample.keeps_layout = False

@@ -129,7 +129,7 @@ class Plan:
         make = self._make(stream)
         shared: list[Sample] = []
         for sample in self._test.samples(make):
-            if self._test.shares_operands and not shared and self._check is not Check.SECOND_GRAD:
+            if self._test.shares_operands and not shared:
                 shared = sharing.of_sample(make, sample)
             yield sample
         yield from shared
