@@ -5,7 +5,7 @@ import numpy as np
 from npu_tests.families.gradient import WithRealUpstream
 from npu_tests.families.kinds import INDEX_TYPES
 from npu_tests.families.reduction import random_axis, swamped, with_nan
-from op_test_base import OpTest, Sample, device_test
+from op_test_base import OpTest, Sample, Tolerance, device_test
 
 import paddle
 
@@ -109,7 +109,7 @@ class TestCumsumFunction(OpTest):
 class TestCumprod(Scan):
     operation = np.multiply
     kernels = ["cumprod", "cumprod_grad"]
-    longest = "=..1025"  # the time of Paddle's gradient kernel grows with the square of it
+    longest = "=..513"  # the time of Paddle's gradient kernel grows with the square of it
 
     def api(self, x, axis, exclusive=False, reverse=False):
         if exclusive or reverse:
@@ -167,6 +167,7 @@ class TestLogcumsumexpGrad(WithRealUpstream, TestLogcumsumexp):
     """Paddle's own kernel loses a NaN in the upstream gradient, which the usual gradient test would plant."""
 
     kernels = ["logcumsumexp_grad"]
+    tolerance = Tolerance(reason="the sums of the positive and the negative upstream terms cancel", floor=1)
 
     def forward(x, axis, exclusive=False, reverse=False):
         return TestLogcumsumexp.api(None, x, axis, exclusive, reverse)

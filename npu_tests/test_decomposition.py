@@ -108,19 +108,24 @@ class OfFactors:
         return (sample for sample in super().samples(make) if sample.label != "empty")  # some raise on it
 
 
-class TestQrGradient(OfFactors, Rectangular):
+class OfReflections(OfFactors, Rectangular):
+    def real_size_samples(self, make):
+        reason = (
+            "reflections leave an error of eps in the first rows of a factor, however small its elements are"
+        )
+        for sample in super().real_size_samples(make):
+            yield sample.within(Tolerance(reason=reason, floor=max(sample.args[0].shape[-2:]) ** -0.5))
+
+
+class TestQrGradient(OfReflections):
     kernels = ["qr", "qr_grad"]
+    lengths = "batch=2..4097 rows=3 columns=2..2"  # more columns leave the leading square ill-conditioned
 
     def api(self, x):
         return [factor * factor.conj() for factor in linalg.qr(x)]
 
     def reference(self, x):
         return [factor * factor.conj() for factor in np.linalg.qr(x)]
-
-    def real_size_samples(self, make):
-        reason = "reflections leave an error of eps in the first rows of Q, however small its elements are"
-        for sample in super().real_size_samples(make):
-            yield sample.within(Tolerance(reason=reason, floor=sample.args[0].shape[-2] ** -0.5))
 
 
 @with_dtype
@@ -148,7 +153,7 @@ class TestSvd(Rectangular):
         )
 
 
-class TestSvdGradient(OfFactors, Rectangular):
+class TestSvdGradient(OfReflections):
     kernels = ["svd", "svd_grad"]
     lengths = SQUARED
 

@@ -287,7 +287,11 @@ class Extreme(Reduction):
 
     def sample(self, make, *shape, **attributes):
         reduced = axes(np.empty(shape), attributes.get("axis"))
-        if make.dtype != "bool":
+        if make.gradient and make.dtype in HALVES and np.prod(shape) > 4099:  # too many to be distinct
+            lots = make.rng.random(shape)
+            x = np.where(lots == lots.max(reduced, keepdims=True), self.function([-3, 3]), make(*shape))
+            sample = Sample(make.array(x), **attributes)
+        elif make.dtype != "bool":
             sample = Sample(make.distinct(*shape), **attributes)
         else:
             # One True for each result, so no ties; or, where no gradient is taken, often none.

@@ -66,6 +66,7 @@ class TestSoftmax(Normalised):
 class TestLogSoftmax(Normalised):
     api = F.log_softmax
     kernels = ["log_softmax", "log_softmax_grad"]
+
     def reference(self, x, axis=-1):
         return scipy.special.log_softmax(x, axis) if x.size else x
 

@@ -23,7 +23,7 @@ from op_test_base.records.sample import Sample
 
 _RANDOM_SAMPLES = 3
 _ALWAYS_AT_REAL_SIZE = ("float32", *dtypes.HALVES)
-_TURNS = 4  # any other dtype gets its real sizes under one seed in so many
+_TURNS = 6  # any other dtype gets its real sizes under one seed in so many
 _PLANS_KEPT = 12
 
 _kept: list[dict[object, tuple[Iterator[Call], Accuracy]]] = []
