@@ -171,6 +171,7 @@ TRIGGERS = {
     "large": "E1",
     "dygraph": "E0",
     "static": "E0",
+    "first": "E12",
     "second": "E12",
     "nan": "E8",
     "negative": "E8",
@@ -201,7 +202,7 @@ _NUMBERED_TRIGGERS = {
 
 def is_traced(trigger: str) -> bool:
     """Whether `control.trace` reports that a call met it. These others need an argument or a trial run."""
-    return "=" not in trigger and trigger not in ("empty", "zero_rank", "nonfinite")
+    return "=" not in trigger and trigger not in ("empty", "zero_rank", "nonfinite", "first")
 
 
 def spell_out(text: str) -> str:

@@ -305,6 +305,7 @@ Trigger trigger_named(const std::string& text) {
   if (kTraced.count(text)) return kTraced.at(text);
   if (text == "empty") return in_inputs_or_results(is_empty);
   if (text == "zero_rank") return in_inputs_or_results(is_scalar);
+  if (text == "first") return [](Facts& f) { return f.ordinal() == 1; };
   if (text == "nonfinite") return meets_nonfinite;
   if (auto parts = split(text, '='); parts.size() == 2) {
     std::vector<int64_t> numbers;
