@@ -25,9 +25,9 @@ def attend(query, key, value, mask=0, scale=None, causal=False):
     return softmax(scores, -1) @ value
 
 
-def attend_to_the_past(qkv, mask=0):
+def attend_to_the_past(qkv, mask=0, size=HEAD_SIZE):
     """Of one sequence. Each token's row holds its query heads, then HEADS of keys and of values."""
-    heads = np.split(qkv.reshape(len(qkv), -1, HEAD_SIZE).swapaxes(0, 1), [-2 * HEADS, -HEADS])
+    heads = np.split(qkv.reshape(len(qkv), -1, size).swapaxes(0, 1), [-2 * HEADS, -HEADS])
     return attend(*heads, mask, causal=True).swapaxes(0, 1).reshape(len(qkv), -1)
 
 
@@ -174,9 +174,10 @@ class TestBlockMultiheadAttention(Decoding):
         counts = [schedule[2].ravel() for schedule in schedules]
         owners = np.concatenate([np.repeat(np.arange(len(count)), count) for count in counts])
         qkv = self.dequantised(np.concatenate(steps), bias, **attributes)
-        out = np.zeros((len(qkv), qkv.shape[1] - 2 * HEADS * HEAD_SIZE))
+        size = caches[0].shape[-1]
+        out = np.zeros((len(qkv), qkv.shape[1] - 2 * HEADS * size))
         for sequence in range(len(block_tables)):
-            out[owners == sequence] = attend_to_the_past(qkv[owners == sequence])
+            out[owners == sequence] = attend_to_the_past(qkv[owners == sequence], size=size)
         return np.split(out, np.cumsum([len(step) for step in steps[:-1]]))
 
     def schedule(self, prompts, step):
@@ -188,23 +189,26 @@ class TestBlockMultiheadAttention(Decoding):
         offsets = np.repeat(padding, counts).astype("int32"), padding.astype("int32")
         return [*map(int32_column, (encoded, cached, counts)), *offsets, *map(int32_column, (starts, starts))]
 
+    def sample(self, make, prompts, biased=False, group=1, size=HEAD_SIZE):
+        dtype, width = self.result_dtype(make), (group + 2) * HEADS * size
+        schedules = [self.schedule(np.array(prompts), step) for step in range(3)]
+        blocks = len(prompts) * self.blocks_per_sequence
+        return Sample(
+            [self.projections(make, int(schedule[2].sum()), width) for schedule in schedules],
+            [np.zeros((blocks, HEADS, self.block_size, size), dtype) for _ in range(2)],
+            schedules,
+            make.rng.permutation(blocks).astype("int32").reshape(len(prompts), -1),
+            make(width, dtype=dtype) if biased else None,
+            **self.dequantisation(make, width),
+        ).returns(*[dtype] * len(schedules))
+
     def samples(self, make):
-        dtype = self.result_dtype(make)
-        # The prompt of 63 tokens grows into a second block. The last sample has grouped heads.
-        for prompts, biased, group in (
-            ([5, 3], False, 1),
-            ([5, 3], True, 1),
-            ([63, 1, 16], False, 1),
-            ([2, 4], False, 2),
-        ):
-            width = (group + 2) * HEADS * HEAD_SIZE
-            schedules = [self.schedule(np.array(prompts), step) for step in range(3)]
-            blocks = len(prompts) * self.blocks_per_sequence
-            yield Sample(
-                [self.projections(make, int(schedule[2].sum()), width) for schedule in schedules],
-                [np.zeros((blocks, HEADS, self.block_size, HEAD_SIZE), dtype) for _ in range(2)],
-                schedules,
-                make.rng.permutation(blocks).astype("int32").reshape(len(prompts), -1),
-                make(width, dtype=dtype) if biased else None,
-                **self.dequantisation(make, width),
-            ).returns(*[dtype] * len(schedules))
+        yield self.sample(make, [5, 3])
+        yield self.sample(make, [5, 3], biased=True)
+        yield self.sample(make, [63, 1, 16])  # the first prompt grows into a second block
+        yield self.sample(make, [2, 4], group=2)
+
+    def real_size_samples(self, make):
+        for size in (128, 256):
+            yield self.sample(make, [5, 3], group=8, size=size)
+        yield self.sample(make, [9] * 33)

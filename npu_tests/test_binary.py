@@ -20,6 +20,14 @@ def twice(x):
     return Sample(x, x).as_laid_out().named("one tensor as both operands").once()
 
 
+def at_both_ends(make, x, y):
+    """For operators that one factor in both operands leaves as they are. Squares overflow or vanish."""
+    top = make.limits.maxexp if make.is_float else 0
+    for power in (top - 3, -top * 3 // 4) if top else ():
+        sample = Sample(*(make.array(each.astype(float) * 2.0**power) for each in (x, y)))
+        yield sample.named("scaled up" if power > 0 else "scaled down").on_kink().once()
+
+
 class Arithmetic(Binary):
     def large_integers(self, make):
         """Too many digits for a float of the same width, yet no overflow."""
@@ -78,6 +86,8 @@ class Divide(Arithmetic):
     def edge_samples(self, make):
         yield from super().edge_samples(make)
         yield twice(self.operands(make, (), USUAL)[1])
+        for sample in at_both_ends(make, *self.operands(make, USUAL, USUAL)):
+            yield sample.wrt() if make.dtype == "float16" else sample  # whose gradients leave its range
 
 
 class Power(Arithmetic):
@@ -304,6 +314,11 @@ class TestAtan2(Arithmetic):
 
     def operands(self, make, x_shape, y_shape):
         return [make.array(signs(make, *shape) * make(*shape, low=0.25)) for shape in (x_shape, y_shape)]
+
+    def edge_samples(self, make):
+        yield from super().edge_samples(make)
+        for sample in at_both_ends(make, *(2 * each for each in self.operands(make, USUAL, USUAL))):
+            yield sample.wrt()
 
 
 @stated_gradient

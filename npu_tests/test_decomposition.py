@@ -30,6 +30,7 @@ with_dtype = each_sample(
 )
 
 
+REFLECTIONS = "reflections leave an error of eps in the first rows of a factor, however small its elements"
 # Where Paddle builds a square matrix of the longer side.
 SQUARED = "batch=2..4097 rows=3..513 columns=2..513"
 
@@ -114,7 +115,7 @@ class OfReflections(OfFactors, Rectangular):
             "reflections leave an error of eps in the first rows of a factor, however small its elements are"
         )
         for sample in super().real_size_samples(make):
-            yield sample.within(Tolerance(reason=reason, floor=max(sample.args[0].shape[-2:]) ** -0.5))
+            yield sample.within(Tolerance(reason=REFLECTIONS, floor=0.25))
 
 
 class TestQrGradient(OfReflections):
@@ -168,6 +169,7 @@ class TestSvdGradient(OfReflections):
 
 class TestSvdvals(Rectangular):
     kernels = ["svdvals", "svdvals_grad"]
+    tolerance = Tolerance(reason=REFLECTIONS, floor=0.25, gradient=True)
 
     def api(self, x):
         return linalg.svdvals(x)

@@ -8,7 +8,8 @@ import numpy as np
 from npu_tests.families.elementwise import ALIGNED, LARGE, USUAL, sum_to
 from npu_tests.families.gradient import gradients
 from npu_tests.families.kinds import REAL, WHOLE, is_complex
-from op_test_base import OpTest, Sample
+from op_test_base import OpTest, Sample, Tolerance
+from op_test_base.dtypes import HALVES
 
 import paddle
 import paddle.nn.functional as F
@@ -148,6 +149,7 @@ class TestSigmoidDoubleGrad(Sigmoid):
 
 
 class TestSigmoidTripleGrad(Sigmoid):
+    tolerance = Tolerance(reason="three backward passes each round their results", units=8, dtypes=HALVES)
     kernels = ["sigmoid_triple_grad"]
 
 

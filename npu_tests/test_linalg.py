@@ -80,6 +80,9 @@ class TestMatmul(Product):
         )
         yield from self.stretched(make, Sample(make(2, 3, 2), make(2, 3, 2), True), "; bkm bkn")
         yield Sample(make(129, 768), make(768, 257)).named("several tiles each way")
+        if make.dtype == "float32" or not make.gradient:  # whole tiles, and a sum that is split among cores
+            yield Sample(make(17, 16_384), make(16, 16_384), transpose_y=True)
+            yield Sample(make(16_384, 16), make(16_384, 17), transpose_x=True)
 
     def random_sample(self, make):
         rows, inner, columns = make.rng.integers(1, 20, 3)

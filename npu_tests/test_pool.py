@@ -19,16 +19,16 @@ import paddle.nn.functional as F
 KERNELS = ["pool2d", "pool2d_grad"]
 
 
-def pool_windows(x, fill, kernel_size, stride=None, padding=0, ceil_mode=False):
+def pool_windows(x, fill, kernel_size, stride=None, padding=0, ceil_mode=False, beyond=None):
+    """`fill` is the padding, and `beyond` what lies past it in the last window of `ceil_mode`."""
     rank = x.ndim - 2
     window, strides = per_axis(kernel_size, rank), per_axis(stride or kernel_size, rank)
     pairs = pad_pairs(padding, x.shape[2:], window, strides)
+    x = np.pad(x, [(0, 0), (0, 0), *pairs], constant_values=fill)
     if ceil_mode:
-        pairs = [
-            (before, after + (extent - size - before - after) % step)
-            for (before, after), size, extent, step in zip(pairs, x.shape[2:], window, strides)
-        ]
-    return windows(np.pad(x, [(0, 0), (0, 0), *pairs], constant_values=fill), window, strides, [1] * rank)
+        pairs = [(0, (extent - size) % step) for size, extent, step in zip(x.shape[2:], window, strides)]
+        x = np.pad(x, [(0, 0), (0, 0), *pairs], constant_values=fill if beyond is None else beyond)
+    return windows(x, window, strides, [1] * rank)
 
 
 def pooled(reduce, x, fill, kernel_size, data_format="NCHW", **geometry):
@@ -41,7 +41,7 @@ def max_pool(x, kernel_size, **geometry):
 
 
 def avg_pool(x, kernel_size, exclusive=True, **geometry):
-    counts = pooled(np.sum, np.ones_like(x), 0 if exclusive else 1, kernel_size, **geometry)
+    counts = pooled(np.sum, np.ones_like(x), 0 if exclusive else 1, kernel_size, beyond=0, **geometry)
     return pooled(np.sum, x, 0, kernel_size, **geometry) / counts
 
 
@@ -120,6 +120,8 @@ class TestAvgPool2d(Pool):
     def samples(self, make):
         yield from self.windowed_samples(make)
         yield Sample(make(2, 3, 9, 7), [3, 2], stride=[2, 1], padding=1, exclusive=False)
+        for padding in (0, 1):
+            yield Sample(make(2, 3, 8, 6), 3, stride=2, padding=padding, exclusive=False, ceil_mode=True)
         yield Sample(make(1, 1, 65, 65, low=0.5, high=1.5), 65).named("long sum")
         yield Sample(make(1, 2, 6, 6, low=3e4, high=6e4), 3).named("the sum overflows float16").once()
         yield Sample(make.array([[[[np.nan, 1, np.inf, 1, -np.inf, 1, 2, 3]]]]), [1, 2]).named("nan")

@@ -289,7 +289,9 @@ class Extreme(Reduction):
         reduced = axes(np.empty(shape), attributes.get("axis"))
         if make.gradient and make.dtype in HALVES and np.prod(shape) > 4099:  # too many to be distinct
             lots = make.rng.random(shape)
-            x = np.where(lots == lots.max(reduced, keepdims=True), self.function([-3, 3]), make(*shape))
+            x = np.where(
+                lots == lots.max(reduced, keepdims=True), self.function([-3, 3]), make(*shape).astype(float)
+            )
             sample = Sample(make.array(x), **attributes)
         elif make.dtype != "bool":
             sample = Sample(make.distinct(*shape), **attributes)

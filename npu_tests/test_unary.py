@@ -85,7 +85,7 @@ class TestTan(Unary):
     kernels = ["tan", "tan_grad"]
     is_periodic, has_far_gradient = True, False
     domain = (-1.25, 1.25)
-    magnitudes = [(-1e-3, 1e-3), (49.5, 51)]
+    magnitudes = [(-1e-3, 1e-3), (49.5, 51), (1.4, 1.53), (1.61, 1.75)]
 
     def derivative(self, x):
         return np.cos(x) ** -2
@@ -320,6 +320,12 @@ class TestReciprocal(Unary):
 
     def derivative(self, x):
         return -1 / (x * x)
+
+    def float_samples(self, make):
+        yield from super().float_samples(make)
+        # The results are the smallest normal numbers, so a step that refines them underflows.
+        top = 2.0 ** (make.limits.maxexp - 2)
+        yield Sample(make(33, low=top / 64, high=top)).named("near the limit").wrt().once()
 
 
 @stated_gradient

@@ -12,7 +12,7 @@ ALIGNED = (2, 1, 2, 2, 2, 16)
 LARGE = (5, 257)
 # Powers of two between which short cuts give way: exp overflows, a range reduction or a rounding trick runs
 # out of digits, a square overflows.
-FAR = ((3, 5), (5, 8), (8, 15), (15, 20), (20, 32), (32, 100))
+FAR = ((3, 5), (5, 8), (8, 15), (15, 20), (20, 32), (32, 100), (100, 127))
 
 
 def special_values(make):

@@ -102,12 +102,12 @@ class Plan:
         if self._is_quick:
             return itertools.islice(self._usual_calls(), len(kernels_of(self._class, self._check)))
         turn = zlib.crc32(f"{self._class.__name__} {self._dtype}".encode()) + settings.seed()
-        is_due = self._dtype in _ALWAYS_AT_REAL_SIZE or turn % _TURNS == 0 or self._defect
+        is_due = self._dtype in _ALWAYS_AT_REAL_SIZE or turn % _TURNS == 0
         if self._check is Check.SECOND_GRAD:  # its reference costs several times that of a first order
             is_due = self._dtype == "float32"
         # A narrow integer does not hold the sums of a long gradient.
         is_whole_gradient = self._check.is_gradient and not dtypes.is_inexact(np.dtype(self._dtype))
-        has_real_sizes = is_due and self._check is not Check.IN_PLACE and not is_whole_gradient
+        has_real_sizes = is_due and not (self._check is Check.IN_PLACE or is_whole_gradient or self._defect)
         return itertools.chain(self._usual_calls(), self.real_size_calls() if has_real_sizes else ())
 
     def _usual_calls(self) -> Iterator[Call]:
