@@ -42,7 +42,7 @@ def workers(device: str, level: str, shard: str, repeat: int, folder: str) -> No
     alone, shared = ({r.id: r.status for r in results.read(command[-1]).results} for command in commands)
     if alone != shared:
         sys.exit(f"the verdicts differ: {sorted(alone.items() ^ shared.items())[:10]}")
-    print(f"{len(alone)} tests: one worker {one:.1f} s, two {two:.1f} s: {one / two:.2f}x (at least 1.7)")
+    print(f"{len(alone)} tests: one worker {one:.1f} s, two {two:.1f} s: {one / two:.2f}x")
 
 
 def main() -> None:

@@ -1,14 +1,15 @@
-"""A pytest plugin that times Paddle's calls and the references in each worker of a real run.
+"""Times Paddle's calls and the references in each worker of a real run.
 
 Operators, graph building, executors, copies of inputs and results, references and hand-written tests count.
-Guard tensors, witnessing, samples, comparisons, other processes, start-up and reports are the harness's.
-So are the logs that the witness has Paddle write inside its calls: `share_without_logs` takes them out.
+Guard bands, the trace, samples, comparisons, other processes, start-up and reports are the harness's.
+So are the logs that Paddle writes for the trace inside its calls: `share_without_logs` takes them out.
 """
 
 from __future__ import annotations
 
 import functools
 import os
+import sys
 import time
 import unittest
 from collections.abc import Callable
@@ -18,6 +19,8 @@ from typing import Any
 from unittest import mock
 
 FOLDER = "STOPWATCH_FOLDER"  # gets a file of seconds for each worker
+# As sitecustomize.py, this reaches every worker: each is forked from a process that has imported Paddle.
+SITE = "import os, stopwatch\nos.register_at_fork(after_in_child=stopwatch.enter_worker)\n"
 _DECLARED = ("test_output_", "test_inplace_", "test_grad_", "test_second_grad_")
 
 
@@ -49,38 +52,45 @@ class Stopwatch:
 _stopwatch = Stopwatch()
 
 
-def pytest_plugin_registered(plugin_name: str) -> None:
-    if plugin_name == "op_test_base.compat.plugin":  # a worker loads it after Paddle, before any test file
+def enter_worker() -> None:
+    if not (worker := sys.modules.get("op_test_base.runner.worker")):
+        return
+    obey = worker.Worker.obey
+
+    def obey_and_note(*arguments: Any) -> Any:
+        """After every order, since a worker that is replaced ends without notice."""
         _start()
+        reply = obey(*arguments)
+        Path(os.environ[FOLDER], f"{os.getpid()}.seconds").write_text(str(_stopwatch.total))
+        return reply
+
+    worker.Worker.obey = obey_and_note
 
 
+@functools.cache
 def _start() -> None:
-    from op_test_base.declared import bodies as generated
-    from op_test_base.declared import gradients as differentiated
+    from op_test_base.declared import bodies, calls, gradients
     from op_test_base.device import internals
+    from op_test_base.engine import reference
     from op_test_base.modes import dygraph, static
 
     import paddle
 
-    _stopwatch.watch(dygraph, "_call", "_read")
+    _stopwatch.watch(dygraph, "call", "_read")
     _stopwatch.watch(internals, "eager_tensor", "execute", "fetch")
     _stopwatch.watch(static._Program, "add", "differentiate")
     _stopwatch.watch(paddle.static.Executor, "__init__", "run")
     _stopwatch.watch(paddle, "as_strided", "seed")
-    _stopwatch.watch(differentiated.DifferentiatedCall, "_reference", "_stated_gradient")
-    _stopwatch.watch(generated, "run_hand_written")
+    _stopwatch.watch(calls.OutputCalls, "_reference")
+    _stopwatch.watch(gradients.SampleCalls, "_stated_gradient")
+    _stopwatch.watch(reference.OnCpu, "forward", "backward")
+    _stopwatch.watch(bodies, "run_hand_written")
 
 
-def pytest_runtest_teardown() -> None:
-    """After every test, since a worker that is replaced ends without notice."""
-    with Path(os.environ[FOLDER], str(os.getpid())).open("a") as file:
-        print(_stopwatch.total, file=file)
-
-
-def share_without_logs(every: int = 10) -> float:
-    """How much of the timed seconds is left without the witness. Tests take turns, so drift cancels."""
+def share_without_logs(every: int = 40) -> float:
+    """How much of the timed seconds is left without the trace. Tests take turns, so drift cancels."""
     from op_test_base import OpTest  # noqa: F401  (loads the simulator)  # isort: skip
-    from op_test_base.device import trace as witness
+    from op_test_base.device.trace import Trace
 
     _start()
     files: Any = unittest.defaultTestLoader.discover("npu_tests")
@@ -94,19 +104,8 @@ def share_without_logs(every: int = 10) -> float:
 
     with_logs = without = 0.0
     for test in tests[::every]:
-        first = seconds_of(test)
-        again = seconds_of(test)
-        with mock.patch.object(witness, "watch", lambda *_: nullcontext()):
+        first, again = seconds_of(test), seconds_of(test)
+        with mock.patch.object(Trace, "dispatches", lambda *_: nullcontext()):
             bare = seconds_of(test)
-        # Only the first run computes the references, which write no logs.
         with_logs, without = with_logs + first, without + first - (again - bare)
     return without / with_logs
-
-
-if __name__ == "__main__":
-    from op_test_base.cli import main as cli
-    from op_test_base.runner import pool
-
-    pool.PYTEST_VARIABLES["PYTEST_PLUGINS"] = "stopwatch"
-    os.environ["PYTHONPATH"] = str(Path(__file__).parent)
-    raise SystemExit(cli.main())

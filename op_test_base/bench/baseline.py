@@ -35,7 +35,7 @@ def empty_launch(kernel: str) -> str:
         api = getattr(paddle, kernel, paddle.nn.functional.relu)
         operands = [tensor] * (2 if kernel in ("add", "multiply") else 1)
         launch = clock.empty_backward(device) if kernel == BACKWARD else partial(api, *operands)
-        return str(min(clock.read(lambda: launch, 32, 1, device).total for _ in range(_READINGS)))
+        return str(min(clock.read(lambda: launch, 32, device).total for _ in range(_READINGS)))
     return ""
 
 
@@ -47,7 +47,7 @@ def best_rate(kind: str) -> str:
             prepare, expected = _copy(size, device) if kind == BYTES else _product(size, kind, device)
             if not np.array_equal(to_host(prepare()()), expected):
                 break
-            seconds = min(clock.read(prepare, 2, expected.nbytes, device).total for _ in range(2))
+            seconds = min(clock.read(prepare, 2, device).total for _ in range(2))
             rates.append((2 * expected.nbytes if kind == BYTES else 2 * size**3) / seconds)
             if seconds > _ENOUGH_SECONDS:
                 break

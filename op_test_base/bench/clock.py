@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import itertools
-import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -24,11 +23,12 @@ import paddle
 
 Launch = Callable[[], Any]
 
-_BATCH_SECONDS = 4e-4  # long beside a wait, and short beside the time slice of a busy host
+_LEAST_WAITS = 10  # a batch takes so many times as long as a wait for an idle device
+_MOST_BATCH_SECONDS = 3e-3  # within the time slice of a busy host
 _LONGEST_BATCH = 32  # well within any driver's queue, so that a launch does not wait for room in it
 _ROUND_SECONDS, _MOST_BATCHES = 2e-3, 4
 _LONG_SECONDS = 0.02  # a call that needs no warming up
-_ROTATED_BYTES, _MOST_BUFFERS = 1 << 22, 8
+_ROTATED_BYTES = 1 << 22
 _BACKLOG_BYTES, _LONGEST_BACKLOG = 1 << 20, 1024
 _MOST_QUEUED_BYTES = 1 << 24  # a larger call may wait for memory, or for room in a queue
 
@@ -94,20 +94,23 @@ def is_long(seconds: float) -> bool:
     return seconds > _LONG_SECONDS
 
 
-def batch_size(seconds: float) -> int:
-    """A power of two, so that two runs mostly choose alike."""
-    return min(_LONGEST_BATCH, 2 ** max(0, math.ceil(math.log2(_BATCH_SECONDS / seconds))))
+def batch_size(seconds: float, size: int, device: Device) -> int:
+    """It follows the bytes that a call moves, as far as it can, so that two runs choose alike."""
+    batch = min(_LONGEST_BATCH, max(2, _ROTATED_BYTES // size))
+    while batch < _LONGEST_BATCH and batch * seconds < _LEAST_WAITS * idle_wait(device):
+        batch *= 2
+    while batch > 1 and batch * seconds > _MOST_BATCH_SECONDS:
+        batch //= 2
+    return batch
 
 
-def read(prepare: Callable[[], Launch], batch: int, size: int, device: Device) -> Reading:
-    """The fastest of a few batches, whose calls take turns with sets of buffers of `size` bytes each."""
-    launches = itertools.cycle(
-        [prepare() for _ in range(max(batch, min(_MOST_BUFFERS, _ROTATED_BYTES // size)))]
-    )
+def read(prepare: Callable[[], Launch], batch: int, device: Device) -> Reading:
+    """The fastest of a few batches, in which every call has buffers of its own."""
+    launches = [prepare() for _ in range(batch)]
     readings: list[Reading] = []
     controls = [control()]
     while len(readings) < _MOST_BATCHES:
-        readings.append(once(list(itertools.islice(launches, batch)), device))
+        readings.append(once(launches, device))
         controls.append(control())
         spent = batch * sum(each.total for each in readings)
         if spent > (_LONG_SECONDS if len(readings) == 1 else _ROUND_SECONDS):

@@ -60,8 +60,9 @@ def time_round(test: Any, request: str) -> str:
         for each in wanted:
             case, timing = _cases[test.id()][each.position], each.timing
             with _running(timing, each.position), stride_kernels(each.makes_views):
-                prepare, size = partial(clock.prepared, case, device, timing.layout), timing.bytes or 1
-                rounds.append(clock.read(prepare, each.batch, size, device))
+                rounds.append(
+                    clock.read(partial(clock.prepared, case, device, timing.layout), each.batch, device)
+                )
     return schema.dumps(rounds)
 
 
@@ -143,7 +144,7 @@ class _Checker:
             seconds = min(clock.once([launch], device).total for _ in range(2))
         if timing.layout is Layout.DENSE:
             timing.blocks_host = clock.blocks_host(launch, timing.bytes, device)
-        return Checked(timing, position, clock.batch_size(seconds), views)
+        return Checked(timing, position, clock.batch_size(seconds, timing.bytes or 1, device), views)
 
     def _described(self, call: Call, count: int, occurrence: int) -> Timing:
         tested, case = self.session.tested, call.case

@@ -81,7 +81,8 @@ class Schedule:
         ]
         chosen = []
         for name, group in itertools.groupby(timeable, lambda test: test.id.rpartition("::")[0]):
-            members = list(group)
+            # A test of gradients runs the forward kernel too, and would take its first call.
+            members = sorted(group, key=lambda test: "::test_grad_" in test.id)
             usual = [test for test in members if test.subject.dtype in _USUAL_DTYPES]
             whole = [test for test in members if test.subject.dtype == "int32"]
             chosen += members if is_named or ".calls::" in name else usual or whole or members[:1]
