@@ -30,11 +30,11 @@ class Change:
     def trend(self, size: float) -> Trend:
         """A change must be both large and certain. So must its absence, at twice the size."""
         ratio, least = self.ratio, 1 + size
-        if ratio.estimate >= least and ratio.low > 1:
+        if ratio.estimate >= least and ratio.is_significant:
             return Trend.SLOWER
-        if ratio.estimate <= 1 / least and ratio.high < 1:
+        if ratio.estimate <= 1 / least and ratio.is_significant:
             return Trend.FASTER
-        return Trend.UNCLEAR if ratio.estimate >= least or ratio.likely_high >= least**2 else Trend.SAME
+        return Trend.UNCLEAR if ratio.estimate >= least or ratio.high >= least**2 else Trend.SAME
 
     def __str__(self) -> str:
         times = " to ".join(figures.duration(each.seconds) for each in (self.old, self.new))
@@ -49,7 +49,7 @@ class Changes:
         self._devices = old.header.run.device_name, new.header.run.device_name
         before, after = ({each.key: each for each in bench.timings if each.is_timed} for bench in (old, new))
         pairs = [(each, after[key]) for key, each in before.items() if key in after]
-        found = ratios([(first.rounds, second.rounds) for first, second in pairs])
+        found = ratios(pairs)
         self.changes = [Change(*pair, ratio) for pair, ratio in zip(pairs, found)]
         self._by_trend: dict[Trend, list[Change]] = {trend: [] for trend in Trend}
         for change in self.changes:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import gc
 import itertools
+import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -108,43 +109,37 @@ def read(prepare: Callable[[], Launch], batch: int, device: Device) -> Reading:
     """The fastest of a few batches, in which every call has buffers of its own."""
     launches = [prepare() for _ in range(batch)]
     readings: list[Reading] = []
-    controls = [control()]
+    hosts = [_host_seconds()]
     while len(readings) < _MOST_BATCHES:
         readings.append(once(launches, device))
-        controls.append(control())
+        hosts.append(_host_seconds())
         spent = batch * sum(each.total for each in readings)
         if spent > (_LONG_SECONDS if len(readings) == 1 else _ROUND_SECONDS):
             break
     best = min(readings, key=lambda each: each.total)
-    before, after = controls[readings.index(best) :][:2]
+    before, after = hosts[readings.index(best) :][:2]
     idle = min(idle_wait(device) / batch, best.waited)
-    return Reading(
-        best.total - idle, best.waited - idle, (before[0] + after[0]) / 2, (before[1] + after[1]) / 2
-    )
+    return Reading(best.total - idle, best.waited - idle, (before + after) / 2)
 
 
-def control() -> tuple[float, float]:
-    """Seconds for a fixed piece of work on the host, which tell how busy the machine is just now."""
-    values, results, sources, target = _control_buffers()
+def _host_seconds() -> float:
+    """A fixed piece of computing and of copying, which tells how busy the host is just now."""
+    angles, sources, target = _host_buffers()
     times = []
     for _ in range(2):
         started = time.perf_counter()
-        np.sin(values, out=results)
+        np.sin(angles, out=target[: len(angles)])
         sum(range(500))
-        middle = time.perf_counter()
+        computed = time.perf_counter()
         np.copyto(target, next(sources))
-        times.append((middle - started, time.perf_counter() - middle))
-    return tuple(map(min, zip(*times)))
+        times.append((computed - started, time.perf_counter() - computed))
+    return statistics.geometric_mean(map(min, zip(*times)))
 
 
 @cache
-def _control_buffers() -> Any:
-    return (
-        np.linspace(0, 9, 4096, dtype="f"),
-        np.empty(4096, "f"),
-        itertools.cycle(np.ones((32, 1 << 16), "f")),
-        np.ones(1 << 16, "f"),
-    )
+def _host_buffers() -> tuple[np.ndarray, Iterator[np.ndarray], np.ndarray]:
+    target, *sources = np.ones((33, 1 << 16), np.float32)
+    return np.linspace(0, 9, 4096, dtype=np.float32), itertools.cycle(sources), target
 
 
 @cache

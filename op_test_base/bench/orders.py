@@ -29,5 +29,4 @@ class Reading:
 
     total: float
     waited: float  # the part of it for which the device was still at work after the last launch
-    control: float = 0.0
-    control2: float = 0.0
+    host: float = 0.0  # of a fixed piece of work on the host, done just before and after

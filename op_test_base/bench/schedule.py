@@ -150,8 +150,7 @@ class Schedule:
         """While the device is the slower of the two, the host's launches cost nothing but the first."""
         timing, launch = call.timing, self._launch[call.timing.backward]
         timing.rounds = [each.total for each in rounds]
-        timing.controls = [each.control for each in rounds]
-        timing.controls2 = [each.control2 for each in rounds]
+        timing.host_seconds = [each.host for each in rounds]
         total = statistics.median(timing.rounds)
         if statistics.median(each.waited for each in rounds) > total / 4:
             launch /= call.batch

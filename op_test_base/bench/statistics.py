@@ -5,14 +5,20 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from op_test_base.records.timings import Timing
+
 CONFIDENCE = 0.95
-_FALSE_ALARMS = 0.01  # the chance that any of all the calls compared is called changed when none is
-_MAD_TO_DEVIATION = 1.4826
-_LEAST_DRIFT = 0.03  # of a logarithm: two processes differ so much even where each is steady
-_ENOUGH_CALLS = 8  # to tell from their spread how much two runs differ by chance
+# The chances that noise alone makes any one call, or any test as a whole, look slower.
+_FALSE_CALLS, _FALSE_TESTS = 0.01, 0.04
+# All below is in natural logarithms of times, so 0.01 is about 1 %.
+_LEAST_SCALE = 0.008  # two processes differ so much even where each is steady
+_HOST_SWING = 0.2  # a change in the host's speed from which its effect on a call can be learnt
+_FEWEST_SWINGS, _FEWEST_CALLS, _FEWEST_TESTS = 20, 3, 16
+_HOST_DOUBT = 0.25  # of the effect that was learnt, since calls differ in it
 
 
 def median_interval(times: Sequence[float]) -> tuple[float, float]:
@@ -25,33 +31,79 @@ def median_interval(times: Sequence[float]) -> tuple[float, float]:
 
 @dataclass(frozen=True)
 class Ratio:
-    """Of a new time to an old one, with bounds that hold for all the calls compared at once."""
+    """Of a call's new time to its old one."""
 
     estimate: float
-    low: float
-    high: float
-    likely_high: float  # at 95 %, for this call alone
+    is_significant: bool  # with all the calls compared taken into account
+    high: float  # a bound at 95 %, for this call alone
 
 
-def ratios(pairs: Sequence[tuple[Sequence[float], Sequence[float]]]) -> list[Ratio]:
-    """For the rounds of each call in two runs."""
-    levels = [(_level(old), _level(new)) for old, new in pairs]
-    shifts = [new - old for (old, _), (new, _) in levels]
-    drift = max(_LEAST_DRIFT, _deviation(shifts) if len(shifts) >= _ENOUGH_CALLS else 0.0)
-    reach = statistics.NormalDist().inv_cdf(1 - _FALSE_ALARMS / max(1, len(pairs)))
-    sides = (0, -reach, reach, statistics.NormalDist().inv_cdf(CONFIDENCE))
-    errors = [math.hypot(old, new, drift) for (_, old), (_, new) in levels]
-    return [
-        Ratio(*(math.exp(shift + side * error) for side in sides)) for shift, error in zip(shifts, errors)
+def ratios(pairs: Sequence[tuple[Timing, Timing]]) -> list[Ratio]:
+    """A call differs if it does so by far, or if the calls of its test do so together."""
+    effect, doubt = _host_effect([each for pair in pairs for each in pair])
+    adjusted = [[_adjusted(each, effect) for each in pair] for pair in pairs]
+    shifts = [_level(new) - _level(old) for old, new in adjusted]
+    doubts = [doubt * abs(_host_level(new) - _host_level(old)) for old, new in pairs]
+    by_test = defaultdict(list)
+    for (timing, _), shift in zip(pairs, shifts):
+        by_test[timing.test].append(shift)
+    together = {test: statistics.median(each) for test, each in by_test.items() if len(each) >= _FEWEST_CALLS}
+
+    # Neither of these grows when a kernel really has changed.
+    halves = [(_level(each[::2]) - _level(each[1::2])) / math.sqrt(2) for pair in adjusted for each in pair]
+    scatter = [shift - centre for test, centre in together.items() for shift in by_test[test]]
+    of_calls = max(_scale(halves), _scale(scatter))
+    of_tests = min(of_calls, _scale(list(together.values()))) if len(together) >= _FEWEST_TESTS else of_calls
+
+    def ratio(test: str, shift: float, doubt: float) -> Ratio:
+        is_alone = abs(shift) > doubt + _reach(of_calls, _FALSE_CALLS / len(pairs))
+        shared = math.copysign(1, shift) * together.get(test, 0.0)
+        is_together = shared > doubt + _reach(of_tests, _FALSE_TESTS / len(by_test))
+        high = shift + doubt + _reach(of_calls, 1 - CONFIDENCE)
+        return Ratio(math.exp(shift), is_alone or is_together, math.exp(high))
+
+    return [ratio(old.test, shift, doubt) for (old, _), shift, doubt in zip(pairs, shifts, doubts)]
+
+
+def _host_effect(timings: Sequence[Timing]) -> tuple[float, float]:
+    """The power of the host's time with which a call's time goes, and how far that may be off."""
+    slopes = [
+        (time - time_centre) / (host - host_centre)
+        for timing in timings
+        for times, hosts in [(_logarithms(timing.rounds), _logarithms(timing.host_seconds))]
+        for time_centre, host_centre in [map(statistics.median, (times, hosts))]
+        for time, host in zip(times, hosts)
+        if abs(host - host_centre) > _HOST_SWING
     ]
+    if len(slopes) < _FEWEST_SWINGS:
+        return 0.0, 1.0
+    effect = min(max(statistics.median(slopes), 0.0), 1.0)
+    return effect, _HOST_DOUBT * effect
 
 
-def _level(rounds: Sequence[float]) -> tuple[float, float]:
-    """Noise only adds time, so the faster half of the rounds gives the level and its error, as logarithms."""
-    quiet = sorted(map(math.log, rounds))[: max(2, (len(rounds) + 1) // 2)]
-    return statistics.fmean(quiet), statistics.stdev(quiet) / math.sqrt(2)
+def _adjusted(timing: Timing, effect: float) -> list[float]:
+    return [math.log(time / host**effect) for time, host in zip(timing.rounds, timing.host_seconds)]
 
 
-def _deviation(values: Sequence[float]) -> float:
-    centre = statistics.median(values)
-    return _MAD_TO_DEVIATION * statistics.median(abs(value - centre) for value in values)
+def _level(logarithms: Sequence[float]) -> float:
+    """Noise only adds time, so the fastest third of the rounds says most."""
+    return statistics.fmean(sorted(logarithms)[: math.ceil(len(logarithms) / 3)])
+
+
+def _host_level(timing: Timing) -> float:
+    return _level(_logarithms(timing.host_seconds))
+
+
+def _logarithms(times: Sequence[float]) -> list[float]:
+    return list(map(math.log, times))
+
+
+def _scale(errors: Sequence[float]) -> float:
+    """That of a Laplace distribution with the same 80th percentile. Times have longer tails than a normal."""
+    sizes = sorted(map(abs, errors)) or [0.0]
+    return max(_LEAST_SCALE, sizes[int(0.8 * len(sizes))] / math.log(5))
+
+
+def _reach(scale: float, chance: float) -> float:
+    """The error that is exceeded, in one direction, with this chance."""
+    return -scale * math.log(2 * chance)

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_slower(parser: argparse.ArgumentParser) -> None:
     meaning = "between runs of bench, the least slowing that is a regression (default: 10%%)"
-    parser.add_argument("--slower", type=_share, default=DEFAULT_SIZE, metavar="N%", help=meaning)
+    parser.add_argument("--slower", type=_share, default=DEFAULT_SIZE, metavar="SHARE", help=meaning)
 
 
 def _share(text: str) -> float:
@@ -32,14 +32,11 @@ def _share(text: str) -> float:
 
 def main(args: argparse.Namespace) -> int:
     changes: Changes | Diff
-    if timings.is_at(args.old) and timings.is_at(args.new):
+    if timings.is_at(args.old) != timings.is_at(args.new):
+        raise SetupError(f"only one of {args.old} and {args.new} is of `bench`, so they cannot be compared")
+    if timings.is_at(args.old):
         changes = Changes(timings.read(args.old), timings.read(args.new), args.slower)
     else:
-        old, new = results.read(args.old), results.read(args.new)
-        if old.header.options.timed != new.header.options.timed:
-            raise SetupError(
-                f"only one of {args.old} and {args.new} is of `bench`, so they cannot be compared"
-            )
-        changes = Diff(old, new)
+        changes = Diff(results.read(args.old), results.read(args.new))
     terminal.say(changes.render())
     return 1 if changes.regressed else 0

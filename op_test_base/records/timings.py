@@ -42,18 +42,24 @@ class Timing:
     blocks_host: bool | None = None
     first_seconds: float | None = None
     rounds: list[float] = field(default_factory=list)  # seconds for a call in each round, launch included
-    controls: list[float] = field(default_factory=list)
-    controls2: list[float] = field(default_factory=list)
+    host_seconds: list[float] = field(default_factory=list)  # a fixed piece of work beside each round
     launch_seconds: float = 0.0
     median_seconds: float | None = None  # this and the interval are without the launch
     interval: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        times = [*self.rounds, *self.interval, *[self.median_seconds or 0] * self.is_timed]
+        times = [
+            *self.rounds,
+            *self.host_seconds,
+            *self.interval,
+            *[self.median_seconds or 0] * self.is_timed,
+        ]
         if any(not 1e-12 < time < 1e9 for time in times):
             raise ValueError("a time must be above 0, and in seconds")
-        if self.is_timed and (len(self.rounds) < 2 or len(self.interval) != 2):
-            raise ValueError("a median needs its rounds and its interval")
+        if self.is_timed and not (
+            2 <= len(self.rounds) == len(self.host_seconds) and len(self.interval) == 2
+        ):
+            raise ValueError("a median needs its rounds, the host's time in each, and its interval")
 
     @property
     def is_timed(self) -> bool:
