@@ -87,6 +87,15 @@ def test_one_slower_shape_is_enough():
     assert changes.slower_kernels == [one.kernel]
 
 
+def test_a_kernel_is_not_named_for_a_helper_that_got_slower():
+    def run(seconds):
+        return bench(
+            [timing("add", seconds, launched=["add"]), timing("mm", seconds, launched=["mm", "add"])]
+        )
+
+    assert Changes(run(1e-3), run(2e-3)).slower_kernels == ["add"]
+
+
 def test_a_host_that_is_busy_throughout_is_too_noisy_to_tell():
     steady = bench(timing(f"k{number}", 1e-3) for number in range(20))
     assert Changes(steady, steady).conclusion == "No regression of 10 % in 20 calls."

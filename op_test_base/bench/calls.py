@@ -24,6 +24,7 @@ class Source:
     calls: Iterable[tuple[Call, int]]  # each with the number of times that a model made it
     forward: Sequence[str] = ()  # the kernels that run before a backward call
     asks_cpu: bool = True
+    is_captured: bool = False
 
 
 def source_of(test: Any) -> Source | None:

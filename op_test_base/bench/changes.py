@@ -54,6 +54,12 @@ class Changes:
         self._by_trend: dict[Trend, list[Change]] = {trend: [] for trend in Trend}
         for change in self.changes:
             self._by_trend[change.trend(size)].append(change)
+        slower = self._by_trend[Trend.SLOWER]
+        alone = {each.new.kernel for each in slower if each.new.launched == [each.new.kernel]}
+        # A call that only launches such a kernel on its way says nothing of its own.
+        slower[:] = [
+            c for c in slower if c.new.kernel in alone or c.new.backward or not alone & set(c.new.launched)
+        ]
         untimed = [each for each in new.timings if not each.is_timed]
         # A test that got to none of its calls has one line, with no shapes.
         lost = {each.key: each for each in untimed} | {

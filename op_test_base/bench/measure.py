@@ -120,6 +120,10 @@ class _Checker:
             timing.first_seconds, timing.reason = None, omitted[-1] if omitted else ""
             yield Checked(timing, position)
             return
+        if len(judged := [name for name in timing.launched if name in session.tested]) == 1:
+            timing.kernel = judged[0]
+        elif judged and not self.source.is_captured:
+            return  # its time is no single kernel's, and each of them has tests of its own
         has_views = depth is Depth.EVERY_VARIANT and len(endings) == 1 and len(evidence.lost) == losses
         for layout in _layouts(case, session.executor, session.dtype) if has_views else [Layout.DENSE]:
             shown = timing if layout is Layout.DENSE else replace(timing, layout=layout, first_seconds=None)

@@ -110,7 +110,12 @@ def _apart(labels: Sequence[tuple[str, Point]]) -> list[Markup]:
     for label, (x, y) in labels:
         if all(abs(y - b) > 12 or abs(x - a) > 7 * max(len(label), len(other)) for other, (a, b) in placed):
             placed.append((label, (x, y)))
-    return [_text(label, x - 5, y - 5, "end", "label") for label, (x, y) in placed]
+    return [
+        _text(label, x - 5, y - 5, "end", "label")
+        if x > _WIDTH / 2
+        else _text(label, x + 5, y - 5, "start", "label")
+        for label, (x, y) in placed
+    ]
 
 
 def _text(text: str, x: float, y: float, side: str, class_: str | None = None) -> Markup:

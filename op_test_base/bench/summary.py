@@ -36,8 +36,9 @@ class Summary:
     @property
     def sentence(self) -> str:
         timed = sum(each.is_timed for each in self.bench.timings)
-        parts = [f"{timed} calls of {len(self.tuning_list)} kernels were right and have a time"]
-        parts += [f"{untimed} have none" for untimed in [len(self.bench.timings) - timed] if untimed]
+        untimed = len(self.bench.timings) - timed
+        parts = [f"kernels with a time: {len(self.tuning_list)}", f"calls that were right and timed: {timed}"]
+        parts += [f"calls without a time: {untimed}"] * bool(untimed)
         parts += [f"wrong: {some_of(each.name for each in self.verdict.broken)}"] * bool(self.verdict.broken)
         parts += [f"{self.checks.unfinished} tests have no result"] * bool(self.checks.unfinished)
         return "; ".join(parts) + "."

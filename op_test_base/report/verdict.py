@@ -226,7 +226,9 @@ class Verdict:
             if problem and is_call
             else ["npu-qualify", "run", result.id]
         )
-        words += ["--device", header.device_name, "--level", header.level, "--seed", str(header.seed)]
+        words = ["npu-qualify", "bench", result.id] if options.timed else words
+        level = [] if options.timed else ["--level", header.level]
+        words += ["--device", header.device_name, *level, "--seed", str(header.seed)]
         words += ["--device-file", os.path.basename(options.device_file)] if options.device_file else []
         words += ["--dtype", options.dtype] if options.dtype else []
         flags = {name: value for name, value in header.environment.flags.items() if "_selected_" not in name}
