@@ -168,7 +168,7 @@ class OutputCalls:
         moved = cache(partial(Sensitivity, self._forward, self._wide, values))
         outputs: list[Expected | None] = []
         for position, result in enumerate(results):
-            if result is None or position in self.sample.unchecked:
+            if result is None:
                 outputs.append(None)
             elif isinstance(result, Unspecified):
                 outputs.append(Expected(tuple(result.shape), np.dtype(result.dtype or self.dtype)))

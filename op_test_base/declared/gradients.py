@@ -171,7 +171,7 @@ class SampleCalls(OutputCalls):
 
     @cached_property
     def _cotangents(self) -> list[np.ndarray | None]:
-        heads = self.sample.heads or self.test.differentiable_outputs
+        heads = self.test.differentiable_outputs
         tested = np.dtype(self.dtype)
         return [
             draw_cotangent(output.shape, output.dtype, self.rng)

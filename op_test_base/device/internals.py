@@ -8,7 +8,9 @@ import functools
 import math
 import os
 import re
+import sys
 import traceback
+import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -43,10 +45,14 @@ _NEEDED = {
 # Without one of these, only the tests that use it go wrong.
 _WANTED = {
     "base.core": """OpDesc._set_attr OpDesc._set_float32_attr Tracer._get_kernel_signature supports_bfloat16
-        create_or_get_global_tcp_store device_memory_stat_current_value get_op_extra_attrs""",
+        create_or_get_global_tcp_store device_memory_stat_current_value get_op_extra_attrs
+        AmpLevel eager.run_backward eager.run_partial_grad GradNodeBase._register_post_hook
+        Tracer._amp_level Tracer._amp_dtype Tracer._use_promote Tracer._get_amp_op_list""",
+    "jit.dy2static.program_translator": "StaticFunction._call_dygraph_function",
     "base": "data_feeder.convert_dtype framework.get_all_op_protos",
-    "Tensor": "_copy_to _slice",
-    "_C_ops": "memcpy_d2h",
+    "Tensor": "_copy_to _slice _offset _register_grad_hook",
+    "_C_ops": "memcpy_d2h _run_custom_op",
+    "_legacy_C_ops": "run_program",
 }
 # Paddle 3.0 has no Python call for these, but every build exports glog's own.
 _SET_LOG_LEVEL = "_ZN6google12SetVLOGLevelEPKci"
@@ -419,6 +425,112 @@ def rename_places(rename: Callable[[Any], Any]) -> None:
     """Pass through `rename` every device name that Paddle is given from now on."""
     parse = paddle.device._convert_to_place
     paddle.device._convert_to_place = lambda name: parse(rename(name))
+
+
+def operator_table() -> Any:
+    """The module through which Paddle's Python code reaches its operators."""
+    return paddle._C_ops
+
+
+@functools.cache
+def operator_names() -> frozenset[str]:
+    return frozenset(name for name in dir(core.eager.ops) if name[0] != "_" and name != "legacy")
+
+
+def opaque_entries() -> list[tuple[Any, str, str]]:
+    """The other functions that launch kernels: the owner and name of each, and what it runs."""
+    legacy = [name for name in dir(core.eager.ops.legacy) if name[0] != "_" and "core_ops" not in name]
+    return [
+        *((paddle._legacy_C_ops, name, "a legacy operator") for name in legacy),
+        (paddle._C_ops, "_run_custom_op", "a custom operator"),
+        (core.eager, "_run_custom_op", "a custom operator"),
+    ]
+
+
+def backward_entries() -> list[tuple[Any, str]]:
+    """Those behind `Tensor.backward` and `paddle.grad`. The first argument of each is what is differentiated."""
+    return [(core.eager, "run_backward"), (core.eager, "run_partial_grad")]
+
+
+def static_function() -> tuple[type, Callable[..., Any]]:
+    """The class of what `to_static` returns, and its method that runs the function eagerly."""
+    kind = paddle.jit.dy2static.program_translator.StaticFunction
+    return kind, kind._call_dygraph_function
+
+
+def before_gradient(tensor: Any, hook: Callable[[Any], None]) -> None:
+    tensor._register_grad_hook(hook)
+
+
+def after_gradient(node: Any, hook: Callable[[Any], None]) -> bool:
+    """Show the hook what a node of the backward graph returns. False if this Paddle cannot."""
+
+    def shown(gradients: Any, _: Any) -> Any:
+        hook(gradients)
+        return gradients
+
+    if can := hasattr(node, "_register_post_hook"):
+        node._register_post_hook(shown)
+    return can
+
+
+def offset(tensor: Any) -> int:
+    """Of a view in its buffer, in bytes."""
+    return tensor._offset()
+
+
+def amp_state() -> tuple[str, str, bool] | None:
+    """Under `auto_cast`: the level, the dtype, and whether operands of mixed dtypes are promoted."""
+    tracer = framework._dygraph_tracer()
+    if tracer._amp_level == core.AmpLevel.O0:
+        return None
+    return tracer._amp_level.name, tracer._amp_dtype, tracer._use_promote
+
+
+def amp_lists() -> tuple[set[str], set[str]]:
+    """By their legacy names, the operators that run in half precision, and those that run in float32."""
+    return framework._dygraph_tracer()._get_amp_op_list()
+
+
+@contextlib.contextmanager
+def without_amp() -> Iterator[None]:
+    tracer = framework._dygraph_tracer()
+    level, tracer._amp_level = tracer._amp_level, core.AmpLevel.O0
+    try:
+        yield
+    finally:
+        tracer._amp_level = level
+
+
+def amp_on_the_cpu() -> list[tuple[Any, str, Any]]:
+    """What to set, by owner and name, so that `paddle.amp` takes the CPU for a plugin's device."""
+    place = types.SimpleNamespace(is_gpu_place=bool, is_xpu_place=bool, is_custom_place=lambda: True)
+
+    class Tracer:
+        def __getattr__(self, name: str) -> Any:
+            return place if name == "_expected_place" else getattr(framework._dygraph_tracer(), name)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            setattr(framework._dygraph_tracer(), name, value)
+
+    casting, scaling = (sys.modules[f"paddle.amp.{name}"] for name in ("auto_cast", "grad_scaler"))
+    return [
+        (casting, "_dygraph_tracer", Tracer),
+        (scaling, "_dygraph_tracer", Tracer),
+        (casting, "_is_custom_device_bfloat16_supported", lambda: True),
+    ]
+
+
+def is_place(value: Any) -> bool:
+    return isinstance(value, (core.Place, core.CPUPlace, core.CustomPlace))
+
+
+def is_dtype(value: Any) -> bool:
+    return isinstance(value, (core.DataType, core.VarDesc.VarType))
+
+
+def current_place() -> Any:
+    return framework._current_expected_place_()
 
 
 def flag(name: str) -> Any:

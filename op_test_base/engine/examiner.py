@@ -212,7 +212,8 @@ class Examiner:
         ]
         is_first = first.variant == Variant(Mode.DYGRAPH) and not first.is_decoy
         is_guarded = is_first or first.variant.mode is not Mode.DYGRAPH
-        sizes = [size for call in calls if call.depth is Depth.EVERY_VARIANT for size in call.result_sizes()]
+        watched = [call for call in calls if call.depth in (Depth.GUARDED, Depth.EVERY_VARIANT)]
+        sizes = [size for call in watched for size in call.result_sizes()]
         # The same kernels run again; a failure is traced then.
         is_traced = progress.attempt().singly or not (
             first.variant.layout is Layout.OFFSET
@@ -346,6 +347,7 @@ class Examiner:
             variant,
             pending.index,
             elements=call.elements,
+            origin=call.origin,
         )
 
     def _problem(

@@ -159,6 +159,7 @@ class Session:
             call=step.call,
             run=step.variant,
             elements=step.elements,
+            origin=step.origin,
         )
         problem.accuse([] if wrong.kind is Kind.ERROR else kernels)
         if wrong.tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from op_test_base.records.findings import Finding
-from op_test_base.records.problem import Problem
+from op_test_base.records.problem import Origin, Problem
 from op_test_base.records.variant import Variant
 from op_test_base.records.vocabulary import Trait
 
@@ -57,3 +57,4 @@ class Step:
     shared: bool = False  # a program of several calls
     elements: int = 0
     seconds: float | None = None  # its deadline; None leaves the test's own
+    origin: Origin | None = None

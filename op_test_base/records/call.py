@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from op_test_base.records.operator import LegacyOperator
+from op_test_base.records.problem import Origin
 from op_test_base.records.sample import Sample
 from op_test_base.records.traits import is_view, traits_of
 from op_test_base.records.vocabulary import Mode, Trait
@@ -78,6 +79,7 @@ class Depth(Enum):
 
     ONE_MODE = auto()
     EACH_MODE = auto()
+    GUARDED = auto()  # each mode, with guard bands around the results
     EVERY_VARIANT = auto()
 
 
@@ -98,6 +100,7 @@ class Call:
     form: Form = Form.PLAIN
     # The modes in which the call may be described wrongly: a failure there counts only if the CPU passes.
     unconfirmed: tuple[Mode, ...] = ()
+    origin: Origin | None = None  # of a captured call
 
     def at_depth(self, depth: Depth) -> Call:
         return replace(self, depth=depth, dynamic=self.dynamic and depth is Depth.EVERY_VARIANT)

@@ -30,6 +30,25 @@ class Mismatch:
     error_map: list[list[float]] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where in a model a call was made."""
+
+    REQUIRED: ClassVar[int] = 1
+
+    step: int = 1
+    layer: str = ""
+    line: str = ""  # file:number
+    is_backward: bool = False
+
+    @property
+    def where(self) -> str:
+        return " at ".join(filter(None, [self.layer, self.line]))
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, [f"step {self.step}", "backward" * self.is_backward, self.where]))
+
+
 @dataclass
 class Problem:
     """docs/results.md describes the fields."""
@@ -48,6 +67,7 @@ class Problem:
     run: Variant | None = None  # `variant`, for programs
     elements: int = 0
     mismatch: Mismatch | None = None
+    origin: Origin | None = None
 
     @property
     def kind(self) -> str:
@@ -72,6 +92,7 @@ class Problem:
         headline, _, rest = self.message.partition("\n")
         traits = f"  ({', '.join(self.traits)})" if self.traits else ""
         lines = [f"{who} on {where}: {headline}", *filter(None, [rest]), f"  call:  {self.sample}{traits}"]
+        lines += [f"  where: {self.origin}"] * bool(self.origin)
         return "\n".join(lines + [f"  suspects: {', '.join(self.suspects)}"] * bool(self.suspects))
 
 

@@ -47,9 +47,6 @@ class Sample:
         self.errors: tuple[type[BaseException], ...] = ()
         self.is_exact = self.is_together = self.is_on_kink = self.has_signed_zeros = self.keeps_layout = False
         self.is_random = False  # its arguments change with the seed
-        # Of a captured call: the outputs with no single right value, and those that had an upstream gradient.
-        self.unchecked: tuple[int, ...] = ()
-        self.heads: tuple[int, ...] = ()
 
     def named(self, label: str) -> Sample:
         """A label for failure messages and for the list of Paddle's defects."""

@@ -221,6 +221,7 @@ def casualty(step: Step, death: Death, knowledge: Knowledge) -> Problem:
         call=step.call,
         run=step.variant,
         elements=step.elements,
+        origin=step.origin,
     )
     problem.accuse(candidates(step, death, knowledge))
     return problem
