@@ -44,11 +44,15 @@ class OnCpu:
         return [dtypes.widen(out) if self.is_single and out is not None else out for out in seen.outputs]
 
     def backward(self, arrays: Arrays, cotangents: Cotangents) -> list[np.ndarray]:
-        seen = self._run(replace(self._case, inputs=arrays, cotangents=cotangents))
+        seen = self.observe(arrays, cotangents)
         return [
             np.zeros_like(arrays[position]) if found is None else dtypes.widen(found)
             for position, found in seen.gradients.items()
         ]
+
+    def observe(self, arrays: Arrays, cotangents: Cotangents) -> Observation:
+        """Outputs and gradients from one run."""
+        return self._run(replace(self._case, inputs=arrays, cotangents=cotangents))
 
     def _run(self, case: Case) -> Observation:
         first: Exception | None = None
