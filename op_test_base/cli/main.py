@@ -14,6 +14,8 @@ from op_test_base.records.errors import SetupError
 # name: the module with `add_arguments(parser)` and `main(args)`, and a line of help
 COMMANDS = {
     "run": ("run", "run tests on a device and write the results and reports"),
+    "model": ("model", "run a model on a device: what is missing, what is wrong, and where"),
+    "capture": ("capture", "write the distinct operator calls of a model to a .calls file"),
     "doctor": ("doctor", "show Paddle, the plugins, cards and kernels that are found"),
     "coverage": ("coverage", "list the device's kernels and dtypes that have no test"),
     "report": ("report", "make the reports again, or merge the results of shards"),

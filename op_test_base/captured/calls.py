@@ -1,0 +1,236 @@
+"""Turn the calls of a capture into the engine's Calls."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from op_test_base import dtypes
+from op_test_base.captured import catalogue, chance, operators, recorded, values
+from op_test_base.captured.expected import Truth
+from op_test_base.captured.invocation import Invocation
+from op_test_base.captured.recorded import Capture, Operand, Recorded
+from op_test_base.checks.gradient import draw_cotangent
+from op_test_base.engine.accuracy import Accuracy
+from op_test_base.records import settings
+from op_test_base.records.call import Call, Case, Depth
+from op_test_base.records.errors import SetupError
+from op_test_base.records.evidence import Subject
+from op_test_base.records.problem import Origin
+from op_test_base.records.sample import Sample
+from op_test_base.records.vocabulary import Mode
+
+_HELPERS = ("cast", "full", "full_like")  # an operator launches them on the way to its own kernel
+_DRAWS = 3  # of inputs, until the CPU takes them
+_BYTES_PER_ELEMENT = 80  # the float64 reference and its sensitivity hold some ten copies of each
+
+
+class Unfit(Exception):
+    """A call that says nothing of a device, and why."""
+
+
+@dataclass(frozen=True)
+class Replay:
+    """The forward or the backward pass of a recorded call."""
+
+    call: Recorded
+    is_backward: bool
+    data: Mapping[str, np.ndarray]
+
+    @property
+    def count(self) -> int:
+        return self.call.backward_count if self.is_backward else self.call.count
+
+    @property
+    def subject(self) -> Subject:
+        return _subject(self.call.backward_kernels if self.is_backward else self.call.kernels)
+
+    @property
+    def forward_kernels(self) -> tuple[str, ...]:
+        return _subject(self.call.kernels).kernels if self.is_backward else ()
+
+    def accuracy(self) -> Accuracy:
+        return Accuracy([*self.subject.kernels, *self.forward_kernels], coarsest(self.call.tensors))
+
+    def draw(self, attempt: int = 0) -> tuple[Invocation, list[np.ndarray]]:
+        call = self.call
+        if sum(each.extent + each.size for each in (*call.tensors, *call.constants, *call.outputs) if each) > (
+            psutil.virtual_memory().total // _BYTES_PER_ELEMENT * 2
+        ):
+            raise Unfit("its reference needs more memory than this machine has")
+        rng = self._rng(attempt)
+        constants = [values.draw(each, rng, self.data) for each in call.constants]
+        arrays = [values.draw(each, rng, self.data) for each in call.tensors]
+        return Invocation(call.op, call.args, call.kwargs, constants), arrays
+
+    def build(self) -> Call:
+        """Raises Unfit."""
+        for attempt in range(_DRAWS):
+            try:
+                return self.on(*self.draw(attempt))
+            except Unfit:
+                raise
+            except Exception as error:
+                reason = f"Paddle's CPU refuses it: {first_line(error)}"
+        raise Unfit(reason)
+
+    def on(self, invocation: Invocation, arrays: Sequence[np.ndarray]) -> Call:
+        """The Call for these inputs, which need not have the recorded shapes."""
+        call, rng = self.call, self._rng(_DRAWS)
+        updated = frozenset(at for at, each in enumerate(call.tensors) if each.updated)
+        stated = [each and each.dtype for each in call.outputs]
+        case = case_of(invocation, arrays, updated)
+        if self.is_backward:
+            shapes: list[Any] = [each and each.shape for each in call.outputs]
+            is_recorded = all(list(array.shape) == each.shape for array, each in zip(arrays, call.tensors))
+            if not is_recorded or any(array.dtype.kind in "biu" for array in arrays):  # values may set a shape
+                shapes = [np.shape(each) for each in Truth(invocation, case, self.accuracy()).values]  # type: ignore[arg-type]
+            upstream = [
+                _upstream(shape, np.dtype(each.dtype), rng) if each and each.grad else None
+                for each, shape in zip(call.outputs, shapes)
+            ]
+            wrt = tuple(at for at, each in enumerate(call.tensors) if each.grad and dtypes.is_inexact(arrays[at].dtype))
+            case = case_of(invocation, arrays, updated, wrt, upstream)
+        origin = replace(call.origin, is_backward=call.origin.is_backward or self.is_backward)
+        built = call_of(invocation, case, Truth(invocation, case, self.accuracy()), stated, origin)
+        if invocation.is_random:
+            if (loose := chance.loosened(built, invocation)) is None:
+                raise Unfit("its gradient depends on a random draw that it does not return")
+            return loose
+        if call.static and not updated:
+            return replace(built, modes=(Mode.DYGRAPH, Mode.STATIC), unconfirmed=(Mode.STATIC,))
+        return built
+
+    def _rng(self, attempt: int) -> np.random.Generator:
+        return np.random.default_rng([settings.seed(), zlib.crc32(self.call.identity.encode()), attempt])
+
+
+def calls_in(source: str | Path, dtype: str = "") -> Iterator[tuple[Call, int, Subject]]:
+    """Each Call of a `.calls` file or a workload, with how often the model made it and the kernels that it tests.
+
+    A call with a backward pass comes twice; the second time its `case.wrt` is set.
+    """
+    for replay in replays(load(catalogue.calls_of(str(source)) or Path(source), dtype)):
+        try:
+            yield replay.build(), replay.count, replay.subject
+        except Unfit:
+            continue
+
+
+def load(path: Path, dtype: str = "") -> Capture:
+    """The capture as it is to be replayed. Raises SetupError if it holds what no capture would."""
+    capture = recorded.read(path)
+    for number, call in enumerate(capture.calls, 2):
+        call.left_out = call.left_out or operators.refusal(call.op) or ""
+        try:
+            constants = [np.empty(0)] * len(call.constants)
+            Invocation(call.op, call.args, call.kwargs, constants).arguments(call.tensors)
+        except ValueError as error:
+            raise SetupError(f"{path}, line {number}: {error}") from None
+    if dtype:
+        capture.calls = [_retyped(call, dtype) for call in capture.calls]
+    return capture
+
+
+def replays(capture: Capture) -> Iterator[Replay]:
+    for call in capture.calls:
+        if call.kernels and not call.left_out:
+            yield Replay(call, False, capture.data)
+        if call.backward_kernels and not call.left_out:
+            yield Replay(call, True, capture.data)
+
+
+def case_of(
+    invocation: Invocation,
+    arrays: Sequence[np.ndarray],
+    updated: frozenset[int],
+    wrt: tuple[int, ...] = (),
+    cotangents: Sequence[np.ndarray | None] = (),
+) -> Case:
+    def function(tensors: Sequence[Any], retype: Mapping[str, str] | None = None) -> list[Any]:
+        # A leaf may not be overwritten.
+        given = [each.clone() if at in updated and wrt else each for at, each in enumerate(tensors)]
+        return invocation.apply(given, retype)
+
+    names = list(map(str, range(len(arrays))))
+    return Case(function, arrays, names, wrt, cotangents, frozenset() if wrt else updated, keeps_layout=True)
+
+
+def call_of(invocation: Invocation, case: Case, truth: Truth, stated: Sequence[str | None], origin: Origin) -> Call:
+    description = invocation.describe(case.inputs)
+    return Call(
+        case,
+        description,
+        (Mode.DYGRAPH,),
+        truth.outputs(stated),
+        truth.gradients,
+        Depth.GUARDED,
+        sample=Sample(*case.inputs).named(description).together(),
+        origin=origin,
+    )
+
+
+def coarsest(operands: Sequence[Any]) -> str:
+    """The dtype whose rounding a call's results are allowed."""
+    types = [np.dtype(each.dtype) for each in operands]
+    return max(filter(dtypes.is_inexact, types), key=lambda each: float(dtypes.finfo(each).eps), default=np.dtype("float64")).name
+
+
+def first_line(error: BaseException) -> str:
+    lines = [line.strip() for line in str(error).rpartition("Error Message Summary:")[2].splitlines()]
+    return f"{type(error).__name__}: {next((line for line in lines if line.strip('-')), '')[:200]}"
+
+
+def _subject(launches: Sequence[str]) -> Subject:
+    """A test has one dtype: that of the operator's own kernel."""
+    pairs = [launch.split() for launch in launches]
+    own = [pair for pair in pairs if pair[0] not in _HELPERS] or pairs
+    if not own:
+        return Subject()
+    return Subject(tuple(dict.fromkeys(kernel for kernel, dtype in own if dtype == own[-1][1])), own[-1][1])
+
+
+def _upstream(shape: Sequence[int], dtype: np.dtype, rng: np.random.Generator) -> np.ndarray:
+    return values.repeated(lambda size: draw_cotangent((size,), dtype, rng), int(np.prod(shape))).reshape(shape)
+
+
+def _retyped(call: Recorded, dtype: str) -> Recorded:
+    """The call as mixed precision would make it: an optimizer's update and a norm's parameters stay as they are."""
+    is_half = dtype in dtypes.HALVES
+    if is_half and operators.is_update(call.op):
+        return call
+    kept = 1 if is_half and operators.stem(call.op) in operators.NORMS else None
+
+    def operands(given: list[Any]) -> list[Any]:
+        changed = [
+            replace(each, dtype=dtype, data="") if each and each.dtype == "float32" and each.values is None else each
+            for each in given[:kept]
+        ]
+        return changed + given[len(changed) :]
+
+    def attribute(value: Any) -> Any:
+        return {"dtype": dtype} if value == {"dtype": "float32"} else value
+
+    def kernels(launches: list[str]) -> list[str]:
+        return [launch.replace(" float32", f" {dtype}") for launch in launches]
+
+    changed = replace(
+        call,
+        args=list(map(attribute, call.args)),
+        kwargs={key: attribute(value) for key, value in call.kwargs.items()},
+        tensors=operands(call.tensors),
+    )
+    if changed == call:
+        return call
+    return replace(
+        changed,
+        outputs=operands(call.outputs),
+        kernels=kernels(call.kernels),
+        backward_kernels=kernels(call.backward_kernels),
+    )

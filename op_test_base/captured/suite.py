@@ -1,0 +1,105 @@
+"""A capture as a file of tests: a class for each kernel, with a method for each pass and dtype."""
+
+from __future__ import annotations
+
+import re
+import unittest
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from op_test_base.captured import calls, operators
+from op_test_base.captured.calls import Replay, Unfit
+from op_test_base.captured.recorded import Recorded
+from op_test_base.engine.device_test_case import DeviceTestCase
+from op_test_base.engine.examiner import Examiner
+from op_test_base.modes.guards import dygraph_on
+from op_test_base.records import settings
+from op_test_base.records.call import Call
+from op_test_base.records.evidence import Subject
+from op_test_base.records.vocabulary import ReferenceKind
+
+import paddle
+
+__unittest = __tracebackhide__ = True
+
+_SECONDS = 300.0
+_ELEMENTS_PER_SECOND = 1e5  # of a failing call, whose reference is computed twenty times over
+
+
+class Captured(DeviceTestCase):
+    @classmethod
+    def probe_kernels(cls, method_name: str) -> tuple[str, ...]:
+        return getattr(cls, method_name).subject.kernels
+
+
+def module_of(path: Path) -> ModuleType:
+    capture = calls.load(path, settings.replay_dtype())
+    grouped: dict[tuple[Subject, bool], list[Replay]] = defaultdict(list)
+    for replay in calls.replays(capture):
+        grouped[replay.subject, replay.is_backward].append(replay)
+    classes: dict[str, dict[str, Any]] = defaultdict(dict)
+    for (subject, is_backward), replays in grouped.items():
+        elements = sum(each.size for replay in replays for each in replay.call.tensors)
+        seconds = elements / _ELEMENTS_PER_SECOND
+        subject = Subject(subject.kernels, subject.dtype, seconds=seconds if seconds > _SECONDS else None)
+        name = f"test_{'grad' if is_backward else 'output'}_{subject.dtype}"
+        classes["_".join(subject.kernels)][name] = method(subject, replay_all, replays)
+    left_out: dict[str, list[Recorded]] = defaultdict(list)
+    for call in capture.calls:
+        if call.left_out:
+            left_out[re.sub(r"\W", "_", call.op.partition("(")[0][:80])].append(call)
+    for name, refused in left_out.items():
+        classes["left_out"][f"test_{name}"] = method(Subject(), _skip, refused)
+    return module_with(path, classes)
+
+
+def module_with(path: Path, classes: dict[str, dict[str, Any]]) -> ModuleType:
+    module = ModuleType(path.stem)
+    for name, methods in classes.items():
+        vars(module)[name] = type(name, (Captured,), {"__module__": module.__name__, **methods})
+    return module
+
+
+def method(subject: Subject, body: Callable[..., None], *arguments: Any) -> Callable[[Captured], None]:
+    def test(self: Captured) -> None:
+        body(self, subject, *arguments)
+
+    vars(test).update(subject=subject, body=body, arguments=arguments)
+    return test
+
+
+def built(replays: Sequence[Replay], unfit: Callable[[str], None]) -> Iterator[tuple[Replay, Call]]:
+    for replay in replays:
+        try:
+            yield replay, replay.build()
+        except Unfit as reason:
+            unfit(f"a call of {replay.call.op} was not replayed, since {reason}")
+
+
+def replay_all(test: Captured, subject: Subject, replays: Sequence[Replay]) -> None:
+    with test._reporting():
+        forward = list(dict.fromkeys(kernel for replay in replays for kernel in replay.forward_kernels))
+        session, evidence = test._open(subject, forward), test.evidence
+        session.require_kernels(checks_names=False)
+        evidence.reference = ReferenceKind.PADDLE_CPU
+        evidence.note_relaxed([reason for replay in replays for reason in replay.accuracy().reasons])
+        with dygraph_on(session.device):
+            paddle.seed(settings.seed())
+            Examiner(session).examine(call for _, call in built(replays, evidence.lose))
+        # Paddle does not log a gathering that is asked for. It raises rather than fall back.
+        is_gathering = all(replay.call.op == operators.CONTIGUOUS for replay in replays)
+        doubt = None if is_gathering else session.dispatches.doubt(subject.kernels, subject.dtype)
+        if is_gathering and not session.executor.makes_views([subject.dtype or ""]):
+            doubt = "Paddle makes no views with gaps on this device"
+        # Unlike a declared test, a capture is not at fault if the device takes another way.
+        if not session.conclude_check(bool(doubt)) and (doubt or not evidence.compared):
+            unjudged = evidence.lost[0] if evidence.lost else "its results have no elements"
+            raise unittest.SkipTest(doubt if evidence.compared else unjudged)
+
+
+def _skip(test: Captured, _: Subject, refused: Sequence[Recorded]) -> None:
+    count, reasons = sum(call.count for call in refused), dict.fromkeys(call.left_out for call in refused)
+    test.skipTest(f"{count} {'call' if count == 1 else 'calls'} cannot be replayed: {'; '.join(list(reasons)[:3])}")
