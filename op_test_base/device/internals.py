@@ -11,7 +11,7 @@ import re
 import sys
 import traceback
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -46,7 +46,8 @@ _NEEDED = {
 _WANTED = {
     "base.core": """OpDesc._set_attr OpDesc._set_float32_attr Tracer._get_kernel_signature supports_bfloat16
         create_or_get_global_tcp_store device_memory_stat_current_value get_op_extra_attrs
-        AmpLevel eager.run_backward eager.run_partial_grad GradNodeBase._register_post_hook
+        _get_all_register_op_kernels AmpLevel
+        eager.run_backward eager.run_partial_grad GradNodeBase._register_post_hook
         Tracer._amp_level Tracer._amp_dtype Tracer._use_promote Tracer._get_amp_op_list""",
     "jit.dy2static.program_translator": "StaticFunction._call_dygraph_function",
     "base": "data_feeder.convert_dtype framework.get_all_op_protos",
@@ -105,6 +106,20 @@ def kernel_names() -> frozenset[str]:
     operators = [*dir(core.eager.ops), *framework.OpProtoHolder.instance().op_proto_map]
     stems = {name.rstrip("_") for name in operators}
     return frozenset({*registered_kernels(), *stems, *(f"{stem}_grad" for stem in stems)})
+
+
+def load_custom_operators(library: str) -> None:
+    paddle.utils.cpp_extension.load_op_meta_info_and_register_op(library)
+
+
+def custom_operators() -> list[str]:
+    """Those loaded so far, with their gradients. They take any dtype, which no kernel of Paddle's does."""
+    found = core._get_all_register_op_kernels("fluid")
+    return sorted(name for name, keys in found.items() if any("data_type[RAW" in key for key in keys))
+
+
+def run_custom_operator(name: str, arguments: Sequence[Any]) -> list[Any]:
+    return paddle._C_ops._run_custom_op(name, *arguments)
 
 
 def plugin_versions(place: Any) -> tuple[int, int]:
