@@ -7,8 +7,9 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
-from op_test_base.records import settings
+from op_test_base.records import schema, settings
 from op_test_base.records.findings import Finding
+from op_test_base.records.model import Job
 
 FORMAT = 1
 SUITE = "npu_tests"
@@ -74,6 +75,7 @@ class Options:
     fluid: bool = False
     dtype: str = ""  # in which captured calls are replayed
     only: list[str] | None = None  # under --last-failed: the ids to run again
+    model: Job | None = None
 
     def variables(self) -> dict[str, str]:
         return {
@@ -83,6 +85,7 @@ class Options:
             settings.DEVICE_FILE: self.device_file,
             settings.FLUID: "1" if self.fluid else "",
             settings.REPLAY_DTYPE: self.dtype,
+            settings.MODEL: schema.dumps(self.model) if self.model else "",
         }
 
     def restrictions(self) -> list[str]:
@@ -117,6 +120,9 @@ class Header:
     relaxations: list[str] = field(default_factory=list)
     limits: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    gaps: list[str] = field(
+        default_factory=list
+    )  # what keeps it from being a pass, though no test went wrong
     unmatched_known: list[str] = field(default_factory=list)
     shards: list[int] = field(default_factory=list)
     shard_count: int = 0

@@ -197,6 +197,7 @@ def merge(runs: Sequence[Run]) -> Run:
         relaxations=union("relaxations"),
         limits=union("limits"),
         notes=union("notes"),
+        gaps=union("gaps"),
         unmatched_known=[t for t in first.unmatched_known if all(t in h.unmatched_known for h in headers)],
         shards=shards,
         shard_count=max(counts),

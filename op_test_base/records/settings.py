@@ -14,6 +14,7 @@ SEED = "NPU_TEST_SEED"
 DEVICE_FILE = "NPU_TEST_DEVICE_FILE"
 FLUID = "NPU_TEST_FLUID"
 REPLAY_DTYPE = "NPU_TEST_REPLAY_DTYPE"
+MODEL = "NPU_TEST_MODEL"
 PROCESS_FOLDER = "NPU_TEST_PROCESS_FOLDER"  # of a supervised process, for what must outlive it
 TRACE_FILE = "trace.log"
 LEVELS = ("quick", "full", "large")

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from op_test_base.records import files
+from op_test_base.records import model as model_file
 from op_test_base.records.results import Run
-from op_test_base.report import html, junit, markdown, support
+from op_test_base.report import html, junit, markdown, model, support
 from op_test_base.report.diff import Diff
 from op_test_base.report.verdict import Verdict
 
@@ -15,6 +16,8 @@ from op_test_base.report.verdict import Verdict
 def write(run: Run, folder: Path, sections: Sequence[str] = (), changes: Diff | None = None) -> None:
     """`sections` are HTML for the page, to follow its first screen."""
     verdict = Verdict(run, changes)
+    if summary := run.header.options.model and model_file.read(folder):
+        sections = [model.page(summary), *sections]
     reports = {
         "report.html": html.render(verdict, sections),
         "junit.xml": junit.render(verdict),

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from op_test_base.records.header import SUITE
+from op_test_base.records.model import CLASS_NAME
 from op_test_base.records.problem import Problem
 from op_test_base.records.results import WRONG, Result, Run
 from op_test_base.records.vocabulary import Status, Word
@@ -119,7 +120,7 @@ class Verdict:
         return Outcome.NOTHING_PASSED, "no kernel test passed." if total else "no test was selected."
 
     def _gaps(self) -> list[str]:
-        header, gaps = self.header, []
+        header, gaps = self.header, list(self.header.gaps)
         if self.run.unfinished:
             gaps.append(f"{self.run.unfinished} of {header.planned} tests have no result")
         if shards := header.missing_shards:
@@ -229,6 +230,9 @@ class Verdict:
         words += ["--device", header.device_name, "--level", header.level, "--seed", str(header.seed)]
         words += ["--device-file", os.path.basename(options.device_file)] if options.device_file else []
         words += ["--dtype", options.dtype] if options.dtype else []
+        if options.model and f"::{CLASS_NAME}::" in result.id:
+            words[1:3] = ["model", options.model.source]
+            words += options.model.options()
         flags = {name: value for name, value in header.environment.flags.items() if "_selected_" not in name}
         return shlex.join(
             [

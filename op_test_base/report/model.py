@@ -1,0 +1,157 @@
+"""What a model's run amounts to: the first wrong call, the missing kernels, and the curves."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from op_test_base.records.model import Missing, Summary
+from op_test_base.report import markup
+from op_test_base.report.markup import Markup, joined, section, tag
+
+_WIDTH, _HEIGHT, _LEFT, _MARGIN = 900, 260, 70, 24
+_LEAST_DECADE, _MOST_DECADE = -9, 3  # of a relative error; what lies beyond is drawn on the edge
+_MOST_DOTS = 1500
+
+
+class _Dot(NamedTuple):
+    x: float
+    y: float
+    label: str
+    is_marked: bool = False
+
+
+def lines(summary: Summary) -> Iterator[str]:
+    """For the terminal."""
+    if summary.missing:
+        yield from missing_lines(summary.missing)
+    if summary.wrong:
+        yield f"Wrong kernels: {', '.join(summary.wrong)}"
+    yield from _findings(summary)
+
+
+def missing_lines(missing: Sequence[Missing]) -> Iterator[str]:
+    width = max(len(each.kernel) for each in missing) + 2
+    yield "Missing kernels, most launched first:"
+    yield from (f"    {each.kernel:{width}}{each.dtype:12}{each.launches:>8,}" for each in missing)
+
+
+def left_out_lines(left_out: dict[str, int], launches: int) -> Iterator[str]:
+    for reason, count in left_out.items():
+        yield f"{count:,} of {launches:,} launches are not replayed: {reason}."
+
+
+def page(summary: Summary) -> Markup:
+    rows = ((each.kernel, each.dtype, f"{each.launches:,}") for each in summary.missing)
+    missing = tag("h3", "Missing kernels"), markup.table(("Kernel", "Dtype", "Launches"), rows)
+    first = summary.first_divergence
+    return section(
+        "model",
+        f"The model {summary.source}",
+        (tag("p", sentence) for sentence in _findings(summary)),
+        first and tag("pre", f"{first.call}\n{first.message}".strip()),
+        _depth(summary),
+        _losses(summary),
+        missing if summary.missing else tag("p", "The device has every kernel that the model launches."),
+    )
+
+
+def _findings(summary: Summary) -> Iterator[str]:
+    yield from left_out_lines(summary.left_out, summary.launches)
+    first, drifts = summary.first_divergence, [each.drift or 0 for each in summary.depth if not each.backward]
+    if first:
+        who = first.kernel or (f"one of {', '.join(first.suspects)}" if first.suspects else "a call")
+        place = [f"step {first.step}", "backward" * first.backward, first.where]
+        yield f"First wrong call: {who}, in {', '.join(filter(None, place))}."
+        if first.replayed:
+            yield "It went wrong in the replay, on drawn inputs, and not as the model itself ran."
+    if summary.judged and (not first or first.replayed):
+        yield f"As the model ran, all {summary.judged:,} calls that were judged were right on their own inputs."
+    if summary.judged and not first and any(drifts):
+        yield f"Its forward results drift up to {max(drifts):.1e} from the CPU's, as their rounding piles up."
+
+
+def _depth(summary: Summary) -> Markup:
+    def dots(name: str) -> list[_Dot]:
+        return [
+            _Dot(
+                depth,
+                min(max(math.log10(value) if value > 0 else -math.inf, _LEAST_DECADE), _MOST_DECADE),
+                f"{point.op}{' backward' * point.backward}, {point.where}: {value:.1e}",
+                point.wrong and name == "error",
+            )
+            for depth, point in enumerate(summary.depth, 1)
+            if (value := getattr(point, name)) is not None
+        ]
+
+    series = {
+        "distance from the run on the CPU": dots("drift"),
+        "error on the call's own inputs": dots("error"),
+    }
+    if not any(series.values()):
+        return joined()
+    top = max(0, math.ceil(max(dot.y for each in series.values() for dot in each)))
+    ticks = {float(decade): f"1e{decade}" for decade in range(_LEAST_DECADE, top + 1)}
+    ticks[_LEAST_DECADE] = f"≤ 1e{_LEAST_DECADE}"
+    title = f"Relative error against depth, in step {summary.depth[0].step}"
+    return _plot(title, "calls, in the order of the run", series, ticks, is_line=False)
+
+
+def _losses(summary: Summary) -> Markup:
+    series = {
+        title: [
+            _Dot(loss.step, value, f"step {loss.step}: {value:.7g}")
+            for loss in summary.losses
+            if (value := getattr(loss, name)) is not None
+        ]
+        for name, title in (("cpu", "CPU"), ("device", "device"))
+    }
+    if not (values := [dot.y for each in series.values() for dot in each]):
+        return joined()
+    low, span = min(values), max(values) - min(values) or abs(values[0]) or 1
+    ticks = {(value := low + span * part / 4): f"{value:.4g}" for part in range(5)}
+    lost = next((loss.step for loss in summary.losses if loss.device is None), None)
+    title = "Loss" + (f"; in step {lost} it is not finite on the device" if lost else "")
+    return _plot(title, "steps", series, ticks, is_line=True)
+
+
+def _plot(
+    title: str, axis: str, series: dict[str, list[_Dot]], ticks: dict[float, str], is_line: bool
+) -> Markup:
+    last, low, high = max(dot.x for each in series.values() for dot in each), min(ticks), max(ticks)
+    right, bottom = _WIDTH - _MARGIN, _HEIGHT - _MARGIN
+
+    def across(x: float) -> float:
+        return round(_LEFT + 8 + (right - _LEFT - 8) * (x - 1) / max(last - 1, 1), 1)
+
+    def down(y: float) -> float:
+        return round(bottom - 8 - (bottom - 20) * ((y - low) / (high - low or 1)), 1)
+
+    def label(text: str, x: float, y: float, anchor: str = "end") -> Markup:
+        return tag("text", text, x=x, y=y, text_anchor=anchor, fill="var(--muted)", font_size=12)
+
+    parts = [label("1", across(1), bottom + 14, "middle"), label(f"{last:,.0f} {axis}", right, bottom + 14)]
+    for value, text in ticks.items():
+        rule = tag("path", d=f"M{_LEFT} {down(value)}H{right}", stroke="var(--line)")
+        parts += [rule, label(text, _LEFT - 6, down(value) + 4)]
+    legend = []
+    for (name, dots), colour, radius in zip(series.items(), ("var(--warn)", "var(--accent)"), (3, 1.8)):
+        shown = _thinned(dots)
+        legend.append(tag("span", f" ● {name}", style=f"color:{colour}"))
+        if is_line:
+            path = " ".join(f"{across(dot.x)},{down(dot.y)}" for dot in shown)
+            parts.append(tag("polyline", points=path, fill="none", stroke=colour, stroke_width=radius))
+        for dot in shown:
+            look = {"r": 6, "fill": "var(--fail)"} if dot.is_marked else {"r": radius, "fill": colour}
+            parts.append(tag("circle", tag("title", dot.label), cx=across(dot.x), cy=down(dot.y), **look))
+        legend += [tag("span", " ● the first wrong call", class_="fail") for dot in shown if dot.is_marked]
+    picture = tag("svg", parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title, width="100%")
+    return joined(tag("h3", title), picture, tag("p", tag("small", legend)))
+
+
+def _thinned(dots: list[_Dot]) -> list[_Dot]:
+    """The highest of each stretch, so that no peak is lost."""
+    width = math.ceil(len(dots) / _MOST_DOTS) or 1
+    stretches = (dots[start : start + width] for start in range(0, len(dots), width))
+    return [max(stretch, key=lambda dot: (dot.is_marked, dot.y)) for stretch in stretches]
