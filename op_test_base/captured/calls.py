@@ -12,10 +12,10 @@ import numpy as np
 import psutil
 
 from op_test_base import dtypes
-from op_test_base.captured import catalogue, chance, operators, recorded, values
+from op_test_base.captured import chance, operators, recorded, values
 from op_test_base.captured.expected import Truth
 from op_test_base.captured.invocation import Invocation
-from op_test_base.captured.recorded import Capture, Operand, Recorded
+from op_test_base.captured.recorded import Capture, Recorded
 from op_test_base.checks.gradient import draw_cotangent
 from op_test_base.engine.accuracy import Accuracy
 from op_test_base.records import settings
@@ -49,20 +49,20 @@ class Replay:
 
     @property
     def subject(self) -> Subject:
-        return _subject(self.call.backward_kernels if self.is_backward else self.call.kernels)
+        return subject_of(self.call.backward_kernels if self.is_backward else self.call.kernels)
 
     @property
     def forward_kernels(self) -> tuple[str, ...]:
-        return _subject(self.call.kernels).kernels if self.is_backward else ()
+        return subject_of(self.call.kernels).kernels if self.is_backward else ()
 
     def accuracy(self) -> Accuracy:
         return Accuracy([*self.subject.kernels, *self.forward_kernels], coarsest(self.call.tensors))
 
     def draw(self, attempt: int = 0) -> tuple[Invocation, list[np.ndarray]]:
         call = self.call
-        if sum(each.extent + each.size for each in (*call.tensors, *call.constants, *call.outputs) if each) > (
-            psutil.virtual_memory().total // _BYTES_PER_ELEMENT * 2
-        ):
+        if sum(
+            each.extent + each.size for each in (*call.tensors, *call.constants, *call.outputs) if each
+        ) > (psutil.virtual_memory().total // _BYTES_PER_ELEMENT * 2):
             raise Unfit("its reference needs more memory than this machine has")
         rng = self._rng(attempt)
         constants = [values.draw(each, rng, self.data) for each in call.constants]
@@ -89,13 +89,19 @@ class Replay:
         if self.is_backward:
             shapes: list[Any] = [each and each.shape for each in call.outputs]
             is_recorded = all(list(array.shape) == each.shape for array, each in zip(arrays, call.tensors))
-            if not is_recorded or any(array.dtype.kind in "biu" for array in arrays):  # values may set a shape
+            if not is_recorded or any(
+                array.dtype.kind in "biu" for array in arrays
+            ):  # values may set a shape
                 shapes = [np.shape(each) for each in Truth(invocation, case, self.accuracy()).values]  # type: ignore[arg-type]
             upstream = [
                 _upstream(shape, np.dtype(each.dtype), rng) if each and each.grad else None
                 for each, shape in zip(call.outputs, shapes)
             ]
-            wrt = tuple(at for at, each in enumerate(call.tensors) if each.grad and dtypes.is_inexact(arrays[at].dtype))
+            wrt = tuple(
+                at
+                for at, each in enumerate(call.tensors)
+                if each.grad and dtypes.is_inexact(arrays[at].dtype)
+            )
             case = case_of(invocation, arrays, updated, wrt, upstream)
         origin = replace(call.origin, is_backward=call.origin.is_backward or self.is_backward)
         built = call_of(invocation, case, Truth(invocation, case, self.accuracy()), stated, origin)
@@ -109,18 +115,6 @@ class Replay:
 
     def _rng(self, attempt: int) -> np.random.Generator:
         return np.random.default_rng([settings.seed(), zlib.crc32(self.call.identity.encode()), attempt])
-
-
-def calls_in(source: str | Path, dtype: str = "") -> Iterator[tuple[Call, int, Subject]]:
-    """Each Call of a `.calls` file or a workload, with how often the model made it and the kernels that it tests.
-
-    A call with a backward pass comes twice; the second time its `case.wrt` is set.
-    """
-    for replay in replays(load(catalogue.calls_of(str(source)) or Path(source), dtype)):
-        try:
-            yield replay.build(), replay.count, replay.subject
-        except Unfit:
-            continue
 
 
 def load(path: Path, dtype: str = "") -> Capture:
@@ -162,7 +156,9 @@ def case_of(
     return Case(function, arrays, names, wrt, cotangents, frozenset() if wrt else updated, keeps_layout=True)
 
 
-def call_of(invocation: Invocation, case: Case, truth: Truth, stated: Sequence[str | None], origin: Origin) -> Call:
+def call_of(
+    invocation: Invocation, case: Case, truth: Truth, stated: Sequence[str | None], origin: Origin
+) -> Call:
     description = invocation.describe(case.inputs)
     return Call(
         case,
@@ -179,7 +175,11 @@ def call_of(invocation: Invocation, case: Case, truth: Truth, stated: Sequence[s
 def coarsest(operands: Sequence[Any]) -> str:
     """The dtype whose rounding a call's results are allowed."""
     types = [np.dtype(each.dtype) for each in operands]
-    return max(filter(dtypes.is_inexact, types), key=lambda each: float(dtypes.finfo(each).eps), default=np.dtype("float64")).name
+    return max(
+        filter(dtypes.is_inexact, types),
+        key=lambda each: float(dtypes.finfo(each).eps),
+        default=np.dtype("float64"),
+    ).name
 
 
 def first_line(error: BaseException) -> str:
@@ -187,7 +187,7 @@ def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {next((line for line in lines if line.strip('-')), '')[:200]}"
 
 
-def _subject(launches: Sequence[str]) -> Subject:
+def subject_of(launches: Sequence[str]) -> Subject:
     """A test has one dtype: that of the operator's own kernel."""
     pairs = [launch.split() for launch in launches]
     own = [pair for pair in pairs if pair[0] not in _HELPERS] or pairs
@@ -197,7 +197,9 @@ def _subject(launches: Sequence[str]) -> Subject:
 
 
 def _upstream(shape: Sequence[int], dtype: np.dtype, rng: np.random.Generator) -> np.ndarray:
-    return values.repeated(lambda size: draw_cotangent((size,), dtype, rng), int(np.prod(shape))).reshape(shape)
+    return values.repeated(lambda size: draw_cotangent((size,), dtype, rng), int(np.prod(shape))).reshape(
+        shape
+    )
 
 
 def _retyped(call: Recorded, dtype: str) -> Recorded:
@@ -209,7 +211,9 @@ def _retyped(call: Recorded, dtype: str) -> Recorded:
 
     def operands(given: list[Any]) -> list[Any]:
         changed = [
-            replace(each, dtype=dtype, data="") if each and each.dtype == "float32" and each.values is None else each
+            replace(each, dtype=dtype, data="")
+            if each and each.dtype == "float32" and each.values is None
+            else each
             for each in given[:kept]
         ]
         return changed + given[len(changed) :]

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from op_test_base import dtypes
-from op_test_base.captured import operators
+from op_test_base.captured import operators, precision
 from op_test_base.captured.invocation import Invocation
+from op_test_base.captured.watcher import Made
 from op_test_base.checks.compare import Difference, Expected
-from op_test_base.records.call import Call, Observation
+from op_test_base.device import cpu, internals
+from op_test_base.device.tensors import to_device, to_host, to_paddle
+from op_test_base.modes.guards import dygraph_on
+from op_test_base.records.call import Call, Observation, flatten
+
+import paddle
 
 _ALARM = 1e-9  # the chance that a right kernel fails
 _COMPARED = 1 << 17  # elements
@@ -47,11 +54,15 @@ def _alike(got: Any, on_cpu: np.ndarray) -> None:
     )
 
 
+def _rate_and_scale(dropout: Invocation, arrays: Sequence[np.ndarray]) -> tuple[float, float]:
+    given = operators.named(dropout.op, dropout.args, dropout.kwargs)
+    rate = float(arrays[given["p"]["tensor"]].item()) if isinstance(given["p"], dict) else given["p"]
+    return rate, 1 / (1 - rate) if given["mode"] == "upscale_in_train" and rate < 1 else 1.0
+
+
 def _dropout(call: Call, invocation: Invocation) -> Callable[[Observation], None]:
-    given = operators.named(invocation.op, invocation.args, invocation.kwargs)
-    rate, output, x = given["p"], call.outputs[0], dtypes.widen(call.case.inputs[0])
-    rate = float(call.case.inputs[rate["tensor"]].item()) if isinstance(rate, dict) else rate
-    scale = 1 / (1 - rate) if given["mode"] == "upscale_in_train" and rate < 1 else 1.0
+    output, x = call.outputs[0], dtypes.widen(call.case.inputs[0])
+    rate, scale = _rate_and_scale(invocation, call.case.inputs)
     assert isinstance(output, Expected)
     rule = output.rule
 
@@ -64,7 +75,9 @@ def _dropout(call: Call, invocation: Invocation) -> Callable[[Observation], None
             raise AssertionError(f"what it keeps {difference}") from None
         count, dropped = int(is_telling.sum()), int((is_telling & ~kept).sum())
         margin = math.sqrt(count * math.log(2 / _ALARM) / 2)
-        assert abs(dropped - rate * count) <= margin, f"it drops {dropped} of {count} elements at the rate {rate}"
+        assert abs(dropped - rate * count) <= margin, (
+            f"it drops {dropped} of {count} elements at the rate {rate}"
+        )
         if call.case.wrt:  # the gradient is judged next, and has to go by the same mask
             values = dtypes.widen(call.case.cotangents[0]) * scale * kept  # type: ignore[arg-type]
             gradients[0] = Expected(x.shape, got.dtype, values, rule, undecided=~is_telling)
@@ -72,3 +85,73 @@ def _dropout(call: Call, invocation: Invocation) -> Callable[[Observation], None
     gradients = call.gradients
     call.find_gradients = lambda: gradients
     return verify
+
+
+@contextlib.contextmanager
+def cpu_generator_kept(is_random: bool) -> Iterator[None]:
+    """Only the draws that stand in for the device's may move it, or it would leave the CPU's run."""
+    state = paddle.get_rng_state("cpu") if is_random else None
+    try:
+        yield
+    finally:
+        if state:
+            paddle.set_rng_state(state, "cpu")
+
+
+@dataclass
+class Masks:
+    """What a dropout kept on the device, and what the model went on with. A mask's format is the plugin's."""
+
+    scale: float
+    on_device: np.ndarray
+    on_cpu: np.ndarray
+    is_telling: np.ndarray  # where the result shows whether the element was kept
+
+    def held_to(self, call: Call) -> Call:
+        """The call, with the gradient that follows from the device's own mask."""
+        usual, upstream = call.gradients[0], call.case.cotangents[0]
+        assert isinstance(usual, Expected) and upstream is not None
+        values = dtypes.widen(upstream) * self.scale * self.on_device
+        gradient = Expected(usual.shape, usual.dtype, values, usual.rule, undecided=~self.is_telling)
+        return replace(call, find_gradients=lambda: {0: gradient})
+
+    def redo(self, upstream: Any, gradient: Any) -> None:
+        _overwrite(gradient, dtypes.narrow(dtypes.widen(upstream) * self.scale * self.on_cpu, upstream.dtype))
+
+
+def follow_the_cpu(made: Made, arrays: Sequence[np.ndarray], got: Sequence[Any]) -> Masks | None:
+    """Put the CPU's draw in the place of the device's, so that the two runs of a model stay comparable."""
+    invocation, is_dropout = made.invocation, operators.stem(made.invocation.op) == "dropout"
+    # Of a dropout, only a result for ones shows the whole mask.
+    given = [np.ones_like(arrays[0]), *arrays[1:]] if is_dropout else arrays
+    try:
+        with dygraph_on(cpu()):
+            drawn = _on_cpu(invocation, [to_device(array, cpu().place) for array in given])
+    except Exception:  # the CPU lacks it, so it has no run to follow
+        return None
+    if not is_dropout:
+        # With a gradient, the device's backward pass would go by its own draw.
+        for tensor, array in zip(() if made.sources else made.outputs, drawn):
+            if tensor is not None and array is not None and list(array.shape) == tensor.shape:
+                _overwrite(tensor, array)
+        return None
+    scale, kept = _rate_and_scale(invocation, arrays)[1], drawn[0] != 0
+    _overwrite(made.outputs[0], dtypes.narrow(dtypes.widen(arrays[0]) * scale * kept, got[0].dtype))
+    return Masks(scale, got[0] != 0, kept, arrays[0] != 0)
+
+
+def _on_cpu(invocation: Invocation, tensors: list[Any]) -> list[Any]:
+    if half := precision.imitated_half(invocation, tensors):
+        results = flatten(precision.in_single(invocation, operators.function(invocation.op), tensors, half))
+    else:
+        results = invocation.apply(tensors)
+    return [
+        to_host(each) if isinstance(each, paddle.Tensor) and internals.has_memory(each) else None
+        for each in results
+    ]
+
+
+def _overwrite(tensor: Any, array: np.ndarray) -> None:
+    """By a copy alone, and unseen by the backward graph."""
+    if tensor.is_contiguous() and not internals.offset(tensor):
+        tensor.get_tensor().set(to_paddle(array), tensor.place)

@@ -68,7 +68,7 @@ class Tracker:
 
     def __init__(self, path: Path) -> None:
         self.names = Names()
-        self.losses: list[float] = []
+        self._losses: list[str] = []
         self._lines: Iterator[Any] = iter(())
         if path.exists():
             self._lines = (line for _, line in files.json_lines(path, may_be_cut=True))
@@ -77,22 +77,34 @@ class Tracker:
 
     def drift(self, step: int, name: str, array: np.ndarray | None) -> float | None:
         """The distance from the CPU's result, relative to its size."""
-        self.reach(step)
+        self._reach(step)
         if array is None or name not in self._samples or array.dtype.name not in dtypes.FLOATS:
             return None
         theirs, ours = np.frombuffer(base64.b64decode(self._samples[name])), _sample(array)
         return distance(ours, theirs) if ours.shape == theirs.shape else None
 
-    def reach(self, step: float) -> None:
+    def loss(self, step: int) -> str:
+        """The next one of this step."""
+        self._reach(step)
+        return self._losses.pop(0) if self._losses else ""
+
+    def _reach(self, step: int) -> None:
         if step != self._step:
-            self._step, self._samples = step, {}  # type: ignore[assignment]
+            self._step, self._samples, self._losses = step, {}, []
         while self._ahead and self._ahead[0] <= step:
             taken, name, held = self._ahead
-            if name == _LOSS:
-                self.losses.append(float(held))
+            if taken == step and name == _LOSS:
+                self._losses.append(held)
             elif taken == step:
                 self._samples[name] = held
             self._ahead = next(self._lines, None)
+
+
+def error(got: np.ndarray | None, wanted: np.ndarray | None, in_full: bool) -> float:
+    """The distance of a result from its reference. A wrong one is read in full, so that one bad element shows."""
+    if got is None or wanted is None or got.shape != wanted.shape or wanted.dtype.kind == "c":
+        return float(in_full)
+    return distance(got, wanted) if in_full else distance(_sample(got), _sample(wanted))
 
 
 def distance(got: np.ndarray, wanted: np.ndarray) -> float:

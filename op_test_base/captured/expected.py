@@ -91,7 +91,9 @@ class RealSize(Expected):
             follows |= (wide == plain) | (np.isnan(wide) & np.isnan(plain))
             got = np.where(jumps & follows, dtypes.narrow(values, got.dtype), got)
             # A result that is all cancellation, such as the gradient of a bias before a norm, has no size.
-            error = finite_size(error if jumps.mean() > 0.5 and rms(size) < rms(finite_size(error)) else error * ~jumps)
+            error = finite_size(
+                error if jumps.mean() > 0.5 and rms(size) < rms(finite_size(error)) else error * ~jumps
+            )
         own = (error + rms(error)) * (_CPU_ERRORS / self.rule.allowed)
         return got, lambda draws: own + moved(draws)
 
@@ -103,7 +105,9 @@ class Truth:
         self._invocation, self._case, self._accuracy = invocation, case, accuracy
         self._heads = [at for at, array in enumerate(case.cotangents) if array is not None]
         self._on_cpu = OnCpu(replace(case, function=partial(self._widened, case.function)), [Mode.DYGRAPH])
-        self._wide = [dtypes.widen(array) for array in (*case.inputs, *(case.cotangents[at] for at in self._heads))]  # type: ignore[arg-type]
+        self._wide = [
+            dtypes.widen(array) for array in (*case.inputs, *(case.cotangents[at] for at in self._heads))
+        ]  # type: ignore[arg-type]
         self._results = self._compute(self._wide)
         self._moved = cache(partial(Sensitivity, self._compute, self._wide, self._results))
 
@@ -146,7 +150,9 @@ class Truth:
         if operators.stem(self._invocation.op) in _KEEP_DTYPE:
             return function(tensors)
         is_double = any(dtype_name(tensor.dtype) == "float64" for tensor in tensors)
-        retype = dict.fromkeys(dtypes.FLOATS, "float64") if is_double else dict.fromkeys(dtypes.HALVES, "float32")
+        retype = (
+            dict.fromkeys(dtypes.FLOATS, "float64") if is_double else dict.fromkeys(dtypes.HALVES, "float32")
+        )
         return function(tensors, retype)
 
     def _compute(self, arrays: Sequence[np.ndarray]) -> Results:
@@ -157,7 +163,8 @@ class Truth:
 
     def _flat(self, seen: Observation) -> Results:
         gradients = [
-            np.zeros(self._case.inputs[at].shape) if found is None else found for at, found in seen.gradients.items()
+            np.zeros(self._case.inputs[at].shape) if found is None else found
+            for at, found in seen.gradients.items()
         ]
         return [None if array is None else dtypes.widen(array) for array in (*seen.outputs, *gradients)]
 

@@ -71,7 +71,9 @@ class Invocation:
         """`operands` have a dtype and a shape."""
         shown = [_Shown(f"{each.dtype}{list(each.shape)}") for each in operands]
         constants: list[Any] = [_Shown(f"array {each.dtype}{list(each.shape)}") for each in self.constants]
-        args, kwargs = Invocation(self.op, self.args, self.kwargs, constants).arguments(shown, None, _Shown("place"))
+        args, kwargs = Invocation(self.op, self.args, self.kwargs, constants).arguments(
+            shown, None, _Shown("place")
+        )
         words = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
         return f"{self.op}({', '.join(words)})"
 
@@ -186,4 +188,7 @@ def dtype_name(dtype: Any) -> str:
 
 @cache
 def _paddle_dtypes() -> dict[str, Any]:
-    return {"undefined": type(paddle.float32).UNDEFINED, **{name: getattr(paddle, name) for name in dtypes.ALL}}
+    return {
+        "undefined": type(paddle.float32).UNDEFINED,
+        **{name: getattr(paddle, name) for name in dtypes.ALL},
+    }

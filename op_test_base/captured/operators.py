@@ -118,7 +118,10 @@ def is_random(op: str, args: Any, kwargs: dict[str, Any]) -> bool:
 
 def is_update(op: str) -> bool:
     """An optimizer's step, or a part of loss scaling."""
-    return "learning_rate" in parameters(op) or stem(op) in ("check_finite_and_unscale", "update_loss_scaling")
+    return "learning_rate" in parameters(op) or stem(op) in (
+        "check_finite_and_unscale",
+        "update_loss_scaling",
+    )
 
 
 @cache

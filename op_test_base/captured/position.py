@@ -94,7 +94,12 @@ def _shown(file: str) -> str:
     if path.parent == _PACKAGE / "captured" / "workloads":
         return path.name
     is_library = any(map(path.is_relative_to, (Path(paddle.__file__).parent, _PACKAGE)))
-    if is_library or file.startswith("<") or path.parent == Path(os.__file__).parent or path.name == "decorator.py":
+    if (
+        is_library
+        or file.startswith("<")
+        or path.parent == Path(os.__file__).parent
+        or path.name == "decorator.py"
+    ):
         return ""
     here = Path.cwd()
     return str(path.relative_to(here)) if path.is_relative_to(here) else path.name

@@ -17,7 +17,17 @@ _CASTABLE = ("float32", *dtypes.HALVES)
 _NEVER_CAST = ("cast", "assign", "contiguous", "set_value", "slice")
 _ONLY_FIRST_CAST = ("batch_norm", "sync_batch_norm", "layer_norm", "weight_only_linear")
 # They do no arithmetic, and the CPU has them for half precision. Widening would cut a view from its buffer.
-_NATIVE = (*_NEVER_CAST, "reshape", "squeeze", "unsqueeze", "flatten", "full", "full_like", "fill", "assign_out")
+_NATIVE = (
+    *_NEVER_CAST,
+    "reshape",
+    "squeeze",
+    "unsqueeze",
+    "flatten",
+    "full",
+    "full_like",
+    "fill",
+    "assign_out",
+)
 
 
 def amp_casts(op: str, tensors: Sequence[Any], device: Device) -> dict[int, str]:
@@ -52,7 +62,9 @@ def imitated_half(invocation: Invocation, tensors: Sequence[Any]) -> str | None:
     """The half dtype of a call that the CPU has to compute in float32."""
     names = [*(dtype_name(tensor.dtype) for tensor in tensors), *invocation.dtype_attributes]
     half, stem = next((name for name in names if name in dtypes.HALVES), None), operators.stem(invocation.op)
-    return None if half is None or (stem in _NATIVE and (cpu().has(stem, half) or not cpu().has(stem))) else half
+    return (
+        None if half is None or (stem in _NATIVE and (cpu().has(stem, half) or not cpu().has(stem))) else half
+    )
 
 
 def is_promoted(invocation: Invocation, tensors: Sequence[Any]) -> bool:

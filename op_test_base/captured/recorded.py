@@ -14,12 +14,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from op_test_base import dtypes
+from op_test_base.captured.catalogue import SUFFIX
 from op_test_base.records import files, schema
 from op_test_base.records.errors import SetupError
 from op_test_base.records.problem import Origin
 
 FORMAT = 1
-SUFFIX = ".calls"
 _MOST_AXES = 32
 _MOST_ELEMENTS = 1 << 48
 
@@ -128,6 +128,7 @@ class Capture:
     heading: Heading
     calls: list[Recorded] = field(default_factory=list)
     data: dict[str, np.ndarray] = field(default_factory=dict)  # as bytes, since NumPy cannot name bfloat16
+    error: str = ""  # what the model raised, if it did not end well; not kept in the file
 
 
 def data_file(path: Path) -> Path:
@@ -152,7 +153,9 @@ def read(path: Path) -> Capture:
         )
     capture = Capture(_loaded(Heading, fields, path, 1))
     capture.calls = [_loaded(Recorded, fields, path, number) for number, fields in lines]
-    wanted = {each.data: each for call in capture.calls for each in (*call.tensors, *call.constants) if each.data}
+    wanted = {
+        each.data: each for call in capture.calls for each in (*call.tensors, *call.constants) if each.data
+    }
     capture.data = _data(data_file(path), wanted) if wanted else {}
     return capture
 
@@ -169,7 +172,11 @@ def _data(path: Path, wanted: dict[str, Operand]) -> dict[str, np.ndarray]:
         with np.load(path, allow_pickle=False) as archive:
             sizes = {entry.filename: entry.file_size for entry in archive.zip.infolist()}
             for name, operand in wanted.items():
-                if not 0 <= sizes[f"{name}.npy"] - operand.size * np.dtype(operand.dtype).itemsize < files.MIB:
+                if (
+                    not 0
+                    <= sizes[f"{name}.npy"] - operand.size * np.dtype(operand.dtype).itemsize
+                    < files.MIB
+                ):
                     raise ValueError(f"{name} has the wrong size")
             return {name: archive[name] for name in wanted}
     except (OSError, ValueError, KeyError, TypeError, EOFError, MemoryError, zipfile.BadZipFile) as error:

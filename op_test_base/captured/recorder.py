@@ -38,7 +38,11 @@ class Recorder(Watcher):
     """`trail` takes a sample of every result, for a later run on a device to be held against."""
 
     def __init__(
-        self, device: Device, most_steps: int | None = None, with_data: bool = False, trail: Trail | None = None
+        self,
+        device: Device,
+        most_steps: int | None = None,
+        with_data: bool = False,
+        trail: Trail | None = None,
     ) -> None:
         super().__init__(device, most_steps)
         self.trail, self.traces_backward = trail, False
@@ -50,17 +54,25 @@ class Recorder(Watcher):
         self._reached: Counter[Any] = Counter()  # the tensors that have been sent a gradient
 
     def capture(self, source: str) -> Capture:
-        heading = Heading(source=source, paddle=paddle.__version__, device=self.device.name, steps=self.position.steps)
-        calls = [call for call in self._calls.values() if call.kernels or call.backward_kernels or call.left_out]
+        heading = Heading(
+            source=source, paddle=paddle.__version__, device=self.device.name, steps=self.position.steps
+        )
+        calls = [
+            call for call in self._calls.values() if call.kernels or call.backward_kernels or call.left_out
+        ]
         used = {each.data for call in calls for each in (*call.tensors, *call.constants)}
-        return Capture(heading, distinct(calls), {name: self._data[name] for name in self._data if name in used})
+        return Capture(
+            heading, distinct(calls), {name: self._data[name] for name in self._data if name in used}
+        )
 
     def forward(self, made: Made) -> None:
         call = self._known(key := _key(made))
         is_new = call is None
         if call is None:
             call = self._describe(made)
-        elif self._blank.get(id(call), math.inf) < self.position.step:  # an optimizer's state has filled since
+        elif (
+            self._blank.get(id(call), math.inf) < self.position.step
+        ):  # an optimizer's state has filled since
             self._summarise(call, made)
             del self._blank[id(call)]
         self.run(made, is_traced=is_new)
@@ -96,7 +108,7 @@ class Recorder(Watcher):
         for root in roots:
             self._imply_full(root, 1.0, self.position.origin())
 
-    def backward_ended(self) -> None:
+    def backward_ended(self, error: BaseException | None) -> None:
         self._reached = Counter(key for key in self._reached if key[0])
 
     def step_ended(self) -> None:
@@ -113,7 +125,9 @@ class Recorder(Watcher):
             terms = [Operand(operand.dtype, operand.shape, range=_GRADIENT_RANGE) for _ in range(2)]
             self.imply("add", [{"tensor": 0}, {"tensor": 1}], terms, operand, origin)
 
-    def imply(self, op: str, args: list[Any], tensors: list[Operand], result: Operand, origin: Origin) -> None:
+    def imply(
+        self, op: str, args: list[Any], tensors: list[Operand], result: Operand, origin: Origin
+    ) -> None:
         """Count a launch that Paddle makes by itself, as the call that makes the same one."""
         key = op, str(args), result.dtype, str(result.shape), str([each.strides for each in tensors]), None
         if key not in self._calls:
@@ -124,7 +138,9 @@ class Recorder(Watcher):
 
     def _imply_full(self, like: Any, value: float, origin: Origin) -> None:
         if like.is_dense() and (result := _result(like)):
-            self.imply("full", [result.shape, value, {"dtype": result.dtype}, {"place": True}], [], result, origin)
+            self.imply(
+                "full", [result.shape, value, {"dtype": result.dtype}, {"place": True}], [], result, origin
+            )
 
     def _imply_gathering(self, call: Recorded, made: Made) -> None:
         """Paddle closes the gaps of a view before any kernel sees it, and not always says so."""
@@ -179,7 +195,8 @@ class _Counting(Follower):
         self._recorder, self._call, self._name, self._half = recorder, call, name, _imitated(made)
         # An address alone may be used again by another tensor; a parameter is known in every backward pass.
         self._targets = {
-            at: (made.tensors[at].is_leaf, node, made.tensors[at].data_ptr()) for at, node in made.sources.items()
+            at: (made.tensors[at].is_leaf, node, made.tensors[at].data_ptr())
+            for at, node in made.sources.items()
         }
         self._is_counted = self._is_first = False
 
@@ -201,13 +218,19 @@ class _Counting(Follower):
         if self._is_first:
             call.backward_kernels += _names(launches, self._half)
             if any(map(scatters, launches)):
-                whole = Operand(call.tensors[0].dtype, call.tensors[0].shape, updated=True, range=_GRADIENT_RANGE)
-                self._recorder.imply("fill_", [{"tensor": 0}, 0.0], [whole], whole, replace(call.origin, is_backward=True))
+                whole = Operand(
+                    call.tensors[0].dtype, call.tensors[0].shape, updated=True, range=_GRADIENT_RANGE
+                )
+                self._recorder.imply(
+                    "fill_", [{"tensor": 0}, 0.0], [whole], whole, replace(call.origin, is_backward=True)
+                )
 
 
 def scatters(launch: Launch) -> bool:
     """Whether it is the gradient of a view of a part: Paddle fills a tensor with zeros, and copies into it."""
-    return launch.view and bool(re.search(r"(slice|select\w*|strided|diagonal|unfold|real|imag)_grad", launch.kernel))
+    return launch.view and bool(
+        re.search(r"(slice|select\w*|strided|diagonal|unfold|real|imag)_grad", launch.kernel)
+    )
 
 
 def layout_of(tensor: Any) -> Operand:
@@ -247,7 +270,9 @@ def _key(made: Made) -> tuple[Any, ...]:
         (each.dtype, *each.shape, each.is_contiguous() or str(each.strides), at in made.sources)
         for at, each in enumerate(made.tensors)
     ]
-    fixed = [made.tensors[at].tolist() for at in made.attributes] + [each.shape for each in invocation.constants]
+    fixed = [made.tensors[at].tolist() for at in made.attributes] + [
+        each.shape for each in invocation.constants
+    ]
     return invocation.op, repr((invocation.args, invocation.kwargs, fixed)), *layouts
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from op_test_base.captured import calls, operators
+from op_test_base.captured import calls, catalogue, operators, whole
 from op_test_base.captured.calls import Replay, Unfit
 from op_test_base.captured.recorded import Recorded
 from op_test_base.engine.device_test_case import DeviceTestCase
@@ -19,6 +19,7 @@ from op_test_base.modes.guards import dygraph_on
 from op_test_base.records import settings
 from op_test_base.records.call import Call
 from op_test_base.records.evidence import Subject
+from op_test_base.records.model import CLASS_NAME, Job
 from op_test_base.records.vocabulary import ReferenceKind
 
 import paddle
@@ -26,10 +27,17 @@ import paddle
 __unittest = __tracebackhide__ = True
 
 _SECONDS = 300.0
+_WHOLE_MODEL_SECONDS = 7 * 86400.0  # a model takes as long as it does; each of its calls has a watchdog
 _ELEMENTS_PER_SECOND = 1e5  # of a failing call, whose reference is computed twenty times over
 
 
 class Captured(DeviceTestCase):
+    def counted_calls(self) -> Iterator[tuple[Call, int]]:
+        """This test's Calls, each with how often the model made it. Those of `test_grad_*` have `case.wrt`."""
+        method = getattr(self, self._testMethodName)
+        replays = method.arguments[0] if method.body is replay_all else ()
+        return ((call, replay.count) for replay, call in built(replays, self.evidence.lose))
+
     @classmethod
     def probe_kernels(cls, method_name: str) -> tuple[str, ...]:
         return getattr(cls, method_name).subject.kernels
@@ -41,6 +49,8 @@ def module_of(path: Path) -> ModuleType:
     for replay in calls.replays(capture):
         grouped[replay.subject, replay.is_backward].append(replay)
     classes: dict[str, dict[str, Any]] = defaultdict(dict)
+    if (job := Job.current()) and path.resolve() == job.calls.resolve():
+        classes[CLASS_NAME] = _whole_model(job)
     for (subject, is_backward), replays in grouped.items():
         elements = sum(each.size for replay in replays for each in replay.call.tensors)
         seconds = elements / _ELEMENTS_PER_SECOND
@@ -53,14 +63,19 @@ def module_of(path: Path) -> ModuleType:
             left_out[re.sub(r"\W", "_", call.op.partition("(")[0][:80])].append(call)
     for name, refused in left_out.items():
         classes["left_out"][f"test_{name}"] = method(Subject(), _skip, refused)
-    return module_with(path, classes)
-
-
-def module_with(path: Path, classes: dict[str, dict[str, Any]]) -> ModuleType:
     module = ModuleType(path.stem)
     for name, methods in classes.items():
         vars(module)[name] = type(name, (Captured,), {"__module__": module.__name__, **methods})
     return module
+
+
+def _whole_model(job: Job) -> dict[str, Any]:
+    """These come first, so that the model meets a fresh process."""
+    form, subject = (
+        catalogue.source(job.source, job.working_folder).form,
+        Subject(seconds=_WHOLE_MODEL_SECONDS),
+    )
+    return {"test_call_by_call": method(subject, whole.run_call_by_call, job)} if form.can_run else {}
 
 
 def method(subject: Subject, body: Callable[..., None], *arguments: Any) -> Callable[[Captured], None]:
@@ -102,4 +117,6 @@ def replay_all(test: Captured, subject: Subject, replays: Sequence[Replay]) -> N
 
 def _skip(test: Captured, _: Subject, refused: Sequence[Recorded]) -> None:
     count, reasons = sum(call.count for call in refused), dict.fromkeys(call.left_out for call in refused)
-    test.skipTest(f"{count} {'call' if count == 1 else 'calls'} cannot be replayed: {'; '.join(list(reasons)[:3])}")
+    test.skipTest(
+        f"{count} {'call' if count == 1 else 'calls'} cannot be replayed: {'; '.join(list(reasons)[:3])}"
+    )

@@ -84,7 +84,7 @@ class Watcher:
 
     def backward_began(self, roots: Sequence[Any], loss: float | None) -> None: ...
 
-    def backward_ended(self) -> None: ...
+    def backward_ended(self, error: BaseException | None) -> None: ...
 
     def step_ended(self) -> None: ...
 
@@ -99,17 +99,25 @@ class Watcher:
             self.is_busy = was
 
     def call(self, op: str, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if op == "full_" and not internals.has_memory(
+            args[0]
+        ):  # how Paddle sets a new parameter to a constant
+            function, op, args = partial(function, args[0]), "full", args[1:]
         try:
             parts = Encoder(op, args, kwargs)
         except (Unwritable, TypeError) as error:
             return self.opaque(op, str(error), function, args, kwargs)
         tensors, casts = parts.tensors, precision.amp_casts(op, parts.tensors, self.device)
         if casts:
-            tensors = [paddle.cast(each, casts[at]) if at in casts else each for at, each in enumerate(tensors)]
+            tensors = [
+                paddle.cast(each, casts[at]) if at in casts else each for at, each in enumerate(tensors)
+            ]
             args, kwargs = parts.invocation.arguments(tensors)
         made = Made(parts.invocation, function, args, kwargs, tensors, parts.attributes)
         if paddle.is_grad_enabled():
-            made.sources = {at: _address(each.grad_fn) for at, each in enumerate(tensors) if not each.stop_gradient}
+            made.sources = {
+                at: _address(each.grad_fn) for at, each in enumerate(tensors) if not each.stop_gradient
+            }
         made.half = precision.imitated_half(made.invocation, tensors) if self.device.is_cpu else None
         self.is_busy = True
         try:
@@ -128,11 +136,15 @@ class Watcher:
         act = instead or partial(made.function, *made.args, **made.kwargs)
         made.result = self.traced(act, made.launches) if is_traced else act()
         made.outputs = [
-            each if each is not None and each.is_dense() and (internals.has_memory(each) or 0 in each.shape) else None
+            each
+            if each is not None and each.is_dense() and (internals.has_memory(each) or 0 in each.shape)
+            else None
             for each in outputs_of(made.invocation.op, made.args, made.result)
         ]
 
-    def traced(self, act: Callable[[], Any], launches: list[Launch], modes: Sequence[Mode] = (Mode.DYGRAPH,)) -> Any:
+    def traced(
+        self, act: Callable[[], Any], launches: list[Launch], modes: Sequence[Mode] = (Mode.DYGRAPH,)
+    ) -> Any:
         """`launches` is filled in even if the action raises."""
         trace = Trace()
         try:
@@ -150,11 +162,17 @@ class Watcher:
             if _address(node) not in made.sources.values()
         ]
         for at, output, _ in heads:
-            internals.before_gradient(output, partial(self._before, follower if in_full else None, follower, at))
+            internals.before_gradient(
+                output, partial(self._before, follower if in_full else None, follower, at)
+            )
         if heads and in_full:
             nodes = _nodes([node for _, _, node in heads], set(made.sources.values()))
             edges = [_address(each) for each in nodes[0].next_functions if each]
-            is_plain = len(nodes) == 1 and edges == list(made.sources.values()) and "tensor" not in str(made.invocation.kwargs)
+            is_plain = (
+                len(nodes) == 1
+                and edges == list(made.sources.values())
+                and "tensor" not in str(made.invocation.kwargs)
+            )
             for node in nodes:
                 inputs = tuple(made.sources) if is_plain else None
                 internals.after_gradient(node, partial(self._after, follower, _address(node), inputs))
@@ -167,9 +185,13 @@ class Watcher:
             with self.busy():
                 self.backward_began(args[0], self._loss(args[0]) if is_whole else None)
         self._depth += 1
+        failure = None
         try:
             self._cut()
             result = function(*args, **kwargs)
+        except BaseException as error:
+            failure = error
+            raise
         finally:
             self._depth -= 1
             self._cut()
@@ -177,7 +199,7 @@ class Watcher:
             if is_outermost:
                 self._hooked.clear()
                 with self.busy():
-                    self.backward_ended()
+                    self.backward_ended(failure)
         if is_outermost and is_whole:
             self.position.after_backward()
         return result
@@ -209,7 +231,12 @@ class Watcher:
         self._cut(is_inner)
         self._follower = None
         found = [each for each in gradients if each is not None and internals.has_memory(each)]
-        if inputs and len(found) == len(inputs) and node not in self._hooked and all(each.is_dense() for each in found):
+        if (
+            inputs
+            and len(found) == len(inputs)
+            and node not in self._hooked
+            and all(each.is_dense() for each in found)
+        ):
             with self.busy():
                 follower.returned(dict(zip(inputs, found)))
 

@@ -16,6 +16,7 @@ from op_test_base.records.header import MOST_SHARDS, Options
 from op_test_base.runner import folder, targets
 
 DEVICE_HELP = f"cpu, sim, or a plugin's device type with optional cards, as in npu:0,1 (or {settings.DEVICE})"
+REPLAY_DTYPES = ("float16", "bfloat16", "float32", "float64")
 # What --resume may change, since none of it alters which tests run or what they check.
 _FREE_ON_RESUME = ("timeout", "workers", "machines", "device")
 
@@ -48,29 +49,32 @@ def _machine(text: str) -> str:
     return text
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_common_arguments(parser: argparse.ArgumentParser) -> None:
+    """Those that `model` shares."""
     add, path = parser.add_argument, os.path.abspath
-    add("paths", nargs="*", metavar="PATH", help="files, folders or test ids (default: the shipped suite)")
     add("--device", metavar="D", help=DEVICE_HELP)
-    add(
-        "--kernel",
-        dest="kernels",
-        action="append",
-        metavar="NAME",
-        help="run the tests that judge this kernel",
-    )
-    add("-k", dest="keyword", metavar="EXPR", help="run the tests whose names match, as in pytest")
     add("-n", dest="workers", type=whole(1), help="workers on each machine (default: one per named card)")
     add("--timeout", type=seconds, metavar="S", help="seconds that a test may take (default: 300)")
-    add("--level", choices=settings.LEVELS, help="how many samples, and how large (default: full)")
     add("--seed", type=whole(0), metavar="N", help="the seed of all inputs (default: 0)")
     add("--known-failures", type=path, metavar="FILE", help="failures to record as `known`")
     add("--device-file", type=path, metavar="FILE", help="promised kernels, limits and relaxed tolerances")
+    add("--out", type=Path, default=Path(folder.DEFAULT), metavar="DIR", help=f"default: {folder.DEFAULT}")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    paths_help = "test files, folders, test ids, .calls files or workloads (default: the shipped suite)"
+    add("paths", nargs="*", metavar="PATH", help=paths_help)
+    add_common_arguments(parser)
+    kernel_help = "run the tests that judge this kernel"
+    add("--kernel", dest="kernels", action="append", metavar="NAME", help=kernel_help)
+    add("-k", dest="keyword", metavar="EXPR", help="run the tests whose names match, as in pytest")
+    add("--level", choices=settings.LEVELS, help="how many samples, and how large (default: full)")
+    add("--dtype", choices=REPLAY_DTYPES, help="replay a capture's float32 calls in this dtype")
     add("--fluid", action="store_const", const=True, help="supply paddle.fluid for files of Paddle 2")
     add("--shard", type=_shard, metavar="K/N", help="run only the Kth of N parts")
     machine_help = "run on this machine, not here: ssh=HOST or socket=HOST:PORT, then //python=PATH"
     add("--machine", dest="machines", action="append", type=_machine, metavar="SPEC", help=machine_help)
-    add("--out", type=Path, default=Path(folder.DEFAULT), metavar="DIR", help=f"default: {folder.DEFAULT}")
     again = parser.add_mutually_exclusive_group()
     again.add_argument("--resume", action="store_true", help="finish the run in DIR")
     again.add_argument("--last-failed", action="store_true", help="run again what went wrong in DIR")

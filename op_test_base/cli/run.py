@@ -8,12 +8,13 @@ import signal
 from collections.abc import Iterator
 
 from op_test_base import report
+from op_test_base.captured.catalogue import SUFFIX
 from op_test_base.cli import options
 from op_test_base.records import results
 from op_test_base.records.errors import SetupError
 from op_test_base.records.results import WRONG, Run
 from op_test_base.report import terminal
-from op_test_base.runner import folder
+from op_test_base.runner import folder, targets
 from op_test_base.runner.session import Session
 
 add_arguments = options.add_arguments
@@ -23,6 +24,8 @@ def main(args: argparse.Namespace) -> int:
     with claimed(args) as earlier:
         stored = earlier.header.options if earlier and (args.resume or args.last_failed) else None
         chosen = options.resolve(args, stored, earlier.header.files if earlier else {})
+        if chosen.dtype and not any(targets.file_of(path).endswith(SUFFIX) for path in chosen.paths):
+            raise SetupError(f"--dtype is for {SUFFIX} files and workloads; choose among other tests with -k")
         if earlier and args.last_failed:
             failed = [result.id for result in earlier.results if result.status in WRONG]
             chosen.only, chosen.shard = sorted({*failed, *earlier.unproven()}), None

@@ -24,16 +24,15 @@ class _Dot(NamedTuple):
 
 def lines(summary: Summary) -> Iterator[str]:
     """For the terminal."""
-    if summary.missing:
-        yield from missing_lines(summary.missing)
+    yield from missing_lines(summary.missing)
     if summary.wrong:
         yield f"Wrong kernels: {', '.join(summary.wrong)}"
     yield from _findings(summary)
 
 
 def missing_lines(missing: Sequence[Missing]) -> Iterator[str]:
-    width = max(len(each.kernel) for each in missing) + 2
-    yield "Missing kernels, most launched first:"
+    width = max((len(each.kernel) for each in missing), default=0) + 2
+    yield from ["Missing kernels, most launched first:"] * bool(missing)
     yield from (f"    {each.kernel:{width}}{each.dtype:12}{each.launches:>8,}" for each in missing)
 
 

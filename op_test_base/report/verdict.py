@@ -232,6 +232,7 @@ class Verdict:
         words += ["--dtype", options.dtype] if options.dtype else []
         if options.model and f"::{CLASS_NAME}::" in result.id:
             words[1:3] = ["model", options.model.source]
+            del words[5:7]  # it has no levels
             words += options.model.options()
         flags = {name: value for name, value in header.environment.flags.items() if "_selected_" not in name}
         return shlex.join(

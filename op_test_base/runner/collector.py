@@ -14,6 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from op_test_base.captured import catalogue, suite
 from op_test_base.classic.methods import seed_everything
 from op_test_base.compat.isolation import Isolation
 from op_test_base.records.evidence import Subject
@@ -88,8 +89,11 @@ class Collector:
     def tests(self, target: Target) -> dict[str, Test]:
         """By id. Raises whatever stops the import."""
         if target.name not in self._files:
-            with self._isolation.importing(Path(target.path)):
-                module = self._importer.load(Path(target.path))
+            path = Path(target.path)
+            with self._isolation.importing(path):
+                module = (
+                    suite.module_of(path) if path.suffix == catalogue.SUFFIX else self._importer.load(path)
+                )
             tests = list(_tests_in(target, module))
             # unittest takes a file's classes by name, and some count on the mode that the last one left.
             if not any(test.is_declared for test in tests):
@@ -105,7 +109,8 @@ class Collector:
         path, test_class = Path(test.target.path), test.test_class
         self._isolation.enter(path)
         if self._current[0] is not test.module:
-            self._importer.enter(path)
+            if path.suffix != catalogue.SUFFIX:  # nothing that lies beside a capture may be imported
+                self._importer.enter(path)
             self._module.callback(unittest.case.doModuleCleanups)
             getattr(test.module, "setUpModule", bool)()
             self._module.callback(getattr(test.module, "tearDownModule", bool))

@@ -10,6 +10,7 @@ from fnmatch import fnmatch
 from importlib.util import find_spec
 from pathlib import Path
 
+from op_test_base.captured import catalogue
 from op_test_base.records.errors import SetupError
 from op_test_base.records.header import SUITE
 from op_test_base.records.packages import package_root
@@ -44,8 +45,8 @@ def find(arguments: Sequence[str]) -> list[Target]:
     for argument in arguments or [str(suite_folder())]:
         place, _, test = argument.partition("::")
         path = _locate(place, {})
-        if path.is_dir() and test or not path.is_dir() and path.suffix != ".py":
-            raise SetupError(f"{place} is not a Python file")
+        if path.is_dir() and test or not path.is_dir() and path.suffix not in (".py", catalogue.SUFFIX):
+            raise SetupError(f"{place} is not a Python file or a {catalogue.SUFFIX} file")
         for file in _test_files(path) if path.is_dir() else [path]:
             wanted.setdefault(file, []).append(test)
     names = _names(list(wanted))
@@ -61,6 +62,7 @@ def _locate(place: str, earlier: Mapping[str, str]) -> Path:
         candidates.append(Path(earlier[place]))
     if "/" in place:  # an id, given from inside the folder that it names
         candidates += [folder / place for folder in here.parents]
+    candidates += filter(None, [catalogue.calls_of(place)])
     for path in candidates:
         if path.exists():
             # A linked file keeps its own name and siblings, as under unittest.
@@ -79,6 +81,8 @@ def _test_files(folder: Path) -> Iterator[Path]:
 def _names(paths: list[Path]) -> dict[Path, str]:
     """A file is named from its top package or else its folder, and from higher up only to part namesakes."""
     depths = {path: max(2, len(path.relative_to(package_root(path)).parts)) for path in paths}
+    # A capture keeps its tests' ids wherever it is sent, and in whichever folder `model` has left it.
+    depths |= {path: 1 for path in paths if path.suffix == catalogue.SUFFIX}
     while True:
         names = {path: Path(*path.parts[-depth:]).as_posix() for path, depth in depths.items()}
         counts = Counter(names.values())
