@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
 
-from op_test_base.records import files, results
+from op_test_base.records import files, model, results
 from op_test_base.records.errors import SetupError
 
 DEFAULT = "npu-results"
 REPORTS = ("report.html", "junit.xml", "summary.md", "support.md", "support.csv")
-_DATA = (results.FILE_NAME, "model.json", "model.calls", "bench.jsonl")
+_DATA = (results.FILE_NAME, model.FILE_NAME, "bench.jsonl")
 
 
 @contextlib.contextmanager
@@ -42,6 +43,8 @@ def set_aside(folder: Path) -> Path | None:
     keep.mkdir(parents=True)
     for file in found:
         file.rename(keep / file.name)
+    if (folder / model.CALLS_NAME).exists():  # it stays, since it may be what is about to be run
+        shutil.copy(folder / model.CALLS_NAME, keep)
     return keep
 
 
