@@ -13,6 +13,7 @@ import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -534,6 +535,22 @@ def amp_on_the_cpu() -> list[tuple[Any, str, Any]]:
         (scaling, "_dygraph_tracer", Tracer),
         (casting, "_is_custom_device_bfloat16_supported", lambda: True),
     ]
+
+
+def saved_program(path: Path, weights: Path, executor: Any) -> Any:
+    """A saved inference model of either format, in PIR. Its parameters go into the current scope."""
+    named = {"model_filename": path.name, "params_filename": weights.name if weights.exists() else None}
+    if path.suffix == ".json":
+        return paddle.static.load_inference_model(str(path.with_suffix("")), executor)[0]
+    with legacy_programs():
+        program = paddle.static.load_inference_model(str(path.parent), executor, **named)[0]
+    return paddle.pir.translate_to_pir(program.desc)
+
+
+def held(variables: Any, name: str) -> np.ndarray | None:
+    """The values of a variable in a scope, if it has any."""
+    tensor = (variable := variables.find_var(name)) and variable.get_tensor()
+    return np.array(tensor) if tensor and tensor._is_initialized() else None
 
 
 def is_place(value: Any) -> bool:

@@ -29,22 +29,31 @@ def run(case: Case, device: Device, trace: Trace, mode: Mode) -> Observation:
         feed = _save(case, f"{folder}/model")
         weights = Path(folder, "model.pdiparams")
         weights.touch()  # Paddle writes none for a model without any
-        config = paddle.inference.Config(f"{folder}/model.{'pdmodel' if is_legacy else 'json'}", str(weights))
-        if not device.is_cpu:
-            config.enable_custom_device(device.device_type, device.cards[0])
-        config.enable_new_executor(True)
-        config.enable_new_ir(not is_legacy)
+        config = configured(Path(folder, "model.pdmodel" if is_legacy else "model.json"), weights, device)
         if is_legacy:
             config.pass_builder().set_passes(list(case.passes))
         else:
             config.enable_custom_passes(list(case.passes), True)
-        with trace.dispatches(mode):
-            predictor = paddle.inference.create_predictor(config)
-            for name in predictor.get_input_names():
-                predictor.get_input_handle(name).copy_from_cpu(feed[name])
-            predictor.run()
-        handles = map(predictor.get_output_handle, predictor.get_output_names())
-        return Observation([to_host(handle.copy_to_cpu()) for handle in handles])
+        return predict(config, feed, trace, mode)
+
+
+def configured(program: Path, weights: Path, device: Device) -> Any:
+    config = paddle.inference.Config(str(program), str(weights))
+    if not device.is_cpu:
+        config.enable_custom_device(device.device_type, device.cards[0])
+    config.enable_new_executor(True)
+    config.enable_new_ir(program.suffix == ".json")
+    return config
+
+
+def predict(config: Any, feed: dict[str, np.ndarray], trace: Trace, mode: Mode) -> Observation:
+    with trace.dispatches(mode):
+        predictor = paddle.inference.create_predictor(config)
+        for name in predictor.get_input_names():
+            predictor.get_input_handle(name).copy_from_cpu(feed[name])
+        predictor.run()
+    handles = map(predictor.get_output_handle, predictor.get_output_names())
+    return Observation([to_host(handle.copy_to_cpu()) for handle in handles])
 
 
 def _save(case: Case, prefix: str) -> dict[str, np.ndarray]:

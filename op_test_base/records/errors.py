@@ -42,6 +42,12 @@ def did_you_mean(name: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     return f"; did you mean `{close[0]}`?" if close else ""
 
 
+def first_line(error: BaseException) -> str:
+    """The error on one line, without the C++ stack that Paddle may put first."""
+    lines = [line.strip() for line in str(error).rpartition("Error Message Summary:")[2].splitlines()]
+    return f"{type(error).__name__}: {next((line for line in lines if line.strip('-')), '')[:200]}"
+
+
 def explain(error: BaseException) -> str:
     """The error first, then the frames that led to it, without the test machinery's own."""
     ours = "op_test_base" if isinstance(error, AssertionError) else "op_test_base.runner"
