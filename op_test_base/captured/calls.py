@@ -20,7 +20,7 @@ from op_test_base.checks.gradient import draw_cotangent
 from op_test_base.engine.accuracy import Accuracy
 from op_test_base.records import settings
 from op_test_base.records.call import Call, Case, Depth
-from op_test_base.records.errors import SetupError
+from op_test_base.records.errors import SetupError, first_line
 from op_test_base.records.evidence import Subject
 from op_test_base.records.problem import Origin
 from op_test_base.records.sample import Sample
@@ -180,11 +180,6 @@ def coarsest(operands: Sequence[Any]) -> str:
         key=lambda each: float(dtypes.finfo(each).eps),
         default=np.dtype("float64"),
     ).name
-
-
-def first_line(error: BaseException) -> str:
-    lines = [line.strip() for line in str(error).rpartition("Error Message Summary:")[2].splitlines()]
-    return f"{type(error).__name__}: {next((line for line in lines if line.strip('-')), '')[:200]}"
 
 
 def subject_of(launches: Sequence[str]) -> Subject:

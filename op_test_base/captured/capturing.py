@@ -20,6 +20,7 @@ from op_test_base.records.problem import Origin
 from op_test_base.supervisor.process import Died
 from op_test_base.supervisor.server import START_SECONDS, Server
 
+MOST_ELEMENTS = 1 << 26  # in the tensors of one line of `paddle.api_tracer`
 _ENTRY = "op_test_base.captured.sources:serve"
 _MOST_TRACER_TEXT = 256 * files.MIB
 

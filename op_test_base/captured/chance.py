@@ -154,4 +154,10 @@ def _on_cpu(invocation: Invocation, tensors: list[Any]) -> list[Any]:
 def _overwrite(tensor: Any, array: np.ndarray) -> None:
     """By a copy alone, and unseen by the backward graph."""
     if tensor.is_contiguous() and not internals.offset(tensor):
-        tensor.get_tensor().set(to_paddle(array), tensor.place)
+        at = tensor.place
+        place = (
+            cpu().place
+            if at.is_cpu_place()
+            else paddle.CustomPlace(at.custom_device_type(), at.custom_device_id())
+        )
+        tensor.get_tensor().set(to_paddle(array), place)

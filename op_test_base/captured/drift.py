@@ -100,13 +100,6 @@ class Tracker:
             self._ahead = next(self._lines, None)
 
 
-def error(got: np.ndarray | None, wanted: np.ndarray | None, in_full: bool) -> float:
-    """The distance of a result from its reference. A wrong one is read in full, so that one bad element shows."""
-    if got is None or wanted is None or got.shape != wanted.shape or wanted.dtype.kind == "c":
-        return float(in_full)
-    return distance(got, wanted) if in_full else distance(_sample(got), _sample(wanted))
-
-
 def distance(got: np.ndarray, wanted: np.ndarray) -> float:
     """The norm of the difference over the norm of what was wanted. A NaN in the wrong place counts as 1."""
     with np.errstate(all="ignore"):

@@ -122,7 +122,7 @@ class _Hooks:
         device, choose = self._watcher.device, paddle.set_device
         choose(device.paddle_name)
         for owner in (paddle, paddle.device):
-            self._set(owner, "set_device", lambda *_, **__: choose(device.paddle_name))
+            self._wrap(owner, "set_device", lambda *_: choose(device.paddle_name), is_eager=False)
         for entry in internals.amp_on_the_cpu() if device.is_cpu else ():
             self._set(*entry)
 

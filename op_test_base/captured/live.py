@@ -26,11 +26,12 @@ from op_test_base.device.trace import Trace
 from op_test_base.engine import admission, progress
 from op_test_base.engine.accuracy import Accuracy
 from op_test_base.engine.examiner import Examiner
-from op_test_base.engine.judge import Wrong, compared, judge, under_test
+from op_test_base.engine.judge import Wrong, compared, judge
 from op_test_base.engine.session import Session, Stop
 from op_test_base.records import device_file, schema
 from op_test_base.records.attempt import Step
 from op_test_base.records.call import Call, Observation
+from op_test_base.records.errors import first_line
 from op_test_base.records.evidence import Evidence, Subject
 from op_test_base.records.launches import Launch
 from op_test_base.records.model import Job, Point
@@ -45,6 +46,8 @@ import paddle
 _EAGER = Variant(Mode.DYGRAPH)
 _ELEMENTS_PER_SECOND = 1e7  # of a reference, which sets the watchdog's patience
 _SECONDS_AFTER_A_PROBLEM = 120.0
+
+_Verdict = tuple[Problem | None, float | None]  # with the largest error, in units of the tolerance
 
 
 @dataclass
@@ -241,7 +244,7 @@ class Live(Watcher):
             with _differentiable():
                 call: Call | None = self._call(this)
         except Exception as error:
-            self._evidence.lose(f"{this.invocation.op} has no reference: {calls.first_line(error)}")
+            self._evidence.lose(f"{this.invocation.op} has no reference: {first_line(error)}")
             return point
         if call and this.invocation.is_random:
             call = masks.held_to(call) if masks and seen else chance.loosened(call, this.invocation)
@@ -251,38 +254,35 @@ class Live(Watcher):
             )
             return point
         if seen is None:
-            point.wrong = self._report(self._examined(this, call))
-            point.error = float(point.wrong)
-            return point
+            problem, units = self._examined(this, call)
+        else:
+            problem, units = self._compared(this, call, seen, kernels)
+        point.wrong = self._report(problem)
+        eps = float(dtypes.finfo(np.dtype(calls.coarsest([*this.arrays, *filter(None, call.outputs)]))).eps)
+        point.error = float(point.wrong) if units is None else units * eps
+        return point
+
+    def _compared(self, this: _Pass, call: Call, seen: Observation, kernels: list[str]) -> _Verdict:
         shown = replace(call, outputs=[]) if call.case.wrt else call
         try:
             with _differentiable():
                 errors = judge(shown, seen)
         except Wrong as wrong:
             # The engine tells a gradient kernel's fault from that of a forward one, if it shows again.
-            step = self._step(this)
-            point.wrong = self._report(
-                self._examined(this, call) or self._session.problem(step, wrong, kernels)
-            )
-        else:
-            self._session.credit(compared(shown, seen), errors)
-            self._evidence.samples += 1
-        results = list(seen.gradients.values()) if call.case.wrt else seen.outputs
-        expected = under_test(call) if call.case.wrt else call.outputs
-        pairs = [(got, each.values) for got, each in zip(results, expected) if each]
-        point.error = max((drift.error(*pair, point.wrong) for pair in pairs), default=0.0)
-        return point
+            problem = self._examined(this, call)[0] or self._session.problem(self._step(this), wrong, kernels)
+            return problem, wrong.units[0] if wrong.units else None
+        self._session.credit(compared(shown, seen), errors)
+        return None, max((units for units, _ in errors), default=None)
 
-    def _examined(self, this: _Pass, call: Call) -> Problem | None:
+    def _examined(self, this: _Pass, call: Call) -> _Verdict:
         """Make the call again, apart from the model."""
         evidence, subject = Evidence(samples=this.index), self._subject(this.launches)
         forward = self._subject(this.forward_launches).kernels
         session = Session(self.device, subject, evidence, f"{self._session.name} {this.name}", forward)
         with _differentiable(), contextlib.suppress(Stop, unittest.SkipTest):
             Examiner(session).examine([call])
-        if evidence.compared and not evidence.problems:
-            self._session.credit(evidence.compared, [])
-        return next(iter(evidence.problems), None)
+        self._evidence.compared += evidence.compared
+        return next(iter(evidence.problems), None), evidence.units
 
     def _raised(self, this: _Pass, error: Exception) -> None:
         """An error that the CPU gives too is the model's own, and the model may be expecting it."""

@@ -65,6 +65,10 @@ class Recorder(Watcher):
             heading, distinct(calls), {name: self._data[name] for name in self._data if name in used}
         )
 
+    def forget(self) -> None:
+        for table in (self._calls, self._data, self._variants, self._blank, self._reached):
+            table.clear()
+
     def forward(self, made: Made) -> None:
         call = self._known(key := _key(made))
         is_new = call is None

@@ -35,7 +35,10 @@ def run(job: Job, watcher: Watcher) -> BaseException | None:
     try:
         with _entered(job), hooks.installed(watcher):
             if source.form is Form.SAVED:
-                saved.run(source, job, watcher)
+                with watcher.busy():
+                    model = saved.load(source, job.shapes)
+                watcher.position.is_static = True
+                saved.evaluate(model, model.feed, watcher.position)
             else:
                 sys.path.insert(0, str(source.path.resolve().parent))
                 runpy.run_path(str(source.path), run_name="__main__")

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from op_test_base.captured import calls, catalogue, operators, whole
+from op_test_base.captured import calls, catalogue, deployed, operators, whole
 from op_test_base.captured.calls import Replay, Unfit
 from op_test_base.captured.recorded import Recorded
 from op_test_base.engine.device_test_case import DeviceTestCase
@@ -75,7 +75,10 @@ def _whole_model(job: Job) -> dict[str, Any]:
         catalogue.source(job.source, job.working_folder).form,
         Subject(seconds=_WHOLE_MODEL_SECONDS),
     )
-    return {"test_call_by_call": method(subject, whole.run_call_by_call, job)} if form.can_run else {}
+    tests = {"test_call_by_call": method(subject, whole.run_call_by_call, job)} if form.can_run else {}
+    if form is catalogue.Form.SAVED:
+        tests["test_inference"] = method(Subject(), deployed.run, job)
+    return tests
 
 
 def method(subject: Subject, body: Callable[..., None], *arguments: Any) -> Callable[[Captured], None]:

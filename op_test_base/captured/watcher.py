@@ -268,8 +268,8 @@ def _nodes(heads: list[Any], sources: set[int]) -> list[Any]:
     found, waiting = {}, list(heads)
     while waiting and len(found) < _MOST_NODES:
         node = waiting.pop()
-        if node and (address := _address(node)) not in sources and address not in found:
-            if "Accumulation" not in node.name():
-                found[address] = node
-                waiting += node.next_functions
+        is_new = node and (address := _address(node)) not in sources and address not in found
+        if is_new and "Accumulation" not in node.name():
+            found[address] = node
+            waiting += node.next_functions
     return list(found.values()) or heads

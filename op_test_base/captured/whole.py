@@ -1,4 +1,4 @@
-"""The tests that run the model itself on the device: call by call, and as it is deployed."""
+"""The test that runs the model itself on the device, call by call."""
 
 from __future__ import annotations
 

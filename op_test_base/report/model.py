@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -58,7 +59,7 @@ def page(summary: Summary) -> Markup:
 
 def _findings(summary: Summary) -> Iterator[str]:
     yield from left_out_lines(summary.left_out, summary.launches)
-    first, drifts = summary.first_divergence, [each.drift or 0 for each in summary.depth if not each.backward]
+    first, drifts = summary.first_divergence, [each.drift for each in summary.depth if each.drift]
     if first:
         who = first.kernel or (f"one of {', '.join(first.suspects)}" if first.suspects else "a call")
         place = [f"step {first.step}", "backward" * first.backward, first.where]
@@ -68,7 +69,10 @@ def _findings(summary: Summary) -> Iterator[str]:
     if summary.judged and (not first or first.replayed):
         yield f"As the model ran, all {summary.judged:,} calls that were judged were right on their own inputs."
     if summary.judged and not first and any(drifts):
-        yield f"Its forward results drift up to {max(drifts):.1e} from the CPU's, as their rounding piles up."
+        yield (
+            f"Half of its results lie within {statistics.median(drifts):.1e} of those on the CPU. No call adds more "
+            "than rounding, so that is rounding piled up, unless the model's data differ from run to run."
+        )
 
 
 def _depth(summary: Summary) -> Markup:
