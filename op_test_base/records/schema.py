@@ -75,13 +75,23 @@ def _field_readers(kind: type) -> dict[str, Callable[[Any, str], Any]]:
     return {field.name: _reader(hints[field.name]) for field in dataclasses.fields(kind)}
 
 
+@functools.cache
+def _nullable(kind: type) -> list[str]:
+    """The fields that may be null, and have no default to fall back on."""
+    hints, unset = typing.get_type_hints(kind), dataclasses.MISSING
+    bare = [
+        field.name for field in dataclasses.fields(kind) if field.default is field.default_factory is unset
+    ]
+    return [name for name in bare if type(None) in typing.get_args(hints[name])]
+
+
 def _record(kind: Any, value: Any, name: str) -> Any:
     readers, given = _field_readers(kind), _checked(value, dict, name).items()
     fields = {key: readers[key](item, key) for key, item in given if key in readers and item is not None}
     try:
-        return kind(**fields)
+        return kind(**{**dict.fromkeys(_nullable(kind)), **fields})
     except TypeError:
-        absent = next(key for key in readers if key not in fields)
+        absent = next(key for key in readers if key not in fields and key not in _nullable(kind))
         raise ValueError(f"{name} lacks {absent}") from None
 
 
