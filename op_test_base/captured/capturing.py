@@ -47,6 +47,8 @@ def captured(request: Request, variables: Mapping[str, str], may_move: bool = Fa
         if capture.error and may_move and not (other := _whole(server, replace(request, on_cpu=False))).error:
             request.job.cpu_samples.unlink(missing_ok=True)
             return other
+        if capture.is_lost:
+            raise SetupError(f"{request.job.source} could not be captured: {capture.error}")
         return capture
 
 
@@ -56,7 +58,7 @@ def _whole(server: Server, request: Request) -> Capture:
         try:
             return _checked(process.receive(math.inf))
         except Died as died:
-            return Capture(Heading(), error=f"{died}\n{died.death.output}".strip())
+            return Capture(Heading(), error=f"{died}\n{died.death.output}".strip(), is_lost=True)
 
 
 def _distinct_lines(path: Path) -> dict[str, list[int]]:

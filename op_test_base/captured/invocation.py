@@ -34,7 +34,7 @@ class Invocation:
     constants: list[np.ndarray] = field(default_factory=list)
 
     def arguments(
-        self, tensors: Sequence[Any], retype: Mapping[str, str] | None = None, place: Any = None
+        self, tensors: Sequence[Any], retype: Mapping[str, str] | None = None, is_shown: bool = False
     ) -> tuple[list[Any], dict[str, Any]]:
         """`retype` replaces dtypes among the attributes. Raises ValueError for what no capture has written."""
 
@@ -58,8 +58,8 @@ class Invocation:
             "ellipsis": lambda _: ...,
             "float": float,
             "complex": complex,
-            "dtype": lambda name: _paddle_dtypes()[(retype or {}).get(name, name)],
-            "place": lambda _: place or internals.current_place(),
+            "dtype": _Shown if is_shown else lambda name: _paddle_dtypes()[(retype or {}).get(name, name)],
+            "place": lambda _: _Shown("place") if is_shown else internals.current_place(),
         }
         return list(map(decode, self.args)), {key: decode(value) for key, value in self.kwargs.items()}
 
@@ -71,9 +71,7 @@ class Invocation:
         """`operands` have a dtype and a shape."""
         shown = [_Shown(f"{each.dtype}{list(each.shape)}") for each in operands]
         constants: list[Any] = [_Shown(f"array {each.dtype}{list(each.shape)}") for each in self.constants]
-        args, kwargs = Invocation(self.op, self.args, self.kwargs, constants).arguments(
-            shown, None, _Shown("place")
-        )
+        args, kwargs = Invocation(self.op, self.args, self.kwargs, constants).arguments(shown, is_shown=True)
         words = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
         return f"{self.op}({', '.join(words)})"
 

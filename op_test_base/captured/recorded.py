@@ -129,6 +129,7 @@ class Capture:
     calls: list[Recorded] = field(default_factory=list)
     data: dict[str, np.ndarray] = field(default_factory=dict)  # as bytes, since NumPy cannot name bfloat16
     error: str = ""  # what the model raised, if it did not end well; not kept in the file
+    is_lost: bool = False  # the model ended its process
 
 
 def data_file(path: Path) -> Path:

@@ -153,6 +153,9 @@ class _Interpreter:
         if dialect != "pd_op" or not parameters or name not in internals.operator_names():
             raise SetupError(f"{self._file} has the operator {op.name()}, which Paddle cannot run by itself")
         named = {**attributes, **dict(zip(op.get_input_names(), given))}
+        if name in ("argmax", "argmin"):  # their entries take the arguments of the public functions
+            axis = None if named["flatten"] else _argument(named["axis"], "Scalar")
+            return getattr(paddle, name)(named["x"], axis, named["keepdims"], named["dtype"])
         arguments = [_argument(named.get(key), kind) for key, kind in parameters.items()]
         return getattr(internals.operator_table(), name)(*arguments)
 
