@@ -84,7 +84,7 @@ class Replay:
         """The Call for these inputs, which need not have the recorded shapes."""
         call, rng = self.call, self._rng(_DRAWS)
         updated = frozenset(at for at, each in enumerate(call.tensors) if each.updated)
-        stated = [each and each.dtype for each in call.outputs]
+        stated = [each.dtype if each else None for each in call.outputs]
         case = case_of(invocation, arrays, updated)
         if self.is_backward:
             shapes: list[Any] = [each and each.shape for each in call.outputs]
@@ -198,7 +198,7 @@ def _upstream(shape: Sequence[int], dtype: np.dtype, rng: np.random.Generator) -
 
 
 def _retyped(call: Recorded, dtype: str) -> Recorded:
-    """The call as mixed precision would make it: an optimizer's update and a norm's parameters stay as they are."""
+    """The call as mixed precision would make it: an optimizer's step and a norm's parameters stay."""
     is_half = dtype in dtypes.HALVES
     if is_half and operators.is_update(call.op):
         return call

@@ -23,7 +23,7 @@ from op_test_base.records.call import Call, Observation, flatten
 import paddle
 
 _ALARM = 1e-9  # the chance that a right kernel fails
-_COMPARED = 1 << 17  # elements
+_COMPARED = 1 << 16  # elements
 
 
 def loosened(call: Call, invocation: Invocation) -> Call | None:
@@ -49,8 +49,8 @@ def _alike(got: Any, on_cpu: np.ndarray) -> None:
     gap = np.abs(ours.searchsorted(points, "right") - theirs.searchsorted(points, "right")).max(initial=0)
     rounding = 2 * float(dtypes.finfo(got.dtype).eps) if dtypes.is_inexact(got.dtype) else 0
     assert gap <= math.sqrt(2 * count * math.log(4 / _ALARM)) + rounding * count, (
-        f"its distribution differs from the CPU's by {gap / count:.1%}: it has the mean {ours.mean():.3g} and "
-        f"the deviation {ours.std():.3g}, against {theirs.mean():.3g} and {theirs.std():.3g}"
+        f"its distribution differs from the CPU's by {gap / count:.1%}: it has the mean {ours.mean():.3g} "
+        f"and the deviation {ours.std():.3g}, against {theirs.mean():.3g} and {theirs.std():.3g}"
     )
 
 

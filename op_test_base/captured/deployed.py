@@ -60,7 +60,7 @@ def run(test: DeviceTestCase, subject: Subject, job: Job) -> None:
         except Wrong as wrong:
             evidence.add(problem := session.problem(step, wrong, kernels, trace.output()))
             problem.blamed, problem.suspects = [], kernels  # a pass may be what is wrong
-        if not (kernels or evidence.problems):
+        if not (kernels or evidence.problems or progress.attempt().isolating):
             raise unittest.SkipTest("paddle.inference launched no kernel of the device")
 
 
@@ -77,7 +77,7 @@ def _predicted(model: saved.Model, session: Session, trace: Trace, mode: Mode) -
 
 
 def _judge(model: saved.Model, seen: Observation, launches: list[Launch], session: Session) -> None:
-    """Roundings add up like a random walk, so the whole is allowed one call's error times the root of their number."""
+    """Roundings add up like a random walk: N calls are allowed the root of N times the error of one."""
     inputs = list(map(dtypes.widen, model.feed.values()))
     right = _on_cpu(model, inputs)
     if len(seen.outputs) != len(right):

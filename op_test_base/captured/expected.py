@@ -76,8 +76,8 @@ class RealSize(Expected):
         return worst if math.isfinite(floor) else None
 
     def _beside_the_cpu(self, got: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, Callable[[int], Any]]:
-        """Where rounding makes the CPU's own result jump, either value is right. Elsewhere its error counts."""
-        moved = self.spread or (lambda _: 0.0)
+        """Where rounding makes the CPU's result jump, either value is right. Elsewhere its error counts."""
+        moved: Callable[[int], Any] = self.spread or (lambda _: 0.0)
         plain = self.plain and self.plain()
         if plain is None or plain.shape != values.shape:
             return got, moved
@@ -105,9 +105,7 @@ class Truth:
         self._invocation, self._case, self._accuracy = invocation, case, accuracy
         self._heads = [at for at, array in enumerate(case.cotangents) if array is not None]
         self._on_cpu = OnCpu(replace(case, function=partial(self._widened, case.function)), [Mode.DYGRAPH])
-        self._wide = [
-            dtypes.widen(array) for array in (*case.inputs, *(case.cotangents[at] for at in self._heads))
-        ]  # type: ignore[arg-type]
+        self._wide = [dtypes.widen(array) for array in (*case.inputs, *case.cotangents) if array is not None]
         self._results = self._compute(self._wide)
         self._moved = cache(partial(Sensitivity, self._compute, self._wide, self._results))
 
@@ -180,7 +178,8 @@ class Truth:
     def _ties(self, index: int) -> np.ndarray:
         """The elements that depend on the order of equal inputs."""
         first, results = self._wide[0].astype(np.float64), self._results[index]
-        found = np.zeros(np.shape(results), bool)
+        assert results is not None
+        found = np.zeros(results.shape, bool)
         ramp = np.linspace(-1, 1, first.size).reshape(first.shape)
         for order in (ramp, -ramp, np.random.default_rng(0).uniform(-1, 1, first.shape)):
             moved = first + 1e-9 * order * np.maximum(finite_size(first), 1e-30)

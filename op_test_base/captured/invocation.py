@@ -36,7 +36,7 @@ class Invocation:
     def arguments(
         self, tensors: Sequence[Any], retype: Mapping[str, str] | None = None, is_shown: bool = False
     ) -> tuple[list[Any], dict[str, Any]]:
-        """`retype` replaces dtypes among the attributes. Raises ValueError for what no capture has written."""
+        """`retype` replaces dtypes among the attributes. Raises ValueError for what no capture writes."""
 
         def decode(value: Any) -> Any:
             if type(value) is list:
@@ -59,6 +59,7 @@ class Invocation:
             "float": float,
             "complex": complex,
             "dtype": _Shown if is_shown else lambda name: _paddle_dtypes()[(retype or {}).get(name, name)],
+            "unset": lambda _: _Shown("unset") if is_shown else paddle.Tensor(),
             "place": lambda _: _Shown("place") if is_shown else internals.current_place(),
         }
         return list(map(decode, self.args)), {key: decode(value) for key, value in self.kwargs.items()}
@@ -140,11 +141,11 @@ class Encoder:
             return self._encode(value.tolist(), True) if is_attribute else self._constant("array", value)
         raise Unwritable(f"it takes a {kind.__name__}, which a capture cannot hold")
 
-    def _tensor(self, tensor: Any, is_attribute: bool) -> dict[str, int] | None:
+    def _tensor(self, tensor: Any, is_attribute: bool) -> dict[str, int]:
         if not tensor.is_dense():
             raise Unwritable("its tensors are not dense")
         if not (internals.has_memory(tensor) or 0 in tensor.shape):
-            raise Unwritable("one of its tensors has no memory")
+            return {"unset": True}  # for the operator to fill, such as the random state of an LSTM
         dtype_name(tensor.dtype)
         position = self._positions.setdefault(id(tensor), len(self.tensors))
         if position == len(self.tensors):

@@ -238,7 +238,7 @@ class Live(Watcher):
     def _judge(self, this: _Pass, seen: Observation | None, masks: chance.Masks | None = None) -> Point:
         point = self._point(this)
         # What Paddle did on the CPU, or by strides alone, says nothing of the device.
-        if not (kernels := self.device.own_kernels(this.launches)):
+        if not (kernels := self.device.own_kernels(this.launches)) and not progress.attempt().isolating:
             return point
         try:
             with _differentiable():
@@ -257,7 +257,7 @@ class Live(Watcher):
             problem, units = self._examined(this, call)
         else:
             problem, units = self._compared(this, call, seen, kernels)
-        point.wrong = self._report(problem)
+        point.wrong = self._report(this, problem)
         eps = float(dtypes.finfo(np.dtype(calls.coarsest([*this.arrays, *filter(None, call.outputs)]))).eps)
         point.error = float(point.wrong) if units is None else units * eps
         return point
@@ -281,7 +281,8 @@ class Live(Watcher):
         session = Session(self.device, subject, evidence, f"{self._session.name} {this.name}", forward)
         with _differentiable(), contextlib.suppress(Stop, unittest.SkipTest):
             Examiner(session).examine([call])
-        self._evidence.compared += evidence.compared
+        if evidence.compared:
+            self._session.credit(evidence.compared, [])
         return next(iter(evidence.problems), None), evidence.units
 
     def _raised(self, this: _Pass, error: Exception) -> None:
@@ -295,13 +296,14 @@ class Live(Watcher):
         except Exception:
             return
         kernels = self.device.own_kernels(this.launches)[::-1]
-        self._report(self._session.problem(self._step(this), Wrong.raised(error), kernels))
+        self._report(this, self._session.problem(self._step(this), Wrong.raised(error), kernels))
         self._write(replace(self._point(this), wrong=True))
 
-    def _report(self, problem: Problem | None) -> bool:
+    def _report(self, this: _Pass, problem: Problem | None) -> bool:
         if problem is None or problem.kind == Kind.ERROR:
             return False
         self._evidence.add(problem)
+        self._evidence.dtype = self._step(this).dtype
         self._watchdog.close()
         if progress.attempt().only is not None:
             raise Enough

@@ -88,7 +88,7 @@ def function(op: str) -> Callable[..., Any]:
 
 
 def parameters(op: str) -> dict[str, str]:
-    """The C++ type of each parameter by its name, in order; nothing where Paddle's headers lack the operator."""
+    """The C++ type of each parameter by its name, in order, as far as Paddle's headers say."""
     return _parameters(op) or _parameters(op.rstrip("_")) or _parameters(f"{op}_")
 
 
@@ -122,6 +122,14 @@ def is_update(op: str) -> bool:
         "check_finite_and_unscale",
         "update_loss_scaling",
     )
+
+
+@cache
+def takes_no_list(node: str) -> bool:
+    """Whether that is known of the operator behind a backward node, such as `Conv2dGradNode`."""
+    name = node.partition("GradNode")[0].lower()
+    ops = [op for op in _declarations() if op.replace("_", "") == name]
+    return bool(ops) and not any("vector<Tensor>" in kind for op in ops for kind in _parameters(op).values())
 
 
 @cache

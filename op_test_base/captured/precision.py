@@ -1,4 +1,4 @@
-"""Mixed precision while a model is watched: its casts become calls of their own, and the CPU imitates halves."""
+"""Mixed precision in a watched model: its casts become calls of their own, and the CPU imitates halves."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The `.calls` file: a header line, then a line for each distinct call. docs/models.md describes the fields."""
+"""The `.calls` file: a header, then a line for each distinct call. docs/models.md describes the fields."""
 
 from __future__ import annotations
 

@@ -88,7 +88,9 @@ class Recorder(Watcher):
         call.static |= self.position.is_static
         if call.op != operators.CONTIGUOUS:
             self._imply_gathering(call, made)
-        name = self.trail and self.trail.note(self.position.origin(made.tensors), call.op, made.outputs)
+        name = (
+            self.trail.note(self.position.origin(made.tensors), call.op, made.outputs) if self.trail else None
+        )
         if made.sources:
             in_full = not call.backward_count
             follower = _Counting(self, call, made, name)
@@ -156,7 +158,7 @@ class Recorder(Watcher):
     def _known(self, key: Any) -> Recorded | None:
         if call := self._calls.get(key):
             return call
-        variants = self._variants.get(_blurred(key), ())
+        variants = self._variants.get(_blurred(key), [])
         return variants[-1] if len(variants) >= _MOST_VARIANTS else None
 
     def _describe(self, made: Made) -> Recorded:
@@ -231,7 +233,7 @@ class _Counting(Follower):
 
 
 def scatters(launch: Launch) -> bool:
-    """Whether it is the gradient of a view of a part: Paddle fills a tensor with zeros, and copies into it."""
+    """Whether it is the gradient of a partial view: Paddle fills a tensor with zeros, and copies into it."""
     return launch.view and bool(
         re.search(r"(slice|select\w*|strided|diagonal|unfold|real|imag)_grad", launch.kernel)
     )

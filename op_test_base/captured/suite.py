@@ -27,7 +27,7 @@ import paddle
 __unittest = __tracebackhide__ = True
 
 _SECONDS = 300.0
-_WHOLE_MODEL_SECONDS = 7 * 86400.0  # a model takes as long as it does; each of its calls has a watchdog
+_WHOLE_MODEL_SECONDS = 7 * 86400.0  # each of its calls has a watchdog of its own
 _ELEMENTS_PER_SECOND = 1e5  # of a failing call, whose reference is computed twenty times over
 
 
@@ -115,7 +115,7 @@ def replay_all(test: Captured, subject: Subject, replays: Sequence[Replay]) -> N
         # Unlike a declared test, a capture is not at fault if the device takes another way.
         if not session.conclude_check(bool(doubt)) and (doubt or not evidence.compared):
             unjudged = evidence.lost[0] if evidence.lost else "its results have no elements"
-            raise unittest.SkipTest(doubt if evidence.compared else unjudged)
+            raise unittest.SkipTest(doubt if doubt and evidence.compared else unjudged)
 
 
 def _skip(test: Captured, _: Subject, refused: Sequence[Recorded]) -> None:

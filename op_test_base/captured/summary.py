@@ -52,7 +52,7 @@ def summary(job: Job, capture: Capture, run: Run) -> Summary:
     fell_back: Counter[tuple[str, str]] = Counter()
     first, longest = found.first_divergence, 0
     for step, group in itertools.groupby(_points(job), lambda point: point.step):
-        depth = []
+        depth: list[Point] = []
         for point in group:
             fell_back.update(tuple(each.split()) for each in point.fell_back)  # type: ignore[misc]
             found.judged += point.error is not None
@@ -86,7 +86,7 @@ def _is_whole(result: Result) -> bool:
 
 
 def _first_divergence(run: Run) -> Divergence | None:
-    """A kernel that the run itself hides, behind a view or in Paddle's own sums, still shows in the replay."""
+    """A kernel that the run hides, behind a view or in Paddle's own sums, still shows in the replay."""
     found = [
         Divergence(
             next(iter(problem.blamed), None),
@@ -102,9 +102,12 @@ def _first_divergence(run: Run) -> Divergence | None:
         for problem in result.problems
         if problem.origin and (problem.blamed or problem.suspects)
     ]
-    return min(
-        found, key=lambda each: (not each.kernel, each.replayed, each.step, each.backward), default=None
+    first = min(
+        found, key=lambda each: (each.replayed, not each.kernel, each.step, each.backward), default=None
     )
+    if first and len(shown := {each.kernel for each in found}.intersection(first.suspects)) == 1:
+        first.kernel, first.suspects = shown.pop(), []
+    return first
 
 
 def _points(job: Job) -> Iterator[Point]:

@@ -1,4 +1,4 @@
-"""Follow a running model call by call, forward and backward. The recorder and the live check build on this."""
+"""Follow a running model call by call, forward and backward. The recorder and the live check build on it."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from op_test_base.records.vocabulary import Mode
 import paddle
 
 Function = Callable[..., Any]
+_SUMMING = ("add", "contiguous")
 _MOST_NODES = 64  # that one call adds to the backward graph
 
 
@@ -173,7 +174,8 @@ class Watcher:
                 and edges == list(made.sources.values())
                 and "tensor" not in str(made.invocation.kwargs)
             )
-            for node in nodes:
+            # Paddle's hook after a node cannot hand back a list of gradients.
+            for node in filter(lambda each: operators.takes_no_list(each.name()), nodes):
                 inputs = tuple(made.sources) if is_plain else None
                 internals.after_gradient(node, partial(self._after, follower, _address(node), inputs))
         return bool(heads)
@@ -194,7 +196,7 @@ class Watcher:
             raise
         finally:
             self._depth -= 1
-            self._cut()
+            self._cut(is_open=failure is None)
             self._follower = None
             if is_outermost:
                 self._hooked.clear()
@@ -219,7 +221,7 @@ class Watcher:
 
     def _before(self, owner: Follower | None, follower: Follower, output: int, upstream: Any) -> None:
         if self._depth and not self.is_busy:
-            self._cut()
+            self._cut(is_open=self._follower is not owner)
             self._follower = owner
             with self.busy():
                 follower.receive(output, upstream)
@@ -240,18 +242,21 @@ class Watcher:
             with self.busy():
                 follower.returned(dict(zip(inputs, found)))
 
-    def _cut(self, has_sums: bool = False) -> None:
+    def _cut(self, has_sums: bool = False, is_open: bool = False) -> None:
         """End a stretch of the backward pass's trace, and begin the next.
 
         With `has_sums` it began as another call's node ended, so Paddle has added up gradients in it.
+        With `is_open` no hook has marked the end of the node, so such sums are at its end.
         """
         if self._tracing:
             self._tracing.close()
             self._tracing = None
             if self._follower:
                 launches = self._trace.launches()
-                while has_sums and launches and launches[0].kernel in ("add", "contiguous"):
+                while has_sums and launches and launches[0].kernel in _SUMMING:
                     del launches[0]
+                while is_open and launches and launches[-1].kernel in _SUMMING:
+                    del launches[-1]
                 self._follower.launched(launches)
         if self._depth and self.traces_backward:
             self._tracing, self._trace = contextlib.ExitStack(), Trace()
@@ -265,7 +270,8 @@ def _address(node: Any) -> int:
 
 def _nodes(heads: list[Any], sources: set[int]) -> list[Any]:
     """The nodes between a call's outputs and its inputs."""
-    found, waiting = {}, list(heads)
+    found: dict[int, Any] = {}
+    waiting = list(heads)
     while waiting and len(found) < _MOST_NODES:
         node = waiting.pop()
         is_new = node and (address := _address(node)) not in sources and address not in found

@@ -464,7 +464,7 @@ def opaque_entries() -> list[tuple[Any, str, str]]:
 
 
 def backward_entries() -> list[tuple[Any, str]]:
-    """Those behind `Tensor.backward` and `paddle.grad`. The first argument of each is what is differentiated."""
+    """Those behind `Tensor.backward` and `paddle.grad`. Each takes first what is differentiated."""
     return [(core.eager, "run_backward"), (core.eager, "run_partial_grad")]
 
 

@@ -1,4 +1,4 @@
-"""A training step of a block of a latent diffusion U-Net: 640 channels on 32 x 32, with a prompt of 77 words."""
+"""A training step of a diffusion U-Net block: 640 channels on 32 x 32, with a prompt of 77 words."""
 
 import math
 

@@ -1,0 +1,11 @@
+"""Capture the shipped workloads again: `python scripts/capture_workloads.py [NAME...]`."""
+
+import subprocess
+import sys
+
+from op_test_base.captured import catalogue
+
+for name in sys.argv[1:] or catalogue.workloads():
+    script = catalogue.WORKLOADS / f"{name}.py"
+    command = ["capture", str(script), "--out", str(script.with_suffix(catalogue.SUFFIX))]
+    subprocess.run([sys.executable, "-m", "op_test_base", *command], check=True)
