@@ -7,10 +7,26 @@ import numpy as np
 
 from npu_tests.families.windows import apply_filters, conv, conv_transpose, per_axis, pixel_weights
 from op_test_base import OpTest, Sample
-from op_test_base.dtypes import FLOATS
 
 import paddle
 import paddle.nn.functional as F
+
+# Windows and strides of stems, patch embeddings and upsampling layers.
+WIDE_WINDOWS = ((4, 2), (5, 1), (7, 2), (8, 4), (11, 4), (14, 14), (16, 16), (32, 32))
+
+
+def model_layers(make):
+    """Libraries choose an algorithm by the filter, the stride, the dilation, the channels and the groups."""
+    for window, stride in WIDE_WINDOWS:
+        x = make(2, 3, 2 * window + 3, 2 * window)
+        yield Sample(x, make(4, 3, window, window), stride=stride, padding=window // 2 * (stride < window))
+    for window in ((1, 7), (7, 1), (1, 65)):
+        yield Sample(make(1, 4, 9, 67), make(3, 4, *window))
+    yield Sample(make(1, 3, 27, 26), make(2, 3, 3, 3), dilation=12, padding=12)
+    yield Sample(make(1, 3, 224, 224), make(2, 3, 3, 3), stride=2, padding=1)
+    yield Sample(make(2, 64, 14, 14), make(64, 64, 3, 3), padding=1)
+    yield Sample(make(2, 7, 7, 256), make(128, 256, 1, 1), stride=2, data_format="NHWC")
+    yield Sample(make(1, 128, 7, 7), make(128, 4, 3, 3), groups=32, padding=1)
 
 
 def with_nan_and_infinities(x):
@@ -42,7 +58,6 @@ def random_image(make, channels, sizes, formats=("NCHW", "NHWC")):
 class TestConv2d(OpTest):
     api = F.conv2d
     kernels = ["conv2d", "conv2d_grad", "conv2d_double_grad"]
-    dtypes = FLOATS
     reference = conv
 
     def samples(self, make):
@@ -68,6 +83,11 @@ class TestConv2d(OpTest):
         yield Sample(with_nan_and_infinities(make(2, 3, 4, 5)), make(2, 3, 1, 1, avoid=[0])).named("nan")
         yield Sample(make(0, 3, 5, 5), make(2, 3, 3, 3)).named("empty batch")
 
+    def real_size_samples(self, make):
+        for n, c, filters, h, w in make.lengths("n c filters h=3 w=2"):
+            yield Sample(make(n, c, h, w), make(filters, c, 3, 2), padding=[1, 0])
+        yield from model_layers(make)
+
     def random_sample(self, make):
         sizes, window, attributes = random_geometry(make)
         groups, width = make.choice([1, 2]), make.choice([2, 3])
@@ -84,7 +104,6 @@ class TestConv2d(OpTest):
 class TestConv3d(OpTest):
     api = F.conv3d
     kernels = ["conv3d", "conv3d_grad", "conv3d_double_grad"]
-    dtypes = ["float16", "float32", "float64"]
     reference = conv
 
     def samples(self, make):
@@ -106,6 +125,12 @@ class TestConv3d(OpTest):
         yield Sample(x, make(2, 3, 1, 1, 1, avoid=[0])).named("nan")
         yield Sample(make(0, 2, 3, 3, 3), make(3, 2, 2, 2, 2)).named("empty batch")
 
+    def real_size_samples(self, make):
+        for n, c, filters, *sizes in make.lengths("n c filters d=2 h w"):
+            yield Sample(make(n, c, *sizes), make(filters, c, 2, 1, 1))
+        for window, stride in (([3, 7, 7], [1, 2, 2]), ([2, 14, 14], [2, 14, 14]), ([5, 5, 5], 1)):
+            yield Sample(make(1, 3, 6, 28, 15), make(4, 3, *window), stride=stride, padding=1)
+
     def random_sample(self, make):
         sizes, window, attributes = random_geometry(make, 3)
         x, data_format = random_image(make, 2, [size - 1 for size in sizes], ("NCDHW", "NDHWC"))
@@ -118,7 +143,6 @@ class TestConv3d(OpTest):
 class TestDepthwiseConv2d(OpTest):
     api = F.conv2d
     kernels = ["depthwise_conv2d", "depthwise_conv2d_grad"]
-    dtypes = ["float16", "float32", "float64"]
     reference = conv
 
     def samples(self, make):
@@ -141,6 +165,13 @@ class TestDepthwiseConv2d(OpTest):
         yield Sample(x, make(3, 1, 1, 1, avoid=[0]), groups=3).named("nan")
         yield Sample(make(0, 3, 5, 5), make(3, 1, 3, 3), groups=3).named("empty batch")
 
+    def real_size_samples(self, make):
+        for n, c, h, w in make.lengths("n c=2 h=2 w"):
+            yield Sample(make(n, c, h, w), make(c, 1, 2, 1), groups=c)
+        for window, stride, dilation in ((7, 1, 1), (5, 2, 1), (9, 1, 2), (13, 4, 1), (31, 1, 1)):
+            geometry = {"stride": stride, "dilation": dilation, "padding": window // 2}
+            yield Sample(make(2, 3, 19, 18), make(3, 1, window, window), groups=3, **geometry)
+
     def random_sample(self, make):
         sizes, window, attributes = random_geometry(make)
         groups = make.choice([2, 3, 5])
@@ -150,7 +181,6 @@ class TestDepthwiseConv2d(OpTest):
 
 
 class Transposed(OpTest):
-    dtypes = ["float16", "float32", "float64"]
     reference = conv_transpose
     attributes = (
         {},
@@ -180,6 +210,12 @@ class TestConv2dTranspose(Transposed):
         yield Sample(with_nan_and_infinities(make(2, 3, 4, 5)), make(3, 2, 1, 1, avoid=[0])).named("nan")
         yield Sample(make(0, 3, 5, 5), make(3, 2, 3, 3)).named("empty batch")
 
+    def real_size_samples(self, make):
+        for n, c, filters, h, w in make.lengths("n c filters h w"):
+            yield Sample(make(n, c, h, w), make(c, filters, 2, 1), stride=[2, 1])
+        for window, stride in WIDE_WINDOWS:
+            yield Sample(make(2, 3, 4, 5), make(3, 2, window, window), stride=stride, padding=1)
+
     def random_sample(self, make):
         sizes, window, attributes = random_geometry(make)
         x, data_format = random_image(make, 3, sizes)
@@ -205,9 +241,45 @@ class TestDepthwiseConv2dTranspose(Transposed):
         yield Sample(x, make(3, 1, 1, 1, avoid=[0]), groups=3).named("nan")
         yield Sample(make(0, 3, 5, 5), make(3, 1, 3, 3), groups=3).named("empty batch")
 
+    def real_size_samples(self, make):
+        for n, c, h, w in make.lengths("n c=2 h w"):
+            yield Sample(make(n, c, h, w), make(c, 1, 2, 1), groups=c)
+        for window, stride in WIDE_WINDOWS:
+            yield Sample(make(2, 3, 4, 5), make(3, 1, window, window), groups=3, stride=stride, padding=1)
+
     def random_sample(self, make):
         sizes, window, attributes = random_geometry(make)
         return Sample(make(1, 3, *sizes), make(3, 1, *window), groups=3, **attributes)
+
+
+class TestConv3dTranspose(Transposed):
+    api = F.conv3d_transpose
+    kernels = ["conv3d_transpose", "conv3d_transpose_grad"]
+
+    def samples(self, make):
+        yield Sample(make(2, 3, 3, 4, 5), make(3, 2, 2, 3, 2), stride=[2, 1, 3], padding=[1, 0, 2])
+        for attributes in (
+            {},
+            {"stride": [2, 3, 2], "output_padding": [1, 2, 0]},
+            {"stride": 2, "output_size": [7, 6, 9]},
+            {"dilation": [2, 1, 3]},
+            {"padding": [0, 1, 1, 0, 1, 2]},
+            {"padding": "SAME"},
+            {"groups": 2},
+            {"data_format": "NDHWC"},
+        ):
+            yield Sample(make(1, 4, 3, 2, 4), make(4, 3, 2, 3, 2), **attributes)
+        yield Sample(make(1, 9, 5, 5, 5), make(9, 11, 1, 3, 1))
+        yield Sample(make(1, 16, 2, 4, 4), make(16, 16, 1, 1, 1))
+        yield Sample(positive(make, 1, 4099, 1, 1, 1), positive(make, 4099, 1, 1, 1, 1)).named("long sum")
+        x = with_nan_and_infinities(make(2, 3, 2, 3, 2))
+        yield Sample(x, make(3, 2, 1, 1, 1, avoid=[0])).named("nan")
+        yield Sample(make(0, 2, 3, 3, 3), make(2, 3, 2, 2, 2)).named("empty batch")
+
+    def real_size_samples(self, make):
+        for n, c, filters, *sizes in make.lengths("n c filters d h w"):
+            yield Sample(make(n, c, *sizes), make(c, filters, 2, 1, 1))
+        yield Sample(make(1, 3, 2, 3, 4), make(3, 2, 4, 7, 8), stride=[2, 3, 4])
 
 
 class TestConv1dTranspose(Transposed):
@@ -225,7 +297,6 @@ class TestConv1dTranspose(Transposed):
 class TestDeformableConv(OpTest):
     api = paddle.vision.ops.deform_conv2d
     kernels = ["deformable_conv", "deformable_conv_grad"]
-    dtypes = ["float32", "float64"]
 
     def reference(self, x, offset, weight, mask=None, deformable_groups=1, groups=1, **geometry):
         stride, padding, dilation = self.per_axis(**geometry)
@@ -287,3 +358,7 @@ class TestDeformableConv(OpTest):
         sample.args[2][1, 0, 0] = np.nan, np.inf
         yield sample.named("nan")
         yield self.sample(make, (0, 2, 4, 5), 3, (2, 2)).named("empty batch")
+
+    def real_size_samples(self, make):
+        for n, c, filters, h, w in make.lengths("n c filters h=2..1025 w=2..1025"):
+            yield self.sample(make, (n, c, h, w), filters, (1, 1))

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from npu_tests.families.movement import BYTES, NUMBERS, NUMBERS_AND_BOOL, Movement, verbatim
+from npu_tests.families.movement import Movement, verbatim
 from op_test_base import Sample, legacy_op
 
 import paddle
 
 
 class Triangle(Movement):
-    dtypes = grad_dtypes = NUMBERS_AND_BOOL
+    axes = "rc; brc; abcdef"
 
     def samples(self, make):
         for diagonal in (0, 2, -1, 20, -20):
@@ -67,6 +67,7 @@ class TestTrilTriu(Triangle):
 class TestDiag(Movement):
     api = paddle.diag
     kernels = ["diag", "diag_grad"]
+    axes = "rc; n n=..513"
 
     def reference(self, x, offset=0, padding_value=0):
         if x.ndim == 2:
@@ -94,8 +95,8 @@ class TestDiag(Movement):
 class TestDiagonal(Movement):
     api = paddle.diagonal
     kernels = ["diagonal", "diagonal_grad"]
-    dtypes = grad_dtypes = NUMBERS_AND_BOOL
     reference = np.diagonal
+    axes = "rc r=3 c=3; abc"
 
     def samples(self, make):
         yield Sample(make(5, 17), offset=2)
@@ -120,10 +121,49 @@ class TestDiagonal(Movement):
         yield Sample(make(3, 3), axis1=1, axis2=1)
 
 
+class TestTrace(TestDiagonal):
+    api = paddle.trace
+    kernels = ["trace", "trace_grad"]
+    exact = False
+
+    def reference(self, x, **diagonal):
+        return np.trace(x, **diagonal, dtype=x.dtype)
+
+    def samples(self, make):
+        yield from (sample for sample in super().samples(make) if sample.label != "extremes")
+        yield Sample(make.extremes(1, 1, 11)).named("extremes")
+
+
+class TestDiagEmbed(Movement):
+    api = paddle.diag_embed
+    kernels = ["diag_embed"]
+    axes = "bn n=..513"
+
+    def reference(self, x, offset=0, dim1=-2, dim2=-1):
+        size, steps = x.shape[-1] + abs(offset), np.arange(x.shape[-1])
+        result = np.zeros((*x.shape[:-1], size, size), x.dtype)
+        result[..., steps + max(-offset, 0), steps + max(offset, 0)] = x
+        return np.moveaxis(result, (-2, -1), (dim1, dim2))
+
+    def samples(self, make):
+        for attributes in (
+            {},
+            {"offset": 2},
+            {"offset": -2},
+            {"dim1": 0, "dim2": 2},
+            {"offset": 1, "dim1": -1, "dim2": 1},
+        ):
+            yield Sample(make(3, 5), **attributes)
+        for shape in ((33,), (521, 2), (2, 2, 2, 2, 4)):
+            yield Sample(make(*shape))
+        yield Sample(make(0, 3)).named("empty")
+        yield verbatim(make.extremes())
+
+
 class TestFillDiagonal(Movement):
     kernels = ["fill_diagonal", "fill_diagonal_grad"]
-    dtypes = grad_dtypes = ["float16", "float32", "int32", "int64"]
     inplace_api = paddle.Tensor.fill_diagonal_
+    axes = "rc"
 
     def api(self, x, value, offset=0, wrap=False):
         return paddle._C_ops.fill_diagonal(x, value, offset, wrap or x.ndim > 2)
@@ -156,7 +196,6 @@ class TestFillDiagonalTensor(Movement):
     api = paddle.Tensor.fill_diagonal_tensor
     inplace_api = paddle.Tensor.fill_diagonal_tensor_
     kernels = ["fill_diagonal_tensor", "fill_diagonal_tensor_grad"]
-    dtypes = grad_dtypes = (*NUMBERS, "bool", *BYTES)
     modes = ["dygraph", "static"]  # it compares the sizes in Python
     differentiable = [0]  # Paddle defines no gradient for the diagonal's values
 
@@ -180,6 +219,10 @@ class TestFillDiagonalTensor(Movement):
         yield Sample(make(2, 3, 2, 1, 4), make(2, 2, 1, 3), dim1=1, dim2=4)
         yield Sample(make(2, 2, 0), make(0, 2)).named("empty")
         yield verbatim(make.extremes(11, 11), make.extremes(11)[::-1])
+
+    def real_size_samples(self, make):
+        for batch, rows, columns in make.lengths("batch rows columns"):
+            yield Sample(make(rows, columns, batch), make(batch, min(rows, columns)))
 
     def invalid_samples(self, make):
         yield Sample(make(3, 3), make(4))

@@ -1,4 +1,4 @@
-"""Recurrent networks and the CTC loss."""
+"""Recurrent networks, and the CTC and transducer losses."""
 
 import numpy as np
 from scipy.special import expit, log_softmax
@@ -16,7 +16,6 @@ class Recurrent(OpTest):
     then their biases in the same order.
     """
 
-    dtypes = ["float32", "float64"]
     gates = state_count = 1
 
     def api(self, x, states, weights, dropout_state, lengths=None, directions=1, is_test=False):
@@ -73,6 +72,14 @@ class Recurrent(OpTest):
         yield self.sample(make, (5, 3, 7), 9).wrt(0, 2)
         yield self.sample(make, (7, 9, 19), 17)
         yield self.sample(make, (1, 16, 16), 16)
+
+    def real_size_samples(self, make):
+        for steps, batch, width, hidden in make.lengths(
+            "steps=2..257 batch=..16385 width=..16385 hidden=2..257"
+        ):
+            sample = self.sample(make, (steps, batch, width), hidden)
+            sample.args[0][...] /= make.array(width**0.5)  # keeps the gates off their flat ends
+            yield sample
 
 
 class TestRnnTanh(Recurrent):
@@ -143,7 +150,6 @@ def sequences(logits, labels, times, lengths, blank):
 
 class TestCtcLoss(OpTest):
     kernels = ["warpctc", "warpctc_grad"]
-    dtypes = ["float32", "float64"]
 
     def api(self, *arrays, **attributes):
         return F.ctc_loss(*arrays, reduction="none", **attributes)
@@ -161,7 +167,7 @@ class TestCtcLoss(OpTest):
                 log_prefixes(scores[::-1], path[::-1])[::-1, ::-1],
             )
             visits = np.exp(prefixes + suffixes - scores[:, path] - np.logaddexp.reduce(prefixes[-1, -2:]))
-            slope = np.exp(scores) - visits @ np.eye(scores.shape[1])[path]
+            slope = np.exp(scores) - visits @ (path[:, None] == np.arange(scores.shape[1]))
             gradient[: len(scores), index] = slope * upstream[index] / (len(scores) if norm_by_times else 1)
         return gradient, None, None, None
 
@@ -189,6 +195,10 @@ class TestCtcLoss(OpTest):
             "masked class"
         )
 
+    def real_size_samples(self, make):
+        for batch, classes, steps in make.lengths("batch=..513 classes=3 steps=3..1025"):
+            yield self.sample(make, classes, [steps] * batch, [steps // 3] * batch)
+
     def random_sample(self, make):
         batch, classes = make.choice([1, 2, 5]), make.choice([3, 9, 17])
         times, lengths = make.rng.integers(5, 8, batch), make.rng.integers(1, 4, batch)
@@ -197,3 +207,45 @@ class TestCtcLoss(OpTest):
     def invalid_samples(self, make):
         logits, *rest = self.sample(make, 5, [4, 3], [2, 1]).args
         yield Sample(logits, *rest, blank=5).raises(ValueError)
+
+
+class TestRnntLoss(OpTest):
+    """`scores` are log-probabilities, [batch, time, labels so far, class]."""
+
+    kernels = ["warprnnt", "warprnnt_grad"]
+    modes = ["dygraph", "static"]
+
+    def api(self, *arrays, blank):
+        return F.rnnt_loss(*arrays, blank, fastemit_lambda=0.0, reduction="none")
+
+    def reference(self, scores, labels, times, lengths, blank):
+        losses = []
+        for table, wanted, time, length in zip(scores, labels, times, lengths):
+            reached = np.full((time + 1, length + 1), -np.inf)
+            reached[0, 0] = 0
+            for step, done in np.ndindex(time, length + 1):
+                if done:
+                    emitted = reached[step, done - 1] + table[step, done - 1, wanted[done - 1]]
+                    reached[step, done] = np.logaddexp(reached[step, done], emitted)
+                reached[step + 1, done] = reached[step, done] + table[step, done, blank]
+            losses.append(-reached[time, length])
+        return np.array(losses)
+
+    def samples(self, make):
+        for classes, times, lengths, blank in (
+            (7, [5, 3, 4], [3, 2, 1], 0),
+            (7, [5, 3, 4], [3, 2, 1], 6),
+            (37, [5, 4], [2, 3], 0),
+            (16, [4] * 4, [3] * 4, 0),
+        ):
+            yield self.sample(make, classes, times, lengths, blank)
+
+    def sample(self, make, classes, times, lengths, blank):
+        scores = log_softmax(make(len(times), max(times), max(lengths) + 1, classes, dtype="float64"), -1)
+        labels = make.rng.choice(np.delete(np.arange(classes), blank), (len(times), max(lengths)))
+        counts = (np.array(each, "int32") for each in (labels, times, lengths))
+        return Sample(make.array(scores), *counts, blank=blank)
+
+    def real_size_samples(self, make):
+        for batch, classes, steps in make.lengths("batch=..257 classes=3..16385 steps=2..257"):
+            yield self.sample(make, classes, [steps] * batch, [2] * batch, 0)

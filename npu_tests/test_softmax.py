@@ -1,18 +1,16 @@
-"""softmax and log_softmax."""
+"""softmax, log_softmax, and softmax under a mask."""
 
 import numpy as np
 import scipy.special
 
 from npu_tests.families.reduction import random_axis, with_nan
 from op_test_base import OpTest, Sample
-from op_test_base.dtypes import FLOATS
 
+import paddle
 import paddle.nn.functional as F
 
 
 class Normalised(OpTest):
-    dtypes = FLOATS
-
     def samples(self, make):
         yield Sample(make(3, 17), axis=-1)
         for axis in (0, 1, -1):
@@ -31,6 +29,12 @@ class Normalised(OpTest):
         yield Sample(make.array([[1000, 0, -1000], [-1000, -1000, -2000]])).named("far apart").wrt()
         yield Sample(make.array([[0.5, -np.inf, 1], [-np.inf, 2, -np.inf]])).named("masked").on_kink()
         yield Sample(with_nan(make(3, 5))).named("nan").on_kink()
+
+    def real_size_samples(self, make):
+        for shape in make.lengths("rows width=3; a b c d=2; a b c d e=2"):
+            yield Sample(make(*shape))
+        for shape in make.lengths("width=3 columns"):
+            yield Sample(make(*shape), axis=0)
 
     def random_sample(self, make):
         shape = make.shape()
@@ -63,3 +67,25 @@ class TestLogSoftmax(Normalised):
 
     def reference_grad(self, upstream, x, axis=-1):
         return upstream - np.exp(self.reference(x, axis)) * np.sum(upstream, axis, keepdims=True)
+
+
+class TestMaskedSoftmax(OpTest):
+    """Attention scores [batch, heads, queries, keys], plus a mask that all heads share."""
+
+    kernels = ["fused_softmax_mask", "fused_softmax_mask_grad"]
+    differentiable = [0]
+    axes = "bhQK b.QK b=1..1025 h=1..1025 Q=8..8192 K=32..8192"
+
+    def api(self, x, mask):
+        return paddle._C_ops.fused_softmax_mask(x, mask)
+
+    def reference(self, x, mask):
+        return scipy.special.softmax(x + mask, -1)
+
+    def samples(self, make):
+        for batch, heads, *sizes in ((2, 3, 8, 32), (1, 2, 8, 96), (1, 1, 16, 64)):
+            mask = make(batch, 1, *sizes)
+            mask[..., 1::3] = -1e4
+            yield Sample(make(batch, heads, *sizes), mask)
+        yield Sample(make(1, 1, 8, 32, low=98, high=102), make(1, 1, 8, 32)).named("far from 0").wrt()
+        yield Sample(with_nan(make(2, 2, 8, 32)), make(2, 1, 8, 32)).named("nan")

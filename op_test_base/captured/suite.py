@@ -27,7 +27,7 @@ import paddle
 __unittest = __tracebackhide__ = True
 
 _SECONDS = 300.0
-_WHOLE_MODEL_SECONDS = 7 * 86400.0  # each of its calls has a watchdog of its own
+_WHOLE_MODEL_SECONDS = 7 * 86400.0  # each call has a watchdog of its own
 _ELEMENTS_PER_SECOND = 1e5  # of a failing call, whose reference is computed twenty times over
 
 

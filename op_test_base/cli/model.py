@@ -25,8 +25,8 @@ from op_test_base.runner.session import Session
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", nargs="?", metavar="SOURCE", help=capture.SOURCE_HELP)
     capture.add_model_arguments(parser)
-    options.add_common_arguments(parser)
-    parser.add_argument("--resume", action="store_true", help="finish the run in DIR")
+    selecting = ("paths", "--kernel", "-k", "--level", "--shard", "--last-failed")
+    options.add_arguments(parser, without=(*selecting, "--dtype", "--fluid", "--machine"))
 
 
 def main(args: argparse.Namespace) -> int:
