@@ -52,8 +52,8 @@ shapes = [Spec([None, 3, None, 8], name="image"), Spec([None], "int64", "ids")]
 paddle.jit.save(paddle.jit.to_static(net, shapes, full_graph=True), "pir/net")
 
 paddle.enable_static()
-Program = paddle.static.Program
-with paddle.pir_utils.OldIrGuard(), paddle.static.program_guard(Program(), Program()):
+static = paddle.static
+with paddle.pir_utils.OldIrGuard(), static.program_guard(static.Program(), static.Program()):
     x = paddle.static.data("x", [-1, 6])
     y = nn.functional.elu(paddle.static.nn.fc(x, 5))
     executor = paddle.static.Executor(paddle.CPUPlace())

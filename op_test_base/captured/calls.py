@@ -55,6 +55,10 @@ class Replay:
     def forward_kernels(self) -> tuple[str, ...]:
         return subject_of(self.call.kernels).kernels if self.is_backward else ()
 
+    @property
+    def updated(self) -> frozenset[int]:
+        return frozenset(at for at, each in enumerate(self.call.tensors) if each.updated)
+
     def accuracy(self) -> Accuracy:
         return Accuracy([*self.subject.kernels, *self.forward_kernels], coarsest(self.call.tensors))
 
@@ -83,7 +87,7 @@ class Replay:
     def on(self, invocation: Invocation, arrays: Sequence[np.ndarray]) -> Call:
         """The Call for these inputs, which need not have the recorded shapes."""
         call, rng = self.call, self._rng(_DRAWS)
-        updated = frozenset(at for at, each in enumerate(call.tensors) if each.updated)
+        updated = self.updated
         stated = [each.dtype if each else None for each in call.outputs]
         case = case_of(invocation, arrays, updated)
         if self.is_backward:

@@ -77,7 +77,7 @@ class RealSize(Expected):
 
     def _beside_the_cpu(self, got: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, Callable[[int], Any]]:
         """Where rounding makes the CPU's result jump, either value is right. Elsewhere its error counts."""
-        moved: Callable[[int], Any] = self.spread or (lambda _: 0.0)
+        moved = self.spread or (lambda _: np.zeros(()))
         plain = self.plain and self.plain()
         if plain is None or plain.shape != values.shape:
             return got, moved

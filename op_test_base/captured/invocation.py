@@ -34,9 +34,15 @@ class Invocation:
     constants: list[np.ndarray] = field(default_factory=list)
 
     def arguments(
-        self, tensors: Sequence[Any], retype: Mapping[str, str] | None = None, is_shown: bool = False
+        self,
+        tensors: Sequence[Any],
+        retype: Mapping[str, str] | None = None,
+        spelled: Callable[[str], Any] | None = None,
     ) -> tuple[list[Any], dict[str, Any]]:
-        """`retype` replaces dtypes among the attributes. Raises ValueError for what no capture writes."""
+        """`retype` replaces dtypes among the attributes. Raises ValueError for what no capture writes.
+
+        With `spelled`, Paddle's own objects are given as what it makes of their source text.
+        """
 
         def decode(value: Any) -> Any:
             if type(value) is list:
@@ -58,9 +64,9 @@ class Invocation:
             "ellipsis": lambda _: ...,
             "float": float,
             "complex": complex,
-            "dtype": _Shown if is_shown else lambda name: _paddle_dtypes()[(retype or {}).get(name, name)],
-            "unset": lambda _: _Shown("unset") if is_shown else paddle.Tensor(),
-            "place": lambda _: _Shown("place") if is_shown else internals.current_place(),
+            "dtype": lambda name: _dtype((retype or {}).get(name, name), spelled),
+            "unset": lambda _: spelled("paddle.Tensor()") if spelled else paddle.Tensor(),
+            "place": lambda _: spelled("paddle.set_device(DEVICE)") if spelled else internals.current_place(),
         }
         return list(map(decode, self.args)), {key: decode(value) for key, value in self.kwargs.items()}
 
@@ -72,7 +78,7 @@ class Invocation:
         """`operands` have a dtype and a shape."""
         shown = [_Shown(f"{each.dtype}{list(each.shape)}") for each in operands]
         constants: list[Any] = [_Shown(f"array {each.dtype}{list(each.shape)}") for each in self.constants]
-        args, kwargs = Invocation(self.op, self.args, self.kwargs, constants).arguments(shown, is_shown=True)
+        args, kwargs = Invocation(self.op, self.args, self.kwargs, constants).arguments(shown, spelled=_shown)
         words = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
         return f"{self.op}({', '.join(words)})"
 
@@ -92,6 +98,16 @@ class _Shown(str):
 
     def tolist(self) -> _Shown:
         return self
+
+
+def _shown(source: str) -> _Shown:
+    return _Shown("place" if "DEVICE" in source else source.rpartition(".")[2].lower())
+
+
+def _dtype(name: str, spelled: Callable[[str], Any] | None) -> Any:
+    dtype = _paddle_dtypes()[name]
+    source = "type(paddle.float32).UNDEFINED" if name == "undefined" else f"paddle.{name}"
+    return spelled(source) if spelled else dtype
 
 
 class Encoder:

@@ -11,7 +11,7 @@ import unittest
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
 import numpy as np
 
@@ -77,6 +77,7 @@ class Live(Watcher):
         self._cpu_run = drift.Tracker(job.cpu_samples)
         self._watchdog = contextlib.ExitStack()
         self._count = 0
+        self.was_stopped = False  # in a backward pass, Paddle turns that into an error of its own
         self._backward: _Backward | None = None  # the one that Paddle is working on
 
     def close(self) -> None:
@@ -128,6 +129,8 @@ class Live(Watcher):
             self._write(Point(step, "", "", loss=str(loss), cpu_loss=self._cpu_run.loss(step)))
 
     def backward_ended(self, error: BaseException | None) -> None:
+        if self.was_stopped:
+            return
         if self._backward and isinstance(error, Exception):
             failed, self._backward = self._backward, None
             self._raised(failed.current, error)
@@ -166,7 +169,7 @@ class Live(Watcher):
         only, this.index = progress.attempt().only, self._count
         self._count += 1
         if only is not None and this.index > only:
-            raise Enough
+            self._stop()
         if self._evidence.problems:
             child.allow(_SECONDS_AFTER_A_PROBLEM)
         return only in (None, this.index) and not self._evidence.problems
@@ -177,7 +180,7 @@ class Live(Watcher):
             step.traits = sorted(traits_of(this.arrays, [], operators.is_update(this.invocation.op)))
             if limit := admission.limit_on(step.traits, step.kernels, step.dtype):
                 self._evidence.omit(Status.LIMITED, f"{this.origin} is beyond a limit: {limit}")
-                raise Enough
+                self._stop()
         self._watchdog.close()
         self._watchdog.enter_context(progress.taking(step, step.elements / _ELEMENTS_PER_SECOND))
 
@@ -306,11 +309,15 @@ class Live(Watcher):
         self._evidence.dtype = self._step(this).dtype
         self._watchdog.close()
         if progress.attempt().only is not None:
-            raise Enough
+            self._stop()
         # Spoiled values may yet crash a kernel that is right. The runner then keeps to this problem.
         child.note({"problem": problem})
         self.traces_backward = False
         return True
+
+    def _stop(self) -> NoReturn:
+        self.was_stopped = True
+        raise Enough
 
     def _write(self, point: Point) -> None:
         if self._points:

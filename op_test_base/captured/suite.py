@@ -32,11 +32,21 @@ _ELEMENTS_PER_SECOND = 1e5  # of a failing call, whose reference is computed twe
 
 
 class Captured(DeviceTestCase):
+    """A test of a capture. Besides running it, `bench` takes its calls from `counted_calls`."""
+
     def counted_calls(self) -> Iterator[tuple[Call, int]]:
-        """This test's Calls, each with how often the model made it. Those of `test_grad_*` have `case.wrt`."""
+        """Its Calls, each with how often the model made it. Those of `test_grad_*` have `case.wrt`."""
+        return ((call, replay.count) for replay, call in built(self.replays, self.evidence.lose))
+
+    @property
+    def forward_kernels(self) -> list[str]:
+        """Those that run before the gradient kernels under test."""
+        return list(dict.fromkeys(kernel for replay in self.replays for kernel in replay.forward_kernels))
+
+    @property
+    def replays(self) -> Sequence[Replay]:
         method = getattr(self, self._testMethodName)
-        replays = method.arguments[0] if method.body is replay_all else ()
-        return ((call, replay.count) for replay, call in built(replays, self.evidence.lose))
+        return method.arguments[0] if method.body is replay_all else ()
 
     @classmethod
     def probe_kernels(cls, method_name: str) -> tuple[str, ...]:
@@ -99,8 +109,7 @@ def built(replays: Sequence[Replay], unfit: Callable[[str], None]) -> Iterator[t
 
 def replay_all(test: Captured, subject: Subject, replays: Sequence[Replay]) -> None:
     with test._reporting():
-        forward = list(dict.fromkeys(kernel for replay in replays for kernel in replay.forward_kernels))
-        session, evidence = test._open(subject, forward), test.evidence
+        session, evidence = test._open(subject, test.forward_kernels), test.evidence
         session.require_kernels(checks_names=False)
         evidence.reference = ReferenceKind.PADDLE_CPU
         evidence.note_relaxed([reason for replay in replays for reason in replay.accuracy().reasons])

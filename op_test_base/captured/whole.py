@@ -46,4 +46,6 @@ def _run(session: Session, job: Job) -> BaseException | None:
         if session.executor.spoiled(Probe.VIEWS, Probe.CONTIGUOUS, dtypes=["float32"]):
             stack.enter_context(flags(**{STRIDE_KERNELS: False}))
         points = None if progress.attempt().isolating else stack.enter_context(job.points.open("w"))
-        return sources.run(job, stack.enter_context(contextlib.closing(Live(session, job, points))))
+        live = stack.enter_context(contextlib.closing(Live(session, job, points)))
+        error = sources.run(job, live)
+        return None if live.was_stopped else error

@@ -25,7 +25,7 @@ from op_test_base.runner import folder, pool, targets
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("id", metavar="ID", help="a failing declared test, file.py::Class::method, or a fingerprint alone")
+    add("id", metavar="ID", help="a failing test, file.py::Class::method, or a fingerprint alone")
     add("fingerprint", nargs="?", metavar="FINGERPRINT", help="which of its failures (default: the first)")
     add(
         "--results",

@@ -565,7 +565,7 @@ def held(variables: Any, name: str) -> np.ndarray | None:
 
 
 def is_place(value: Any) -> bool:
-    return isinstance(value, (core.Place, core.CPUPlace, core.CustomPlace))
+    return isinstance(value, (core.Place, paddle.CPUPlace, paddle.CustomPlace))
 
 
 def is_dtype(value: Any) -> bool:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import base64
 import io
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from importlib.resources import files
 from string import Template
 from typing import Any
 
 import numpy as np
 
+from op_test_base.captured import operators
+from op_test_base.captured.invocation import Invocation
 from op_test_base.declared.description import Declared, function_of
 from op_test_base.device import current
 from op_test_base.device.tensors import to_paddle
@@ -25,12 +27,14 @@ from op_test_base.repro.source import Code, Source
 _LONGEST_LITERAL = 256  # elements
 
 
-def script(test: Declared, call: Call, message: str, variant: Variant) -> str:
+def script(
+    write_body: Callable[[Source], str], kernels: Sequence[str], call: Call, message: str, variant: Variant
+) -> str:
     source, case, device = Source(), narrowed(call.case, variant), current()
     wrt = list(case.wrt)
     results = {f"output {position}": expected for position, expected in enumerate(call.outputs)}
     results |= {f"gradient {position}": call.gradients[position] for position in wrt}
-    body = _body(test, call, source)
+    body = write_body(source)
     return Template(files(__package__).joinpath("script.template").read_text("utf-8")).substitute(
         failure="\n".join(f"# {line}".rstrip() for line in message.replace("\0", "").splitlines()),
         definitions=source.text(),
@@ -39,9 +43,7 @@ def script(test: Declared, call: Call, message: str, variant: Variant) -> str:
         modes=[variant.mode.value],
         dynamic=variant.dynamic,
         view_step=list(Layout).index(variant.layout),
-        stride_kernels=Executor(device, test.kernels).makes_views(
-            [array.dtype.name for array in case.inputs]
-        ),
+        stride_kernels=Executor(device, kernels).makes_views([array.dtype.name for array in case.inputs]),
         inputs=_lines(map(_array, case.inputs)),
         earlier=_lines(map(_array, (call.decoy or case).inputs)),
         views=_views(case),
@@ -52,7 +54,7 @@ def script(test: Declared, call: Call, message: str, variant: Variant) -> str:
     )
 
 
-def _body(test: Declared, call: Call, source: Source) -> str:
+def declared_body(test: Declared, call: Call, source: Source) -> str:
     assert call.sample
     count = len(call.sample.arrays())
     api = source.expression(
@@ -72,6 +74,20 @@ def _body(test: Declared, call: Call, source: Source) -> str:
         f"for i in {sources}:\n        x[i].stop_gradient = False\n    out = flatten({made})\n"
         f"    return gradients([out[i] for i in {heads}], [x[i] for i in {sources}], x[{count}:], again=True)"
     )
+
+
+def captured_body(invocation: Invocation, overwritten: Iterable[int], call: Call, source: Source) -> str:
+    case, op = call.case, invocation.op
+    tensors = [Code(f"x[{position}]") for position in range(len(case.inputs))]
+    args, kwargs = invocation.arguments(tensors, spelled=Code)
+    if op in operators.METHODS:
+        made = f"{args[0]}.{op.removeprefix('Tensor.')}({source.arguments(*args[1:])})"
+    else:
+        made = f"paddle._C_ops.{op}({source.arguments(*args, **kwargs)})"
+    # A leaf may not be overwritten.
+    copies = [f"x[{at}] = x[{at}].clone()" for at in overwritten if case.wrt]
+    ending = [made, "return [x[0]]"] if op == operators.SETITEM else [f"return flatten({made})"]
+    return "\n    ".join(["x = list(x)"] * bool(copies) + copies + ending)
 
 
 def _views(case: Case) -> dict[int, tuple[int, int, list[int], int]]:

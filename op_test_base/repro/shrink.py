@@ -8,11 +8,15 @@ import itertools
 import json
 import math
 import unittest
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from op_test_base.captured import suite
 from op_test_base.declared import bodies
 from op_test_base.declared.description import Check, Declared, forward_kernels, kernels_of
 from op_test_base.declared.plan import Plan
@@ -26,33 +30,49 @@ from op_test_base.records.evidence import Evidence, Subject
 from op_test_base.records.problem import Problem
 from op_test_base.records.sample import Sample
 from op_test_base.records.vocabulary import Status
-from op_test_base.repro.script import script
+from op_test_base.repro.script import captured_body, declared_body, script
+from op_test_base.repro.source import Source
 
 _MOST_ATTEMPTS = 300
 
 
-def write(test: Declared, request: str) -> str:
+def write(test: Any, request: str) -> str:
     """A smaller call may kill the process, so the script on disk is always the best one so far."""
     fields, draft = json.loads(request)
     problem, method = schema.load(Problem, fields), getattr(test, test._testMethodName)
-    if getattr(method, "body", None) is not bodies.run_check or problem.call is None or not problem.run:
-        raise SetupError("only the output, in-place and gradient tests of a declared class have reproducers")
-    shrinker = Shrinker(type(test), *method.arguments)
-    call = next(itertools.islice(shrinker.plan.calls(), problem.call, None))
+    body = getattr(method, "body", None)
+    if body not in (bodies.run_check, suite.replay_all) or problem.call is None or not problem.run:
+        raise SetupError(
+            "only captured calls, and the output, in-place and gradient tests of a declared class, have reproducers"
+        )
+    shrinker = _Captured(test) if body is suite.replay_all else _Declared(test, *method.arguments)
+    call = shrinker.call(problem.call)
     smaller = shrinker.smaller(call) if problem.status is Status.FAIL else ()
     for each, found in itertools.chain([(call, problem)], smaller):
         if each is not call and found.fingerprint.split("-")[2:] != problem.fingerprint.split("-")[2:]:
             break
         found.blamed, found.suspects = problem.blamed, problem.suspects
+        message = found.describe(current().name, method.subject.dtype)
         with files.replacing(Path(draft)) as file:
-            file.write(script(test, each, found.describe(current().name, method.subject.dtype), problem.run))
+            file.write(script(partial(shrinker.body, each), shrinker.kernels, each, message, problem.run))
     return ""
 
 
-class Shrinker:
-    def __init__(self, test_class: type[Declared], check: Check, dtype: str) -> None:
-        self._class, self._check, self._dtype = test_class, check, dtype
-        self.plan = Plan(test_class, check, dtype)
+class Shrinker(ABC):
+    def __init__(self, subject: Subject, forward: Sequence[str]) -> None:
+        self._subject, self._forward = subject, forward
+        self.kernels = forward or subject.kernels
+
+    @abstractmethod
+    def call(self, number: int) -> Call:
+        """By its place among the calls of the test."""
+
+    @abstractmethod
+    def body(self, call: Call, source: Source) -> str:
+        """Of the script's function that makes the call."""
+
+    @abstractmethod
+    def _like(self, model: Call, sample: Sample, decoy: Sample | None) -> Call: ...
 
     def smaller(self, call: Call) -> Iterator[tuple[Call, Problem]]:
         """Ever smaller calls that fail as this one does."""
@@ -68,14 +88,7 @@ class Shrinker:
         self, sample: Sample, decoy: Sample | None, model: Call, original: Problem
     ) -> tuple[Call, Problem] | None:
         try:
-            builder = self.plan.builder(sample, "smaller", model.depth, decoy)
-            assert builder
-            built = (
-                builder.extreme_upstreams()
-                if model.form is Form.EXTREME_UPSTREAM
-                else builder.of(self._check)
-            )
-            call = next(call for call in built if call.form is model.form)
+            call = self._like(model, sample, decoy)
             found = self._problem(call, current())
         except Exception:  # the cut arguments no longer fit together
             return None
@@ -87,15 +100,52 @@ class Shrinker:
             return None
         is_comparison = bool(found.mismatch and found.mismatch.wrong)
         with contextlib.suppress(unittest.SkipTest, Stop):  # the CPU lacks the dtype, and cannot tell
-            if not current().is_cpu and cpu().has(kernels_of(self._class, self._check)[0], self._dtype):
+            if not current().is_cpu and cpu().has(self._subject.kernels[0], self._subject.dtype):
                 return None if self._problem(call, cpu()) else (call, found)
         return (call, found) if is_comparison else None
 
     def _problem(self, call: Call, device: Device) -> Problem | None:
-        subject = Subject(kernels_of(self._class, self._check), self._dtype)
-        session = Session(device, subject, Evidence(), "", forward_kernels(self._class, self._check))
+        session = Session(device, self._subject, Evidence(), "", self._forward)
         Examiner(session).examine([call])
         return next(iter(session.evidence.problems), None)
+
+
+class _Declared(Shrinker):
+    def __init__(self, test: Declared, check: Check, dtype: str) -> None:
+        super().__init__(Subject(kernels_of(type(test), check), dtype), forward_kernels(type(test), check))
+        self._test, self._check, self._plan = test, check, Plan(type(test), check, dtype)
+        self.kernels = test.kernels
+
+    def call(self, number: int) -> Call:
+        return next(itertools.islice(self._plan.calls(), number, None))
+
+    def body(self, call: Call, source: Source) -> str:
+        return declared_body(self._test, call, source)
+
+    def _like(self, model: Call, sample: Sample, decoy: Sample | None) -> Call:
+        builder = self._plan.builder(sample, "smaller", model.depth, decoy)
+        assert builder
+        built = (
+            builder.extreme_upstreams() if model.form is Form.EXTREME_UPSTREAM else builder.of(self._check)
+        )
+        return next(call for call in built if call.form is model.form)
+
+
+class _Captured(Shrinker):
+    def __init__(self, test: suite.Captured) -> None:
+        super().__init__(test.replays[0].subject, test.forward_kernels)
+        self._replays = test.replays
+
+    def call(self, number: int) -> Call:
+        self._replay, call = next(itertools.islice(suite.built(self._replays, lambda _: None), number, None))
+        self._invocation = self._replay.draw()[0]
+        return call
+
+    def body(self, call: Call, source: Source) -> str:
+        return captured_body(self._invocation, self._replay.updated, call, source)
+
+    def _like(self, model: Call, sample: Sample, decoy: Sample | None) -> Call:
+        return self._replay.on(self._invocation, sample.args)
 
 
 def _symptoms(problem: Problem) -> tuple[object, ...]:
