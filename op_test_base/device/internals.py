@@ -49,6 +49,7 @@ _WANTED = {
         create_or_get_global_tcp_store device_memory_stat_current_value get_op_extra_attrs
         _get_all_register_op_kernels AmpLevel
         eager.run_backward eager.run_partial_grad GradNodeBase._register_post_hook
+        device_memory_stat_peak_value
         Tracer._amp_level Tracer._amp_dtype Tracer._use_promote Tracer._get_amp_op_list""",
     "jit.dy2static.program_translator": "StaticFunction._call_dygraph_function",
     "base": "data_feeder.convert_dtype framework.get_all_op_protos",

@@ -42,9 +42,7 @@ def write(test: Any, request: str) -> str:
     problem, method = schema.load(Problem, fields), getattr(test, test._testMethodName)
     body = getattr(method, "body", None)
     if body not in (bodies.run_check, suite.replay_all) or problem.call is None or not problem.run:
-        raise SetupError(
-            "only captured calls, and the output, in-place and gradient tests of a declared class, have reproducers"
-        )
+        raise SetupError("only captured calls and a declared class's outputs and gradients have reproducers")
     shrinker = _Captured(test) if body is suite.replay_all else _Declared(test, *method.arguments)
     call = shrinker.call(problem.call)
     smaller = shrinker.smaller(call) if problem.status is Status.FAIL else ()
