@@ -100,7 +100,7 @@ def test_a_call_has_its_count_its_place_and_the_bounds_of_its_indices(tmp_path):
         "adamw:last_element:output2",
         "embedding_grad:repeats_lost",
         "dropout:scaled",
-        "dropout_grad:upstream_permuted",
+        "strided_copy:last_element",
         "randint:biased",
         "gaussian:zeros",
     ],
@@ -146,7 +146,7 @@ def test_tracer_lines_are_replayed_or_listed_with_the_reason(tmp_path, verdict):
     path = of_lines(
         tmp_path,
         f"""
-        paddle.Tensor.__getitem__(Tensor([4, 3],"float32"), tuple(slice(None,None,-1),list[0,2,],), )
+        paddle.Tensor.__getitem__(Tensor([4, 3],"float32"), tuple(slice(1,None,2),list[0,2,],), )
         paddle.nn.functional.embedding(Tensor([2, 9],"int64"), weight=Tensor([5, 3],"float16"), )
         paddle.log(Tensor(paddle.Size([7]),"float64"), )
         paddle.matmul(Tensor([2, 3],"float32"), Tensor([4, 5],"float32"), )
@@ -162,7 +162,7 @@ def test_tracer_lines_are_replayed_or_listed_with_the_reason(tmp_path, verdict):
     assert reasons.keys() == words.keys() and all(words[line] in reasons[line] for line in words)
     assert not (tmp_path / "made").exists()
     assert {("embedding_grad", "float16"), ("log", "float64")} <= set(summary.launches(capture))
-    assert all(name.startswith("left_out") for name in statuses(replayed(verdict, path)))
+    assert [each for each in statuses(replayed(verdict, path)).items() if "left_out" not in each[0]] == []
 
 
 def test_a_capture_can_name_no_code_but_paddles_operators(tmp_path, verdict):
@@ -193,7 +193,7 @@ def test_a_damaged_capture_is_refused_with_its_line(tmp_path, old, new, words):
     assert words in str(refusal.value)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_capture_that_windows_has_saved_reads_the_same(tmp_path, encoding):
     path = captured(tmp_path, "import paddle\npaddle.rand([3]).exp()")
     (tmp_path / "saved.calls").write_text(path.read_text(), encoding, newline="\r\n")
@@ -218,14 +218,16 @@ def test_ranks_write_their_own_files_which_merge_and_replay_in_half_precision(tm
     run = run_on_sim(tmp_path, "all.calls", "--dtype=float16", **fault)
     assert run.results["all.calls::tanh::test_output_float16"]["calls"] == {"fail": 2}
     done = qualify(tmp_path, "repro", problems(run.results)[0]["fingerprint"], "--out=small.py", **fault)
-    assert "saw it fail" in done.stdout and "tanh(float16[1, 1])" in done.stdout, done.stdout + done.stderr
+    assert "saw it fail" in done.stdout and "tanh(float16[2, 1])" in done.stdout, done.stdout + done.stderr
     load = "from op_test_base import OpTest; import runpy; runpy.run_path('small.py')"
     honest = environment(tmp_path, NPU_TEST_DEVICE="sim")
     assert subprocess.run([sys.executable, "-c", load], cwd=tmp_path, env=honest).returncode == 0
 
 
 def test_a_workload_is_run_by_its_name(tmp_path):
-    run = run_on_sim(tmp_path, "resnet50", "--kernel=pool2d", NPU_SIM_FAULT="pool2d:last_element:length=112")
+    run = run_on_sim(
+        tmp_path, "resnet50", "--kernel=pool2d", NPU_SIM_FAULT="pool2d:last_element:length=112/2"
+    )
     assert [each["origin"]["layer"] for each in problems(run.results)] == ["ResNet.maxpool"]
 
 

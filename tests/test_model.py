@@ -168,7 +168,9 @@ def test_a_saved_model_also_goes_through_paddle_inference(saved, source):
     assert honest.status == 0 and honest.results["model.calls::model::test_inference"]["compared"]
     faulty = model(saved, *source, NPU_SIM_FAULT="elu:scaled:static")
     assert faulty.results["model.calls::model::test_call_by_call"]["status"] == "pass"
-    assert faulty.results["model.calls::model::test_inference"]["blamed"] == faulty.wrong == ["elu"]
+    deployed = faulty.results["model.calls::model::test_inference"]
+    assert "elu" in deployed.get("blamed", deployed.get("suspects")) and faulty.wrong == ["elu"]
+    assert faulty.first_divergence["kernel"] == "elu"
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from op_test_base.captured.expected import Truth
 from op_test_base.captured.invocation import Invocation
 from op_test_base.captured.recorded import Capture, Recorded
 from op_test_base.checks.gradient import draw_cotangent
+from op_test_base.device import internals
 from op_test_base.engine.accuracy import Accuracy
 from op_test_base.records import settings
 from op_test_base.records.call import Call, Case, Depth
@@ -190,9 +191,15 @@ def subject_of(launches: Sequence[str]) -> Subject:
     """A test has one dtype: that of the operator's own kernel."""
     pairs = [launch.split() for launch in launches]
     own = [pair for pair in pairs if pair[0] not in _HELPERS] or pairs
+    # To test a view's kernel the engine turns views off, and Paddle would then index by other kernels.
+    own = [pair for pair in own if not _makes_view(pair[0])] or own
     if not own:
         return Subject()
     return Subject(tuple(dict.fromkeys(kernel for kernel, dtype in own if dtype == own[-1][1])), own[-1][1])
+
+
+def _makes_view(kernel: str) -> bool:
+    return any(layout == "STRIDED" for _, layout, _ in internals.registered_kernels().get(kernel, ()))
 
 
 def _upstream(shape: Sequence[int], dtype: np.dtype, rng: np.random.Generator) -> np.ndarray:

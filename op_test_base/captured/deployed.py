@@ -58,7 +58,11 @@ def run(test: DeviceTestCase, subject: Subject, job: Job) -> None:
                 raise Wrong.raised(seen)
             _judge(model, seen, trace.launches(), session)
         except Wrong as wrong:
-            evidence.add(problem := session.problem(step, wrong, kernels, trace.output()))
+            evidence.add(
+                problem := session.problem(
+                    step, wrong, kernels, trace.output() if wrong.kind is Kind.RAISED else ""
+                )
+            )
             problem.blamed, problem.suspects = [], kernels  # a pass may be what is wrong
         if not (kernels or evidence.problems or progress.attempt().isolating):
             raise unittest.SkipTest("paddle.inference launched no kernel of the device")

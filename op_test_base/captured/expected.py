@@ -145,13 +145,15 @@ class Truth:
 
     def _widened(self, function: Callable[..., list[Any]], tensors: Sequence[Any]) -> list[Any]:
         """A dtype among the attributes follows that of the operands."""
-        if operators.stem(self._invocation.op) in _KEEP_DTYPE:
-            return function(tensors)
-        is_double = any(dtype_name(tensor.dtype) == "float64" for tensor in tensors)
-        retype = (
-            dict.fromkeys(dtypes.FLOATS, "float64") if is_double else dict.fromkeys(dtypes.HALVES, "float32")
-        )
-        return function(tensors, retype)
+        is_double = any(dtype_name(tensor.dtype) in ("float64", "complex128") for tensor in tensors)
+        wide = "float64" if is_double else "float32"
+        retype = dict.fromkeys(dtypes.FLOATS if is_double else dtypes.HALVES, wide)
+        outputs = function(tensors, None if operators.stem(self._invocation.op) in _KEEP_DTYPE else retype)
+        # An output of another dtype than its upstream gradient would not be differentiated.
+        for at in self._heads:
+            if (name := dtype_name(outputs[at].dtype)) in dtypes.FLOATS and name != wide:
+                outputs[at] = outputs[at].astype(wide)
+        return outputs
 
     def _compute(self, arrays: Sequence[np.ndarray]) -> Results:
         count = len(self._case.inputs)

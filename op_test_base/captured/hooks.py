@@ -127,6 +127,12 @@ class _Hooks:
             self._set(*entry)
 
     def _opaque(self, name: str, reason: str, function: Function, args: Any, kwargs: Any) -> Any:
+        if (
+            name == "check_finite_and_unscale"
+        ):  # the loss scaler's; it has a newer form, which can be replayed
+            gradients, scale, _, found = args
+            found.copy_(internals.operator_table().check_finite_and_unscale_(gradients, scale)[1], True)
+            return gradients, found
         name = args[0] if args and isinstance(args[0], str) and "custom" in name else name
         return self._watcher.opaque(name, reason, function, args, kwargs)
 

@@ -20,6 +20,7 @@ from op_test_base.records.errors import SetupError
 from op_test_base.records.problem import Origin
 
 FORMAT = 1
+ANY_DTYPE = "any"  # of a custom operator
 _MOST_AXES = 32
 _MOST_ELEMENTS = 1 << 48
 

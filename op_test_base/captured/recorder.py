@@ -17,10 +17,11 @@ from op_test_base import dtypes
 from op_test_base.captured import operators, precision, values
 from op_test_base.captured.drift import Trail
 from op_test_base.captured.invocation import Unwritable, dtype_name
-from op_test_base.captured.recorded import Capture, Heading, Operand, Recorded, distinct
+from op_test_base.captured.recorded import ANY_DTYPE, Capture, Heading, Operand, Recorded, distinct
 from op_test_base.captured.watcher import Follower, Function, Made, Watcher
-from op_test_base.device import Device, internals
+from op_test_base.device import Device, cpu, internals
 from op_test_base.device.tensors import to_host
+from op_test_base.records.call import flatten
 from op_test_base.records.launches import Launch
 from op_test_base.records.problem import Origin
 from op_test_base.records.vocabulary import Mode
@@ -46,6 +47,7 @@ class Recorder(Watcher):
     ) -> None:
         super().__init__(device, most_steps)
         self.trail, self.traces_backward = trail, False
+        self.scattering: set[int] = set()  # the calls whose gradient Paddle copies into a view
         self._with_data = with_data
         self._calls: dict[Any, Recorded] = {}
         self._data: dict[str, np.ndarray] = {}
@@ -66,7 +68,7 @@ class Recorder(Watcher):
         )
 
     def forget(self) -> None:
-        for table in (self._calls, self._data, self._variants, self._blank, self._reached):
+        for table in (self._calls, self._data, self._variants, self._blank, self._reached, self.scattering):
             table.clear()
 
     def forward(self, made: Made) -> None:
@@ -101,6 +103,10 @@ class Recorder(Watcher):
         with self.busy():
             act, call = partial(function, *args, **kwargs), self._calls.get((name, reason))
             result = act() if call else self.traced(act, launches, list(Mode))
+        # The trace does not show the kernel of a legacy operator.
+        first = next((each for each in flatten(list(args)) if isinstance(each, paddle.Tensor)), None)
+        if not launches and first is not None and cpu().has(kernel := internals.kernel_name(name)):
+            launches.append(Launch(kernel, str(first.dtype).removeprefix("paddle."), ""))
         self.leave_out(name, reason, launches)
         return result
 
@@ -135,12 +141,28 @@ class Recorder(Watcher):
         self, op: str, args: list[Any], tensors: list[Operand], result: Operand, origin: Origin
     ) -> None:
         """Count a launch that Paddle makes by itself, as the call that makes the same one."""
-        key = op, str(args), result.dtype, str(result.shape), str([each.strides for each in tensors]), None
+        key = (
+            op,
+            str(args),
+            result.dtype,
+            str(result.shape),
+            str([(each.shape, each.strides) for each in tensors]),
+            None,
+        )
         if key not in self._calls:
             outputs: list[Operand | None] = [Operand(result.dtype, result.shape)]
             kernels = [f"{operators.stem(op)} {result.dtype}"]
             self._calls[key] = Recorded(op, 0, 0, args, {}, tensors, [], outputs, kernels, origin=origin)
         self._calls[key].count += 1
+
+    def imply_strided_copy(self, part: Operand, origin: Origin) -> None:
+        """No operator launches it alone but the gradient of `as_strided`."""
+        args = [{"tensor": 0}, part.shape, part.strides, part.offset * np.dtype(part.dtype).itemsize]
+        buffer = Operand(part.dtype, [part.extent], grad=True, range=_GRADIENT_RANGE)
+        call = Recorded("as_strided", 0, 0, args, {}, [buffer], origin=origin)
+        call.outputs = [Operand(part.dtype, part.shape, grad=True)]
+        call.backward_kernels = [f"strided_copy {part.dtype}"]
+        self._calls.setdefault((call.op, str(args), part.dtype, None), call).backward_count += 1
 
     def _imply_full(self, like: Any, value: float, origin: Origin) -> None:
         if like.is_dense() and (result := _result(like)):
@@ -205,6 +227,11 @@ class _Counting(Follower):
             for at, node in made.sources.items()
         }
         self._is_counted = self._is_first = False
+        self._part = (
+            layout_of(made.outputs[0])
+            if call.outputs and call.outputs[0] and made.outputs[0] is not None
+            else None
+        )
 
     def receive(self, output: int, upstream: Any) -> None:
         recorder, call = self._recorder, self._call
@@ -216,20 +243,27 @@ class _Counting(Follower):
         call.backward_count += 1
         for at, target in self._targets.items():
             recorder.reach(target, call.tensors[at], replace(call.origin, is_backward=True))
+        if not self._is_first:
+            self._imply_scattering()
         if recorder.trail and self._name:
             recorder.trail.note_upstream(recorder.position.step, self._name, upstream)
 
     def launched(self, launches: list[Launch]) -> None:
-        call = self._call
         if self._is_first:
-            call.backward_kernels += _names(launches, self._half)
+            self._call.backward_kernels += _names(launches, self._half)
             if any(map(scatters, launches)):
-                whole = Operand(
-                    call.tensors[0].dtype, call.tensors[0].shape, updated=True, range=_GRADIENT_RANGE
-                )
-                self._recorder.imply(
-                    "fill_", [{"tensor": 0}, 0.0], [whole], whole, replace(call.origin, is_backward=True)
-                )
+                self._recorder.scattering.add(id(self._call))
+                self._imply_scattering()
+
+    def _imply_scattering(self) -> None:
+        call, recorder = self._call, self._recorder
+        if id(call) not in recorder.scattering or not self._part:
+            return
+        origin, dtype = replace(call.origin, is_backward=True), call.tensors[0].dtype
+        whole = Operand(dtype, call.tensors[0].shape, updated=True, range=_GRADIENT_RANGE)
+        recorder.imply("fill_", [{"tensor": 0}, 0.0], [whole], whole, origin)
+        if self._part.strides:
+            recorder.imply_strided_copy(self._part, origin)
 
 
 def scatters(launch: Launch) -> bool:
@@ -264,7 +298,7 @@ def _names(launches: Sequence[Launch], half: str | None = None) -> list[str]:
     """Gathering is counted as a call of its own."""
     hidden = ("contiguous", "cast", "assign") if half else ("contiguous",)
     return [
-        f"{launch.kernel} {half if half and launch.dtype == 'float32' else launch.dtype}"
+        f"{launch.kernel} {half if half and launch.dtype == 'float32' else launch.dtype or ANY_DTYPE}"
         for launch in launches
         if launch.kernel not in hidden and not launch.is_plumbing
     ]

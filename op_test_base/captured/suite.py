@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from op_test_base.captured import calls, catalogue, deployed, operators, whole
+from op_test_base.captured import calls, catalogue, deployed, whole
 from op_test_base.captured.calls import Replay, Unfit
 from op_test_base.captured.recorded import Recorded
 from op_test_base.engine.device_test_case import DeviceTestCase
@@ -117,7 +117,7 @@ def replay_all(test: Captured, subject: Subject, replays: Sequence[Replay]) -> N
             paddle.seed(settings.seed())
             Examiner(session).examine(call for _, call in built(replays, evidence.lose))
         # Paddle does not log a gathering that is asked for. It raises rather than fall back.
-        is_gathering = all(replay.call.op == operators.CONTIGUOUS for replay in replays)
+        is_gathering = subject.kernels == ("contiguous",)
         doubt = None if is_gathering else session.dispatches.doubt(subject.kernels, subject.dtype)
         if is_gathering and not session.executor.makes_views([subject.dtype or ""]):
             doubt = "Paddle makes no views with gaps on this device"

@@ -35,7 +35,7 @@ import paddle
 # Where the functions are defined that only compute. `paddle.save` and `paddle.load` are not among them.
 _HOMES = re.compile(
     r"paddle\.(tensor|nn\.(functional|quant|utils|clip)|fft|signal|geometric|audio\.functional|vision\.ops|sparse"
-    r"|incubate\.(nn\.functional|operators|tensor)|base\.dygraph\.math_op_patch)(\.\w+)*"
+    r"|incubate\.(nn\.functional|operators|tensor)|base\.dygraph\.(math_op|generated_\w+)_patch)(\.\w+)*"
 )
 _NOT_COMPUTING = ("read_file", "from_dlpack", "set_printoptions")
 _NAMES = {"Ellipsis": ..., "math.inf": math.inf, "math.nan": math.nan, "inf": math.inf, "nan": math.nan}
@@ -72,7 +72,6 @@ def record(request: Request, send: Callable[[Capture], None]) -> None:
     warnings.simplefilter("ignore")
     with hooks.installed(recorder), np.errstate(all="ignore"):
         for number, text in request.lines or ():
-            child.take_output()
             child.allow(_SECONDS)
             recorder.position.stated, recorder.position.step = ("", f"{file}:{number}"), 1
             try:
