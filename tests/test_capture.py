@@ -19,7 +19,6 @@ from op_test_base.records.errors import SetupError
 from op_test_base.records.model import Job
 from op_test_base.sim import control
 
-
 TRAINING = """
 import paddle
 from paddle import nn
@@ -201,7 +200,10 @@ def test_a_capture_that_windows_has_saved_reads_the_same(tmp_path, encoding):
 
 
 def test_ranks_write_their_own_files_which_merge_and_replay_in_half_precision(tmp_path):
-    script = "import os, paddle\npaddle.rand([40, 3 + int(os.environ['PADDLE_TRAINER_ID'])]).tanh()\npaddle.ones([2])"
+    script = """
+    import os, paddle
+    paddle.rand([40, 3 + int(os.environ['PADDLE_TRAINER_ID'])]).tanh(), paddle.ones([2])
+    """
     write(tmp_path / "job.py", script, "")
     for rank in "01":
         assert (
