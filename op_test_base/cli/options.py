@@ -17,6 +17,7 @@ from op_test_base.records.header import MOST_SHARDS, Options
 from op_test_base.runner import folder, targets
 
 DEVICE_HELP = f"cpu, sim, or a plugin's device type with optional cards, as in npu:0,1 (or {settings.DEVICE})"
+REPLAY_DTYPES = ("float16", "bfloat16", "float32", "float64")
 # What --resume may change, since none of it alters which tests run or what they check.
 _FREE_ON_RESUME = ("timeout", "workers", "machines", "device")
 
@@ -55,7 +56,8 @@ def add_arguments(parser: argparse.ArgumentParser, without: Container[str] = ())
             to.add_argument(name, **details)
 
     path = os.path.abspath
-    add("paths", nargs="*", metavar="PATH", help="files, folders or test ids (default: the shipped suite)")
+    paths_help = "test files, folders, test ids, .calls files or workloads (default: the shipped suite)"
+    add("paths", nargs="*", metavar="PATH", help=paths_help)
     add("--device", metavar="D", help=DEVICE_HELP)
     add(
         "--kernel",
@@ -71,6 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser, without: Container[str] = ())
     add("--seed", type=whole(0), metavar="N", help="the seed of all inputs (default: 0)")
     add("--known-failures", type=path, metavar="FILE", help="failures to record as `known`")
     add("--device-file", type=path, metavar="FILE", help="promised kernels, limits and relaxed tolerances")
+    add("--dtype", choices=REPLAY_DTYPES, help="replay a capture's float32 calls in this dtype")
     add("--fluid", action="store_const", const=True, help="supply paddle.fluid for files of Paddle 2")
     add("--shard", type=_shard, metavar="K/N", help="run only the Kth of N parts")
     machine_help = "run on this machine, not here: ssh=HOST or socket=HOST:PORT, then //python=PATH"

@@ -7,8 +7,9 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
-from op_test_base.records import settings
+from op_test_base.records import schema, settings
 from op_test_base.records.findings import Finding
+from op_test_base.records.model import Job
 
 FORMAT = 1
 SUITE = "npu_tests"
@@ -74,6 +75,7 @@ class Options:
     fluid: bool = False
     dtype: str = ""  # in which captured calls are replayed
     only: list[str] | None = None  # under --last-failed: the ids to run again
+    model: Job | None = None
     timed: bool = False  # the run is of `bench`, which checks only the calls that it times
 
     def variables(self) -> dict[str, str]:
@@ -84,6 +86,7 @@ class Options:
             settings.DEVICE_FILE: self.device_file,
             settings.FLUID: "1" if self.fluid else "",
             settings.REPLAY_DTYPE: self.dtype,
+            settings.MODEL: schema.dumps(self.model) if self.model else "",
         }
 
     def restrictions(self) -> list[str]:
@@ -120,6 +123,9 @@ class Header:
     relaxations: list[str] = field(default_factory=list)
     limits: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    gaps: list[str] = field(
+        default_factory=list
+    )  # what keeps it from being a pass, though no test went wrong
     unmatched_known: list[str] = field(default_factory=list)
     shards: list[int] = field(default_factory=list)
     shard_count: int = 0

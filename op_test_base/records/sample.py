@@ -49,9 +49,6 @@ class Sample:
         self.is_random = False  # its arguments change with the seed
         self.has_exact_inputs = False
         self.is_real_size = False  # it comes from `real_size_samples`
-        # Of a captured call: the outputs with no single right value, and those that had an upstream gradient.
-        self.unchecked: tuple[int, ...] = ()
-        self.heads: tuple[int, ...] = ()
 
     def named(self, label: str) -> Sample:
         """A label for failure messages and for the list of Paddle's defects."""
