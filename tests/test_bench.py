@@ -105,6 +105,17 @@ def test_its_checks_never_pass_for_a_run_of_the_suite(faulty):
     assert done.returncode == 1 and "Tuning list" in done.stdout and "PASSED" not in done.stdout
 
 
+def test_a_capture_is_timed_with_its_counts_on_a_plugin_without_views(tmp_path):
+    script = "import paddle\nx = paddle.ones([8, 6]).T\nfor _ in range(7):\n    paddle.tanh(x)\n"
+    (tmp_path / "m.py").write_text(script)
+    assert qualify(tmp_path, "capture", "m.py", "--out=m.calls").returncode == 0
+    done = qualify(
+        tmp_path, "bench", "m.calls", "--device=sim", "--kernel=tanh", NPU_SIM_WITHOUT="contiguous"
+    )
+    (line,) = (tmp_path / "npu-results/bench.jsonl").read_text().splitlines()[1:]
+    assert done.returncode == 0 and json.loads(line)["count"] == 7 and "median_seconds" in line
+
+
 def test_a_run_that_was_cut_off_is_resumed_and_compares_with_another(tmp_path):
     (tmp_path / "device.toml").write_text("[peak]\nbytes = 1.5e12\n")
     chosen = ("-k", "(Tanh or Sin) and output", "--device-file=device.toml")

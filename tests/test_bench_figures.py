@@ -100,6 +100,7 @@ def test_a_host_that_is_busy_throughout_is_too_noisy_to_tell():
     steady = bench(timing(f"k{number}", 1e-3) for number in range(20))
     assert Changes(steady, steady).conclusion == "No regression of 10 % in 20 calls."
     assert Changes(steady, slowed(steady, 1.4)).regressed
+    assert not Changes(steady, bench(timing(t.kernel, 1.4e-3, stalled=0.3) for t in steady.timings)).regressed
     busy = Changes(steady, slowed(steady, 1.4, host=1.5))
     assert not busy.regressed and "too noisy to tell" in busy.conclusion
 

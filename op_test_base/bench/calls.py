@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from op_test_base.captured.suite import Captured
 from op_test_base.declared import bodies
 from op_test_base.declared.description import Check, forward_kernels
 from op_test_base.declared.lengths import Axis, long_in_turn
@@ -28,6 +29,8 @@ class Source:
 
 
 def source_of(test: Any) -> Source | None:
+    if isinstance(test, Captured):
+        return Source(test.counted_calls(), test.forward_kernels, is_captured=True) if test.replays else None
     method = getattr(type(test), test._testMethodName)
     if method.body is bodies.run_check:
         check, _ = method.arguments

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import itertools
+import resource
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -81,14 +82,19 @@ def once(launches: Sequence[Launch], device: Device) -> Reading:
     wait(device)
     gc.disable()
     try:
-        started = time.perf_counter()
+        switches, busy, started = _preemptions(), time.thread_time(), time.perf_counter()
         results = [launch() for launch in launches]
         launched = time.perf_counter()
         wait(device)
         ended = time.perf_counter()
+        stalled = max(0, 1 - (time.thread_time() - busy) / (ended - started)) * (_preemptions() > switches)
     finally:
         gc.enable()
-    return Reading((ended - started) / len(results), (ended - launched) / len(results))
+    return Reading((ended - started) / len(results), (ended - launched) / len(results), stalled)
+
+
+def _preemptions() -> int:
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nivcsw
 
 
 def is_long(seconds: float) -> bool:
@@ -114,12 +120,13 @@ def read(prepare: Callable[[], Launch], batch: int, device: Device) -> Reading:
         readings.append(once(launches, device))
         hosts.append(_host_seconds())
         spent = batch * sum(each.total for each in readings)
-        if spent > (_LONG_SECONDS if len(readings) == 1 else _ROUND_SECONDS):
+        is_enough = len(readings) > 1 and not all(each.stalled for each in readings)
+        if spent > (_ROUND_SECONDS if is_enough else _LONG_SECONDS):
             break
     best = min(readings, key=lambda each: each.total)
     before, after = hosts[readings.index(best) :][:2]
     idle = min(idle_wait(device) / batch, best.waited)
-    return Reading(best.total - idle, best.waited - idle, (before + after) / 2)
+    return Reading(best.total - idle, best.waited - idle, best.stalled, (before + after) / 2)
 
 
 def _host_seconds() -> float:

@@ -58,7 +58,7 @@ def time_round(test: Any, request: str) -> str:
         if wanted and test.id() not in _cases and (source := source_of(test)):  # a fresh worker
             _cases[test.id()] = [call.case for call, _ in _eager(source)]
         for each in wanted:
-            case, timing = _cases[test.id()][each.position], each.timing
+            case, timing = _allowed(_cases[test.id()][each.position], each.makes_views), each.timing
             with _running(timing, each.position), stride_kernels(each.makes_views):
                 rounds.append(
                     clock.read(partial(clock.prepared, case, device, timing.layout), each.batch, device)
@@ -70,6 +70,10 @@ def _running(timing: Timing, position: int) -> contextlib.AbstractContextManager
     variant, name = Variant(Mode.DYGRAPH, timing.layout, repeated=True), call_hash(timing.call, "timed")
     step = Step([timing.kernel], timing.dtype, timing.call, name, variant=variant, call=position)
     return progress.taking(step, timing.first_seconds or 0.0)
+
+
+def _allowed(case: Case, makes_views: bool) -> Case:
+    return case if makes_views else replace(case, keeps_layout=False)
 
 
 def _eager(source: Source) -> Iterator[tuple[Call, int]]:
@@ -102,8 +106,9 @@ class _Checker:
         return Depth.EVERY_VARIANT if has_views and not call.case.keeps_layout else Depth.ONE_MODE
 
     def _checked(self, examiner: Examiner, position: int, call: Call, timing: Timing) -> Iterator[Checked]:
-        session, evidence, case = self.session, self.session.evidence, call.case
-        views = session.executor.makes_views([array.dtype.name for array in case.inputs])
+        session, evidence = self.session, self.session.evidence
+        views = session.executor.makes_views([array.dtype.name for array in call.case.inputs])
+        case = _allowed(call.case, views)
         if examiner.may_try(call):  # before the check, which would leave the kernel compiled
             with examiner.trying(call), stride_kernels(views), contextlib.suppress(Exception):
                 timing.first_seconds = self._first_call(case)

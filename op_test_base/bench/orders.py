@@ -29,4 +29,5 @@ class Reading:
 
     total: float
     waited: float  # the part of it for which the device was still at work after the last launch
+    stalled: float = 0.0  # the share of it for which another process may have had the host's processor
     host: float = 0.0  # of a fixed piece of work on the host, done just before and after

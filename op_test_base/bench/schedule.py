@@ -151,6 +151,7 @@ class Schedule:
         timing, launch = call.timing, self._launch[call.timing.backward]
         timing.rounds = [each.total for each in rounds]
         timing.host_seconds = [each.host for each in rounds]
+        timing.stalled = statistics.median(each.stalled for each in sorted(rounds, key=lambda r: r.total)[:3])
         total = statistics.median(timing.rounds)
         if statistics.median(each.waited for each in rounds) > total / 4:
             launch /= call.batch
@@ -162,8 +163,9 @@ class Schedule:
 def _unrun(result: Result) -> Checked:
     """One line for a test that got to none of its calls."""
     kernel, is_backward = next(iter(result.kernels), ""), "::test_grad_" in result.id
-    status = Status(result.status if result.status != "pass" else "skipped")
-    reason = "" if result.is_wrong else result.headline
+    is_blamed = bool(result.at_fault)
+    status = Status(result.status if is_blamed or result.status == "unsupported" else "skipped")
+    reason = "" if is_blamed else result.headline
     return Checked(
         Timing("", kernel, kernel, result.dtype or "", is_backward, status, Layout.DENSE, reason), 0
     )

@@ -43,7 +43,10 @@ def ratios(pairs: Sequence[tuple[Timing, Timing]]) -> list[Ratio]:
     effect, doubt = _host_effect([each for pair in pairs for each in pair])
     adjusted = [[_adjusted(each, effect) for each in pair] for pair in pairs]
     shifts = [_level(new) - _level(old) for old, new in adjusted]
-    doubts = [doubt * abs(_host_level(new) - _host_level(old)) for old, new in pairs]
+    doubts = [
+        doubt * abs(_host_level(new) - _host_level(old)) - math.log1p(-(new if shift > 0 else old).stalled)
+        for (old, new), shift in zip(pairs, shifts)
+    ]
     by_test = defaultdict(list)
     for (timing, _), shift in zip(pairs, shifts):
         by_test[timing.test].append(shift)
@@ -53,12 +56,16 @@ def ratios(pairs: Sequence[tuple[Timing, Timing]]) -> list[Ratio]:
     halves = [(_level(each[::2]) - _level(each[1::2])) / math.sqrt(2) for pair in adjusted for each in pair]
     scatter = [shift - centre for test, centre in together.items() for shift in by_test[test]]
     of_calls = max(_scale(halves), _scale(scatter))
-    of_tests = min(of_calls, _scale(list(together.values()))) if len(together) >= _FEWEST_TESTS else of_calls
+    of_tests = _reach(of_calls, _FALSE_TESTS / (len(by_test) or 1))
+    if len(together) >= _FEWEST_TESTS:  # most have not changed, so their spread is chance
+        drift = statistics.median(together.values())
+        spread = _scale([each - drift for each in together.values()])
+        of_tests = min(of_tests, abs(drift) + _reach(spread, _FALSE_TESTS / len(by_test)))
 
     def ratio(test: str, shift: float, doubt: float) -> Ratio:
         is_alone = abs(shift) > doubt + _reach(of_calls, _FALSE_CALLS / len(pairs))
         shared = math.copysign(1, shift) * together.get(test, 0.0)
-        is_together = shared > doubt + _reach(of_tests, _FALSE_TESTS / len(by_test))
+        is_together = shared > doubt + of_tests
         high = shift + doubt + _reach(of_calls, 1 - CONFIDENCE)
         return Ratio(math.exp(shift), is_alone or is_together, math.exp(high))
 

@@ -45,7 +45,7 @@ class Captured(DeviceTestCase):
 
     @property
     def replays(self) -> Sequence[Replay]:
-        method = getattr(self, self._testMethodName)
+        method = getattr(type(self), self._testMethodName)
         return method.arguments[0] if method.body is replay_all else ()
 
     @classmethod

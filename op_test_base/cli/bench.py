@@ -25,6 +25,7 @@ def main(args: argparse.Namespace) -> int:
             raise SetupError(f"cannot resume: the results in {args.out} are not of `bench`")
         stored = resumed.header.options if resumed else None
         chosen = options.resolve(args, stored, earlier.header.files if earlier else {})
+        run.require_capture_for_dtype(chosen)
         chosen.timed, chosen.level = True, "full"
         with terminal.Progress() as progress:
             session = Session(chosen, args.out, resumed, progress)

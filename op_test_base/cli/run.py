@@ -12,6 +12,7 @@ from op_test_base.captured.catalogue import SUFFIX
 from op_test_base.cli import options
 from op_test_base.records import results
 from op_test_base.records.errors import SetupError
+from op_test_base.records.header import Options
 from op_test_base.records.results import WRONG, Run
 from op_test_base.report import terminal
 from op_test_base.runner import folder, targets
@@ -26,8 +27,7 @@ def main(args: argparse.Namespace) -> int:
         if stored and stored.timed:
             raise SetupError(f"the results in {args.out} are of `bench`, which checks only what it times")
         chosen = options.resolve(args, stored, earlier.header.files if earlier else {})
-        if chosen.dtype and not any(targets.file_of(path).endswith(SUFFIX) for path in chosen.paths):
-            raise SetupError(f"--dtype is for {SUFFIX} files and workloads; choose among other tests with -k")
+        require_capture_for_dtype(chosen)
         if earlier and args.last_failed:
             failed = [result.id for result in earlier.results if result.status in WRONG]
             chosen.only, chosen.shard = sorted({*failed, *earlier.unproven()}), None
@@ -43,6 +43,11 @@ def main(args: argparse.Namespace) -> int:
                 session.execute()
         assert session.run
         return terminal.closing(session.run, args.out)
+
+
+def require_capture_for_dtype(chosen: Options) -> None:
+    if chosen.dtype and not any(targets.file_of(path).endswith(SUFFIX) for path in chosen.paths):
+        raise SetupError(f"--dtype is for {SUFFIX} files and workloads; choose among other tests with -k")
 
 
 @contextlib.contextmanager

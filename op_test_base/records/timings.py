@@ -43,6 +43,7 @@ class Timing:
     first_seconds: float | None = None
     rounds: list[float] = field(default_factory=list)  # seconds for a call in each round, launch included
     host_seconds: list[float] = field(default_factory=list)  # a fixed piece of work beside each round
+    stalled: float = 0.0  # the share of the fastest rounds that another process may have taken
     launch_seconds: float = 0.0
     median_seconds: float | None = None  # this and the interval are without the launch
     interval: list[float] = field(default_factory=list)
@@ -56,6 +57,8 @@ class Timing:
         ]
         if any(not 1e-12 < time < 1e9 for time in times):
             raise ValueError("a time must be above 0, and in seconds")
+        if not 0 <= self.stalled < 1:
+            raise ValueError("stalled must be a share below 1")
         if self.is_timed and not (
             2 <= len(self.rounds) == len(self.host_seconds) and len(self.interval) == 2
         ):
