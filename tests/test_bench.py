@@ -86,6 +86,12 @@ def test_the_first_call_is_apart_and_the_clock_waits_for_the_device(faulty):
     assert all(min(each["rounds"]) >= 0.019 for each in faulty.of("atan"))
 
 
+def test_each_test_is_timed_on_its_own_calls_though_the_classes_share_a_name(tmp_path):
+    bench(tmp_path, "-k", "(Sin or Cos) and output", NPU_SIM_TRACE=str(tmp_path / "trace"))
+    launches = [line.split()[0] for line in (tmp_path / "trace").read_text().splitlines()]
+    assert min(launches.count("sin"), launches.count("cos")) > 4 * 9 * 2  # calls, rounds and batches
+
+
 def test_a_kernel_that_blocks_the_host_is_flagged_and_no_other(faulty):
     assert {each["kernel"] for each in faulty.lines if each.get("blocks_host")} == {"cos"}
     assert {each["blocks_host"] for each in faulty.of("atan")} == {False}

@@ -29,7 +29,7 @@ from op_test_base.records.timings import Timing
 from op_test_base.records.variant import Variant
 from op_test_base.records.vocabulary import Layout, Mode, Status
 
-_cases: dict[str, list[Case]] = {}  # by test, between its check and its last round
+_cases: dict[tuple[type, str], list[Case]] = {}  # by test, between its check and its last round
 
 
 def check(test: Any) -> str:
@@ -42,7 +42,7 @@ def check(test: Any) -> str:
         session = test._open(subject, source.forward)
         session.require_kernels(checks_names=False)
         with dygraph_on(session.device):
-            found += _Checker(session, source, _cases.setdefault(test.id(), [])).all()
+            found += _Checker(session, source, _cases.setdefault(_key(test), [])).all()
         doubt = session.dispatches.doubt(session.kernels_to_see, session.dtype)
         if not session.conclude_check(bool(doubt)) and (doubt or not session.evidence.compared):
             raise unittest.SkipTest(doubt if found else "it has no call that runs in dygraph")
@@ -53,17 +53,22 @@ def time_round(test: Any, request: str) -> str:
     """The answer has a Reading for each Checked of the request. An empty request ends the test's rounds."""
     wanted, device, rounds = schema.load(list[Checked], json.loads(request)), current(), []
     if not wanted:
-        _cases.pop(test.id(), None)
+        _cases.pop(_key(test), None)
     with dygraph_on(device):
-        if wanted and test.id() not in _cases and (source := source_of(test)):  # a fresh worker
-            _cases[test.id()] = [call.case for call, _ in _eager(source)]
+        if wanted and _key(test) not in _cases and (source := source_of(test)):  # a fresh worker
+            _cases[_key(test)] = [call.case for call, _ in _eager(source)]
         for each in wanted:
-            case, timing = _allowed(_cases[test.id()][each.position], each.makes_views), each.timing
+            case, timing = _allowed(_cases[_key(test)][each.position], each.makes_views), each.timing
             with _running(timing, each.position), stride_kernels(each.makes_views):
                 rounds.append(
                     clock.read(partial(clock.prepared, case, device, timing.layout), each.batch, device)
                 )
     return schema.dumps(rounds)
+
+
+def _key(test: Any) -> tuple[type, str]:
+    """Generated classes often share a name, and so their tests an id."""
+    return type(test), test._testMethodName
 
 
 def _running(timing: Timing, position: int) -> contextlib.AbstractContextManager[None]:
