@@ -22,6 +22,9 @@ def transposed(matrix, flag=True):
 def product_samples(make, *batch):
     """Pairs of matrices that try a product's arithmetic."""
     yield Sample(swamped(make, *batch, 1, 4099), make.array(np.ones((*batch, 4099, 1)))).named("long")
+    if make.dtype == "float16" and not make.gradient:
+        x = make.array(np.repeat([200, -199], 160)).reshape(*batch, 1, -1)
+        yield Sample(x, make.array(np.full((*batch, 320, 1), 100))).named("overflow on the way").once()
     if make.is_float:
         x = with_nan(make(3, 5)).reshape(*batch, 3, 5)
         yield Sample(x, make(*batch, 5, 2)).named("nan").on_kink()
@@ -30,6 +33,8 @@ def product_samples(make, *batch):
 
 
 class Product(OpTest):
+    shares_operands = True
+
     def reference(self, x, y, transpose_x=False, transpose_y=False):
         return transposed(x, transpose_x) @ transposed(y, transpose_y)
 
@@ -300,6 +305,7 @@ class TestAddmm(OpTest):
 @all_gradients_together
 class TestBaddbmm(OpTest):
     kernels = ["baddbmm", "baddbmm_grad"]
+    shares_operands = True
     modes = ["dygraph", "static"]
     reference = TestAddmm.reference
     axes = "bmn bmk bkn"
@@ -336,6 +342,7 @@ class TestDot(OpTest):
 
     api = paddle.dot
     kernels = ["dot", "dot_grad"]
+    shares_operands = True
     modes = ["dygraph", "static"]  # it compares the shapes as the graph is built
     axes = "bk bk"
 
@@ -391,6 +398,7 @@ class TestKron(OpTest):
 class TestCross(OpTest):
     api = paddle.cross
     kernels = ["cross", "cross_grad"]
+    shares_operands = True
     modes = ["dygraph", "static"]  # it compares the shapes as the graph is built
     axes = "n. n."
 
@@ -415,6 +423,7 @@ class TestCross(OpTest):
 class TestBilinear(OpTest):
     api = F.bilinear
     kernels = ["bilinear", "bilinear_grad"]
+    shares_operands = True
     modes = ["dygraph", "static"]
     axes = "bi bj oij .o b=1 o=1..4097"
 
@@ -431,6 +440,7 @@ class TestBilinear(OpTest):
 class TestEinsum(OpTest):
     api = paddle.einsum
     kernels = ["einsum", "einsum_grad"]
+    shares_operands = True
     axes = "bij bjk j=2"
 
     def reference(self, equation, *operands):
