@@ -29,7 +29,7 @@ from op_test_base.records.timings import Timing
 from op_test_base.records.variant import Variant
 from op_test_base.records.vocabulary import Layout, Mode, Status
 
-_cases: dict[str, list[Case]] = {}  # by test, between its check and its last round
+_cases: dict[tuple[type, str], list[Case]] = {}  # by test, between its check and its last round
 
 
 def check(test: Any) -> str:
@@ -42,7 +42,7 @@ def check(test: Any) -> str:
         session = test._open(subject, source.forward)
         session.require_kernels(checks_names=False)
         with dygraph_on(session.device):
-            found += _Checker(session, source, _cases.setdefault(test.id(), [])).all()
+            found += _Checker(session, source, _cases.setdefault(_key(test), [])).all()
         doubt = session.dispatches.doubt(session.kernels_to_see, session.dtype)
         if not session.conclude_check(bool(doubt)) and (doubt or not session.evidence.compared):
             raise unittest.SkipTest(doubt if found else "it has no call that runs in dygraph")
@@ -53,22 +53,32 @@ def time_round(test: Any, request: str) -> str:
     """The answer has a Reading for each Checked of the request. An empty request ends the test's rounds."""
     wanted, device, rounds = schema.load(list[Checked], json.loads(request)), current(), []
     if not wanted:
-        _cases.pop(test.id(), None)
+        _cases.pop(_key(test), None)
     with dygraph_on(device):
-        if wanted and test.id() not in _cases and (source := source_of(test)):  # a fresh worker
-            _cases[test.id()] = [call.case for call, _ in _eager(source)]
+        if wanted and _key(test) not in _cases and (source := source_of(test)):  # a fresh worker
+            _cases[_key(test)] = [call.case for call, _ in _eager(source)]
         for each in wanted:
-            case, timing = _cases[test.id()][each.position], each.timing
+            case, timing = _allowed(_cases[_key(test)][each.position], each.makes_views), each.timing
             with _running(timing, each.position), stride_kernels(each.makes_views):
-                prepare, size = partial(clock.prepared, case, device, timing.layout), timing.bytes or 1
-                rounds.append(clock.read(prepare, each.batch, size, device))
+                rounds.append(
+                    clock.read(partial(clock.prepared, case, device, timing.layout), each.batch, device)
+                )
     return schema.dumps(rounds)
+
+
+def _key(test: Any) -> tuple[type, str]:
+    """Generated classes often share a name, and so their tests an id."""
+    return type(test), test._testMethodName
 
 
 def _running(timing: Timing, position: int) -> contextlib.AbstractContextManager[None]:
     variant, name = Variant(Mode.DYGRAPH, timing.layout, repeated=True), call_hash(timing.call, "timed")
     step = Step([timing.kernel], timing.dtype, timing.call, name, variant=variant, call=position)
     return progress.taking(step, timing.first_seconds or 0.0)
+
+
+def _allowed(case: Case, makes_views: bool) -> Case:
+    return case if makes_views else replace(case, keeps_layout=False)
 
 
 def _eager(source: Source) -> Iterator[tuple[Call, int]]:
@@ -101,8 +111,9 @@ class _Checker:
         return Depth.EVERY_VARIANT if has_views and not call.case.keeps_layout else Depth.ONE_MODE
 
     def _checked(self, examiner: Examiner, position: int, call: Call, timing: Timing) -> Iterator[Checked]:
-        session, evidence, case = self.session, self.session.evidence, call.case
-        views = session.executor.makes_views([array.dtype.name for array in case.inputs])
+        session, evidence = self.session, self.session.evidence
+        views = session.executor.makes_views([array.dtype.name for array in call.case.inputs])
+        case = _allowed(call.case, views)
         if examiner.may_try(call):  # before the check, which would leave the kernel compiled
             with examiner.trying(call), stride_kernels(views), contextlib.suppress(Exception):
                 timing.first_seconds = self._first_call(case)
@@ -119,6 +130,10 @@ class _Checker:
             timing.first_seconds, timing.reason = None, omitted[-1] if omitted else ""
             yield Checked(timing, position)
             return
+        if len(judged := [name for name in timing.launched if name in session.tested]) == 1:
+            timing.kernel = judged[0]
+        elif judged and not self.source.is_captured:
+            return  # its time is no single kernel's, and each of them has tests of its own
         has_views = depth is Depth.EVERY_VARIANT and len(endings) == 1 and len(evidence.lost) == losses
         for layout in _layouts(case, session.executor, session.dtype) if has_views else [Layout.DENSE]:
             shown = timing if layout is Layout.DENSE else replace(timing, layout=layout, first_seconds=None)
@@ -143,7 +158,7 @@ class _Checker:
             seconds = min(clock.once([launch], device).total for _ in range(2))
         if timing.layout is Layout.DENSE:
             timing.blocks_host = clock.blocks_host(launch, timing.bytes, device)
-        return Checked(timing, position, clock.batch_size(seconds), views)
+        return Checked(timing, position, clock.batch_size(seconds, timing.bytes or 1, device), views)
 
     def _described(self, call: Call, count: int, occurrence: int) -> Timing:
         tested, case = self.session.tested, call.case

@@ -25,7 +25,7 @@ from op_test_base.runner import folder, pool, targets
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("id", metavar="ID", help="a failing declared test, file.py::Class::method, or a fingerprint alone")
+    add("id", metavar="ID", help="a failing test, file.py::Class::method, or a fingerprint alone")
     add("fingerprint", nargs="?", metavar="FINGERPRINT", help="which of its failures (default: the first)")
     add(
         "--results",
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=options.whole(0), help="the seed of the run that failed")
     add("--level", choices=settings.LEVELS, help="the level of the run that failed")
     add("--device-file", metavar="FILE", help="as for run")
-    add("--dtype", help="as for run")
+    add("--dtype", choices=options.REPLAY_DTYPES, help="as for run")
     add("--timeout", type=options.seconds, default=120, metavar="S", help="give up on a hang (default 120)")
     add("--out", type=Path, metavar="FILE", help="default: repro_<class>_<method>.py")
 
