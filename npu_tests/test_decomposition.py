@@ -111,9 +111,6 @@ class OfFactors:
 
 class OfReflections(OfFactors, Rectangular):
     def real_size_samples(self, make):
-        reason = (
-            "reflections leave an error of eps in the first rows of a factor, however small its elements are"
-        )
         for sample in super().real_size_samples(make):
             yield sample.within(Tolerance(reason=REFLECTIONS, floor=0.25))
 

@@ -13,7 +13,10 @@ from op_test_base import OpTest, Sample, device_test, dtypes
 
 import paddle
 
-LIST = 1025  # more tensors than a device takes in one launch
+
+def many(make):
+    """More tensors than a device takes in one launch. A gradient is verified for each, which takes long."""
+    return 129 if make.gradient else 1025
 
 
 @eager_only("uint8")
@@ -44,7 +47,7 @@ class TestConcat(Movement):
         yield from self.stretched(make, Sample([make(3, 17), make(3, 1), make(3, 15)], axis=1), "ra r. rb")
         yield from self.stretched(make, Sample([make(2, 3, 5, 2), make(2, 3, 5, 2)]), "; abcd abcd")
         yield Sample([make(2, 4, 256, 64), make(2, 4, 1, 64)], axis=2).named("a step of a key cache")
-        yield Sample([make(2, 1 + count % 2) for count in range(LIST)], axis=1).only_in("dygraph")
+        yield Sample([make(2, 1 + count % 2) for count in range(many(make))], axis=1).only_in("dygraph")
 
     def random_sample(self, make):
         shape = make.shape(elements=200)
@@ -78,7 +81,7 @@ class TestStack(Movement):
     def real_size_samples(self, make):
         yield from self.stretched(make, Sample([make(3, 17), make(3, 17)], axis=1), "*")
         yield from self.stretched(make, Sample([make(2, 2, 2, 2), make(2, 2, 2, 2)]), "; abcd abcd")
-        yield Sample([make(3) for _ in range(LIST)], axis=1).only_in("dygraph")
+        yield Sample([make(3) for _ in range(many(make))], axis=1).only_in("dygraph")
 
     def random_sample(self, make):
         shape = make.shape(elements=200)
