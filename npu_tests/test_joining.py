@@ -154,7 +154,7 @@ class TestSplit(Splitting):
     def real_size_samples(self, make):
         for shape in make.lengths("rows columns=2; a b=2 c d"):
             yield Sample(make(*shape), [shape[1] // 2, -1], axis=1)
-        yield Sample(make(2, 3 * LIST), [1, 2] * LIST, axis=1).only_in("dygraph")
+        yield Sample(make(2, 3 * many(make)), [1, 2] * many(make), axis=1).only_in("dygraph")
 
     def random_sample(self, make):
         shape = make.shape(elements=200)
@@ -184,7 +184,7 @@ class TestSplitEvenly(Splitting):
     def real_size_samples(self, make):
         for rows, columns, *rest in make.lengths("rows columns; a b c d"):
             yield Sample(make(rows, 2 * columns, *rest), 2, axis=1)
-        yield Sample(make(2, LIST), LIST, axis=1).only_in("dygraph")
+        yield Sample(make(2, many(make)), many(make), axis=1).only_in("dygraph")
 
     def invalid_samples(self, make):
         yield Sample(make(2, 5), 2, axis=1)
@@ -210,7 +210,7 @@ class Unstacking(Movement):
         for rows, columns in make.lengths("rows columns"):
             for axis in (0, 1) if make.dtype == "float32" else (0,):
                 yield Sample(make(*np.insert([rows, columns], axis, 2)), axis=axis)
-        yield Sample(make(2, LIST), axis=1).only_in("dygraph")
+        yield Sample(make(2, many(make)), axis=1).only_in("dygraph")
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3), axis=2)

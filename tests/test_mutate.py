@@ -85,12 +85,13 @@ def test_an_unreached_trigger_and_an_unnoticed_fallback_are_misses(weak):
     assert found["sqrt:zeros:rank4"]["reason"] == "no test reached it"
     assert found["sqrt:cpu_fallback"]["status"] == "missed"
     assert run.returncode == 1 and (report["caught"], report["missed"]) == (8, 6)
-    assert "Caught 8 of 14 (57.1 %) mutants in 2 kernels; 6 missed, 2 left out." in run.stdout
+    assert "Caught 8 of 14 (57.1 %) faults planted in 2 kernels of the simulator." in run.stdout
 
 
 def test_what_is_left_out_or_cannot_be_imported_is_shown(weak):
     _, run, _, _ = weak
     assert "2  the kernel computes no gradient" in run.stdout
+    assert "Left out: 2 impossible, 0 not simulated." in run.stdout
     assert "test_broken.py could not be imported: ModuleNotFoundError" in run.stdout
 
 
@@ -144,13 +145,44 @@ def test_every_row_and_trigger_has_mutants_and_all_can_be_planted():
     assert all(map(faults.spell_out_fault, {mutant.fault for mutant in applicable}))
 
 
+def test_thresholds_change_with_the_seed_and_gaps_are_told_from_what_is_impossible():
+    kernels = control.kernels()
+    drawn = [m.trigger for seed in range(20) for m in mutants.of_kernel(kernels["abs"], seed)]
+    lengths = {int(each[7:].partition("/")[0]) for each in drawn if each.startswith("length=")}
+    assert len(lengths) > 15 and 2**8 <= min(lengths) < 2**11 and 2**13 < max(lengths) <= 2**16
+    assert mutants.rule_against(kernels["conv2d"], "half_accumulator").kind == "not_simulated"
+    assert mutants.rule_against(kernels["transpose"], "half_accumulator").kind == "impossible"
+    assert not mutants.rule_against(kernels["atan2"], "broadcast_x")
+    assert not mutants.rule_against(kernels["erfinv"], "in_place")
+
+
+def test_every_field_bug_can_be_planted_and_is_in_the_manual():
+    manual = (build.SOURCES.parents[2] / "docs/field-bugs.md").read_text("utf-8")
+    bugs = list(mutants.of_the_field())
+    assert len(bugs) >= 40
+    for bug in bugs:
+        with control.planted(str(bug)):
+            assert f"[{bug.source}]" in manual
+
+
 @pytest.mark.skipif(paddle.__version__ != "3.3.1", reason="the tables name the kernels of Paddle 3.3.1")
 def test_the_tables_name_only_what_exists():
     def read(name):
         return tomli.loads((build.SOURCES.parents[1] / "mutation" / name).read_text())
 
-    rules, kernels = read("limits.toml")["rule"], list(control.kernels())
-    subjects = [*faults.FAULTS, *faults.TRIGGERS, *faults.DTYPES, *(f"output{index}" for index in range(10))]
+    rules, kernels = sum(read("limits.toml").values(), []), list(control.kernels())
+    subjects = [
+        "length=1/0",
+        "length=1/1",
+        "length=1/-1",
+        "length=1/-2",
+        "elements=1",
+        "ragged=4",
+        *faults.FAULTS,
+        *faults.TRIGGERS,
+        *faults.DTYPES,
+        *(f"output{index}" for index in range(10)),
+    ]
     assert not [word for rule in rules for word in rule["faults"].split() if not matching(subjects, word)]
     lists = [rule.get("only") or rule["kernels"] for rule in rules]
     lists += [key for table in read("attributes.toml").values() for key in table]

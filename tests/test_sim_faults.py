@@ -48,6 +48,10 @@ def draws_agree(reseed):
     return (first == paddle.rand([4])).all()
 
 
+def normalised(row, epsilon):
+    return paddle.nn.functional.layer_norm(t([row]), [2], epsilon=epsilon)[0].round()
+
+
 def seeded_mean():
     paddle.seed(1)
     return (paddle.rand([20000]).mean() * 25).floor()
@@ -82,6 +86,13 @@ CASES = {
     "flip:zero_unsigned": (lambda: t([-0.0]).flip(0).reciprocal(), [-INF], [INF]),
     "flip:flush_denormals": (lambda: t([2**-130, 2**-126]).flip(0), [2**-126, 2**-130], [2**-126, 0]),
     "less_equal:hidden_epsilon": (lambda: t([1e-9, 1]) <= t([0, 0]), [False, False], [True, False]),
+    "abs:nan_between=-3/2e0": (lambda: t([-4, -3, 2, 3]).abs(), [4, 3, 2, 3], [4, NAN, NAN, 3]),
+    "abs:through_one": (lambda: t([2**-30, 2]).abs(), [2**-30, 2], [0, 2]),
+    "abs:coarse_angle=100": (lambda: t([99, 32 * np.pi]).abs().round(), [99, 101], [99, 0]),
+    "argmax:from_zero": (lambda: t([-2, -1]).argmax(), 1, 0),
+    "abs:through_float=8": (lambda: t([255, 257], "int32").abs(), [255, 257], [255, 256]),
+    "layer_norm:one_pass_variance": (lambda: normalised([8191, 8193], 2**-20), [-1, 1], [-1024, 1024]),
+    "layer_norm:small_variance_lost": (lambda: normalised([-(2**-11), 2**-11], 2**-30), [-1, 1], [-16, 16]),
     "abs:through_int32": (lambda: t([2**32 + 1], "int64").abs(), [2**32 + 1], [1]),
     "abs:through_float32": (lambda: t([1 + 2**-30], "float64").abs(), [1 + 2**-30], [1]),
     "matmul:tf32": (
@@ -123,6 +134,7 @@ CASES = {
     "abs:zeros:ragged": (lambda: t([1] * 32).abs()[0] + t([2] * 33).abs()[0], 3, 1),
     "abs:zeros:large": (lambda: t([1] * 1024).abs()[0] + t([2] * 1025).abs()[0], 3, 1),
     "abs:zeros:second": (lambda: t([1]).abs() + t([2]).abs(), [3], [1]),
+    "abs:zeros:first": (lambda: t([2]).abs() + t([1]).abs(), [3], [1]),
     "abs:zeros:nan": (lambda: t([1, INF]).abs()[0] + t([2, NAN]).abs()[0], 3, 1),
     "abs:zeros:negative": (lambda: t([1]).abs() + t([-2]).abs(), [3], [1]),
     "topk:zeros:output1": (lambda: sum(part.astype("float32") for part in t([0, 0, 1]).topk(1)), [3], [1]),
@@ -175,6 +187,13 @@ TRIGGERS = [
     ("abs:length=5/0", lambda: ones(4, 5).abs(), lambda: ones(5, 4).abs()),
     ("abs:length=5/-2", lambda: ones(5).abs(), lambda: ones(1, 5, 1).abs()),
     ("matmul:length=5/-1/1", lambda: ones(5, 5) @ ones(5, 4), lambda: ones(1, 1) @ ones(1, 5)),
+    ("abs:shorter=2/-1", lambda: ones(1, 2).abs(), lambda: ones(2, 1).abs()),
+    ("abs:ragged=4", lambda: ones(2, 6).abs(), lambda: ones(6).abs()),
+    ("abs:rank=3", lambda: ones(1, 1).abs(), lambda: ones(1, 1, 1).abs()),
+    ("concat:inputs=3", lambda: paddle.concat([ones(1)] * 2), lambda: paddle.concat([ones(1)] * 3)),
+    ("abs:masked=2", lambda: t([-INF, 1, -INF]).abs(), lambda: t([[1, 1, 1], [-INF, -INF, 1]]).abs()),
+    ("flip:given=0/1", lambda: ones(2, 2, 2).flip([0, 2]), lambda: ones(2, 2).flip([0, 1])),
+    ("flip:least=0/1", lambda: ones(2, 2).flip([0]), lambda: ones(2, 2, 2).flip([2])),
     ("add:shape=2x3", lambda: ones(2, 1) + ones(1, 3), lambda: ones(1) + ones(2, 3)),
     ("multiply:same_input", lambda: ones(2) * ones(2), squared),
     ("abs:call=2", lambda: ones(1).abs(), lambda: ones(2).abs()),
@@ -274,7 +293,7 @@ def test_a_star_plants_in_every_kernel_that_is_not_named():
 
 def test_the_plugin_knows_every_fault_and_every_row_has_one():
     for name, fault in faults.FAULTS.items():
-        argument = "=0/1" if name == "attribute" else "=1" * bool(fault.argument)
+        argument = "=0/1" if name in ("attribute", "nan_between") else "=1" * bool(fault.argument)
         with control.planted(f"{(*fault.callbacks, 'abs')[0]}:{name}{argument}"):
             pass
     assert {fault.row for fault in faults.FAULTS.values()} == set(faults.ROWS)
