@@ -72,7 +72,8 @@ class AdvancedReading(Reading):
 class TestReadByIndexArrays(AdvancedReading):
     kernels = ["index_elementwise_get", "index_elementwise_get_grad"]
     dtypes = ()
-    axes = "abc n<a n<b"
+    # Many repeats only in float32: the CPU's half-precision kernels add them up in half precision.
+    axes = "abc n<a n<b n=..5; abc n<a n<b a=2..2 b=2..2 c=1..1"
 
     def indices(self, make):
         yield at[make.indices(4, 6), make.indices(5, 6)]
