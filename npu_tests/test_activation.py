@@ -6,6 +6,7 @@ from scipy.special import ndtr
 
 from npu_tests.families.elementwise import (
     ALIGNED,
+    FAR,
     LARGE,
     USUAL,
     Unary,
@@ -212,6 +213,7 @@ class TestHardSwish(Piecewise):
     domain = (-5, 5)
     kinks = (-3, 3)
     magnitudes = [(2e4, 4e4)]  # 6 x overflows float16
+    far = FAR[:-1]  # frameworks multiply by up to 6 before they divide by it
     undefined = ("infinite",)  # -inf times 0
 
     def reference(self, x):

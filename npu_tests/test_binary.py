@@ -78,7 +78,7 @@ class Divide(Arithmetic):
         return x / y
 
     def partials(self, x, y):
-        return 1 / y, -x / (y * y)
+        return 1 / y, -x / y / y
 
     def operands(self, make, x_shape, y_shape):
         return make(*x_shape), make.array(signs(make, *y_shape) * make(*y_shape, low=0.5, high=4))

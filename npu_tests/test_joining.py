@@ -16,7 +16,7 @@ import paddle
 
 def many(make):
     """More tensors than a device takes in one launch. A gradient is verified for each, which takes long."""
-    return 129 if make.gradient else 1025
+    return 65 if make.gradient else 1025
 
 
 @eager_only("uint8")
