@@ -401,7 +401,6 @@ class TestKron(OpTest):
 class TestCross(OpTest):
     api = paddle.cross
     kernels = ["cross", "cross_grad"]
-    shares_operands = True
     modes = ["dygraph", "static"]  # it compares the shapes as the graph is built
     axes = "n. n."
 

@@ -25,7 +25,6 @@ class Update(OpTest):
     takes_master = has_wide_state = True
     shapes = (LARGE, ALIGNED, (), (0, 3))
     specials = (np.nan, np.inf)  # in the gradient
-    axes = "*"
 
     def __init_subclass__(cls):
         cls.updates = ["param", *cls.state, "master"]
@@ -76,6 +75,10 @@ class Update(OpTest):
             sample.kwargs["grad"][[0, 5, 18]] = make.array([special, 0, -special])
             yield sample.named(str(special))
 
+    def real_size_samples(self, make):
+        for shape in make.lengths("rows columns; a b c d"):
+            yield self.sample(make, shape, **self.variants[0])
+
     def random_sample(self, make):
         return self.sample(make, make.shape(), **self.variants[0])
 
@@ -118,7 +121,6 @@ class TestMergedMomentumKernel(OpTest):
     kernels = ["merged_momentum"]
     modes = ["dygraph"]  # the PIR executor gives it outputs apart from its inputs, which it refuses
     updates = [0, 2, 4]
-    axes = "ab - - ab - - ab - - -"
 
     def api(self, params, grads, velocities, rates, masters, mu, nesterov=False, decays=(), rescale=1.0):
         params, velocities, masters = without_gaps([params, velocities, masters])
@@ -163,6 +165,11 @@ class TestMergedMomentumKernel(OpTest):
             sample = self.sample(make, [ALIGNED], mu=0.875)
             sample.args[1][0].flat[-1] = special
             yield sample.named(str(special))
+
+    def real_size_samples(self, make):
+        for shape in make.lengths("rows columns"):
+            yield self.sample(make, [shape, (33,)], mu=0.875)
+        yield self.sample(make, [(3,)] * 161, mu=0.875).named("as many parameters as ResNet-50")
 
 
 class TestAdagradKernel(Update):
