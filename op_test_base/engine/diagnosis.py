@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from op_test_base import dtypes
 from op_test_base.checks.compare import Difference, Expected
+from op_test_base.checks.gradient import draw_cotangent
 from op_test_base.checks.tolerance import Rule
 from op_test_base.device import cpu
 from op_test_base.device.trace import Trace
@@ -24,6 +27,8 @@ from op_test_base.modes.run import narrowed
 from op_test_base.records.call import Call, Case, Observation
 from op_test_base.records.variant import Variant
 from op_test_base.records.vocabulary import Kind, Layout, Mode
+
+import paddle
 
 _WIDER = dict.fromkeys(dtypes.HALVES, "float32")
 
@@ -115,7 +120,31 @@ def candidates(
         if len(run.seen) < 2
         else set(run.launches) - set(forward.launches)
     )
-    return device.own_kernels([launch for launch in run.launches if launch in later], tested) or launched
+    backward = device.own_kernels([launch for launch in run.launches if launch in later], tested)
+    return _after_trying_the_sum(call, variant, backward, executor, tested) or launched
+
+
+def _after_trying_the_sum(
+    call: Call, variant: Variant, kernels: list[str], executor: Executor, tested: list[str]
+) -> list[str]:
+    """Paddle adds up the gradients of a tensor that is several operands. That sum can be tried alone."""
+    sources = call.sample.sources() if call.sample else []
+    shared = [at for at in call.case.wrt if sources.count(at) > 1]
+    if not shared or len(kernels) < 2:
+        return kernels
+    like, rng = call.case.inputs[shared[0]], np.random.default_rng(0)
+    terms = [draw_cotangent(like.shape, like.dtype, rng) for _ in range(2)]
+
+    def added(pair: Sequence[Any]) -> list[Any]:
+        if variant.mode is Mode.DYGRAPH:
+            return [pair[0] + pair[1], pair[0].add_(pair[1])]
+        return [paddle.add_n(list(pair))]
+
+    run = executor.run([(Case(added, terms, ["0", "1"], updated=frozenset({0})), Variant(variant.mode))])
+    adders = set(executor.device.own_kernels(run.launches, tested)).difference(tested)
+    total = sum(map(dtypes.widen, terms[1:]), dtypes.widen(terms[0]))
+    is_wrong = bool(run.error or any(_difference([got], [total]) for got in run.seen[0].outputs))
+    return [kernel for kernel in kernels if (kernel in adders) == is_wrong] or kernels
 
 
 def _forward_is_right(
