@@ -12,6 +12,7 @@ import pytest
 from npu_tests import test_attention, test_fused, test_llm_attention, test_llm_layers
 from op_test_base.declared.description import function_of
 from op_test_base.declared.make import Make
+from op_test_base.declared.plan import Plan
 from op_test_base.device import cpu
 from op_test_base.dtypes import widen
 from op_test_base.modes.guards import dygraph_on
@@ -148,7 +149,8 @@ SHIPPED = [
 
 
 @pytest.mark.parametrize("test", SHIPPED, ids=lambda test: test.id().partition(".")[2])
-def test_it_passes_on_the_sound_kernel_and_fails_on_a_wrong_one(verdict, test):
+def test_it_passes_on_the_sound_kernel_and_fails_on_a_wrong_one(verdict, test, monkeypatch):
+    monkeypatch.setattr(Plan, "real_size_calls", lambda _: ())  # they take ten times as long as the rest
     owner, method = type(test), test._testMethodName
     kernel = owner.kernels[method.startswith("test_grad")]
     with control.noise(1):
