@@ -20,7 +20,7 @@ SEVEN_BY_SEVEN = "length=7/-1/1:shorter=8/-1/1:length=7/-2/1:shorter=8/-2/1"
         (test_normalisation.TestLayerNorm, "output", "layer_norm:one_pass_variance"),
         (test_binary.TestMultiply, "grad", "multiply_grad:last_element:same_input"),
         (test_binary.TestMultiply, "grad", "multiply_grad:last_element:same_input:static"),
-        (test_binary.TestDivide, "grad", "divide_grad:last_element:same_input"),
+        (test_binary.TestDivide, "grad", "divide_grad:last_element:same_input:output0"),
         (test_unary.TestSin, "output", "sin:coarse_angle=100000"),
     ],
 )
