@@ -230,7 +230,7 @@ class TestMultiplex(Movement):
     """Row i comes from the tensor that index i names."""
 
     api = paddle.multiplex
-    shares_operands = False  # in a program, Paddle hands the kernel float32 for two bfloat16 gradients
+    shares_operands = False  # in a program, Paddle takes the sum of the two gradients for float32
     kernels = ["multiplex", "multiplex_grad"]
     differentiable = [0]
     modes = ["dygraph", "static"]  # it compares the shapes as the graph is built

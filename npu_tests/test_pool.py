@@ -300,7 +300,9 @@ class Fractional(WithIndex):
         for n, c, *sizes in make.lengths(
             " ".join(["n", "c", *(f"{axis}=2" for axis in "dhw"[-self.rank :])])
         ):
-            yield Sample(make.distinct(n, c, *sizes), [1] * self.rank, random_u=0.3125)
+            x = make(n * c, np.prod(sizes))  # a half type has too few values for all to be distinct
+            x[np.arange(n * c), make.indices(x.shape[1], n * c)] = make(n * c, low=3, high=4)
+            yield Sample(x.reshape(n, c, *sizes), [1] * self.rank, random_u=0.3125)
 
 
 class TestFractionalMaxPool2d(Fractional):

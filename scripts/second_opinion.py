@@ -91,6 +91,12 @@ def nll_loss(
     return F.nll_loss(x, label, weight, ignore_index=ignore_index, reduction=reduction)
 
 
+def binary_cross_entropy(x: Any, label: Any) -> Any:
+    if label.isnan().any():
+        raise Inexpressible
+    return F.binary_cross_entropy(x, label, reduction="none")
+
+
 def logistic_loss(x: Any, label: Any, **attributes: Any) -> Any:
     if attributes:
         raise Inexpressible
@@ -127,7 +133,7 @@ OPERATORS: dict[str, dict[str, Callable[..., Any]]] = {
     "cumulative": {"Cumsum": scan},
     "class_loss": {"CrossEntropyWithSoftmax": cross_entropy, "NllLoss": nll_loss},
     "loss": {
-        "BceLoss": lambda x, label: F.binary_cross_entropy(x, label, reduction="none"),
+        "BceLoss": binary_cross_entropy,
         "SigmoidCrossEntropy": logistic_loss,
     },
     "activation": {

@@ -100,7 +100,8 @@ class Plan:
 
     def _calls(self) -> Iterator[Call]:
         if self._is_quick:
-            return itertools.islice(self._usual_calls(), len(kernels_of(self._class, self._check)))
+            telling = (call for call in self._usual_calls() if call.elements)
+            return itertools.islice(telling, len(kernels_of(self._class, self._check)))
         turn = zlib.crc32(f"{self._class.__name__} {self._dtype}".encode()) + settings.seed()
         is_due = self._dtype in _ALWAYS_AT_REAL_SIZE or turn % _TURNS == 0
         if self._check is Check.SECOND_GRAD:  # its reference costs several times that of a first order
