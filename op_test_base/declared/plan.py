@@ -66,7 +66,7 @@ class Plan:
         if not _kept:
             return self._calls()
         plans, key = _kept[-1], (self._class, self._check, self._dtype, self._defect)
-        kept, self.accuracy = plans.pop(key, None) or (self._calls(), self.accuracy)
+        kept, self.accuracy = plans.pop(key) if key in plans else (self._calls(), self.accuracy)
         kept, calls = itertools.tee(kept)  # a run that stops early makes no more calls than it needs
         plans[key] = kept, self.accuracy
         if len(plans) > _PLANS_KEPT:
@@ -102,7 +102,7 @@ class Plan:
         if self._is_quick:
             return itertools.islice(self._usual_calls(), len(kernels_of(self._class, self._check)))
         turn = zlib.crc32(f"{self._class.__name__} {self._dtype}".encode()) + settings.seed()
-        is_due = self._dtype in _ALWAYS_AT_REAL_SIZE or turn % _TURNS == 0 or self._defect
+        is_due = self._dtype in _ALWAYS_AT_REAL_SIZE or turn % _TURNS == 0 or bool(self._defect)
         if self._check is Check.SECOND_GRAD:  # its reference costs several times that of a first order
             is_due = self._dtype == "float32"
         # A narrow integer does not hold the sums of a long gradient.

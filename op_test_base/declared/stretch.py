@@ -64,6 +64,7 @@ class _Description:
 
     def least_lengths(self, sample: Sample) -> dict[str, int]:
         """For each letter, the shortest of the axes and numbers that it stands for."""
+        places: list[tuple[str, Any]]
         places = [(word.letters or "", array.shape) for word, array in zip(self.arrays, _arrays(sample))]
         places += [(word, np.ravel(_arguments(sample)[name])) for name, word in self.attributes.items()]
         least: dict[str, int] = {}
@@ -98,7 +99,7 @@ def _arrays(sample: Sample) -> list[np.ndarray]:
 
 
 def _arguments(sample: Sample) -> dict[Argument, Any]:
-    return {**dict(enumerate(sample.args)), **sample.kwargs}
+    return dict([*enumerate(sample.args), *sample.kwargs.items()])
 
 
 def _main_shape(sample: Sample) -> tuple[int, ...]:
@@ -144,7 +145,7 @@ class _Resizing:
         resized = sample.with_arrays(arrays)
         args, kwargs = list(resized.args), resized.kwargs
         for name, letters in description.attributes.items():
-            holder = args if isinstance(name, int) else kwargs
+            holder: Any = args if isinstance(name, int) else kwargs
             lengths = self._shape(np.ravel(holder[name]).tolist(), letters)
             holder[name] = type(holder[name])(lengths) if np.ndim(holder[name]) else lengths[0]
         resized.args = tuple(args)
