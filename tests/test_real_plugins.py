@@ -96,6 +96,20 @@ def test_of_a_models_kernels_only_the_one_that_is_wrong_alone_is_blamed(tmp_path
     assert [each.get("blamed") for each in run.results.values()] == [[fault.partition(":")[0]]] * 2
 
 
+def test_two_kernels_of_one_call_each_answer_for_their_own_fault(tmp_path):
+    both = "lambda x: paddle.exp(paddle.tanh(x))"
+    source = f"""
+        class Test(OpTest):
+            api, kernels, dtypes = staticmethod({both}), ["tanh", "exp"], ["float32"]
+
+            def samples(self, make):
+                yield from (Sample(make(2, 2, 2, 2, 2)), Sample(make(5)))
+    """
+    write(tmp_path / "test_two.py", source, "from op_test_base import OpTest, Sample\nimport paddle\n")
+    run = run_on_sim(tmp_path, "test_two.py", NPU_SIM_FAULT="tanh:error:high_rank,exp:error:static")
+    assert [each["blamed"] for each in problems(run.results)] == [["tanh"], ["exp"]]
+
+
 @pytest.mark.parametrize("fault", ["layer_norm:garbage:output1", "layer_norm_grad:zeros:float16"])
 def test_a_gradient_kernel_is_not_blamed_for_what_the_forward_kernel_saved(tmp_path, fault):
     run = run_on_sim(

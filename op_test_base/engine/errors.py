@@ -12,6 +12,7 @@ _MISSING_KERNEL = re.compile(
 )
 _MISSING_CALLBACK = re.compile(r"\(Unimplemented\).*?(\w+) is not implemented on")
 _NO_GRADIENT = re.compile(r"The Op (\w+) doesn't have any grad op")
+_MISREGISTERED = re.compile(r"op \[pd_op\.(\w+?)_?\] kernel (?:in|out)put args")
 _OF_PYTHON = (NameError, TypeError, AttributeError, KeyError, ImportError, SyntaxError)
 
 
@@ -19,6 +20,11 @@ def missing_kernel(error: BaseException) -> str | None:
     """The kernel that neither the device nor the CPU has."""
     match = _MISSING_KERNEL.search(str(error))
     return match[match.lastindex or 0] if match else None
+
+
+def misregistered(error: BaseException) -> list[str]:
+    """The kernel whose registered arguments do not fit its operator, so that no program can be lowered."""
+    return _MISREGISTERED.findall(str(error))[:1]
 
 
 def missing_callback(error: BaseException) -> str | None:

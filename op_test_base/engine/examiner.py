@@ -14,6 +14,7 @@ from op_test_base.checks.gradient import NoGradient
 from op_test_base.engine import admission, diagnosis, progress
 from op_test_base.engine.errors import (
     is_unimplemented,
+    misregistered,
     missing_kernel,
     needs_stride_kernels,
     undifferentiable,
@@ -316,6 +317,8 @@ class Examiner:
             else:
                 traced = run if run.launches else session.executor.run([(call.case, variant)])
                 kernels = diagnosis.candidates(call, variant, traced, wrong, session.executor, session.tested)
+        if run.error and not kernels:
+            kernels = [name for name in misregistered(run.error) if session.device.has(name)]
         if run.error and is_unimplemented(run.error):
             wrong.text = f"is registered, but only throws Unimplemented for this call: {wrong.text}"
         ordered = kernels[::-1] if run.error else sorted(kernels, key=lambda name: name not in session.tested)

@@ -27,7 +27,8 @@ class Wrong(Exception):
 
     @classmethod
     def raised(cls, error: BaseException) -> Wrong:
-        return cls(Kind.RAISED, f"raised {type(error).__name__}: {str(error).strip()[-_MOST_MESSAGE:]}")
+        text = str(error).strip().removeprefix("In user code:").strip()  # a program's stack, which is empty
+        return cls(Kind.RAISED, f"raised {type(error).__name__}: {text[-_MOST_MESSAGE:]}")
 
 
 def judge(call: Call, seen: Observation, may_omit: bool = False) -> list[tuple[float, float]]:

@@ -25,7 +25,7 @@ class Knowledge:
     slowest: float = 0.0
     harmful: set[str] = field(default_factory=set)
     blamed: set[str] = field(default_factory=set)
-    # Who was to blame, for these suspects in this dtype and this kind of failure.
+    # Who was to blame, for these suspects in this dtype and this way of failing.
     verdicts: dict[tuple[frozenset[str], str | None, str], list[str]] = field(default_factory=dict)
     _hung: set[str] = field(default_factory=set)
     _deaths: Counter[tuple[str, str]] = field(default_factory=Counter)

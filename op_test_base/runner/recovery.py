@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -19,6 +20,8 @@ from op_test_base.runner.slot import Slot
 from op_test_base.runner.targets import Target
 from op_test_base.supervisor.process import Death
 
+_RAISER = re.compile(r"pd_op\.(\w+?)_? raises")  # as the executor logs it
+_TRANSFER = "memcpy_d2h"
 _RECENT = 6  # kernels that may have spoiled a process which dies later
 
 
@@ -150,13 +153,19 @@ class Recovery:
 
     def _isolate(self, problem: Problem, dtype: str | None) -> None:
         knowledge = self._knowledge
-        key = frozenset(problem.suspects), dtype, problem.kind
+        # Two of the suspects may each have a fault of their own, so only a like failure shares the answer.
+        error = re.sub(r"\d+", "", problem.message.partition("\n")[0]) if problem.kind == Kind.RAISED else ""
+        key = frozenset(problem.suspects), dtype, f"{problem.kind} {problem.run and problem.run.mode} {error}"
         if len(problem.suspects) == 1:  # there is no other kernel to clear
             return
         if problem.suspects and key not in knowledge.verdicts:
             suspects = sorted(problem.suspects, key=lambda name: name not in knowledge.blamed)
             movable = [name for name in suspects if knowledge.can_move(name, dtype)]
-            knowledge.verdicts[key] = blame.isolate(suspects, movable, partial(self._rerun, problem))
+            rerun = partial(self._rerun, problem)
+            # In a program, the kernels after one on the CPU follow it there, so none can be tried alone.
+            raiser = [name for name in _RAISER.findall(problem.message)[:1] if name in movable]
+            is_raiser = raiser and rerun(raiser) is blame.Rerun.PASSES
+            knowledge.verdicts[key] = raiser if is_raiser else blame.isolate(suspects, movable, rerun)
         if problem.suspects:
             problem.accuse(knowledge.verdicts[key])
         knowledge.blamed.update(problem.blamed)
@@ -165,6 +174,8 @@ class Recovery:
         attempt = self._attempt(only=problem.call, singly=True, isolating=True, cut_offs=[])
         reply = self._ask(attempt, on_cpu=on_cpu)
         if death := reply.death:
+            if _TRANSFER in wrong_helpers(self._knowledge.findings) and problem.kind != Kind.CRASH:
+                return blame.Rerun.UNJUDGED  # every kernel on the CPU needs it
             kind = (
                 Kind.RAISED
                 if "problem" in (death.note or {})
@@ -210,7 +221,7 @@ def candidates(step: Step, death: Death, knowledge: Knowledge) -> list[str]:
         return [name for name in step.kernels if name in offered]
     # A legacy executor does not say when it fetches an operand for a kernel that falls back to the CPU.
     has_transfer = step.variant.mode is Mode.LEGACY and any(each.backend == "CPU" for each in launches)
-    transfers = ["memcpy_d2h"] * (has_transfer and knowledge.backend != "CPU" and "memcpy_d2h" in offered)
+    transfers = [_TRANSFER] * (has_transfer and knowledge.backend != "CPU" and _TRANSFER in offered)
     return list(
         dict.fromkeys(own_kernels(launches, knowledge.backend, offered, step.kernels)[::-1] + transfers)
     )

@@ -27,7 +27,10 @@ from op_test_base.supervisor import child
 from op_test_base.supervisor.process import Death, Process
 
 START_SECONDS = 600.0  # a runtime may take longer to start than a short --timeout allows a test
-_PROGRAM = "from op_test_base import bootstrap; bootstrap.serve_forks()"
+# `-c` would put the working folder first on the path, where a file of the user's could hide a module.
+_PROGRAM = (
+    "import sys; sys.path[0] = sys.argv.pop(); from op_test_base import bootstrap; bootstrap.serve_forks()"
+)
 
 _shared: list[Server] = []
 
@@ -46,7 +49,7 @@ class Server:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
             program = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), str(ours.fileno())],
+                [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), str(ours.fileno()), sys.path[0]],
                 env={**os.environ, **variables},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
