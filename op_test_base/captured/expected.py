@@ -1,4 +1,9 @@
-"""What a captured call should give: Paddle's CPU in float64, on the very same inputs."""
+"""What a captured call should give: Paddle's CPU in float64, on the very same inputs.
+
+A model's values are not chosen to be well-conditioned, so the error of Paddle's CPU in the call's own
+precision is allowed too. A result within the tolerance of that one is therefore right whatever float64
+says, and float64, which is dear at real sizes, is computed only for the others.
+"""
 
 from __future__ import annotations
 
@@ -20,10 +25,11 @@ from op_test_base.engine.reference import OnCpu, retyped
 from op_test_base.records.call import Case, Observation
 from op_test_base.records.vocabulary import Mode
 
-_BLOCK = 1 << 14  # elements that stay in the processor's cache
+_BLOCK = 1 << 15  # elements that stay in the processor's cache
 _SINGLE_EPS = float(np.finfo(np.float32).eps)
 _JUMP = 0.01  # of a result's size: no rounding moves it so far
 _CPU_ERRORS = 4  # a device may be off by so many times what Paddle's CPU is off by in the same precision
+_SINGLE = dict.fromkeys(dtypes.HALVES, "float32")
 _KEEP_DTYPE = ("cast", "view_dtype")
 
 Results = list[np.ndarray | None]
@@ -31,71 +37,90 @@ Results = list[np.ndarray | None]
 
 @dataclass
 class RealSize(Expected):
-    """The usual judgement, with short cuts for the clear cases: a pass over millions of elements is dear.
+    """Its `values` are the CPU's in the call's own precision; `precise` gives the judge in float64."""
 
-    A model's values are not chosen to be well-conditioned, so Paddle's CPU in the call's own precision is
-    asked too: `plain` gives its result.
-    """
-
-    plain: Callable[[], np.ndarray | None] | None = None
+    precise: Callable[[], Expected] | None = None
 
     def judge(self, got: np.ndarray | None) -> float:
-        if got is None or self.values is None or (got.shape, got.dtype) != (self.shape, self.dtype):
+        assert self.values is not None and self.precise
+        if got is None or (got.shape, got.dtype) != (self.shape, self.dtype):
             return super().judge(got)
-        if (units := self._plainly_within(got.reshape(-1), self.values.reshape(-1))) is not None:
+        if (units := _within(got, self.values, self.rule)) is not None:
             return units
-        got, spread = self._beside_the_cpu(got, self.values)
-        usual = Expected(self.shape, self.dtype, self.values, self.rule, spread, find_kinks=self.find_kinks)
+        precise = self.precise()
+        if precise.values is None or precise.shape != self.shape:
+            return precise.judge(got)
+        got, own = self._beside_the_cpu(got, self.values, precise.values)
+        if (units := _within(got, precise.values, self.rule, own)) is not None:
+            return units
+        moved = precise.spread or (lambda _: np.zeros(()))
         try:
-            return replace(usual, spread=lambda _: spread(1)).judge(got)
+            return replace(precise, spread=lambda _: own + moved(1)).judge(got)
         except Difference as difference:
             # One draw is too small by chance in a few elements, never in most.
             if got.size > _BLOCK // 16 and difference.details["wrong"] > got.size // 2:
                 raise
-        return usual.judge(got)
+        return replace(precise, spread=lambda draws: own + moved(draws)).judge(got)
+
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        assert self.values is not None and self.precise
+        values, allowed = self.precise().bounds()
+        with np.errstate(all="ignore"):
+            return values, allowed + (self.rule.allowed and _CPU_ERRORS * finite_size(self.values - values))
 
     def tells_gross_errors(self) -> bool:
         head = None if self.values is None else self.values.reshape(-1)[:_BLOCK]
         is_clear = head is not None and Expected(head.shape, self.dtype, head, self.rule).tells_gross_errors()
         return is_clear or super().tells_gross_errors()
 
-    def _plainly_within(self, got: np.ndarray, values: np.ndarray) -> float | None:
-        """The error in units, if it is allowed even without the sensitivity term."""
-        if values.dtype != np.float64 or not self.rule.allowed or not got.size:
-            return 0.0 if got.tobytes() == dtypes.narrow(values, got.dtype).tobytes() else None
-        with np.errstate(all="ignore"):
-            floor = math.sqrt(values.dot(values) / values.size) + self.rule.smallest / self.rule.eps
-            worst = 0.0
-            for start in range(0, got.size if math.isfinite(floor) else 0, _BLOCK):
-                part = values[start : start + _BLOCK]
-                error = np.abs(got[start : start + _BLOCK].astype(np.float64) - part)
-                error /= np.abs(part) + floor
-                if not (units := float(error.max()) / self.rule.eps) <= self.rule.allowed:
-                    return None
-                worst = max(worst, units)
-        return worst if math.isfinite(floor) else None
-
-    def _beside_the_cpu(self, got: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, Callable[[int], Any]]:
-        """Where rounding makes the CPU's result jump, either value is right. Elsewhere its error counts."""
-        moved = self.spread or (lambda _: np.zeros(()))
-        plain = self.plain and self.plain()
-        if plain is None or plain.shape != values.shape:
-            return got, moved
+    def _beside_the_cpu(
+        self, got: np.ndarray, plain: np.ndarray, values: np.ndarray
+    ) -> tuple[np.ndarray, Any]:
+        """Where rounding makes the CPU's result jump, either value is right. Elsewhere its error is a unit."""
         if not self.rule.allowed:
-            return np.where(got == plain, dtypes.narrow(values, got.dtype), got), moved
+            return np.where(got == plain, dtypes.narrow(values, got.dtype), got), 0.0
         with np.errstate(all="ignore"):
-            plain, wide = dtypes.widen(plain), dtypes.widen(got)
             size, error = finite_size(values), np.abs(plain - values)
             jumps = ~(error <= _JUMP * (size + rms(size)))
-            follows = np.abs(wide - plain) <= self.rule.allowed * self.rule.unit(plain)
-            follows |= (wide == plain) | (np.isnan(wide) & np.isnan(plain))
-            got = np.where(jumps & follows, dtypes.narrow(values, got.dtype), got)
-            # A result that is all cancellation, such as the gradient of a bias before a norm, has no size.
-            error = finite_size(
-                error if jumps.mean() > 0.5 and rms(size) < rms(finite_size(error)) else error * ~jumps
+            if jumps.any():
+                plain, wide = dtypes.widen(plain), dtypes.widen(got)
+                follows = np.abs(wide - plain) <= self.rule.allowed * self.rule.unit(plain)
+                follows |= (wide == plain) | (np.isnan(wide) & np.isnan(plain))
+                got = np.where(jumps & follows, dtypes.narrow(values, got.dtype), got)
+                # A result that is all cancellation, such as the gradient of a bias before a norm, has no size.
+                is_noise = jumps.mean() > 0.5 and rms(size) < rms(finite_size(error))
+                error = finite_size(error if is_noise else error * ~jumps)
+        return got, (error + rms(np.asarray(error))) * (_CPU_ERRORS / self.rule.allowed)
+
+
+def _within(got: np.ndarray, values: np.ndarray, rule: Rule, more: Any = 0.0) -> float | None:
+    """The error in units, if it is allowed without the sensitivity term. `more` is added to the unit."""
+    got, values = got.reshape(-1), values.reshape(-1)
+    if got.dtype == bool:
+        got = got.view(np.uint8)  # an unwritten byte is neither True nor False
+    if np.array_equal(got, values):
+        return 0.0
+    if not rule.allowed:
+        return None
+    more, worst = np.broadcast_to(np.reshape(more, -1), got.shape), 0.0
+    with np.errstate(all="ignore"):
+        size = math.sqrt(abs(np.vdot(values, values)) / values.size)
+        if not math.isfinite(size):
+            size = rms(finite_size(dtypes.widen(values)))
+            same = (got == values) | (np.isnan(got) & np.isnan(values))
+            got, values = np.where(same, got.dtype.type(0), got), np.where(same, 0, values)
+        floor = size + rule.smallest / rule.eps
+        for start in range(0, got.size, _BLOCK):
+            block = slice(start, start + _BLOCK)
+            error, unit = (
+                np.abs(got[block].astype(values.dtype, copy=False) - values[block]),
+                np.abs(values[block]),
             )
-        own = (error + rms(error)) * (_CPU_ERRORS / self.rule.allowed)
-        return got, lambda draws: own + moved(draws)
+            unit += floor + (more[block] / rule.eps if more.strides[0] else float(more[0]) / rule.eps)
+            if not (units := float((error / unit).max()) / rule.eps) <= rule.allowed:
+                return None
+            worst = max(worst, units)
+    return worst
 
 
 class Truth:
@@ -104,14 +129,19 @@ class Truth:
     def __init__(self, invocation: Invocation, case: Case, accuracy: Accuracy) -> None:
         self._invocation, self._case, self._accuracy = invocation, case, accuracy
         self._heads = [at for at, array in enumerate(case.cotangents) if array is not None]
-        self._on_cpu = OnCpu(replace(case, function=partial(self._widened, case.function)), [Mode.DYGRAPH])
-        self._wide = [dtypes.widen(array) for array in (*case.inputs, *case.cotangents) if array is not None]
-        self._results = self._compute(self._wide)
-        self._moved = cache(partial(Sensitivity, self._compute, self._wide, self._results))
+        self._in_double = OnCpu(replace(case, function=self._widened), [Mode.DYGRAPH])
+        self._moved = cache(lambda eps: Sensitivity(self._compute, self._wide, self._precise, eps))
+        single = retyped(case, _SINGLE)
+        on_cpu = OnCpu(replace(single, function=partial(self._retyped, _SINGLE)), [Mode.DYGRAPH])
+        try:
+            self._plain = self._flat(on_cpu.observe(single.inputs, single.cotangents))
+        except Exception:  # it may have this call in float64 alone
+            self._plain, on_cpu = self._precise, self._in_double
+        self._eps = _SINGLE_EPS * on_cpu.is_single
 
     @property
     def values(self) -> Results:
-        return self._results[: len(self._results) - len(self._case.wrt)]
+        return self._plain[: len(self._plain) - len(self._case.wrt)]
 
     def outputs(self, stated: Sequence[str | None]) -> list[Expected | None]:
         """`stated` are the dtypes that the outputs should have; None leaves one unchecked."""
@@ -128,58 +158,72 @@ class Truth:
         }
 
     def _expected(self, index: int, dtype: np.dtype, is_gradient: bool = False) -> RealSize:
-        values = self._results[index]
+        values = self._plain[index]
         assert values is not None
-        rule = self._accuracy.rule(dtype, is_gradient=is_gradient, eps=_SINGLE_EPS * self._on_cpu.is_single)
+        terms = max((array.size for array in self._case.inputs), default=0) // max(values.size, 1)
+        rule = self._accuracy.rule(dtype, is_gradient=is_gradient, eps=self._eps)
+        # A result that is far smaller than an input is a sum of so many terms, unless the call selects.
+        rule = rule.for_length(terms) if is_gradient or operators.is_sum(self._invocation.op) else rule
         rule = rule if dtypes.is_inexact(values.dtype) else Rule()
         is_sorting = operators.stem(self._invocation.op) in operators.SORTING and (index or is_gradient)
-        return RealSize(
-            values.shape,
-            dtype,
-            values,
-            rule,
-            lambda draws: self._moved(rule.eps).spread(index, draws),
-            find_kinks=partial(self._ties, index) if is_sorting else None,
-            plain=lambda: self._plain[index],
-        )
 
-    def _widened(self, function: Callable[..., list[Any]], tensors: Sequence[Any]) -> list[Any]:
-        """A dtype among the attributes follows that of the operands."""
+        def precise() -> Expected:
+            wide = self._precise[index]
+            return Expected(
+                np.shape(wide),  # type: ignore[arg-type]
+                dtype,
+                wide,
+                rule,
+                lambda draws: self._moved(rule.eps).spread(index, draws),
+                find_kinks=partial(self._ties, index) if is_sorting else None,
+            )
+
+        return RealSize(values.shape, dtype, values, rule, precise=precise)
+
+    @cached_property
+    def _wide(self) -> list[np.ndarray]:
+        return [
+            dtypes.widen(each) for each in (*self._case.inputs, *self._case.cotangents) if each is not None
+        ]
+
+    @cached_property
+    def _precise(self) -> Results:
+        return self._compute(self._wide)
+
+    def _widened(self, tensors: Sequence[Any]) -> list[Any]:
         is_double = any(dtype_name(tensor.dtype) in ("float64", "complex128") for tensor in tensors)
-        wide = "float64" if is_double else "float32"
-        retype = dict.fromkeys(dtypes.FLOATS if is_double else dtypes.HALVES, wide)
-        outputs = function(tensors, None if operators.stem(self._invocation.op) in _KEEP_DTYPE else retype)
+        return self._retyped(dict.fromkeys(dtypes.FLOATS, "float64") if is_double else _SINGLE, tensors)
+
+    def _retyped(self, types: dict[str, str], tensors: Sequence[Any]) -> list[Any]:
+        """A dtype among the attributes follows that of the operands."""
+        function: Callable[..., list[Any]] = self._case.function
+        outputs = function(tensors, None if operators.stem(self._invocation.op) in _KEEP_DTYPE else types)
         # An output of another dtype than its upstream gradient would not be differentiated.
         for at in self._heads:
-            if (name := dtype_name(outputs[at].dtype)) in dtypes.FLOATS and name != wide:
-                outputs[at] = outputs[at].astype(wide)
+            if (name := dtype_name(outputs[at].dtype)) != types.get(name, name):
+                outputs[at] = outputs[at].astype(types[name])
         return outputs
 
     def _compute(self, arrays: Sequence[np.ndarray]) -> Results:
         count = len(self._case.inputs)
         upstream = dict(zip(self._heads, arrays[count:]))
         cotangents = [upstream.get(at) for at in range(len(self._case.cotangents))]
-        return self._flat(self._on_cpu.observe(arrays[:count], cotangents))
+        results = self._flat(self._in_double.observe(arrays[:count], cotangents))
+        return [None if array is None else dtypes.widen(array) for array in results]
 
     def _flat(self, seen: Observation) -> Results:
         gradients = [
             np.zeros(self._case.inputs[at].shape) if found is None else found
             for at, found in seen.gradients.items()
         ]
-        return [None if array is None else dtypes.widen(array) for array in (*seen.outputs, *gradients)]
-
-    @cached_property
-    def _plain(self) -> Results:
-        case = retyped(self._case, dict.fromkeys(dtypes.HALVES, "float32"))
-        on_cpu = OnCpu(replace(case, function=partial(self._widened, case.function)), [Mode.DYGRAPH])
-        try:
-            return self._flat(on_cpu.observe(case.inputs, case.cotangents))
-        except Exception:  # it has this call in float64 alone
-            return [None] * len(self._results)
+        return [
+            array.astype(np.float32) if array is not None and array.dtype.name in _SINGLE else array
+            for array in (*seen.outputs, *gradients)
+        ]
 
     def _ties(self, index: int) -> np.ndarray:
         """The elements that depend on the order of equal inputs."""
-        first, results = self._wide[0].astype(np.float64), self._results[index]
+        first, results = self._wide[0].astype(np.float64), self._precise[index]
         assert results is not None
         found = np.zeros(results.shape, bool)
         ramp = np.linspace(-1, 1, first.size).reshape(first.shape)

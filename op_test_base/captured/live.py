@@ -381,5 +381,5 @@ def _overwritten(made: Made, this: _Pass) -> list[str]:
     return [
         f"input {at}"
         for at, (tensor, array) in enumerate(zip(made.tensors, this.arrays))
-        if to_host(tensor).tobytes() != array.tobytes()
+        if not np.array_equal(*(np.ravel(each).view(np.uint8) for each in (to_host(tensor), array)))
     ]

@@ -116,6 +116,10 @@ def is_random(op: str, args: Any, kwargs: dict[str, Any]) -> bool:
     return not given.get("is_test") and any(given.get(name) not in (None, 0) for name in _RATES)
 
 
+def is_sum(op: str) -> bool:
+    return bool(re.search(r"sum|mean|norm|dot|loss", stem(op)))
+
+
 def is_update(op: str) -> bool:
     """An optimizer's step, or a part of loss scaling."""
     return "learning_rate" in parameters(op) or stem(op) in (
