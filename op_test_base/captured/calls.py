@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,9 @@ class Replay:
 
     @property
     def forward_kernels(self) -> tuple[str, ...]:
-        return subject_of(self.call.kernels).kernels if self.is_backward else ()
+        return (
+            tuple(filterfalse(_makes_view, subject_of(self.call.kernels).kernels)) if self.is_backward else ()
+        )
 
     @property
     def updated(self) -> frozenset[int]:
@@ -98,15 +101,20 @@ class Replay:
                 array.dtype.kind in "biu" for array in arrays
             ):  # values may set a shape
                 shapes = [np.shape(each) for each in Truth(invocation, case, self.accuracy()).values]  # type: ignore[arg-type]
+            private = operators.PRIVATE_OUTPUTS.get(operators.stem(call.op), ())
             upstream = [
-                _upstream(shape, np.dtype(each.dtype), rng) if each and each.grad else None
-                for each, shape in zip(call.outputs, shapes)
+                _upstream(shape, np.dtype(each.dtype), rng)
+                if each and each.grad and at not in private
+                else None
+                for at, (each, shape) in enumerate(zip(call.outputs, shapes))
             ]
+            # On no plugin can Paddle turn a complex gradient into that of a real operand.
+            kinds = "c" if any(array.dtype.kind == "c" for array in arrays) else "fV"
             wrt = tuple(
-                at
-                for at, each in enumerate(call.tensors)
-                if each.grad and dtypes.is_inexact(arrays[at].dtype)
+                at for at, each in enumerate(call.tensors) if each.grad and arrays[at].dtype.kind in kinds
             )
+            if not wrt or all(each is None for each in upstream):
+                raise Unfit("it has no gradient with a single right value")
             case = case_of(invocation, arrays, updated, wrt, upstream)
         origin = replace(call.origin, is_backward=call.origin.is_backward or self.is_backward)
         built = call_of(invocation, case, Truth(invocation, case, self.accuracy()), stated, origin)
@@ -155,6 +163,8 @@ def case_of(
     def function(tensors: Sequence[Any], retype: Mapping[str, str] | None = None) -> list[Any]:
         # A leaf may not be overwritten.
         given = [each.clone() if at in updated and wrt else each for at, each in enumerate(tensors)]
+        if invocation.op == "as_strided":
+            return _with_offset(invocation, given[0].element_size() / arrays[0].itemsize).apply(given)
         return invocation.apply(given, retype)
 
     names = list(map(str, range(len(arrays))))
@@ -198,6 +208,11 @@ def subject_of(launches: Sequence[str]) -> Subject:
     return Subject(tuple(dict.fromkeys(kernel for kernel, dtype in own if dtype == own[-1][1])), own[-1][1])
 
 
+def _with_offset(view: Any, factor: float) -> Any:
+    """The offset of `as_strided` is in bytes, so it has to follow a change of dtype."""
+    return replace(view, args=[*view.args[:3], *(int(offset * factor) for offset in view.args[3:])])
+
+
 def _makes_view(kernel: str) -> bool:
     return any(layout == "STRIDED" for _, layout, _ in internals.registered_kernels().get(kernel, ()))
 
@@ -238,6 +253,8 @@ def _retyped(call: Recorded, dtype: str) -> Recorded:
     )
     if changed == call:
         return call
+    if call.op == "as_strided":
+        changed = _with_offset(changed, np.dtype(dtype).itemsize / 4)
     return replace(
         changed,
         outputs=operands(call.outputs),

@@ -243,6 +243,10 @@ class Live(Watcher):
         # What Paddle did on the CPU, or by strides alone, says nothing of the device.
         if not (kernels := self.device.own_kernels(this.launches)) and not progress.attempt().isolating:
             return point
+        private = operators.PRIVATE_OUTPUTS.get(operators.stem(this.invocation.op), ())
+        if any(each is not None for at, each in enumerate(this.upstream) if at in private):
+            self._evidence.lose(f"the gradient of {this.invocation.op} has no single right value")
+            return point
         try:
             with _differentiable():
                 call: Call | None = self._call(this)

@@ -47,12 +47,16 @@ NORMS = ("batch_norm", "sync_batch_norm", "instance_norm", "layer_norm")
 SORTING = ("argsort", "topk", "kthvalue", "mode")  # of equal elements, any may come first
 # The outputs that each back end fills in its own way, for its own gradient kernel.
 PRIVATE_OUTPUTS = {"batch_norm": (3, 4, 5), "sync_batch_norm": (3, 4, 5), "rnn": (1,), "dropout": (1,)}
+# And the vectors of a decomposition, whose signs are free.
+PRIVATE_OUTPUTS |= {"svd": (0, 2), "eigh": (1,), "eigvalsh": (1,)}
 _REFUSED = {
     "it reads or writes outside its tensors": r"(save|load)(_combine)?|read_file|print|assert|check_numerics"
     r"|accuracy_check|pyramid_hash|run_program|get_core_ops\w+|\w+_check_model_nan_inf|data|feed|fetch\w*|ap_\w+",
     "it needs the other ranks": r"c_\w+|all_\w+|p_(send|recv)\w*|partial_(send|recv|allgather)|(send|recv)_v2"
     r"|barrier|broadcast|reduce|reduce_scatter|global_\w+|mp_allreduce\w*|dist_concat|sync_\w+|comm_\w+|dgc\w*",
     "its result has no defined values": r"empty(_like)?|coalesce_tensor",
+    "it has no single right result": r"qr|eig|eigvals",
+    "it reinterprets bytes, which a wider reference cannot": r"view_dtype",
     "its tensors are not dense": r"sparse_\w+|strings_\w+",
 }
 _RANDOM = re.compile(

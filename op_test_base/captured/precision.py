@@ -18,6 +18,7 @@ _NEVER_CAST = ("cast", "assign", "contiguous", "set_value", "slice")
 _ONLY_FIRST_CAST = ("batch_norm", "sync_batch_norm", "layer_norm", "weight_only_linear")
 # They do no arithmetic, and the CPU has them for half precision. Widening would cut a view from its buffer.
 _NATIVE = (
+    "as_strided",
     *_NEVER_CAST,
     "reshape",
     "squeeze",
@@ -73,14 +74,17 @@ def is_promoted(invocation: Invocation, tensors: Sequence[Any]) -> bool:
         return invocation.dtype_attributes[0] not in dtypes.HALVES
     floats = [name for each in tensors if each.ndim and (name := dtype_name(each.dtype)) in _CASTABLE]
     is_operator = invocation.op in operators.METHODS or len(operators.parameters(invocation.op)) == 2
-    return "float32" in (floats if is_operator else floats[:1])
+    return "float32" in floats[:1] or (is_operator and len(set(floats)) > 1)
 
 
 def in_single(invocation: Invocation, function: Callable[..., Any], tensors: Sequence[Any], half: str) -> Any:
     """Widen the inputs, compute, and round the results once, as a device does."""
     table, op = internals.operator_table(), invocation.op
-    wide = [table.cast(each, paddle.float32) if dtype_name(each.dtype) == half else each for each in tensors]
-    args, kwargs = invocation.arguments(wide, {half: "float32"})
+    wide = [
+        table.cast(each, paddle.float32) if dtype_name(each.dtype) in dtypes.HALVES else each
+        for each in tensors
+    ]
+    args, kwargs = invocation.arguments(wide, dict.fromkeys(dtypes.HALVES, "float32"))
     result = function(*args, **kwargs)
     owners = {each.data_ptr(): given for each, given in zip(wide, tensors) if each.data_ptr()}
     is_in_place = op.endswith("_") and op not in operators.METHODS or op == operators.SETITEM

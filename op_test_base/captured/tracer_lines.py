@@ -13,8 +13,8 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -40,6 +40,7 @@ _HOMES = re.compile(
 _NOT_COMPUTING = ("read_file", "from_dlpack", "set_printoptions")
 _NAMES = {"Ellipsis": ..., "math.inf": math.inf, "math.nan": math.nan, "inf": math.inf, "nan": math.nan}
 _ALIASES = {"uint16": "bfloat16", "bool_": "bool", "int": "int64", "float": "float64"}
+_ONE_STEP_WIDER = {**dict.fromkeys(dtypes.HALVES, "float32"), "float32": "float64"}
 _LONGEST_LINE = 1 << 16
 _SECONDS = 120.0
 
@@ -62,7 +63,8 @@ class _Values(Enum):
 class _Line:
     name: str
     call: ast.Call
-    shapes: list[list[int]]
+    operands: list[Operand]
+    types: Mapping[str, str] = field(default_factory=dict)  # dtypes to use in the place of others
 
 
 def record(request: Request, send: Callable[[Capture], None]) -> None:
@@ -97,7 +99,7 @@ def _parsed(text: str) -> _Line:
     _arguments(call, operands.append)
     if sum(each.size for each in operands) > MOST_ELEMENTS:
         raise Unusable(f"its tensors have more than the limit of {MOST_ELEMENTS:,} elements")
-    return _Line(name, call, [each.shape for each in operands])
+    return _Line(name, call, operands)
 
 
 def _function(name: str) -> Callable[..., Any]:
@@ -123,11 +125,18 @@ def _function(name: str) -> Callable[..., Any]:
 def _make(line: _Line, recorder: Recorder) -> None:
     """Keeps the first attempt whose results are finite, or else the first that Paddle takes."""
     function, taken, refusal = _function(line.name), [], None
+    given = {each.dtype for each in line.operands}
+    is_mixed = "float32" in given and given & set(dtypes.HALVES) and "norm" not in line.name
     for kind in _Values:
         try:
+            # The CPU imitates half precision in float32, where it would take a mix that no kernel takes.
+            if is_mixed:
+                _attempt(function, replace(line, types=_ONE_STEP_WIDER), kind, recorder)
             if _attempt(function, line, kind, recorder):
                 return
             taken.append(kind)
+        except Unusable:
+            raise
         except Exception as error:
             refusal = refusal or error
     if not taken:
@@ -137,10 +146,11 @@ def _make(line: _Line, recorder: Recorder) -> None:
 
 def _attempt(function: Callable[..., Any], line: _Line, kind: _Values, recorder: Recorder) -> bool:
     rng, in_place = np.random.default_rng(0), re.search(r"[^_]_$|__(i[a-z]+|setitem)__", line.name)
-    shortest = min((size for shape in line.shapes for size in shape if size > 1), default=1)
+    shortest = min((size for each in line.operands for size in each.shape if size > 1), default=1)
     leaves = []
 
     def tensor(operand: Operand) -> Any:
+        operand = replace(operand, dtype=line.types.get(operand.dtype, operand.dtype))
         made = to_device(_drawn(operand, kind, shortest, rng), recorder.device.place)
         if dtypes.is_inexact(np.dtype(operand.dtype)):
             made.stop_gradient = False
