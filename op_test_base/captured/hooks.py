@@ -30,6 +30,24 @@ def installed(watcher: Watcher) -> Iterator[None]:
         yield
 
 
+class _States(list[Any]):
+    """A device's draws are replaced by the CPU's, so both generators are wound back together."""
+
+    of_the_cpu: Any
+
+
+def _get_states(get: Function, args: Any, kwargs: Any) -> _States:
+    states = _States(get(*args, **kwargs))
+    states.of_the_cpu = get("cpu")
+    return states
+
+
+def _set_states(put: Function, args: Any, kwargs: Any) -> None:
+    put(*args, **kwargs)
+    if args and isinstance(args[0], _States):
+        put(args[0].of_the_cpu, "cpu")
+
+
 class _Hooks:
     def __init__(self, watcher: Watcher, stack: contextlib.ExitStack) -> None:
         self._watcher, self._stack = watcher, stack
@@ -125,6 +143,9 @@ class _Hooks:
             self._wrap(owner, "set_device", lambda *_: choose(device.paddle_name), is_eager=False)
         for entry in internals.amp_on_the_cpu() if device.is_cpu else ():
             self._set(*entry)
+        if not device.is_cpu:
+            self._wrap(paddle, "get_rng_state", _get_states)
+            self._wrap(paddle, "set_rng_state", _set_states)
 
     def _opaque(self, name: str, reason: str, function: Function, args: Any, kwargs: Any) -> Any:
         if (

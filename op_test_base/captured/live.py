@@ -44,6 +44,7 @@ from op_test_base.supervisor import child
 import paddle
 
 _EAGER = Variant(Mode.DYGRAPH)
+_RAISED_IN_A_HOOK = "\nAt:\n"  # how pybind11 passes on an error of Python code
 _ELEMENTS_PER_SECOND = 1e7  # of a reference, which sets the watchdog's patience
 _SECONDS_AFTER_A_PROBLEM = 120.0
 
@@ -84,6 +85,7 @@ class Live(Watcher):
         self._watchdog.close()
 
     def forward(self, made: Made) -> None:
+        self.turn_to(None)
         invocation, origin = made.invocation, self.position.origin(made.tensors)
         this = _Pass(invocation, origin, self._cpu_run.names.next(origin, invocation.op), [])
         this.launches = made.launches
@@ -109,6 +111,7 @@ class Live(Watcher):
         if invocation.is_random and not self._evidence.problems:
             masks = chance.follow_the_cpu(made, this.arrays, outputs)
             outputs = [_array(each) for each in made.outputs[:1]]
+            point.own_draw = bool(made.sources) and not masks
         point.drift = self._cpu_run.drift(origin.step, this.name, next(iter(outputs), None))
         self._write(point)
         if made.sources:
@@ -131,7 +134,7 @@ class Live(Watcher):
     def backward_ended(self, error: BaseException | None) -> None:
         if self.was_stopped:
             return
-        if self._backward and isinstance(error, Exception):
+        if self._backward and isinstance(error, Exception) and _RAISED_IN_A_HOOK not in str(error):
             failed, self._backward = self._backward, None
             self._raised(failed.current, error)
         self.turn_to(None)

@@ -296,7 +296,7 @@ def _imitated(made: Made) -> str | None:
 
 def _names(launches: Sequence[Launch], half: str | None = None) -> list[str]:
     """Gathering is counted as a call of its own."""
-    hidden = ("contiguous", "cast", "assign") if half else ("contiguous",)
+    hidden = ("contiguous", "cast", "assign", "empty") if half else ("contiguous",)
     return [
         f"{launch.kernel} {half if half and launch.dtype == 'float32' else launch.dtype or ANY_DTYPE}"
         for launch in launches

@@ -56,6 +56,7 @@ def summary(job: Job, capture: Capture, run: Run) -> Summary:
         for point in group:
             fell_back.update(tuple(each.split()) for each in point.fell_back)  # type: ignore[misc]
             found.judged += point.error is not None
+            found.own_draws += [point.op] * (point.own_draw and point.op not in found.own_draws)
             if point.loss:
                 found.losses.append(Loss(step, _finite(point.loss), _finite(point.cpu_loss)))
             elif len(depth) < _MOST_DEPTH or point.wrong:

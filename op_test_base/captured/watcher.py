@@ -104,6 +104,9 @@ class Watcher:
             args[0]
         ):  # how Paddle sets a new parameter to a constant
             function, op, args = partial(function, args[0]), "full", args[1:]
+        if self._follower:  # the model's own code runs inside the backward pass, as under `recompute`
+            self._cut(is_open=True)
+            self._follower = None
         if op == "linear" and len(args) == 3:  # Paddle makes two calls of it, each under its own rule of AMP
             product = paddle.matmul(args[0], args[1])
             return product if args[2] is None else internals.operator_table().add(product, args[2])

@@ -16,6 +16,9 @@ _MACHINERY = (
     "parameterized",
     "_frozen_importlib",
     "contextlib",
+    "runpy",
+    "op_test_base.captured.sources",
+    "op_test_base.captured.hooks",
 )
 
 

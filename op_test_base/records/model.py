@@ -84,6 +84,7 @@ class Point:
     error: float | None = None  # against the reference on the call's own inputs; None if it was not judged
     drift: float | None = None  # against the same call in the run on the CPU
     wrong: bool = False
+    own_draw: bool = False  # its random numbers could not be made those of the CPU
     loss: str = ""  # as text, since it may be NaN
     cpu_loss: str = ""
     fell_back: list[str] = field(default_factory=list)  # `kernel dtype` of launches that went to the CPU
@@ -105,6 +106,7 @@ class Summary:
     wrong: list[str] = field(default_factory=list)
     steps: int = 0
     judged: int = 0  # calls, as the model ran on the device
+    own_draws: list[str] = field(default_factory=list)  # operators, as in a Point
     launches: int = 0
     left_out: dict[str, int] = field(default_factory=dict)  # launches that are not replayed, by the reason
     depth: list[Point] = field(default_factory=list)  # of one step
