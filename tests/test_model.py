@@ -152,6 +152,16 @@ def test_an_exception_is_a_failure_even_one_that_asks_to_skip(tmp_path):
     assert "unsupported: &lt;b&gt;" in run.page and "unsupported: <b>" not in run.page
 
 
+def test_a_crash_in_the_models_own_code_blames_no_kernel(tmp_path):
+    script = "import os, paddle\nif paddle.ones([2]).exp().place.is_custom_place(): os.abort()"
+    run = model(tmp_path, write(tmp_path / "bad.py", script, ""))
+    assert (run.status, run.wrong, run.results["model.calls::model::test_call_by_call"]["status"]) == (
+        1,
+        [],
+        "crash",
+    )
+
+
 def test_a_cut_run_is_resumed_without_the_model_being_named(tmp_path):
     whole = net(tmp_path, NPU_SIM_FAULT="tanh:zeros")
     path = tmp_path / "npu-results/results.jsonl"

@@ -119,7 +119,7 @@ class Live(Watcher):
                 at for at in made.sources if this.arrays and dtypes.is_inexact(this.arrays[at].dtype)
             )
             self.follow(made, _Backward(self, this, masks), in_full=not self._evidence.problems)
-        self._watchdog.close()
+        self._end()
 
     def opaque(self, name: str, reason: str, function: Function, args: Any, kwargs: Any) -> Any:
         self._evidence.lose(f"as the model ran, {name} was not judged, since {reason}")
@@ -165,7 +165,7 @@ class Live(Watcher):
         if backward.masks and gradients:
             backward.masks.redo(this.upstream[0], gradients[0])
         backward.release()
-        self._watchdog.close()
+        self._end()
 
     def _begin(self, this: _Pass) -> bool:
         """Give the pass its number. Returns whether it is to be judged."""
@@ -176,6 +176,12 @@ class Live(Watcher):
         if self._evidence.problems:
             child.allow(_SECONDS_AFTER_A_PROBLEM)
         return only in (None, this.index) and not self._evidence.problems
+
+    def _end(self) -> None:
+        """A crash from here on is in the model's own code, and no fault of the last call."""
+        self._watchdog.close()
+        if not self._evidence.problems:
+            progress.leave_step()
 
     def _watch(self, this: _Pass) -> None:
         step = self._step(this)
