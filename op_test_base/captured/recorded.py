@@ -151,7 +151,7 @@ def read(path: Path) -> Capture:
         raise SetupError(f"{path}, line 1: not the header of a {SUFFIX} file")
     if fields.get("format") != FORMAT:
         raise SetupError(
-            f"{path} has format {str(fields.get('format'))[:40]}, and this version reads only format {FORMAT}"
+            f"{path} has format {json.dumps(fields.get('format'))[:40]}, and this version reads only format {FORMAT}"
         )
     capture = Capture(_loaded(Heading, fields, path, 1))
     capture.calls = [_loaded(Recorded, fields, path, number) for number, fields in lines]
