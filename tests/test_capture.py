@@ -101,11 +101,12 @@ def test_a_call_has_its_count_its_place_and_the_bounds_of_its_indices(tmp_path):
         "dropout:scaled",
         "strided_copy:last_element",
         "randint:biased",
-        "gaussian:zeros",
+        "uniform:zeros",
+        "uniform:last_element",
     ],
 )
 def test_the_replay_catches_a_wrong_kernel(tmp_path, verdict, fault):
-    path = captured(tmp_path, TRAINING + "paddle.randint(0, 9, [50000]), paddle.randn([999])", steps=4)
+    path = captured(tmp_path, TRAINING)
     assert {name for test in replayed(verdict, path, fault).values() for name in test.named} == {
         fault.split(":")[0]
     }

@@ -30,6 +30,7 @@ from op_test_base.records.vocabulary import Mode
 
 _HELPERS = ("cast", "full", "full_like")  # an operator launches them on the way to its own kernel
 _DRAWS = 3  # of inputs, until the CPU takes them
+_TELLING_DRAWS = 1 << 16
 _BYTES_PER_ELEMENT = 80  # the float64 reference and its sensitivity hold some ten copies of each
 
 
@@ -146,11 +147,27 @@ def load(path: Path, dtype: str = "") -> Capture:
 
 
 def replays(capture: Capture) -> Iterator[Replay]:
-    for call in capture.calls:
+    for call in (*capture.calls, *_larger_draws(capture.calls)):
         if call.kernels and not call.left_out:
             yield Replay(call, False, capture.data)
         if call.backward_kernels and not call.left_out:
             yield Replay(call, True, capture.data)
+
+
+def _larger_draws(calls: Sequence[Recorded]) -> list[Recorded]:
+    """A few random numbers say nothing of their distribution, so one call of each kind is also made larger."""
+    found: dict[tuple[str, ...], Recorded] = {}
+    for call in sorted(calls, key=lambda call: sum(each.size for each in call.outputs if each)):
+        names = list(operators.parameters(call.op))[: len(call.args)]
+        if "shape" in names and not call.tensors and operators.is_random(call.op, call.args, call.kwargs):
+            found[tuple(call.kernels)] = call
+    larger = []
+    for call in found.values():
+        if call.outputs and (output := call.outputs[0]) and output.size < _TELLING_DRAWS:
+            args, outputs = list(call.args), [replace(output, shape=[_TELLING_DRAWS])]
+            args[list(operators.parameters(call.op)).index("shape")] = [_TELLING_DRAWS]
+            larger.append(replace(call, count=0, args=args, outputs=list(outputs)))
+    return larger
 
 
 def case_of(

@@ -23,6 +23,7 @@ from op_test_base.records.call import Call, Observation, flatten
 import paddle
 
 _ALARM = 1e-9  # the chance that a right kernel fails
+_FARTHEST = 9.0  # deviations, which one normal value in 4e18 exceeds
 _COMPARED = 1 << 16  # elements
 
 
@@ -34,7 +35,31 @@ def loosened(call: Call, invocation: Invocation) -> Call | None:
         return replace(call, outputs=shapes, verify=_dropout(call, invocation))
     if call.case.wrt:
         return None
-    return replace(call, outputs=shapes, verify=lambda seen: _alike(seen.outputs[0], drawn[0].values))
+
+    def verify(seen: Observation) -> None:
+        _within_reach(seen.outputs[0], invocation)
+        _alike(seen.outputs[0], drawn[0].values)
+
+    return replace(call, outputs=shapes, verify=verify)
+
+
+def _within_reach(got: Any, invocation: Invocation) -> None:
+    """Even a single value can be one that the distribution never gives."""
+    given = operators.named(invocation.op, invocation.args, invocation.kwargs)
+    match operators.stem(invocation.op).removesuffix("_inplace"), given:
+        case "randint", {"low": int(low), "high": int(high)}:
+            high -= 1
+        case "uniform", {"min": int(low) | float(low), "max": int(high) | float(high)} if not given.get(
+            "diag_num"
+        ):
+            pass
+        case "gaussian", {"mean": int(mean) | float(mean), "std": int(std) | float(std)}:
+            low, high = mean - _FARTHEST * abs(std), mean + _FARTHEST * abs(std)
+        case _:
+            return
+    values, (least, most) = got.real, dtypes.narrow([low, high], got.dtype).real
+    outside = values[~((values >= least) & (values <= most))]
+    assert not outside.size, f"it holds {outside[0]}, which lies outside {low:.7g} to {high:.7g}"
 
 
 def _alike(got: Any, on_cpu: np.ndarray) -> None:

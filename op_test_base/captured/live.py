@@ -394,5 +394,5 @@ def _overwritten(made: Made, this: _Pass) -> list[str]:
     return [
         f"input {at}"
         for at, (tensor, array) in enumerate(zip(made.tensors, this.arrays))
-        if not np.array_equal(*(np.ravel(each).view(np.uint8) for each in (to_host(tensor), array)))
+        if not np.array_equal(np.ravel(to_host(tensor)).view(np.uint8), np.ravel(array).view(np.uint8))
     ]
