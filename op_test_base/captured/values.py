@@ -43,7 +43,7 @@ def _summarise_floats(operand: Operand, values: np.ndarray) -> None:
     for special in (0.0, math.inf, -math.inf, math.nan, *[least] * bool(is_masked)):
         found = np.isnan(values) if math.isnan(special) else values == special
         if found.any():
-            operand.shares[f"{_rounded(special, ROUND_DOWN):g}"] = _rounded(found.sum() / count)
+            operand.shares[f"{_rounded(special, ROUND_DOWN):g}"] = _rounded(found.sum() / count, ROUND_DOWN)
             values = values[~found]
     if values.size:
         low, high = _rounded(values.min(), ROUND_CEILING), _rounded(values.max(), ROUND_FLOOR)
