@@ -23,6 +23,14 @@ def hard_inputs(make, *shape):
     yield "below epsilon", make(*shape, low=-0.004, high=0.004)
     yield "squares overflow float16", make(*shape, low=-400, high=400)
     yield "off centre", make(*shape, low=2, high=6)
+    # Half of the digits go to the mean, so that the mean of the squares keeps none for the variance.
+    centre = min(2 ** (make.limits.nmant // 2 + 1), 1024 if make.gradient else np.inf)
+    yield "far off centre", make(*shape, low=centre - 1, high=centre + 1)
+    if not make.gradient:
+        yield "constant", make.array(np.full(shape, 100.3))
+        x = make(*shape)
+        x.flat[0] = 3e4
+        yield "one outlier", x
     x = make(*shape)
     x.flat[:2] = np.nan, np.inf  # side by side: what an infinity alone does to a mean depends on the method
     yield "nan", x
@@ -133,7 +141,7 @@ class TestBatchNormSecondOrder(OpTest):
     except_dtypes = {"output": ALL}
     differentiable = [0, 3, 4]
     modes = ["dygraph"]
-    axes = "nchw c c c c n=2 w=2"
+    axes = "nchw c c c c n=2..257 h=1..257 w=2..257"  # Paddle's time grows with the square of n h w
 
     def api(self, x, mean, variance, *args, **attributes):
         return F.batch_norm(x, mean.clone(), variance.clone(), *args, **attributes)
@@ -229,6 +237,7 @@ class TestLayerNorm(OpTest):
             yield self.sample(make, make(2, 5, 7), **attributes)
         for epsilon in (EPSILON, LARGEST_EPSILON):
             yield self.sample(make, make(2, 5, 7, low=-0.05, high=0.05), epsilon=epsilon)
+        yield self.sample(make, make(2, 5, 7, low=-2e-4, high=2e-4), epsilon=2.0**-40).wrt().once()
         yield self.sample(make, make(2, 5, 7)).wrt("weight")
         yield self.sample(make, make(2, 5, 7)).wrt("bias")
         yield self.sample(make, make(2, 5, 7)).wrt(0).named("frozen weight")
@@ -299,7 +308,7 @@ class TestGroupNorm(OpTest):
 
 @all_gradients_together
 class TestInstanceNorm(OpTest):
-    kernels = ["instance_norm", "instance_norm_grad", "instance_norm_double_grad"]
+    kernels = ["instance_norm", "instance_norm_grad"]
     axes = "nchw c c h=2 w=2 n=1 c=1"
 
     def api(self, x, weight=None, bias=None, epsilon=EPSILON):
@@ -325,6 +334,13 @@ class TestInstanceNorm(OpTest):
 
     def invalid_samples(self, make):
         yield Sample(make(2, 4, 3, 3), make(3), make(3)).raises(ValueError)
+
+
+class TestInstanceNormSecondOrder(TestInstanceNorm):
+    kernels = ["instance_norm", "instance_norm_double_grad"]
+    except_dtypes = {"output": ALL}
+    invalid_samples = None
+    axes = "nchw c c h=2..257 w=2..257 n=1..4097 c=1..4097"  # Paddle's time grows with the square of h w
 
 
 class TestAffineChannel(OpTest):

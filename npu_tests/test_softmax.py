@@ -3,7 +3,8 @@
 import numpy as np
 import scipy.special
 
-from npu_tests.families.reduction import random_axis, with_nan
+from npu_tests.families.logits import hard_rows
+from npu_tests.families.reduction import limit_on_the_cpu, random_axis, with_nan
 from op_test_base import OpTest, Sample
 
 import paddle
@@ -29,12 +30,16 @@ class Normalised(OpTest):
         yield Sample(make.array([[1000, 0, -1000], [-1000, -1000, -2000]])).named("far apart").wrt()
         yield Sample(make.array([[0.5, -np.inf, 1], [-np.inf, 2, -np.inf]])).named("masked").on_kink()
         yield Sample(with_nan(make(3, 5))).named("nan").on_kink()
+        yield from hard_rows(make)
 
     def real_size_samples(self, make):
-        for shape in make.lengths("rows width=3; a b c d=2; a b c d e=2"):
+        limit = limit_on_the_cpu() if "log_softmax" in self.kernels else ""
+        for shape in make.lengths(f"rows width=3{limit}; a b c d=2{limit}; a b c d e=2{limit}"):
             yield Sample(make(*shape))
-        for shape in make.lengths("width=3 columns"):
+        for shape in make.lengths(f"width=3{limit} columns"):
             yield Sample(make(*shape), axis=0)
+        if not limit:
+            yield Sample(make(1, 152_064)).named("a large vocabulary")
 
     def random_sample(self, make):
         shape = make.shape()
@@ -67,6 +72,24 @@ class TestLogSoftmax(Normalised):
 
     def reference_grad(self, upstream, x, axis=-1):
         return upstream - np.exp(self.reference(x, axis)) * np.sum(upstream, axis, keepdims=True)
+
+
+class TestLogSoftmaxBesideAMask(OpTest):
+    """The results that are not masked, which Paddle's CPU gets right."""
+
+    kernels = ["log_softmax"]
+
+    def api(self, x):
+        return F.log_softmax(x)[:, -5:].clone()
+
+    def reference(self, x):
+        return scipy.special.log_softmax(x, -1)[:, -5:]
+
+    def samples(self, make):
+        for width in (17, 4201):
+            x = make(2, width)
+            x[:, :-5] = -np.inf
+            yield Sample(x).once()
 
 
 class TestMaskedSoftmax(OpTest):

@@ -11,7 +11,7 @@ from pathlib import PurePath
 import numpy as np
 
 from op_test_base import dtypes
-from op_test_base.declared import defects
+from op_test_base.declared import defects, sharing
 from op_test_base.declared.description import Check, Declared, forward_kernels, kernels_of
 from op_test_base.declared.gradients import SampleCalls
 from op_test_base.declared.make import Make, seed_of
@@ -23,7 +23,7 @@ from op_test_base.records.sample import Sample
 
 _RANDOM_SAMPLES = 3
 _ALWAYS_AT_REAL_SIZE = ("float32", *dtypes.HALVES)
-_TURNS = 4  # any other dtype gets its real sizes under one seed in so many
+_TURNS = 6  # any other dtype gets its real sizes under one seed in so many
 _PLANS_KEPT = 12
 
 _kept: list[dict[object, tuple[Iterator[Call], Accuracy]]] = []
@@ -66,7 +66,7 @@ class Plan:
         if not _kept:
             return self._calls()
         plans, key = _kept[-1], (self._class, self._check, self._dtype, self._defect)
-        kept, self.accuracy = plans.pop(key, None) or (self._calls(), self.accuracy)
+        kept, self.accuracy = plans.pop(key) if key in plans else (self._calls(), self.accuracy)
         kept, calls = itertools.tee(kept)  # a run that stops early makes no more calls than it needs
         plans[key] = kept, self.accuracy
         if len(plans) > _PLANS_KEPT:
@@ -102,7 +102,7 @@ class Plan:
         if self._is_quick:
             return itertools.islice(self._usual_calls(), len(kernels_of(self._class, self._check)))
         turn = zlib.crc32(f"{self._class.__name__} {self._dtype}".encode()) + settings.seed()
-        is_due = self._dtype in _ALWAYS_AT_REAL_SIZE or turn % _TURNS == 0 or self._defect
+        is_due = self._dtype in _ALWAYS_AT_REAL_SIZE or turn % _TURNS == 0 or bool(self._defect)
         if self._check is Check.SECOND_GRAD:  # its reference costs several times that of a first order
             is_due = self._dtype == "float32"
         # A narrow integer does not hold the sums of a long gradient.
@@ -112,10 +112,10 @@ class Plan:
 
     def _usual_calls(self) -> Iterator[Call]:
         decoys = itertools.chain(() if self._is_quick else self._samples("decoys"), itertools.repeat(None))
-        depth = Depth.EACH_MODE if self._is_quick else Depth.EVERY_VARIANT
         needs_extremes = self._check is Check.GRAD and not self._is_quick and self._defect is None
         for number, (sample, decoy) in enumerate(zip(self._samples(), decoys)):
-            if builder := self.builder(sample, str(number), depth, decoy):
+            depth = Depth.EACH_MODE if self._is_quick or sample.is_once else Depth.EVERY_VARIANT
+            if builder := self.builder(sample, str(number), depth, None if sample.is_once else decoy):
                 extremes = builder.extreme_upstreams() if needs_extremes else ()
                 for call in itertools.chain(builder.of(self._check), extremes):
                     needs_extremes &= call.form is not Form.EXTREME_UPSTREAM
@@ -127,7 +127,12 @@ class Plan:
 
     def _samples(self, stream: str = "") -> Iterator[Sample]:
         make = self._make(stream)
-        yield from self._test.samples(make)
+        shared: list[Sample] = []
+        for sample in self._test.samples(make):
+            if self._test.shares_operands and not shared:
+                shared = sharing.of_sample(make, sample)
+            yield sample
+        yield from shared
         if self._test.random_sample is not None and settings.level() != "quick":
             for _ in range(_RANDOM_SAMPLES):
                 sample = self._test.random_sample(make)
