@@ -337,6 +337,13 @@ def kernel_name(op_type: str) -> str:
     return core._get_phi_kernel_name(op_type)
 
 
+def with_legacy_names(kernels: Sequence[str]) -> list[str]:
+    """Paddle's black list knows `add` only as `elementwise_add`, and so every kernel that was renamed."""
+    forward = framework.OpProtoHolder.instance().op_proto_map
+    operators = (f"{name}{ending}" for name in forward for ending in ("", "_grad", "_grad_grad"))
+    return [*kernels, *(name for name in operators if kernel_name(name) in kernels)]
+
+
 def gradient_operators(operator: Any, without: set[str]) -> list[Any]:
     """The descriptions of a legacy operator's backward operators, less the gradients of these variables."""
     return core.get_grad_op_desc(operator.desc, {name + "@GRAD" for name in without}, [])[0]

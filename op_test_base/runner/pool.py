@@ -21,7 +21,7 @@ from op_test_base.records.results import Result
 from op_test_base.runner import recovery, workers
 from op_test_base.runner.knowledge import Knowledge
 from op_test_base.runner.orders import IMPORT_SECONDS, Listed, Order, Selection
-from op_test_base.runner.slot import BLACK_LIST, Slot
+from op_test_base.runner.slot import Slot
 from op_test_base.runner.targets import Target, file_of
 from op_test_base.supervisor.server import Server
 
@@ -49,7 +49,7 @@ def worker_variables(**chosen: str) -> dict[str, str]:
             del os.environ[name]
     for name in THREAD_VARIABLES:
         os.environ.setdefault(name, "1")
-    shared = ("NPU_TEST_", "NPU_SIM_", "FLAGS_", BLACK_LIST, *THREAD_VARIABLES)
+    shared = ("NPU_TEST_", "NPU_SIM_", "FLAGS_", settings.BLACK_LIST, *THREAD_VARIABLES)
     return {name: value for name, value in os.environ.items() if name.startswith(shared)}
 
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 
-from op_test_base.records import schema
+from op_test_base.records import schema, settings
 from op_test_base.records.errors import SetupError
 from op_test_base.runner.orders import IMPORT_SECONDS, Order, Reply, Selection
 from op_test_base.runner.workers import Workers
 from op_test_base.supervisor.server import START_SECONDS
 
-BLACK_LIST = "CUSTOM_DEVICE_BLACK_LIST"  # Paddle runs the kernels in it on the CPU
 _MAIN, _ASIDE = "main", "aside"
 _STARTS = 3  # in a row that may die, once a worker has started on this card
 
@@ -35,7 +34,7 @@ class Slot:
         """With `on_cpu`, in a process of its own in which Paddle sends these kernels to the CPU."""
         name, variables = _MAIN, dict(self._variables)
         if on_cpu is not None:
-            name, variables[BLACK_LIST] = _ASIDE, ",".join(filter(None, [variables.get(BLACK_LIST), *on_cpu]))
+            name, variables[settings.ON_CPU] = _ASIDE, ",".join(on_cpu)
         if name not in self._loaded:
             self._open(name, variables, Order(self._number), _STARTS)
         reply = Reply()

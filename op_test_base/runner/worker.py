@@ -58,6 +58,9 @@ def serve(channel: Connection) -> None:
 class Worker:
     def __init__(self, slot: int) -> None:
         compat.install()
+        if moved := os.environ.get(settings.ON_CPU):
+            names = [os.environ.get(settings.BLACK_LIST), *internals.with_legacy_names(moved.split(","))]
+            os.environ[settings.BLACK_LIST] = ",".join(filter(None, names))
         cards = device.current().cards
         if turn := slot % max(1, len(cards)):  # tests use the first card of the list
             os.environ[settings.DEVICE] = str(
