@@ -97,6 +97,12 @@ def candidates(
     """The kernels that may have made a run go wrong. Of a gradient's, the forward ones are tried alone."""
     device = executor.device
     launched = device.own_kernels(run.launches, tested)
+    if call.case.keeps_layout and "contiguous" in launched and "contiguous" not in tested:
+        # If dense inputs fail too, the kernel that gathers views is cleared.
+        dense = replace(call, case=replace(call.case, keeps_layout=False))
+        again = executor.run([(dense.case, variant)])
+        if _fails(dense, again):
+            return candidates(dense, variant, again, wrong, executor, tested)
     if len(launched) < 2 or not call.case.wrt:
         return launched
     case = replace(narrowed(call.case, variant), wrt=(), cotangents=())
@@ -116,6 +122,15 @@ def candidates(
         else set(run.launches) - set(forward.launches)
     )
     return device.own_kernels([launch for launch in run.launches if launch in later], tested) or launched
+
+
+def _fails(call: Call, run: Run) -> bool:
+    try:
+        if not run.error:
+            judge(call, run.seen[0])
+    except Wrong:
+        return True
+    return bool(run.error)
 
 
 def _forward_is_right(
