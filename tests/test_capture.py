@@ -227,6 +227,17 @@ def test_ranks_write_their_own_files_which_merge_and_replay_in_half_precision(tm
     assert subprocess.run([sys.executable, "-c", load], cwd=tmp_path, env=honest).returncode == 0
 
 
+def test_a_wrong_kernel_is_told_from_the_one_that_gathers_its_input(tmp_path, verdict):
+    script = "import paddle\nx = paddle.nn.Linear(3, 4).weight\n(x * paddle.rand([3, 5])[:, 1:]).backward()"
+    tests = replayed(verdict, captured(tmp_path, script), "multiply_grad:last_element")
+    assert [test.named for test in tests.values()] == [["multiply_grad"]]
+
+
+def test_a_kernel_that_paddle_has_renamed_is_told_from_its_helper(tmp_path):
+    path = captured(tmp_path, "import paddle\npaddle.rand([3]) + paddle.rand([3], 'float64')")
+    assert run_on_sim(tmp_path, path, NPU_SIM_FAULT="add:scaled").blamed == {"add"}
+
+
 def test_a_workload_is_run_by_its_name(tmp_path):
     run = run_on_sim(
         tmp_path, "resnet50", "--kernel=pool2d", NPU_SIM_FAULT="pool2d:last_element:length=112/2"
