@@ -16,7 +16,8 @@ EXAMPLES = [
     pytest.param(code, id=f"{page.stem}-{number}")
     for page in PAGES
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
-    if re.search(r"^class .*\(OpTest\)", code, re.M)
+    # tests/test_extensions.py runs those that need a library.
+    if re.search(r"^class .*\(OpTest\)", code, re.M) and page.name != "extensions.md"
 ]
 
 
@@ -36,6 +37,23 @@ def test_an_example_passes_on_the_simulated_npu(code, verdict, monkeypatch):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_links_lead_to_headings_that_exist():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    links = [
+        (page, *link)
+        for page in PAGES
+        for link in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text("utf-8"))
+    ]
+    assert [
+        (page.name, name)
+        for page, file, name in links
+        if name not in anchors(page.parent / (file or page.name))
+    ] == []
 
 
 def test_every_required_behaviour_is_mapped_to_tests_that_exist():
