@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ from op_test_base.records.vocabulary import Mode
 
 _HELPERS = ("cast", "full", "full_like")  # an operator launches them on the way to its own kernel
 _DRAWS = 3  # of inputs, until the CPU takes them
+_TELLING_DRAWS = 1 << 16
 _BYTES_PER_ELEMENT = 80  # the float64 reference and its sensitivity hold some ten copies of each
 
 
@@ -54,7 +56,9 @@ class Replay:
 
     @property
     def forward_kernels(self) -> tuple[str, ...]:
-        return subject_of(self.call.kernels).kernels if self.is_backward else ()
+        return (
+            tuple(filterfalse(_makes_view, subject_of(self.call.kernels).kernels)) if self.is_backward else ()
+        )
 
     @property
     def updated(self) -> frozenset[int]:
@@ -98,15 +102,20 @@ class Replay:
                 array.dtype.kind in "biu" for array in arrays
             ):  # values may set a shape
                 shapes = [np.shape(each) for each in Truth(invocation, case, self.accuracy()).values]  # type: ignore[arg-type]
+            private = operators.PRIVATE_OUTPUTS.get(operators.stem(call.op), ())
             upstream = [
-                _upstream(shape, np.dtype(each.dtype), rng) if each and each.grad else None
-                for each, shape in zip(call.outputs, shapes)
+                _upstream(shape, np.dtype(each.dtype), rng)
+                if each and each.grad and at not in private
+                else None
+                for at, (each, shape) in enumerate(zip(call.outputs, shapes))
             ]
+            # On no plugin can Paddle turn a complex gradient into that of a real operand.
+            kinds = "c" if any(array.dtype.kind == "c" for array in arrays) else "fV"
             wrt = tuple(
-                at
-                for at, each in enumerate(call.tensors)
-                if each.grad and dtypes.is_inexact(arrays[at].dtype)
+                at for at, each in enumerate(call.tensors) if each.grad and arrays[at].dtype.kind in kinds
             )
+            if not wrt or all(each is None for each in upstream):
+                raise Unfit("it has no gradient with a single right value")
             case = case_of(invocation, arrays, updated, wrt, upstream)
         origin = replace(call.origin, is_backward=call.origin.is_backward or self.is_backward)
         built = call_of(invocation, case, Truth(invocation, case, self.accuracy()), stated, origin)
@@ -138,11 +147,27 @@ def load(path: Path, dtype: str = "") -> Capture:
 
 
 def replays(capture: Capture) -> Iterator[Replay]:
-    for call in capture.calls:
+    for call in (*capture.calls, *_larger_draws(capture.calls)):
         if call.kernels and not call.left_out:
             yield Replay(call, False, capture.data)
         if call.backward_kernels and not call.left_out:
             yield Replay(call, True, capture.data)
+
+
+def _larger_draws(calls: Sequence[Recorded]) -> list[Recorded]:
+    """A few random numbers say nothing of their distribution, so one call of each kind is also made larger."""
+    found: dict[tuple[str, ...], Recorded] = {}
+    for call in sorted(calls, key=lambda call: sum(each.size for each in call.outputs if each)):
+        names = list(operators.parameters(call.op))[: len(call.args)]
+        if "shape" in names and not call.tensors and operators.is_random(call.op, call.args, call.kwargs):
+            found[tuple(call.kernels)] = call
+    larger = []
+    for call in found.values():
+        if call.outputs and (output := call.outputs[0]) and output.size < _TELLING_DRAWS:
+            args, outputs = list(call.args), [replace(output, shape=[_TELLING_DRAWS])]
+            args[list(operators.parameters(call.op)).index("shape")] = [_TELLING_DRAWS]
+            larger.append(replace(call, count=0, args=args, outputs=list(outputs)))
+    return larger
 
 
 def case_of(
@@ -155,6 +180,8 @@ def case_of(
     def function(tensors: Sequence[Any], retype: Mapping[str, str] | None = None) -> list[Any]:
         # A leaf may not be overwritten.
         given = [each.clone() if at in updated and wrt else each for at, each in enumerate(tensors)]
+        if invocation.op == "as_strided":
+            return _with_offset(invocation, given[0].element_size() / arrays[0].itemsize).apply(given)
         return invocation.apply(given, retype)
 
     names = list(map(str, range(len(arrays))))
@@ -198,6 +225,11 @@ def subject_of(launches: Sequence[str]) -> Subject:
     return Subject(tuple(dict.fromkeys(kernel for kernel, dtype in own if dtype == own[-1][1])), own[-1][1])
 
 
+def _with_offset(view: Any, factor: float) -> Any:
+    """The offset of `as_strided` is in bytes, so it has to follow a change of dtype."""
+    return replace(view, args=[*view.args[:3], *(int(offset * factor) for offset in view.args[3:])])
+
+
 def _makes_view(kernel: str) -> bool:
     return any(layout == "STRIDED" for _, layout, _ in internals.registered_kernels().get(kernel, ()))
 
@@ -238,6 +270,8 @@ def _retyped(call: Recorded, dtype: str) -> Recorded:
     )
     if changed == call:
         return call
+    if call.op == "as_strided":
+        changed = _with_offset(changed, np.dtype(dtype).itemsize / 4)
     return replace(
         changed,
         outputs=operands(call.outputs),

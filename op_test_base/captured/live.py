@@ -44,6 +44,7 @@ from op_test_base.supervisor import child
 import paddle
 
 _EAGER = Variant(Mode.DYGRAPH)
+_RAISED_IN_A_HOOK = "\nAt:\n"  # how pybind11 passes on an error of Python code
 _ELEMENTS_PER_SECOND = 1e7  # of a reference, which sets the watchdog's patience
 _SECONDS_AFTER_A_PROBLEM = 120.0
 
@@ -84,6 +85,7 @@ class Live(Watcher):
         self._watchdog.close()
 
     def forward(self, made: Made) -> None:
+        self.turn_to(None)
         invocation, origin = made.invocation, self.position.origin(made.tensors)
         this = _Pass(invocation, origin, self._cpu_run.names.next(origin, invocation.op), [])
         this.launches = made.launches
@@ -109,6 +111,7 @@ class Live(Watcher):
         if invocation.is_random and not self._evidence.problems:
             masks = chance.follow_the_cpu(made, this.arrays, outputs)
             outputs = [_array(each) for each in made.outputs[:1]]
+            point.own_draw = bool(made.sources) and not masks
         point.drift = self._cpu_run.drift(origin.step, this.name, next(iter(outputs), None))
         self._write(point)
         if made.sources:
@@ -116,7 +119,7 @@ class Live(Watcher):
                 at for at in made.sources if this.arrays and dtypes.is_inexact(this.arrays[at].dtype)
             )
             self.follow(made, _Backward(self, this, masks), in_full=not self._evidence.problems)
-        self._watchdog.close()
+        self._end()
 
     def opaque(self, name: str, reason: str, function: Function, args: Any, kwargs: Any) -> Any:
         self._evidence.lose(f"as the model ran, {name} was not judged, since {reason}")
@@ -131,7 +134,7 @@ class Live(Watcher):
     def backward_ended(self, error: BaseException | None) -> None:
         if self.was_stopped:
             return
-        if self._backward and isinstance(error, Exception):
+        if self._backward and isinstance(error, Exception) and _RAISED_IN_A_HOOK not in str(error):
             failed, self._backward = self._backward, None
             self._raised(failed.current, error)
         self.turn_to(None)
@@ -162,7 +165,7 @@ class Live(Watcher):
         if backward.masks and gradients:
             backward.masks.redo(this.upstream[0], gradients[0])
         backward.release()
-        self._watchdog.close()
+        self._end()
 
     def _begin(self, this: _Pass) -> bool:
         """Give the pass its number. Returns whether it is to be judged."""
@@ -173,6 +176,12 @@ class Live(Watcher):
         if self._evidence.problems:
             child.allow(_SECONDS_AFTER_A_PROBLEM)
         return only in (None, this.index) and not self._evidence.problems
+
+    def _end(self) -> None:
+        """A crash from here on is in the model's own code, and no fault of the last call."""
+        self._watchdog.close()
+        if not self._evidence.problems:
+            progress.leave_step()
 
     def _watch(self, this: _Pass) -> None:
         step = self._step(this)
@@ -242,6 +251,10 @@ class Live(Watcher):
         point = self._point(this)
         # What Paddle did on the CPU, or by strides alone, says nothing of the device.
         if not (kernels := self.device.own_kernels(this.launches)) and not progress.attempt().isolating:
+            return point
+        private = operators.PRIVATE_OUTPUTS.get(operators.stem(this.invocation.op), ())
+        if any(each is not None for at, each in enumerate(this.upstream) if at in private):
+            self._evidence.lose(f"the gradient of {this.invocation.op} has no single right value")
             return point
         try:
             with _differentiable():
@@ -381,5 +394,5 @@ def _overwritten(made: Made, this: _Pass) -> list[str]:
     return [
         f"input {at}"
         for at, (tensor, array) in enumerate(zip(made.tensors, this.arrays))
-        if to_host(tensor).tobytes() != array.tobytes()
+        if not np.array_equal(np.ravel(to_host(tensor)).view(np.uint8), np.ravel(array).view(np.uint8))
     ]
