@@ -97,8 +97,8 @@ def binary_cross_entropy(x: Any, label: Any) -> Any:
     return F.binary_cross_entropy(x, label, reduction="none")
 
 
-def logistic_loss(x: Any, label: Any, **attributes: Any) -> Any:
-    if attributes:
+def logistic_loss(x: Any, label: Any, *others: Any, **attributes: Any) -> Any:
+    if others or attributes:
         raise Inexpressible
     return F.binary_cross_entropy_with_logits(x, label, reduction="none")
 
