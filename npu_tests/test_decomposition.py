@@ -117,7 +117,8 @@ class OfReflections(OfFactors, Rectangular):
 
 class TestQrGradient(OfReflections):
     kernels = ["qr", "qr_grad"]
-    lengths = "batch=2..4097 rows=3 columns=2..2"  # more columns leave the leading square ill-conditioned
+    # More columns leave the leading square ill-conditioned, and more rows drown the gradient of the first.
+    lengths = "batch=2..4097 rows=3..4097 columns=2..2"
 
     def api(self, x):
         return [factor * factor.conj() for factor in linalg.qr(x)]
