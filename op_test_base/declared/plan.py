@@ -103,13 +103,20 @@ class Plan:
             telling = (call for call in self._usual_calls() if call.elements)
             return itertools.islice(telling, len(kernels_of(self._class, self._check)))
         turn = zlib.crc32(f"{self._class.__name__} {self._dtype}".encode()) + settings.seed()
-        is_due = self._dtype in _ALWAYS_AT_REAL_SIZE or turn % _TURNS == 0
+        is_due = self._dtype in (*_ALWAYS_AT_REAL_SIZE, self._main_dtype()) or turn % _TURNS == 0
         if self._check is Check.SECOND_GRAD:  # its reference costs several times that of a first order
             is_due = self._dtype == "float32"
         # A narrow integer does not hold the sums of a long gradient.
         is_whole_gradient = self._check.is_gradient and not dtypes.is_inexact(np.dtype(self._dtype))
         has_real_sizes = is_due and not (self._check is Check.IN_PLACE or is_whole_gradient or self._defect)
         return itertools.chain(self._usual_calls(), self.real_size_calls() if has_real_sizes else ())
+
+    def _main_dtype(self) -> str | None:
+        """An operator on integers or complex numbers alone has no float32 to get its real sizes in."""
+        names = ("float32", "complex64", "int32", *dtypes.ALL)
+        return next(
+            (name for name in names if getattr(self._class, f"test_{self._check}_{name}", None)), None
+        )
 
     def _usual_calls(self) -> Iterator[Call]:
         decoys = itertools.chain(() if self._is_quick else self._samples("decoys"), itertools.repeat(None))
