@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 
+from npu_tests.families.kinds import state_dtype
 from npu_tests.families.runtime import computed
 from op_test_base import RankTest, device_test, dtypes
 
@@ -12,7 +13,7 @@ import paddle.distributed as dist
 from paddle.distributed.auto_parallel.api import dtensor_from_local, dtensor_to_local
 from paddle.nn.initializer import Assign
 
-NORM_DTYPES = ["float16", "float32"]
+NORM_DTYPES = ["float16", "bfloat16", "float32", "float64"]
 MOMENTUM, EPSILON = 0.75, 2.0**-10
 LAYOUTS = [("NCHW", (5, 3, 7)), ("NHWC", (3, 7, 5)), ("NCHW", (5,))]  # five channels in each
 
@@ -22,8 +23,10 @@ class BatchNorm:
 
     def __init__(self, make, layout):
         self.axis = 1 if layout == "NCHW" else -1
-        arrays = [make(5, low=0.5, dtype="float32") for _ in range(4)]
+        arrays = [make(5, low=0.5, dtype=state_dtype(make)) for _ in range(4)]
         self.layer = paddle.nn.SyncBatchNorm(5, MOMENTUM, EPSILON, data_format=layout)
+        if make.dtype == "float64":
+            self.layer.to(dtype="float64")
         self.layer.set_state_dict(dict(zip(["weight", "bias", "_mean", "_variance"], arrays)))
         self.weight, self.bias, self.mean, self.variance = map(dtypes.widen, arrays)
 
@@ -72,7 +75,7 @@ class TestSeveralCards(RankTest):
                 self.assert_close(got, self.share(norm.output(x, mean, variance)), f"{name} the output")
                 for key, old, new in ("_mean", norm.mean, mean), ("_variance", norm.variance, variance):
                     running = MOMENTUM * old + (1 - MOMENTUM) * new
-                    self.assert_close(state[key], running, f"{name} {key}", dtype="float32")
+                    self.assert_close(state[key], running, f"{name} {key}", dtype=state_dtype(make))
 
     @device_test(["sync_batch_norm"], NORM_DTYPES)
     def test_sync_batch_norm_inference(self, make):
@@ -84,7 +87,7 @@ class TestSeveralCards(RankTest):
                     got, self.share(norm.output(x, norm.mean, norm.variance)), f"{name} the output"
                 )
                 for key, old in ("_mean", norm.mean), ("_variance", norm.variance):
-                    self.assert_close(state[key], old, f"{name} {key}", dtype="float32", exact=True)
+                    self.assert_close(state[key], old, f"{name} {key}", dtype=state_dtype(make), exact=True)
 
     @device_test(["sync_batch_norm_grad"], NORM_DTYPES)
     def test_sync_batch_norm_grad(self, make):
@@ -99,7 +102,9 @@ class TestSeveralCards(RankTest):
                 for key, expected in zip(("weight", "bias"), parameter_gradients):
                     gradient = getattr(norm.layer, key).grad
                     dist.all_reduce(gradient)
-                    self.assert_close(gradient, expected, f"{name} the gradient of {key}", dtype="float32")
+                    self.assert_close(
+                        gradient, expected, f"{name} the gradient of {key}", dtype=state_dtype(make)
+                    )
 
     @device_test(["matmul", "matmul_grad", "sgd"])
     def test_data_parallel_training(self, make):

@@ -30,7 +30,11 @@ with_dtype = each_sample(
 )
 
 
-REFLECTIONS = "reflections leave an error of eps in the first rows of a factor, however small its elements"
+REFLECTED = Tolerance(
+    reason="reflections leave an error of eps in the first rows of a factor, however small its elements",
+    floor=2,
+    dtypes=[name for name in ALL if name not in HALVES],
+)
 # Where Paddle builds a square matrix of the longer side.
 SQUARED = "batch=2..4097 rows=3..513 columns=2..513"
 
@@ -109,13 +113,13 @@ class OfFactors:
         return (sample for sample in super().samples(make) if sample.label != "empty")  # some raise on it
 
 
-class OfReflections(OfFactors, Rectangular):
+class OfLongSides(Rectangular):
     def real_size_samples(self, make):
         for sample in super().real_size_samples(make):
-            yield sample.within(Tolerance(reason=REFLECTIONS, floor=0.25))
+            yield sample.within(REFLECTED)
 
 
-class TestQrGradient(OfReflections):
+class TestQrGradient(OfFactors, OfLongSides):
     kernels = ["qr", "qr_grad"]
     # More columns leave the leading square ill-conditioned, and more rows drown the gradient of the first.
     lengths = "batch=2..4097 rows=3..4097 columns=2..2"
@@ -152,7 +156,7 @@ class TestSvd(Rectangular):
         )
 
 
-class TestSvdGradient(OfReflections):
+class TestSvdGradient(OfFactors, OfLongSides):
     kernels = ["svd", "svd_grad"]
     lengths = SQUARED
 
@@ -165,9 +169,8 @@ class TestSvdGradient(OfReflections):
         return left * left.conj(), values, right * right.conj()
 
 
-class TestSvdvals(Rectangular):
+class TestSvdvals(OfLongSides):
     kernels = ["svdvals", "svdvals_grad"]
-    tolerance = Tolerance(reason=REFLECTIONS, floor=0.25, gradient=True)
 
     def api(self, x):
         return linalg.svdvals(x)

@@ -220,7 +220,7 @@ class TestKhopSampler(Neighbourhood):
     kernels = ["graph_khop_sampler"]
 
     def api(self, rows, starts, nodes, size):
-        return _C_ops.graph_khop_sampler(rows, starts, nodes, None, [99], False)[:4]
+        return _C_ops.graph_khop_sampler(rows, starts, nodes, None, [9999], False)[:4]
 
     def reference(self, rows, starts, nodes, size):
         found = self.neighbours(rows, starts, nodes)

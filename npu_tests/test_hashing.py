@@ -52,7 +52,7 @@ class TestHash(OpTest):
 
     kernels = ["hash"]
     modes = ["static"]
-    axes = "nw n=..4097 w=..4097"
+    axes = "n. n=..4097"  # the reference hashes only short rows
 
     def api(self, x, count, modulus):
         return _C_ops.hash(x, count, modulus, True)

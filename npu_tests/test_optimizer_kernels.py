@@ -76,8 +76,11 @@ class Update(OpTest):
             yield sample.named(str(special))
 
     def real_size_samples(self, make):
-        for shape in make.lengths("rows columns; a b c d"):
-            yield self.sample(make, shape, **self.variants[0])
+        if self.axes:
+            return super().real_size_samples(make)
+        return (
+            self.sample(make, shape, **self.variants[0]) for shape in make.lengths("rows columns; a b c d")
+        )
 
     def random_sample(self, make):
         return self.sample(make, make.shape(), **self.variants[0])
