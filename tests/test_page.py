@@ -11,9 +11,13 @@ import pytest
 from playwright.sync_api import sync_playwright
 from pypdf import PdfReader
 from runner_support import qualify, run_on_sim
+from test_bench_figures import bench, recorded, timing
 from test_runner_reports import MISMATCH, NASTY, SHOWN, make_run, passing, saved
 
 from op_test_base import report
+from op_test_base.bench import reports as bench_reports
+from op_test_base.bench.changes import Changes
+from op_test_base.bench.summary import Summary
 from op_test_base.cli import main as cli
 from op_test_base.records.device_file import DTYPES
 from op_test_base.records.header import Environment
@@ -248,3 +252,16 @@ def test_against_adds_what_changed(visit, tmp_path):
     assert cli.main(["report", str(new), "--against", str(old)]) == 1
     for text in (visit(new).inner_text("#changes"), (new / "summary.md").read_text()):
         assert "Newly failing (1)" in text and "pass -> crash" in text and "Regression." in text
+
+
+def test_the_page_of_bench_fits_a_phone_and_leads_from_a_kernel_to_its_calls(visit, tmp_path):
+    hostile = timing(NASTY, 1e-3, operations=10**6)
+    found = bench([*recorded(2).timings, hostile], bytes=1e10, float32=1e10)
+    bench_reports.write(Summary(found, make_run(passing()), Changes(recorded(0), found)), tmp_path)
+    page = visit(tmp_path)
+    assert is_on_screen(page.get_by_text("SIMULATED DEVICE")) and page.locator("svg.plot").count() == 2
+    assert "log2 got slower" in page.locator("#changes").inner_text()
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert not page.evaluate(WIDER_THAN_THE_WINDOW) and SHOWN in page.locator("#tuning").inner_text()
+    page.locator("#tuning").get_by_role("link", name="log2").click()
+    assert is_on_screen(page.get_by_role("heading", name="log2"))
