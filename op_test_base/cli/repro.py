@@ -51,21 +51,31 @@ def main(args: argparse.Namespace) -> int:
     out = args.out or Path(re.sub(r"\W", "_", f"repro_{names[0]}_{names[1]}") + ".py")
     if out.exists():
         raise SetupError(f"{out} exists; remove it or choose another name with --out")
-    text = _script(chosen, wanted)
-    if text is None:
+    scripts = _scripts(chosen, wanted)
+    if not scripts:
         say(f"No call of this test fails{' in that way' * bool(wanted)} with this device, level and seed.")
         return 1
-    out.write_text(text, "utf-8")
+    # What a kernel leaves unwritten in a very small call may be right by chance, so the whole call is next.
+    for text in dict.fromkeys([scripts[-1], scripts[0]]):
+        out.write_text(text, "utf-8")
+        if does_fail := _fails(out, args.timeout):
+            break
     say("\n".join(line[2:] for line in takewhile(lambda line: line != "#", text.splitlines())))
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        if not subprocess.run([sys.executable, out], capture_output=True, timeout=args.timeout).returncode:
-            say(f"Wrote {out}, but it passes: it checks values and inputs, and this fault shows otherwise.")
-            return 1
+    if not does_fail:
+        say(f"Wrote {out}, but it passes: it checks values and inputs, and this fault shows otherwise.")
+        return 1
     say(f"Wrote {out}, and saw it fail.")
     if (device := settings.device()) and device.name == "sim":
         load = "from op_test_base import OpTest; import runpy, sys; runpy.run_path(sys.argv[1])"
         say(f"On the simulated NPU: {settings.DEVICE}=sim {shlex.join(['python', '-c', load, str(out)])}")
     return 0
+
+
+def _fails(script: Path, seconds: float) -> bool:
+    try:
+        return bool(subprocess.run([sys.executable, script], capture_output=True, timeout=seconds).returncode)
+    except subprocess.TimeoutExpired:
+        return True
 
 
 def _request(args: argparse.Namespace) -> tuple[Options, str | None]:
@@ -86,8 +96,8 @@ def _request(args: argparse.Namespace) -> tuple[Options, str | None]:
     return options.resolve(args, replace(run.header.options, machines=[]), run.header.files), args.id
 
 
-def _script(chosen: Options, wanted: str | None) -> str | None:
-    """The test is run as `run` would run it, so its first problem is the one that the report shows."""
+def _scripts(chosen: Options, wanted: str | None) -> list[str]:
+    """Largest first. The test is run as under `run`, so its first problem is the one in the report."""
     with pool.started(pool.worker_variables(**chosen.variables()), 1, timeout=chosen.timeout) as workers:
         found = workers.collect(targets.find(chosen.paths))
         for result in found.unloadable:
@@ -100,14 +110,14 @@ def _script(chosen: Options, wanted: str | None) -> str | None:
         if not (
             problem := next((each for each in result.problems if wanted in (None, each.fingerprint)), None)
         ):
-            return None
+            return []
         with tempfile.TemporaryDirectory() as scratch:
-            draft, request = Path(scratch, "repro.py"), "op_test_base.repro.shrink:write"
+            request = "op_test_base.repro.shrink:write"
             (reply,) = workers.each(
-                lambda slot: workers.recovery(slot, test).perform(request, schema.dumps([problem, draft]))
+                lambda slot: workers.recovery(slot, test).perform(request, schema.dumps([problem, scratch]))
             )
-            if not draft.exists():
+            if not (drafts := sorted(Path(scratch).glob("*.py"))):
                 raise SetupError(
                     f"the script could not be written: the process {reply.death and reply.death.how}"
                 )
-            return draft.read_text("utf-8")
+            return [draft.read_text("utf-8") for draft in drafts]

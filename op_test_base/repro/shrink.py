@@ -37,8 +37,8 @@ _MOST_ATTEMPTS = 300
 
 
 def write(test: Any, request: str) -> str:
-    """A smaller call may kill the process, so the script on disk is always the best one so far."""
-    fields, draft = json.loads(request)
+    """A smaller call may kill the process, so each script is put into the folder as it is found."""
+    fields, folder = json.loads(request)
     problem, method = schema.load(Problem, fields), getattr(test, test._testMethodName)
     body = getattr(method, "body", None)
     if body not in (bodies.run_check, suite.replay_all) or problem.call is None or not problem.run:
@@ -46,12 +46,12 @@ def write(test: Any, request: str) -> str:
     shrinker = _Captured(test) if body is suite.replay_all else _Declared(test, *method.arguments)
     call = shrinker.call(problem.call)
     smaller = shrinker.smaller(call) if problem.status is Status.FAIL else ()
-    for each, found in itertools.chain([(call, problem)], smaller):
+    for number, (each, found) in enumerate(itertools.chain([(call, problem)], smaller)):
         if each is not call and found.fingerprint.split("-")[2:] != problem.fingerprint.split("-")[2:]:
             break
         found.blamed, found.suspects = problem.blamed, problem.suspects
         message = found.describe(current().name, method.subject.dtype)
-        with files.replacing(Path(draft)) as file:
+        with files.replacing(Path(folder, f"{number:04}.py")) as file:
             file.write(script(partial(shrinker.body, each), shrinker.kernels, each, message, problem.run))
     return ""
 
