@@ -1,4 +1,4 @@
-"""Every command of the manual is run as it is written, on the simulated NPU as the device `npu`."""
+"""Every command of the manual is run, with the simulated NPU in place of the device `npu`."""
 
 import re
 import shlex
@@ -6,8 +6,6 @@ from pathlib import Path
 
 import pytest
 from runner_support import qualify, write
-
-from op_test_base.sim import build
 
 ROOT = Path(__file__).parents[1]
 SOFTMAX = "npu_tests/test_softmax.py::TestSoftmax"
@@ -72,11 +70,11 @@ PAGES = [page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.m
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_commands_of_a_page_work_in_their_order(page, tmp_path):
-    variables = {"CUSTOM_DEVICE_ROOT": str(build.library().parent), "NPU_TEST_LEVEL": "quick"}
+    variables = {"NPU_TEST_DEVICE": "sim", "NPU_TEST_LEVEL": "quick"}
     prepare(page, tmp_path, variables)
     for words in commands_of(page):
         start = words.index("npu-qualify")
-        command, *arguments = words[start + 1 :]
+        command, *arguments = (re.sub(r"^npu(?=:|$)", "sim", word) for word in words[start + 1 :])
         faults = dict(word.split("=", 1) for word in words[:start])
         planted = {"NPU_SIM_FAULT": "softmax_grad:zeros"} if command == "repro" else faults
         done = qualify(tmp_path, command, *shortened(command, arguments), **variables, **planted)
