@@ -66,7 +66,7 @@ class Plan:
         if not _kept:
             return self._calls()
         plans, key = _kept[-1], (self._class, self._check, self._dtype, self._defect)
-        kept, self.accuracy = plans.pop(key, None) or (self._calls(), self.accuracy)
+        kept, self.accuracy = plans.pop(key) if key in plans else (self._calls(), self.accuracy)
         kept, calls = itertools.tee(kept)  # a run that stops early makes no more calls than it needs
         plans[key] = kept, self.accuracy
         if len(plans) > _PLANS_KEPT:
