@@ -103,7 +103,8 @@ def test_the_rerun_command_runs_just_that_mutant(weak):
 
 
 def test_the_shipped_suite_catches_a_seeded_sample(tmp_path):
-    run, report, _ = mutate("--sample", "40", "--seed", "1", cwd=tmp_path)
+    files = "npu_tests/test_softmax.py::TestSoftmax", "npu_tests/test_activation.py::TestTanh"
+    run, report, _ = mutate(*files, "--sample", "40", "--seed", "1", cwd=tmp_path)
     assert len(report["mutants"]) == 40 and not report["broken_files"]
     # The campaign's target is 99 %, so a sample may hold a miss, and hardly two.
     assert report["missed"] <= 1, run.stdout

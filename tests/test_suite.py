@@ -86,8 +86,9 @@ def test_each_listed_gradient_kernel_has_a_float32_gradient_test():
     assert {kernel for kernel in LISTED if kernel.endswith("_grad")} - tested <= set(unreachable())
 
 
-def test_the_references_run_in_float32_stay_within_the_tolerance():
+def test_the_references_run_in_float32_stay_within_the_tolerance(monkeypatch):
     """A second honest implementation: NumPy and SciPy, rounding at every step as a kernel does."""
+    monkeypatch.setattr(Plan, "real_size_calls", lambda _: ())  # scripts/second_opinion.py has them
     judged, problems = 0, []
     for test_class, name, _ in METHODS:
         if name != "test_output_float32" or not test_class.api:
