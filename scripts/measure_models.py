@@ -81,7 +81,7 @@ class Ran:
     output: str
 
 
-def call(*command: Any, **variables: str) -> Ran:
+def call(*command: Any, interval: float = 2.0, **variables: str) -> Ran:
     """The workers are children of a server that nobody waits for, so they are sampled as they run."""
     seconds, peak = dict[int, float](), 0
     with tempfile.TemporaryFile("w+") as output:
@@ -93,7 +93,7 @@ def call(*command: Any, **variables: str) -> Ran:
             try:
                 for each in (process, *process.children(recursive=True)):
                     seconds[each.pid], peak = sum(each.cpu_times()[:2]), max(peak, each.memory_info().rss)
-                status = process.wait(0.1)
+                status = process.wait(interval)
                 break
             except (psutil.TimeoutExpired, psutil.NoSuchProcess):
                 if (status := process.poll()) is not None:
@@ -208,7 +208,7 @@ def speed(_: argparse.Namespace, out: Path) -> None:
     }
     for name, command in commands.items():
         for steps in (0, 1, 4):
-            ran = call(*command, steps)
+            ran = call(*command, steps, interval=0.1)
             print(f"{name}, {steps} steps: exit status {ran.status}, {ran.seconds:.1f} s, {ran.peak:.0f} MiB")
 
 
