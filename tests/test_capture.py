@@ -112,6 +112,18 @@ def test_the_replay_catches_a_wrong_kernel(tmp_path, verdict, fault):
     }
 
 
+def test_a_saturated_softmax_is_no_false_alarm_and_a_wrong_one_still_fails(tmp_path):
+    script = """
+    import paddle
+    x = paddle.randn([1500, 128]) * 40
+    x.stop_gradient = False
+    paddle.nn.functional.softmax(x).backward()
+    """
+    path, test = captured(tmp_path, script), "net.calls::softmax_grad::test_grad_float32"
+    assert run_on_sim(tmp_path, path, NPU_SIM_NOISE="1").results[test]["status"] == "pass"
+    assert run_on_sim(tmp_path, path, NPU_SIM_FAULT="softmax_grad:scaled").blamed == {"softmax_grad"}
+
+
 def test_no_value_of_the_customers_is_kept_unless_it_is_asked_for(tmp_path):
     script = "import paddle\npaddle.to_tensor([1.234567, 7.654321, 3.141592]).exp()"
     assert not any(digits in captured(tmp_path, script).read_text() for digits in ("1.234", "7.654", "3.141"))

@@ -16,7 +16,7 @@ from op_test_base.captured.invocation import Invocation
 from op_test_base.captured.watcher import Made
 from op_test_base.checks.compare import Difference, Expected
 from op_test_base.device import cpu, internals
-from op_test_base.device.tensors import to_device, to_host, to_paddle
+from op_test_base.device.tensors import overwrite, to_device, to_host
 from op_test_base.modes.guards import dygraph_on
 from op_test_base.records.call import Call, Observation, flatten
 
@@ -141,7 +141,7 @@ class Masks:
         return replace(call, find_gradients=lambda: {0: gradient})
 
     def redo(self, upstream: Any, gradient: Any) -> None:
-        _overwrite(gradient, dtypes.narrow(dtypes.widen(upstream) * self.scale * self.on_cpu, upstream.dtype))
+        overwrite(gradient, dtypes.narrow(dtypes.widen(upstream) * self.scale * self.on_cpu, upstream.dtype))
 
 
 def follow_the_cpu(made: Made, arrays: Sequence[np.ndarray], got: Sequence[Any]) -> Masks | None:
@@ -158,10 +158,10 @@ def follow_the_cpu(made: Made, arrays: Sequence[np.ndarray], got: Sequence[Any])
         # With a gradient, the device's backward pass would go by its own draw.
         for tensor, array in zip(() if made.sources else made.outputs, drawn):
             if tensor is not None and array is not None and list(array.shape) == tensor.shape:
-                _overwrite(tensor, array)
+                overwrite(tensor, array)
         return None
     scale, kept = _rate_and_scale(invocation, arrays)[1], drawn[0] != 0
-    _overwrite(made.outputs[0], dtypes.narrow(dtypes.widen(arrays[0]) * scale * kept, got[0].dtype))
+    overwrite(made.outputs[0], dtypes.narrow(dtypes.widen(arrays[0]) * scale * kept, got[0].dtype))
     return Masks(scale, got[0] != 0, kept, arrays[0] != 0)
 
 
@@ -174,15 +174,3 @@ def _on_cpu(invocation: Invocation, tensors: list[Any]) -> list[Any]:
         to_host(each) if isinstance(each, paddle.Tensor) and internals.has_memory(each) else None
         for each in results
     ]
-
-
-def _overwrite(tensor: Any, array: np.ndarray) -> None:
-    """By a copy alone, and unseen by the backward graph."""
-    if tensor.is_contiguous() and not internals.offset(tensor):
-        at = tensor.place
-        place = (
-            cpu().place
-            if at.is_cpu_place()
-            else paddle.CustomPlace(at.custom_device_type(), at.custom_device_id())
-        )
-        tensor.get_tensor().set(to_paddle(array), place)

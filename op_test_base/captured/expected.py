@@ -20,6 +20,7 @@ from op_test_base.captured import operators
 from op_test_base.captured.invocation import Invocation, dtype_name
 from op_test_base.checks.compare import Difference, Expected
 from op_test_base.checks.tolerance import Rule, Sensitivity, finite_size, rms
+from op_test_base.device.tensors import overwrite, to_host
 from op_test_base.engine.accuracy import Accuracy
 from op_test_base.engine.reference import OnCpu, retyped
 from op_test_base.records.call import Case, Observation
@@ -129,8 +130,11 @@ class Truth:
     def __init__(self, invocation: Invocation, case: Case, accuracy: Accuracy) -> None:
         self._invocation, self._case, self._accuracy = invocation, case, accuracy
         self._heads = [at for at, array in enumerate(case.cotangents) if array is not None]
+        self._output_eps, self._rng = 0.0, np.random.default_rng(0)
         self._in_double = OnCpu(replace(case, function=self._widened), [Mode.DYGRAPH])
-        self._moved = cache(lambda eps: Sensitivity(self._compute, self._wide, self._precise, eps))
+        self._moved = cache(
+            lambda eps: Sensitivity(partial(self._compute, eps=eps), self._wide, self._precise, eps)
+        )
         single = retyped(case, _SINGLE)
         on_cpu = OnCpu(replace(single, function=partial(self._retyped, _SINGLE)), [Mode.DYGRAPH])
         try:
@@ -192,7 +196,14 @@ class Truth:
 
     def _widened(self, tensors: Sequence[Any]) -> list[Any]:
         is_double = any(dtype_name(tensor.dtype) in ("float64", "complex128") for tensor in tensors)
-        return self._retyped(dict.fromkeys(dtypes.FLOATS, "float64") if is_double else _SINGLE, tensors)
+        outputs = self._retyped(dict.fromkeys(dtypes.FLOATS, "float64") if is_double else _SINGLE, tensors)
+        # A gradient kernel such as softmax's reads the forward result: that is one of its rounded inputs.
+        given = {tensor.data_ptr() for tensor in tensors}
+        for at in self._heads if self._output_eps else ():
+            if outputs[at].data_ptr() not in given and (array := to_host(outputs[at])).size:
+                factors = 1 + self._output_eps * self._rng.choice([-1.0, 1.0], array.shape)
+                overwrite(outputs[at], dtypes.narrow(array * factors, array.dtype))
+        return outputs
 
     def _retyped(self, types: dict[str, str], tensors: Sequence[Any]) -> list[Any]:
         """A dtype among the attributes follows that of the operands."""
@@ -204,8 +215,8 @@ class Truth:
                 outputs[at] = outputs[at].astype(types[name])
         return outputs
 
-    def _compute(self, arrays: Sequence[np.ndarray]) -> Results:
-        count = len(self._case.inputs)
+    def _compute(self, arrays: Sequence[np.ndarray], eps: float = 0.0) -> Results:
+        count, self._output_eps = len(self._case.inputs), eps
         upstream = dict(zip(self._heads, arrays[count:]))
         cotangents = [upstream.get(at) for at in range(len(self._case.cotangents))]
         results = self._flat(self._in_double.observe(arrays[:count], cotangents))

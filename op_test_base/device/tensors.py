@@ -9,6 +9,8 @@ import numpy as np
 from op_test_base.device import internals
 from op_test_base.dtypes import BFLOAT16
 
+import paddle
+
 
 def to_paddle(array: np.ndarray) -> np.ndarray:
     """bfloat16 crosses into Paddle as uint16."""
@@ -24,3 +26,15 @@ def to_host(value: Any) -> np.ndarray:
     """A tensor, or what an executor fetched, as an array of its true dtype."""
     array = value.numpy() if hasattr(value, "numpy") else np.asarray(value)
     return array.view(BFLOAT16) if array.dtype == np.uint16 else array
+
+
+def overwrite(tensor: Any, array: np.ndarray) -> None:
+    """Give a tensor other values, unseen by the backward graph. A view is left as it is."""
+    if tensor.is_contiguous() and not internals.offset(tensor):
+        at = tensor.place
+        place = (
+            paddle.CPUPlace()
+            if at.is_cpu_place()
+            else paddle.CustomPlace(at.custom_device_type(), at.custom_device_id())
+        )
+        tensor.get_tensor().set(to_paddle(array), place)
