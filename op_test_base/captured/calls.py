@@ -155,7 +155,7 @@ def replays(capture: Capture) -> Iterator[Replay]:
 
 
 def _larger_draws(calls: Sequence[Recorded]) -> list[Recorded]:
-    """A few random numbers say nothing of their distribution, so one call of each kind is also made larger."""
+    """A few random numbers say nothing of their distribution, so one call of a kind is also made larger."""
     found: dict[tuple[str, ...], Recorded] = {}
     for call in sorted(calls, key=lambda call: sum(each.size for each in call.outputs if each)):
         names = list(operators.parameters(call.op))[: len(call.args)]

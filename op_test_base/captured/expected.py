@@ -77,7 +77,7 @@ class RealSize(Expected):
     def _beside_the_cpu(
         self, got: np.ndarray, plain: np.ndarray, values: np.ndarray
     ) -> tuple[np.ndarray, Any]:
-        """Where rounding makes the CPU's result jump, either value is right. Elsewhere its error is a unit."""
+        """Where rounding makes the CPU's result jump, either value is right. Elsewhere its error counts."""
         if not self.rule.allowed:
             return np.where(got == plain, dtypes.narrow(values, got.dtype), got), 0.0
         with np.errstate(all="ignore"):
@@ -88,7 +88,7 @@ class RealSize(Expected):
                 follows = np.abs(wide - plain) <= self.rule.allowed * self.rule.unit(plain)
                 follows |= (wide == plain) | (np.isnan(wide) & np.isnan(plain))
                 got = np.where(jumps & follows, dtypes.narrow(values, got.dtype), got)
-                # A result that is all cancellation, such as the gradient of a bias before a norm, has no size.
+                # A result that is all cancellation, as the gradient of a bias before a norm is, has no size.
                 is_noise = jumps.mean() > 0.5 and rms(size) < rms(finite_size(error))
                 error = finite_size(error if is_noise else error * ~jumps)
         return got, (error + rms(np.asarray(error))) * (_CPU_ERRORS / self.rule.allowed)

@@ -150,9 +150,8 @@ def read(path: Path) -> Capture:
     if not isinstance(fields, dict) or fields.get("kind") != Heading.kind:
         raise SetupError(f"{path}, line 1: not the header of a {SUFFIX} file")
     if fields.get("format") != FORMAT:
-        raise SetupError(
-            f"{path} has format {json.dumps(fields.get('format'))[:40]}, and this version reads only format {FORMAT}"
-        )
+        stated = json.dumps(fields.get("format"))[:40]
+        raise SetupError(f"{path} has format {stated}, and this version reads only format {FORMAT}")
     capture = Capture(_loaded(Heading, fields, path, 1))
     capture.calls = [_loaded(Recorded, fields, path, number) for number, fields in lines]
     wanted = {

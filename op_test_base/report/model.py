@@ -69,7 +69,7 @@ def _findings(summary: Summary) -> Iterator[str]:
     if summary.judged and (not first or first.replayed):
         yield f"As the model ran, all {summary.judged:,} judged calls were right on their own inputs."
     if summary.own_draws:
-        yield f"{', '.join(summary.own_draws)} drew other random numbers than on the CPU, so the two runs part."
+        yield f"{', '.join(summary.own_draws)} drew other random numbers than on the CPU, so the runs part."
     elif summary.judged and not first and any(drifts):
         yield (
             f"Half of its results lie within {statistics.median(drifts):.1e} of those on the CPU. "
