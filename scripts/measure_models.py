@@ -122,8 +122,8 @@ def reach(args: argparse.Namespace, out: Path) -> None:
         reached = {pair for pair in traced(out / "trace") if listed.get(pair) == ""}  # type: ignore[arg-type]
         others = {pair: count for pair, count in launched.items() if pair not in reached}
         print(
-            f"{name}: exit status {ran.status}; {len(launched) - len(others)} of {len(launched)} (kernel, dtype) "
-            f"pairs are reached; the others make {sum(others.values())} of {launched.total()} launches"
+            f"{name}: exit status {ran.status}; {len(launched) - len(others)} of {len(launched)} "
+            f"(kernel, dtype) pairs are reached; the others make {sum(others.values())} of {launched.total()} launches"
         )
         for pair, count in others.items():
             print(f"    {' '.join(pair)}, {count} times: {listed.get(pair) or 'NO REASON IS LISTED'}")  # type: ignore[arg-type]

@@ -150,7 +150,9 @@ def test_mixed_precision_is_captured_on_the_cpu_as_a_device_would_run_it(tmp_pat
 
 
 def test_a_function_under_to_static_is_replayed_in_a_program_too(tmp_path, verdict):
-    path = captured(tmp_path, "import paddle\npaddle.jit.to_static(lambda x: x.sin())(paddle.rand([5]))")
+    function = "paddle.jit.to_static(lambda x: paddle.einsum('ij,kj->ik', x, x).sin())"
+    path = captured(tmp_path, f"import paddle\n{function}(paddle.rand([5, 3]))")
+    assert statuses(replayed(verdict, path)) == {}
     assert replayed(verdict, path, "sin:scaled:static")["sin::test_output_float32"].named == ["sin"]
 
 

@@ -124,7 +124,9 @@ class Replay:
                 raise Unfit("its gradient depends on a random draw that it does not return")
             return loose
         if call.static and not updated:
-            return replace(built, modes=(Mode.DYGRAPH, Mode.STATIC), unconfirmed=(Mode.STATIC,))
+            return replace(
+                _without_unjudged(built), modes=(Mode.DYGRAPH, Mode.STATIC), unconfirmed=(Mode.STATIC,)
+            )
         return built
 
     def _rng(self, attempt: int) -> np.random.Generator:
@@ -223,6 +225,19 @@ def subject_of(launches: Sequence[str]) -> Subject:
     if not own:
         return Subject()
     return Subject(tuple(dict.fromkeys(kernel for kernel, dtype in own if dtype == own[-1][1])), own[-1][1])
+
+
+def _without_unjudged(call: Call) -> Call:
+    """A program would fetch every output, also one that its kernel has left without memory."""
+
+    def function(tensors: Sequence[Any]) -> list[Any]:
+        outputs = call.case.function(tensors)
+        return [each if is_judged else None for each, is_judged in zip(outputs, judged)] + outputs[
+            len(judged) :
+        ]
+
+    judged = list(map(bool, call.outputs))
+    return replace(call, case=replace(call.case, function=function))
 
 
 def _with_offset(view: Any, factor: float) -> Any:

@@ -189,6 +189,7 @@ class Encoder:
 def outputs_of(op: str, args: Sequence[Any], result: Any) -> list[Any]:
     """The tensors that a call gives, with None in the place of anything else."""
     results = flatten(args[0] if op == operators.SETITEM else result)
+    results = results[:1] if op == "einsum" else results  # the rest is a cache for its gradient kernel
     return [each if isinstance(each, (paddle.Tensor, paddle.pir.Value)) else None for each in results]
 
 
