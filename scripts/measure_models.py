@@ -2,7 +2,7 @@
 
 reach [WORKLOAD...]     whether the replay launches every kernel that the script launches
 noise [WORKLOAD...]     whether `model` passes on an honest device that rounds in its own way
-faults [WORKLOAD...]    how often `model` blames a planted fault alone, and in the right layer
+faults [SOURCE...]      how often `model` blames a planted fault alone, and in the right layer
 lines FOLDER            how many lines of paddle.api_tracer replay, drawn from the folder's .txt files
 speed                   the time and memory of both commands, against the plain script
 """
@@ -109,7 +109,7 @@ def traced(path: Path) -> Counter[tuple[str, ...]]:
 
 
 def reach(args: argparse.Namespace, out: Path) -> None:
-    trace = {"NPU_SIM_TRACE": str(out / "trace"), "NPU_TEST_DEVICE": "sim"}
+    trace: dict[str, Any] = {"NPU_SIM_TRACE": str(out / "trace"), "NPU_TEST_DEVICE": "sim"}
     for name in args.names or catalogue.workloads():
         call(sys.executable, "-c", ON_THE_SIMULATOR, catalogue.source(name).path, **trace)
         launched = traced(out / "trace")
@@ -123,7 +123,8 @@ def reach(args: argparse.Namespace, out: Path) -> None:
         others = {pair: count for pair, count in launched.items() if pair not in reached}
         print(
             f"{name}: exit status {ran.status}; {len(launched) - len(others)} of {len(launched)} "
-            f"(kernel, dtype) pairs are reached; the others make {sum(others.values())} of {launched.total()} launches"
+            f"(kernel, dtype) pairs are reached; "
+            f"the others make {sum(others.values())} of {launched.total()} launches"
         )
         for pair, count in others.items():
             print(f"    {' '.join(pair)}, {count} times: {listed.get(pair) or 'NO REASON IS LISTED'}")  # type: ignore[arg-type]
@@ -151,7 +152,7 @@ def faults(args: argparse.Namespace, out: Path) -> None:
         kernel = rng.choice(sorted({launch[0] for launch in order}))
         fault = f"{kernel}:{rng.choice(['last_element', 'garbage'])}"
         struck = [launch for launch in order if launch[0] == kernel]
-        shape = max(rng.choice(struck)[2], key=math.prod, default=[])
+        shape: list[int] = max(rng.choice(struck)[2], key=math.prod, default=[])
         if rng.random() < 0.5 and math.prod(shape) > 1:
             fault += f":shape={'x'.join(map(str, shape))}"
             struck = [launch for launch in struck if shape in launch[2]]
@@ -184,13 +185,12 @@ def lines(args: argparse.Namespace, out: Path) -> None:
     ran = call(*QUALIFY, "run", calls, "--device=sim", "--out", out, NPU_SIM_NOISE="1")
     print("tracebacks:", (captured.output + ran.output).count("Traceback"))
     reasons: Counter[str] = Counter()
-    for each in recorded.read(calls).calls:
-        if each.left_out:
-            reasons[each.left_out.partition(":")[0]] += each.count
+    for entry in recorded.read(calls).calls:
+        if entry.left_out:
+            reasons[entry.left_out.partition(":")[0]] += entry.count
     print("left out of the capture:", dict(reasons))
     tests = [each for each in results.read(out).results if "::left_out::" not in each.id]
     print("calls:", dict(sum((Counter(each.calls) for each in tests), Counter())))
-    print("not replayed:", sum(len(each.lost) for each in tests), "reasons")
     print("tests:", dict(Counter(each.status for each in tests)))
     for each in tests:
         for text in [problem.describe("sim", each.dtype) for problem in each.problems] + each.lost:
