@@ -12,6 +12,7 @@ import pytest
 import npu_tests
 from op_test_base import OpTest
 from op_test_base.declared.description import function_of
+from op_test_base.records.errors import SetupError
 from op_test_base.repro.source import Source
 
 SOURCE = """
@@ -80,10 +81,16 @@ def test_a_passing_test_gives_no_script_and_a_file_is_never_overwritten(tmp_path
 
 
 def test_every_call_of_the_shipped_suite_can_be_written_out():
+    refused = []
     for module in pkgutil.iter_modules(npu_tests.__path__, "npu_tests."):
         for value in vars(importlib.import_module(module.name)).values():
             if isinstance(value, type) and issubclass(value, OpTest) and value.api and value.kernels:
                 source, names = Source(), {}
-                expression = source.expression(function_of(value(), "api"))
+                try:
+                    expression = source.expression(function_of(value(), "api"))
+                except SetupError as error:
+                    refused.append(f"{value.__name__}: {error}")
+                    continue
                 exec(f"from __future__ import annotations\nimport numpy as np\n{source.text()}", names)
                 assert callable(eval(expression, names)), value
+    assert refused == []
