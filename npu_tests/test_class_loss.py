@@ -233,8 +233,7 @@ class TestLegacyCrossEntropyGrad2(TestLegacyCrossEntropy2):
 
     def api(self, upstream, x, label, **attributes):
         x.stop_gradient = False
-        loss = legacy_op("cross_entropy2", ["X", "Label"], ["Y", "XShape", "MatchX"])(x, label, **attributes)
-        return paddle.static.gradients([loss[0]], [x], [upstream])
+        return paddle.static.gradients([super().api(x, label, **attributes)], [x], [upstream])
 
     def reference(self, upstream, x, label, ignore_index=-100):
         return -upstream * one_hot(label, x.shape, -1, ignore_index) / x

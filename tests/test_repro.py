@@ -93,4 +93,23 @@ def test_every_call_of_the_shipped_suite_can_be_written_out():
                     continue
                 exec(f"from __future__ import annotations\nimport numpy as np\n{source.text()}", names)
                 assert callable(eval(expression, names)), value
-    assert refused == []
+    assert not refused, "\n".join(refused)
+
+
+class Doubling:
+    factor = 2
+
+    def api(self, x):
+        return x * self.factor
+
+
+class DoublingAndOne(Doubling):
+    def api(self, x):
+        return super().api(x) + 1
+
+
+def test_a_method_that_calls_its_parents_is_written_out_with_it():
+    source, names = Source(), {}
+    expression = source.expression(DoublingAndOne().api)
+    exec(source.text(), names)
+    assert eval(expression, names)(5) == 11

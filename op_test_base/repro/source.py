@@ -63,8 +63,19 @@ class Source:
             return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
         if isinstance(value, dict):
             return f"dict({self.expression(list(value.items()))})"
+        if isinstance(value, np.dtype):
+            self._imports.update(
+                {"import ml_dtypes  # it gives NumPy bfloat16": None} if value.kind == "V" else {}
+            )
+            return f"np.dtype({value.name!r})"
         if isinstance(value, paddle.dtype):
             return str(value)
+        if isinstance(value, types.SimpleNamespace):
+            self._imports["import types"] = None
+            return f"types.SimpleNamespace({self.arguments(**vars(value))})"
+        if isinstance(value, type) and "." in value.__qualname__ and value.__module__.startswith("paddle."):
+            outer, _, inner = value.__qualname__.partition(".")
+            return f"{self._member(value.__module__, outer)}.{inner}"
         if isinstance(value, functools.partial):
             self._imports["import functools"] = None
             return f"functools.partial({self.arguments(value.func, *value.args, **value.keywords)})"
@@ -101,6 +112,12 @@ class Source:
             for name in names & _global_names(function.__code__) & set(function.__globals__)
         }
         captured |= inspect.getclosurevars(function).nonlocals
+        if owner := captured.pop("__class__", None):  # it calls super()
+            for item in ast.walk(node):
+                if isinstance(item, ast.Attribute) and ast.unparse(item.value) == "super()":
+                    inherited = {item.attr: getattr(super(owner, value.__self__), item.attr)}
+                    item.value = ast.Name(f"parent_of_{owner.__name__}_{item.attr}")
+                    captured[item.value.id] = types.SimpleNamespace(**inherited)
         for name, captive in sorted(captured.items()):
             self._define(name, captive)
         # Defaults were computed where the function was defined.
