@@ -91,7 +91,7 @@ def test_the_references_run_in_float32_stay_within_the_tolerance(monkeypatch):
     monkeypatch.setattr(Plan, "real_size_calls", lambda _: ())  # scripts/second_opinion.py has them
     judged, problems = 0, []
     for test_class, name, _ in METHODS:
-        if name != "test_output_float32" or not test_class.api:
+        if name != "test_output_float32" or not (test_class.api and test_class.reference):
             continue
         reference = function_of(test_class(), "reference")
         for call in Plan(test_class, Check.OUTPUT, "float32").calls():
