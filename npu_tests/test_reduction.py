@@ -416,6 +416,7 @@ class TestLogsumexp(Reduction):
             yield sample
         yield Sample(make.array([[-np.inf, -np.inf], [np.inf, 1]]), axis=1).named("infinite")
         yield Sample(with_nan(make(3, 5)), axis=1).named("nan").on_kink()
+        yield Sample(make(2, 3, 2, 5), axis=[1, 3])
 
 
 class Spread(Reduction):
