@@ -41,7 +41,7 @@ def shortened(command, arguments):
     if command == "model":
         return ["train.py" if word == "resnet50" else word for word in arguments]
     if command == "mutate":
-        return [*arguments, "--sample=1", *["--kernel=softmax"] * ("my_tests/" not in arguments)]
+        return [*arguments, "--sample=1", *["npu_tests/test_softmax.py"] * ("my_tests/" not in arguments)]
     if command in ("run", "bench"):
         return [SOFTMAX, *arguments, *["-k", "output_float16"] * (command == "bench")]
     return arguments
@@ -78,7 +78,10 @@ def test_the_commands_of_a_page_work_in_their_order(page, tmp_path):
         faults = dict(word.split("=", 1) for word in words[:start])
         planted = {"NPU_SIM_FAULT": "softmax_grad:zeros"} if command == "repro" else faults
         done = qualify(tmp_path, command, *shortened(command, arguments), **variables, **planted)
-        assert done.returncode == bool(faults), f"{shlex.join(words)}\n{done.stdout}{done.stderr}"
+        statuses = (0, 1) if command == "mutate" else (bool(faults),)  # the level quick may miss a mutant
+        assert done.returncode in statuses and "Traceback" not in done.stderr, (
+            f"{shlex.join(words)}\n{done.stdout}{done.stderr}"
+        )
 
 
 def test_both_readmes_give_the_same_commands_links_and_figures():
