@@ -61,7 +61,11 @@ bool is_exact(const std::string& name) {
       "max_grad max_pool* max_raw maximum maximum_raw min min_grad min_raw minimum minimum_raw mode* "
       "nextafter "
       "nms relu relu_grad relu6* remainder* rint round* sign* sequence_mask* thresholded_relu* topk* trunc* "
-      "unique* unpool* update_loss_scaling conj set_value* index_elementwise_put* fake_* quantize* nanmedian median";
+      "unique* unpool* update_loss_scaling conj set_value* index_elementwise_put* fake_* quantize* nanmedian median "
+      "amax_raw amin_raw bipartite_match box_clip check_model_nan_inf collect_fpn_proposals complex dequantize_log "
+      "distribute_fpn_proposals fractional_max_pool2d fractional_max_pool3d frame im2sequence legacy_crop "
+      "legacy_expand lod_reset lookup_table lu_unpack multiplex onednn_to_paddle_layout partial_concat pyramid_hash "
+      "range range_tensor sequence_expand shuffle_channel temporal_shift tensor_to_array";
   return moves_data(name) || match(name);
 }
 
