@@ -64,7 +64,8 @@ bool is_exact(const std::string& name) {
       "unique* unpool* update_loss_scaling conj set_value* index_elementwise_put* fake_* quantize* nanmedian median "
       "amax_raw amin_raw bipartite_match box_clip check_model_nan_inf collect_fpn_proposals complex dequantize_log "
       "distribute_fpn_proposals fractional_max_pool2d fractional_max_pool3d frame im2sequence legacy_crop "
-      "legacy_expand lod_reset lookup_table lookup_table_sr lookup_table_sparse_grad lu_unpack multiplex onednn_to_paddle_layout partial_concat pyramid_hash "
+      "legacy_expand lod_reset lookup_table lookup_table_sr lookup_table_sparse_grad lu_unpack "
+      "embedding_sparse_grad sparse_weight_embedding sparse_weight_embedding_sparse_grad multiplex onednn_to_paddle_layout partial_concat pyramid_hash "
       "range range_tensor sequence_expand shuffle_channel temporal_shift tensor_to_array";
   return moves_data(name) || match(name);
 }
