@@ -94,6 +94,9 @@ class Replay:
         call, rng = self.call, self._rng(_DRAWS)
         updated = self.updated
         stated = [each.dtype if each else None for each in call.outputs]
+        is_from_nothing = arrays and not arrays[0].size and any(each and each.size for each in call.outputs)
+        if is_from_nothing and not operators.defines_empty(call.op):
+            raise Unfit("Paddle may leave its result unwritten when its input has no elements")
         case = case_of(invocation, arrays, updated)
         if self.is_backward:
             shapes: list[Any] = [each and each.shape for each in call.outputs]

@@ -7,6 +7,7 @@ call, since all that follows works on spoiled values; the model goes on, to show
 from __future__ import annotations
 
 import contextlib
+import gc
 import unittest
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -45,6 +46,7 @@ import paddle
 
 _EAGER = Variant(Mode.DYGRAPH)
 _RAISED_IN_A_HOOK = "\nAt:\n"  # how pybind11 passes on an error of Python code
+_MOST_UNCOLLECTED = 1 << 24  # elements of inputs
 _ELEMENTS_PER_SECOND = 1e7  # of a reference, which sets the watchdog's patience
 _SECONDS_AFTER_A_PROBLEM = 120.0
 
@@ -77,7 +79,7 @@ class Live(Watcher):
         self._session, self._evidence, self._points = session, session.evidence, points
         self._cpu_run = drift.Tracker(job.cpu_samples)
         self._watchdog = contextlib.ExitStack()
-        self._count = 0
+        self._count = self._uncollected = 0
         self.was_stopped = False  # in a backward pass, Paddle turns that into an error of its own
         self._backward: _Backward | None = None  # the one that Paddle is working on
 
@@ -182,9 +184,14 @@ class Live(Watcher):
         self._watchdog.close()
         if not self._evidence.problems:
             progress.leave_step()
+        # A reference is a cycle of few objects and many bytes, which Python would not be quick to collect.
+        if self._uncollected > _MOST_UNCOLLECTED:
+            self._uncollected = 0
+            gc.collect()
 
     def _watch(self, this: _Pass) -> None:
         step = self._step(this)
+        self._uncollected += step.elements
         if device_file.current().limits:
             step.traits = sorted(traits_of(this.arrays, [], operators.is_update(this.invocation.op)))
             if limit := admission.limit_on(step.traits, step.kernels, step.dtype):

@@ -120,6 +120,13 @@ def is_random(op: str, args: Any, kwargs: dict[str, Any]) -> bool:
     return not given.get("is_test") and any(given.get(name) not in (None, 0) for name in _RATES)
 
 
+def defines_empty(op: str) -> bool:
+    """Whether it has one right result for an input without elements, such as 0 for a sum."""
+    return bool(
+        re.fullmatch(r"sum|mean\w*|prod|any|all|matmul|bmm|dot|\w*norm|concat|numel|shape\w*", stem(op))
+    )
+
+
 def is_sum(op: str) -> bool:
     return bool(re.search(r"sum|mean|norm|dot|loss", stem(op)))
 

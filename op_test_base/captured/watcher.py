@@ -47,7 +47,11 @@ class Made:
         if not is_in_place and (not self.launches or any(launch.view for launch in self.launches)):
             return frozenset()
         addresses = {output.data_ptr() for output in self.outputs if output is not None} - {0}
-        return frozenset(at for at, tensor in enumerate(self.tensors) if tensor.data_ptr() in addresses)
+        return frozenset(
+            at
+            for at, tensor in enumerate(self.tensors)
+            if tensor.data_ptr() in addresses or tensor is self.result
+        )
 
 
 class Follower:
