@@ -124,6 +124,19 @@ def test_a_saturated_softmax_is_no_false_alarm_and_a_wrong_one_still_fails(tmp_p
     assert run_on_sim(tmp_path, path, NPU_SIM_FAULT="softmax_grad:scaled").blamed == {"softmax_grad"}
 
 
+def test_watching_a_model_keeps_none_of_its_tensors(tmp_path):
+    script = """
+    import paddle, psutil
+    x, sizes = paddle.ones([1000, 1000]), []
+    x.stop_gradient = False
+    for _ in range(40):
+        x.exp().backward(), x.exp()
+        sizes.append(psutil.Process().memory_info().rss)
+    assert sizes[-1] - sizes[10] < 10 * 4e6, "it grows by a tensor or more in three steps"
+    """
+    assert recorded.read(captured(tmp_path, script)).heading.steps == 40
+
+
 def test_no_value_of_the_customers_is_kept_unless_it_is_asked_for(tmp_path):
     script = "import paddle\npaddle.to_tensor([1.234567, 7.654321, 3.141592]).exp()"
     assert not any(digits in captured(tmp_path, script).read_text() for digits in ("1.234", "7.654", "3.141"))

@@ -127,7 +127,9 @@ class Watcher:
         made = Made(parts.invocation, function, args, kwargs, tensors, parts.attributes)
         if paddle.is_grad_enabled():
             made.sources = {
-                at: _address(each.grad_fn) for at, each in enumerate(tensors) if not each.stop_gradient
+                at: _address(internals.backward_node(each))
+                for at, each in enumerate(tensors)
+                if not each.stop_gradient
             }
         made.half = precision.imitated_half(made.invocation, tensors) if self.device.is_cpu else None
         self.is_busy = True
@@ -169,7 +171,7 @@ class Watcher:
         heads = [
             (at, output, node)
             for at, output in enumerate(made.outputs)
-            if output is not None and not output.stop_gradient and (node := output.grad_fn)
+            if output is not None and not output.stop_gradient and (node := internals.backward_node(output))
             if _address(node) not in made.sources.values()
         ]
         for at, output, _ in heads:
@@ -221,7 +223,7 @@ class Watcher:
 
     def hooked(self, tensor: Any) -> None:
         """The model's own hook runs after ours, and may change the upstream gradient that we saw."""
-        self._hooked.add(_address(tensor.grad_fn))
+        self._hooked.add(_address(internals.backward_node(tensor)))
 
     def _loss(self, roots: Sequence[Any]) -> float | None:
         root = self._unscaled[1] if roots and self._unscaled[0] == id(roots[0]) else next(iter(roots), None)

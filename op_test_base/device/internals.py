@@ -53,10 +53,11 @@ _WANTED = {
         Tracer._amp_level Tracer._amp_dtype Tracer._use_promote Tracer._get_amp_op_list""",
     "jit.dy2static.program_translator": "StaticFunction._call_dygraph_function",
     "base": "data_feeder.convert_dtype framework.get_all_op_protos",
-    "Tensor": "_copy_to _slice _offset _register_grad_hook",
+    "Tensor": "_copy_to _slice _offset _clear _register_grad_hook",
     "_C_ops": "memcpy_d2h _run_custom_op",
     "_legacy_C_ops": "run_program",
 }
+_shown_gradients: list[Any] = []
 # Paddle 3.0 has no Python call for these, but every build exports glog's own.
 _SET_LOG_LEVEL = "_ZN6google12SetVLOGLevelEPKci"
 _LEAST_SEVERITY = "_ZN3fLI17FLAGS_minloglevelE"
@@ -497,11 +498,44 @@ def before_gradient(tensor: Any, hook: Callable[[Any], None]) -> None:
     tensor._register_grad_hook(hook)
 
 
+def backward_node(tensor: Any) -> Any:
+    """`tensor.grad_fn`, which in some releases keeps the node, and all that it has saved, for ever."""
+    if (node := tensor.grad_fn) is not None and _leaks_nodes():
+        ctypes.pythonapi.Py_DecRef(ctypes.py_object(node))
+    return node
+
+
+@functools.cache
+def _leaks_nodes() -> bool:
+    leaf = eager_tensor(np.ones(1, np.float32), paddle.CPUPlace())
+    leaf.stop_gradient = False
+    with paddle.set_grad_enabled(True):
+        result = _PassOn.apply(leaf)
+    node, ordinary = result.grad_fn, object()
+    return node is not None and sys.getrefcount(node) == sys.getrefcount(ordinary) + 1
+
+
+class _PassOn(paddle.autograd.PyLayer):
+    """Makes a node of the backward graph without a kernel."""
+
+    @staticmethod
+    def forward(_: Any, tensor: Any) -> Any:
+        return eager_tensor(np.ones(1, np.float32), paddle.CPUPlace())
+
+    @staticmethod
+    def backward(_: Any, gradient: Any) -> Any:
+        return gradient
+
+
 def after_gradient(node: Any, hook: Callable[[Any], None]) -> bool:
     """Show the hook what a node of the backward graph returns. False if this Paddle cannot."""
 
-    def shown(gradients: Any, _: Any) -> Any:
+    def shown(gradients: Any, upstream: Any) -> Any:
+        # Paddle never frees these arguments. They are handles of their own, and it has done with the last.
+        while _shown_gradients:
+            _shown_gradients.pop()._clear()
         hook(gradients)
+        _shown_gradients.extend(each for each in (*gradients, *upstream) if isinstance(each, paddle.Tensor))
         return gradients
 
     if can := hasattr(node, "_register_post_hook"):
