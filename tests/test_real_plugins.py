@@ -278,6 +278,13 @@ def test_a_classic_test_does_not_forgive_half_precision_in_dygraph(verdict):
     assert verdict(test_class, "test_it", "softmax:zeros:dygraph").evidence.blamed == ["softmax"]
 
 
+def test_a_python_api_that_promotes_its_operands_is_not_held_against_a_kernel(verdict):
+    x = np.linspace(1, 2, 6, dtype="float16")
+    described = {"X": x, "FactorTensor": np.array([3], "float32")}, {}, {"Out": x**3}
+    test = verdict(classic("pow", lambda: described, grad(), python_api=staticmethod(paddle.pow)), "test_it")
+    assert test.status == "pass" and "python_api was left out" in test.evidence.lost[0], test.message
+
+
 @pytest.mark.parametrize("check", [output(), grad(max_relative_error=1e-6)])
 def test_a_classic_test_obeys_the_device_file(verdict, tmp_path, monkeypatch, check):
     test_class = classic("softmax", softmax, check)

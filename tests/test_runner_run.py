@@ -293,11 +293,14 @@ def test_doctor_describes_the_device(tmp_path):
 
 
 def test_coverage_counts_a_vendors_own_tests(tmp_path):
-    write(tmp_path / "test_own.py", "class T(Witnessed):\n @about(['svd'], 'float32')\n def test(self): pass")
-    write(tmp_path / "kernels.tsv", "softmax float32\nsvd float32 float64\n", "")
+    write(
+        tmp_path / "test_own.py",
+        "class T(Witnessed):\n @about(['unique_raw'], 'float32')\n def test(self): pass",
+    )
+    write(tmp_path / "kernels.tsv", "softmax float32\nunique_raw float32 float64\n", "")
     done = qualify(tmp_path, "coverage", "test_own.py", "--device", "sim", NPU_SIM_KERNELS="kernels.tsv")
     rows = [" ".join(line.split()) for line in done.stdout.splitlines()]
-    assert {"softmax float32", "svd float32 | no test: float64"} <= set(rows), done.stderr
+    assert {"softmax float32", "unique_raw float32 | no test: float64"} <= set(rows), done.stdout
     assert "2 of 3 (kernel, dtype) pairs" in done.stdout
 
 

@@ -176,9 +176,7 @@ def test_no_check_knows_that_the_device_is_simulated():
     ]
     assert len(files) > 30
     assert [path for path in [*files, *suite_folder().rglob("*.py")] if _mentions_simulator(path)] == []
-    assert _mentions_simulator(package / "bootstrap.py") and _mentions_simulator(
-        package / "sim/settings.py"
-    )
+    assert _mentions_simulator(package / "bootstrap.py") and _mentions_simulator(package / "sim/settings.py")
 
 
 def _mentions_simulator(path):

@@ -299,7 +299,7 @@ class Examiner:
                 self._is_broken = True
                 return progress.abandon(pending.ending)
         with progress.taking(self._step(pending, None)):
-            if reason := self._fault_of_the_variant(job, run, pending.seen):
+            if reason := self._fault_of_the_variant(job, run, wrong):
                 return self._evidence.lose(reason)
             if run.error and self._asks_cpu and diagnosis.raises_on_cpu(call, variant, session.kernels):
                 wrong.kind, wrong.text = Kind.ERROR, f"on Paddle's CPU too, the call {wrong.text}"
@@ -326,14 +326,19 @@ class Examiner:
         if call.case.passes:  # the rewrite may be what is wrong
             problem.blamed, problem.suspects = [], list(ordered)
 
-    def _fault_of_the_variant(self, job: Job, run: Run, like: Observation | None) -> str | None:
+    def _fault_of_the_variant(self, job: Job, run: Run, wrong: Wrong) -> str | None:
         """Why a failure says nothing of the device, where the call is described anew for its variant."""
         call, variant, kernels = job.pending.call, job.variant, self._session.kernels
         may_run = self._asks_cpu and run.launches
         if variant.dynamic and run.error and (not may_run or diagnosis.raises_on_cpu(call, variant, kernels)):
             return f"{variant} was left out: Paddle cannot build the operator with a -1 in its shape"
         is_unconfirmed = variant.mode in call.unconfirmed
-        if is_unconfirmed and not (self._asks_cpu and diagnosis.passes_on_cpu(call, variant, kernels, like)):
+        # The CPU runs half precision in float32, so it would not show that Paddle promoted the operands.
+        is_promoted = wrong.kind is Kind.DTYPE and any(each.kernel == "cast" for each in run.launches)
+        may_pass = is_unconfirmed and self._asks_cpu and not is_promoted
+        if is_unconfirmed and not (
+            may_pass and diagnosis.passes_on_cpu(call, variant, kernels, job.pending.seen)
+        ):
             return f"python_api was left out in {variant.mode}: on the CPU too it differs from op_type"
         return None
 
