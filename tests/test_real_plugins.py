@@ -227,6 +227,12 @@ def test_without_collectives_their_tests_are_unsupported(tmp_path):
     assert {each["status"] for each in run.results.values()} == {"unsupported"}
 
 
+def test_a_collective_that_paddle_cannot_make_up_for_is_unsupported_and_not_blamed(tmp_path):
+    test = "npu_tests/test_collectives.py::TestCollectives::test_all_to_all_float32"
+    run = run_on_sim(tmp_path, test, NPU_SIM_WITHOUT="xccl_all_to_all,xccl_send,xccl_recv")
+    assert run.results[test]["status"] == "unsupported" and not run.blamed
+
+
 @pytest.mark.parametrize(
     "callback", ["xccl_all_reduce:zeros", "xccl_all_reduce:unordered", "xccl_all_gather:unordered"]
 )

@@ -10,7 +10,9 @@ _MISSING_KERNEL = re.compile(
     # Registered for the CPU, but only to refuse.
     r"|Do not support (\w+) for cpu kernel|float16 can only be used on [\s\S]*\[operator < (\w+)"
 )
-_MISSING_CALLBACK = re.compile(r"\(Unimplemented\).*?(\w+) is not implemented on")
+_MISSING_CALLBACK = re.compile(
+    r"\((?:Unimplemented|Unavailable)\).*?(\w+) is not (?:implemented|supported) on"
+)
 _NO_GRADIENT = re.compile(r"The Op (\w+) doesn't have any grad op")
 _MISREGISTERED = re.compile(r"op \[pd_op\.(\w+?)_?\] kernel (?:in|out)put args")
 _OF_PYTHON = (NameError, TypeError, AttributeError, KeyError, ImportError, SyntaxError)
