@@ -290,6 +290,8 @@ class Examiner:
         if run.error and (absent := missing_kernel(run.error)):
             pending.lacks = f"the call needs a kernel {absent} that neither the device nor the CPU has"
             return self._evidence.lose(f"{variant} was left out: {pending.lacks}")
+        if run.error and is_unimplemented(run.error):
+            wrong.text = f"is registered, but only throws Unimplemented for this call: {wrong.text}"
         output, launched = run.trace.output(), session.device.own_kernels(run.launches, session.tested)
         with progress.taking(self._step(pending, variant), pending.effort):
             if run.error and still_works(session.device) is False:
@@ -319,8 +321,6 @@ class Examiner:
                 kernels = diagnosis.candidates(call, variant, traced, wrong, session.executor, session.tested)
         if run.error and not kernels:
             kernels = [name for name in misregistered(run.error) if session.device.has(name)]
-        if run.error and is_unimplemented(run.error):
-            wrong.text = f"is registered, but only throws Unimplemented for this call: {wrong.text}"
         ordered = kernels[::-1] if run.error else sorted(kernels, key=lambda name: name not in session.tested)
         pending.ending = problem = self._problem(pending, variant, wrong, ordered, output)
         if call.case.passes:  # the rewrite may be what is wrong

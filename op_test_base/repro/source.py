@@ -73,9 +73,8 @@ class Source:
         if isinstance(value, types.SimpleNamespace):
             self._imports["import types"] = None
             return f"types.SimpleNamespace({self.arguments(**vars(value))})"
-        if isinstance(value, type) and "." in value.__qualname__ and value.__module__.startswith("paddle."):
-            outer, _, inner = value.__qualname__.partition(".")
-            return f"{self._member(value.__module__, outer)}.{inner}"
+        if value is resolve_name("paddle.base.core:VarDesc.VarType"):  # Paddle renames it as it changes mode
+            return f"{self._member('paddle.base.core', 'VarDesc')}.VarType"
         if isinstance(value, functools.partial):
             self._imports["import functools"] = None
             return f"functools.partial({self.arguments(value.func, *value.args, **value.keywords)})"
