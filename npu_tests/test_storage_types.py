@@ -74,8 +74,7 @@ def eager_test(kernel, dtypes, function, reference):
         for x in patterns(make):
             tensor = self.on_card(x)
             with self.on_device():
-                result = function(tensor)
-            result = result.contiguous()
+                result = function(tensor).contiguous()
             self.compare_dense(result.get_tensor(), np.ascontiguousarray(reference(x)), "the result")
 
     return device_test([kernel], dtypes)(test)

@@ -47,6 +47,13 @@ class Tanh(OpTest):
         yield Sample(make(256))
 
 
+class TanhOfOneSample(Tanh):
+    __test__ = False
+
+    def samples(self, make):
+        yield Sample(make(3, 19))
+
+
 class Clip(OpTest):
     __test__ = False
     api = paddle.clip
@@ -123,6 +130,7 @@ def test_a_sound_device_passes_every_generated_test(verdict, test_class):
         (Multiply, "test_output_float32", "multiply:offset_ignored", "views at an offset"),
         (Multiply, "test_output_float32", "multiply:tail_unwritten", "got nan"),
         (Multiply, "test_output_float32", "multiply:stale_result:dygraph", "output 0 is wrong"),
+        (TanhOfOneSample, "test_output_float32", "tanh:stale_result:dygraph", "output 0 is wrong"),
         (Multiply, "test_output_float32", "multiply:race:dygraph", "output 0 is wrong"),
         (Multiply, "test_inplace_float32", "multiply:in_place", "output 0 is wrong"),
         (Multiply, "test_grad_float32", "multiply_grad:upstream_averaged", "the gradient of input 0"),

@@ -37,6 +37,18 @@ def test_no_verdict_depends_on_a_vendors_setting(tmp_path, setting):
     assert (faulty.status, faulty.blamed) == (1, {"softmax_grad", "log_softmax", "abs", "exp"})
 
 
+@pytest.mark.parametrize("setting", [SETTINGS[0], SETTINGS[4]], ids=lambda setting: next(iter(setting)))
+def test_a_kernel_that_paddle_picks_only_with_views_is_skipped_without_them(tmp_path, setting):
+    tests = ["npu_tests/test_subscripts.py", "-k", "TestReadByIndexArrays and output_float32"]
+    run = run_on_sim(tmp_path, *tests, **setting)
+    assert run.status == 0 and sorted(each["status"] for each in run.results.values()) == ["pass", "skipped"]
+
+
+def test_a_kernel_that_is_wrong_only_on_its_first_launch_fails(tmp_path):
+    run = run_on_sim(tmp_path, *ADD, NPU_SIM_FAULT="add:garbage:first")
+    assert run.status == 1 and run.results[f"{ADD[0]}::test_output_float16"]["status"] == "fail"
+
+
 def test_a_missing_helper_costs_only_the_variants_that_need_it(tmp_path):
     run = run_on_sim(tmp_path, *SOFTMAX, NPU_SIM_WITHOUT="contiguous")
     assert run.status == 0 and {each["status"] for each in run.results.values()} == {"pass"}

@@ -119,15 +119,26 @@ class Plan:
         )
 
     def _usual_calls(self) -> Iterator[Call]:
-        decoys = itertools.chain(() if self._is_quick else self._samples("decoys"), itertools.repeat(None))
         needs_extremes = self._check is Check.GRAD and not self._is_quick and self._defect is None
+        for builder in self._usual_builders():
+            extremes = builder.extreme_upstreams() if needs_extremes else ()
+            for call in itertools.chain(builder.of(self._check), extremes):
+                needs_extremes &= call.form is not Form.EXTREME_UPSTREAM
+                yield call
+
+    def _usual_builders(self) -> Iterator[SampleCalls]:
+        """A decoy's run is not judged, so the first sample has none: a kernel's first launch must count."""
+        decoys = itertools.chain(() if self._is_quick else self._samples("decoys"), itertools.repeat(None))
+        pairs: list[tuple[Sample, Sample]] = []
         for number, (sample, decoy) in enumerate(zip(self._samples(), decoys)):
             depth = Depth.EACH_MODE if self._is_quick or sample.is_once else Depth.EVERY_VARIANT
-            if builder := self.builder(sample, str(number), depth, None if sample.is_once else decoy):
-                extremes = builder.extreme_upstreams() if needs_extremes else ()
-                for call in itertools.chain(builder.of(self._check), extremes):
-                    needs_extremes &= call.form is not Form.EXTREME_UPSTREAM
-                    yield call
+            decoy = None if sample.is_once else decoy
+            if builder := self.builder(sample, str(number), depth, decoy if pairs else None):
+                pairs += [(sample, decoy)] if decoy and len(pairs) < 2 else []
+                yield builder
+        if len(pairs) == 1:  # no other sample would show a stale cache
+            sample, decoy = pairs[0]
+            yield from filter(None, [self.builder(decoy, "decoy", Depth.EVERY_VARIANT, sample)])
 
     def _make(self, stream: str) -> Make:
         seed = class_seed(self._class, self._check, self._dtype, stream)

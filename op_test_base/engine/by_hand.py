@@ -13,7 +13,14 @@ import numpy as np
 from op_test_base.device.trace import Trace
 from op_test_base.engine import admission, progress
 from op_test_base.engine.assertions import AssertionWatch
-from op_test_base.engine.errors import may_be_a_kernels, missing_callback, missing_kernel, undifferentiable
+from op_test_base.engine.errors import (
+    NO_VIEW_WITH_GAPS,
+    may_be_a_kernels,
+    missing_callback,
+    missing_kernel,
+    needs_stride_kernels,
+    undifferentiable,
+)
 from op_test_base.engine.executor import Run
 from op_test_base.engine.judge import Wrong, compare
 from op_test_base.engine.session import Session, Stop
@@ -147,6 +154,8 @@ class HandWritten:
         session = self._session
         if last := undifferentiable(error):
             raise unittest.SkipTest(f"this Paddle cannot differentiate {last}, on any device") from None
+        if needs_stride_kernels(error):
+            raise unittest.SkipTest(NO_VIEW_WITH_GAPS) from None
         if kernel := missing_kernel(error):
             session.lack(
                 [kernel], f"the call needs a kernel {kernel} that neither the device nor the CPU has"

@@ -15,6 +15,7 @@ _MISSING_CALLBACK = re.compile(
 )
 _NO_GRADIENT = re.compile(r"The Op (\w+) doesn't have any grad op")
 _MISREGISTERED = re.compile(r"op \[pd_op\.(\w+?)_?\] kernel (?:in|out)put args")
+NO_VIEW_WITH_GAPS = "Paddle allows no view with gaps while it runs the plugin's own kernel"
 _OF_PYTHON = (NameError, TypeError, AttributeError, KeyError, ImportError, SyntaxError)
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from op_test_base.checks.gradient import NoGradient
 from op_test_base.engine import admission, diagnosis, progress
 from op_test_base.engine.errors import (
+    NO_VIEW_WITH_GAPS,
     is_unimplemented,
     misregistered,
     missing_kernel,
@@ -285,7 +286,7 @@ class Examiner:
         if run.error and (last := undifferentiable(run.error)):
             raise unittest.SkipTest(f"this Paddle cannot differentiate {last}, on any device")
         if run.error and needs_stride_kernels(run.error):
-            pending.lacks = "Paddle allows no view with gaps while it runs the plugin's own kernel"
+            pending.lacks = NO_VIEW_WITH_GAPS
             return self._evidence.lose(pending.lacks)
         if run.error and (absent := missing_kernel(run.error)):
             pending.lacks = f"the call needs a kernel {absent} that neither the device nor the CPU has"

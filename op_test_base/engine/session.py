@@ -25,6 +25,7 @@ __unittest = __tracebackhide__ = True
 
 
 TOO_LOOSE = "the tolerance is so loose that zeros, or twice the values, would pass"
+_ONLY_WITH_VIEWS = "index_elementwise_"  # otherwise square brackets become gather_nd and index_put
 
 
 class Stop(Exception):
@@ -77,6 +78,10 @@ class Session:
             self.lack(absent, f"{self.device.name} has no kernel {', '.join(absent)}{dtype}")
         if spoiled := self.executor.spoiled(Probe.COPIES):
             raise unittest.SkipTest(spoiled.loss)
+        if any(kernel.startswith(_ONLY_WITH_VIEWS) for kernel in self.tested) and (
+            spoiled := self.executor.spoiled(Probe.VIEWS, Probe.CONTIGUOUS, dtypes=[self.dtype or ""])
+        ):
+            raise unittest.SkipTest(f"Paddle picks this kernel only while it makes views: {spoiled.cause}")
 
     def wrong_helper(self, kernels: Iterable[str]) -> Finding | None:
         """A kernel among these that a probe has reported already, unless it is the one under test."""
