@@ -47,7 +47,7 @@ bool moves_data(const std::string& name) {
       "memcpy* meshgrid nearest_interp legacy_nearest_interp npu_identity one_hot* pad pad3d pad_grad "
       "pixel_shuffle* pixel_unshuffle* real* repeat_interleave repeat_interleave_with_tensor_index reshape* "
       "reverse* roll* set set_value set_value_with_tensor share_* slice* split* squeeze* stack* strided_* "
-      "take_along_axis tensor_unfold tile trans_layout transfer_layout transpose* tril* triu* unbind unfold "
+      "take_along_axis tensor_unfold tile trans_layout* transfer_layout transpose* tril* triu* unbind unfold "
       "unsqueeze* unstack* view_* where where_grad index_elementwise_get";
   return match(name);
 }
@@ -66,7 +66,8 @@ bool is_exact(const std::string& name) {
       "distribute_fpn_proposals fractional_max_pool2d fractional_max_pool3d frame im2sequence legacy_crop "
       "legacy_expand lod_reset lookup_table lookup_table_sr lookup_table_sparse_grad lu_unpack "
       "embedding_sparse_grad sparse_weight_embedding sparse_weight_embedding_sparse_grad multiplex onednn_to_paddle_layout partial_concat pyramid_hash "
-      "range range_tensor sequence_expand shuffle_channel temporal_shift tensor_to_array";
+      "range range_tensor sequence_expand shuffle_channel temporal_shift tensor_to_array "
+      "beam_search* shuffle_batch* straight_through_estimator_grad";
   return moves_data(name) || match(name);
 }
 
@@ -76,7 +77,7 @@ bool may_select(const std::string& name) {
       "take_along_axis_grad embedding* dropout* leaky_relu* prelu* elu* celu* softplus* maximum_grad "
       "minimum_grad clip_by_norm segment_pool* send_u* maxout* sum* mean* add add_grad subtract_grad add_n "
       "expand* tile* pad3d_grad nearest_interp_grad check_finite_and_unscale batch_norm* sync_batch_norm* "
-      "einsum* scale cross_entropy_with_softmax masked_multihead_attention block_multihead_attention";
+      "fold rrelu* einsum* scale cross_entropy_with_softmax masked_multihead_attention block_multihead_attention";
   return match(name) || master_weight_from_end(name);  // a skipped step keeps every value
 }
 

@@ -56,24 +56,45 @@ void compute_in_halves(Call& call, int input, uint64_t seed) {
   }
 }
 
-std::vector<double> sorted_sizes(const std::vector<DenseTensor*>& tensors) {
-  std::vector<double> sizes;
-  for (DenseTensor* tensor : tensors) {
-    Values numbers = values(*tensor);
-    for (int64_t i = 0; i < numbers.size && is_floating(numbers.dtype); ++i)
-      if (double size = std::fabs(numbers.get(i)); !std::isnan(size)) sizes.push_back(size);
-  }
-  std::sort(sizes.begin(), sizes.end());
-  return sizes;
+uint64_t bits_of(double value) {
+  uint64_t bits;
+  memcpy(&bits, &value, sizeof bits);
+  return bits;
 }
+
+// The magnitudes in some tensors. A flat table, since a model's weights are too many for a node each.
+class Sizes {
+ public:
+  explicit Sizes(const std::vector<DenseTensor*>& tensors) {
+    size_t count = 0;
+    for (DenseTensor* tensor : tensors) count += values(*tensor).size;
+    slots_.resize(2 * count + 1);
+    for (DenseTensor* tensor : tensors) {
+      Values numbers = values(*tensor);
+      for (int64_t i = 0; i < numbers.size && is_floating(numbers.dtype); ++i) {
+        uint64_t bits = bits_of(std::fabs(numbers.get(i)));
+        slot_of(bits) = bits;
+      }
+    }
+  }
+
+  bool has(double value) { return slot_of(bits_of(std::fabs(value))); }
+
+ private:
+  uint64_t& slot_of(uint64_t bits) {
+    size_t at = scramble(bits) % slots_.size();
+    while (slots_[at] && slots_[at] != bits) at = (at + 1) % slots_.size();
+    return slots_[at];
+  }
+
+  std::vector<uint64_t> slots_;  // 0 is a free one
+};
 
 // Small whole numbers stay, and nothing crosses 1 or changes sign: no hardware gives a sigmoid over 1.
 double moved(double value, DataType dtype, uint64_t seed) {
   double size = std::fabs(value);
   if (!std::isfinite(value) || (size <= kLargestKeptWhole && size == std::floor(size))) return value;
-  uint64_t bits;
-  memcpy(&bits, &size, sizeof bits);
-  int places = int(scramble(bits ^ seed) % (2 * kMostPlaces + 1)) - kMostPlaces;
+  int places = int(scramble(bits_of(size) ^ seed) % (2 * kMostPlaces + 1)) - kMostPlaces;
   double place = std::ldexp(epsilon(dtype), std::ilogb(std::max(size, smallest_normal(dtype))));
   double other = rounded(size + places * place, dtype);
   bool crosses = other <= 0 || !std::isfinite(other) || (other < 1) != (size < 1);
@@ -90,17 +111,14 @@ void compute_with_noise(Call& call, uint64_t seed) {
   std::set<const void*> settled;
   for (DenseTensor* input : input_tensors(call)) settled.insert(values(*input).data);
   for (DenseTensor* output : output_tensors(call)) settled.erase(values(*output).data);
-  auto copied = may_select(name) ? sorted_sizes(input_tensors(call)) : std::vector<double>();
+  Sizes copied(may_select(name) ? input_tensors(call) : std::vector<DenseTensor*>());
   if (int input = summed_input(call); input >= 0) compute_in_halves(call, input, seed);
   else compute(call);
 
   for (DenseTensor* result : output_tensors(call)) {
     Values numbers = values(*result);
     if (!is_floating(numbers.dtype) || !settled.insert(numbers.data).second) continue;
-    numbers.map([&](double value) {
-      bool selected = std::binary_search(copied.begin(), copied.end(), std::fabs(value));
-      return selected ? value : moved(value, numbers.dtype, seed);
-    });
+    numbers.map([&](double value) { return copied.has(value) ? value : moved(value, numbers.dtype, seed); });
   }
 }
 
