@@ -4,6 +4,7 @@ import numpy as np
 import scipy.special
 from scipy.special import ndtr
 
+from npu_tests.families.adjust import FROM_ROUNDED_RESULT, each_sample
 from npu_tests.families.elementwise import (
     ALIGNED,
     FAR,
@@ -16,7 +17,7 @@ from npu_tests.families.gradient import WithRealUpstream
 from npu_tests.families.kinds import REAL
 from npu_tests.families.legacy import append, gradient_op, new_tensor, translated
 from op_test_base import OpTest, Sample, Tolerance
-from op_test_base.dtypes import COMPLEX
+from op_test_base.dtypes import COMPLEX, HALVES
 
 import paddle
 import paddle.nn.functional as F
@@ -112,6 +113,7 @@ class TestCelu(Piecewise):
 class TestSelu(Piecewise):
     api = F.selu
     kernels = ["selu", "selu_grad"]
+    tolerance = FROM_ROUNDED_RESULT
     variants = [{"scale": 1.0625, "alpha": 1.625}, {"scale": 1.5, "alpha": 0.375}]
     magnitudes = [(90, 200)]
     saturated = [(-100, -5)]
@@ -223,6 +225,15 @@ class TestHardSwish(Piecewise):
         return np.where(np.abs(x) < 3, x / 3 + 0.5, x > 0)
 
 
+NEAR_ONE_HALF = Tolerance(
+    reason="near 0 the second derivative's factor 1 - 2 y cancels, and y was rounded to half precision",
+    floor=0.25,
+    dtypes=HALVES,
+    gradient=True,
+)
+
+
+@each_sample(lambda sample, make: sample.within(NEAR_ONE_HALF) if (abs(sample.args[0]) < 1).any() else sample)
 class TestSigmoid(Unary):
     api, inplace_api = F.sigmoid, paddle.Tensor.sigmoid_
     kernels = ["sigmoid", "sigmoid_grad", "sigmoid_double_grad"]

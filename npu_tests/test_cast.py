@@ -36,6 +36,10 @@ class TestCast(OpTest):
         return np.concatenate([make.extremes(), make.array([*ties, 65519, 65520])])
 
     def samples(self, make):
+        if make.dtype in ("float32", "float64", "bfloat16"):
+            # No rounding takes part, so this is judged even where Paddle's CPU rounds wrongly.
+            values = make.array(make(3, 17, dtype="bfloat16", avoid=[0]))
+            yield Sample(values, "float16").returns("float16").named("values that float16 holds")
         is_complex = make.dtype in dtypes.COMPLEX
         # A cast to the same dtype launches no kernel.
         targets = [name for name in (dtypes.COMPLEX if is_complex else dtypes.ALL) if name != make.dtype]

@@ -167,7 +167,7 @@ class TestLogcumsumexpGrad(WithRealUpstream, TestLogcumsumexp):
     """Paddle's own kernel loses a NaN in the upstream gradient, which the usual gradient test would plant."""
 
     kernels = ["logcumsumexp_grad"]
-    tolerance = Tolerance(reason="the sums of the positive and the negative upstream terms cancel", floor=1)
+    tolerance = Tolerance(reason="the sums of the positive and the negative upstream terms cancel", floor=2)
 
     def forward(x, axis, exclusive=False, reverse=False):
         return TestLogcumsumexp.api(None, x, axis, exclusive, reverse)

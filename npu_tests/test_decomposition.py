@@ -7,7 +7,7 @@ taken of a function of the factors that no such choice changes.
 import numpy as np
 import scipy.linalg
 
-from npu_tests.families.adjust import each_sample
+from npu_tests.families.adjust import FROM_ROUNDED_RESULT, each_sample
 from npu_tests.families.matrices import (
     Square,
     adjoint,
@@ -36,7 +36,7 @@ REFLECTED = Tolerance(
     dtypes=[name for name in ALL if name not in HALVES],
 )
 # Where Paddle builds a square matrix of the longer side.
-SQUARED = "batch=2..4097 rows=3..513 columns=2..513"
+SQUARED = "batch=2..4097 rows=3..513 columns=2..513; batch rows=3..3 columns=2..2"
 
 
 def assert_orthonormal(columns, dtype, name):
@@ -58,7 +58,7 @@ def hermitian_part(x):
 
 class Rectangular(Square):
     shapes = ((3, 7, 5), (2, 5, 7), (35, 33), (16, 16), (2, 1, 3, 2, 2), (1, 1))
-    lengths = "batch=2..4097 rows=3 columns=2"
+    lengths = "batch=2..4097 rows=3 columns=2; batch rows=3..3 columns=2..2"
 
     def matrix(self, make, *shape):
         return with_singular_values(make, *shape) if all(shape) else make(0, 3, 3)
@@ -106,6 +106,7 @@ class OfFactors:
     """Tests the gradient alone. The forward kernel has a test of its own."""
 
     except_dtypes = {"output": ALL}
+    tolerance = FROM_ROUNDED_RESULT
     shapes = ((5, 4), (3, 4, 4), (4, 5), (2, 1, 2, 2, 2), (16, 16), (207, 5))
     random_sample = None
 
@@ -122,7 +123,7 @@ class OfLongSides(Rectangular):
 class TestQrGradient(OfFactors, OfLongSides):
     kernels = ["qr", "qr_grad"]
     # More columns leave the leading square ill-conditioned, and more rows drown the gradient of the first.
-    lengths = "batch=2..4097 rows=3..4097 columns=2..2"
+    lengths = "batch=2..4097 rows=3..4097 columns=2..2; batch rows=3..3 columns=2..2"
 
     def api(self, x):
         return [factor * factor.conj() for factor in linalg.qr(x)]
@@ -217,7 +218,18 @@ class TestEigvalsh(Hermitian):
 
 class OfHermitian(OfFactors, Square):
     shapes = ((5,), (3, 3), (16,), (2, 1, 2, 2), (33,))
+    lengths = "batch=1..4097 size=2..65"  # eigenvectors are only as sharp as the eigenvalues lie apart
     matrix = staticmethod(hermitian)
+
+    def samples(self, make):
+        return self.resolved(make, super().samples(make))
+
+    def real_size_samples(self, make):
+        return self.resolved(make, super().real_size_samples(make))
+
+    def resolved(self, make, samples):
+        """The gradient divides by the gaps between eigenvalues, and half precision resolves only a few."""
+        return (each for each in samples if make.dtype not in HALVES or each.args[0].shape[-1] <= 5)
 
 
 class TestEighGradient(OfHermitian):
@@ -298,7 +310,7 @@ class TestEig(General):
 
 class TestEigGradient(OfFactors, General):
     kernels = ["eig", "eig_grad"]
-    shapes = OfHermitian.shapes
+    shapes, lengths = OfHermitian.shapes, OfHermitian.lengths
     except_dtypes = {"all": FLOATS, "output": ALL}  # the complex eigenvectors select the gradient kernel
 
     def api(self, x):

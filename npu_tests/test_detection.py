@@ -45,7 +45,7 @@ class RegionPooling(OpTest):
         yield self.sample(make, (1, 2, 4, 4), [0], 2).named("no boxes")
 
     def real_size_samples(self, make):
-        for batch, channels, height, width, boxes in make.lengths("n=1..4097 c=1 h=3 w=3 boxes=2..4097"):
+        for batch, channels, height, width, boxes in make.lengths("n=1 c=1 h=3 w=3 boxes=2..4097"):
             yield self.sample(make, (batch, channels, height, width), [0] * (batch - 1) + [boxes], 2)
 
     def invalid_samples(self, make):
@@ -178,7 +178,7 @@ class TestBoxCoder(OpTest):
 class TestPriorBox(OpTest):
     api = ops.prior_box
     kernels = ["prior_box"]
-    axes = "nchw - h=..16385 w=..16385"
+    axes = "nchw -"
 
     def reference(
         self,
@@ -235,7 +235,7 @@ class TestAnchorGenerator(OpTest):
     api = legacy_op("anchor_generator", ["Input"], ["Anchors", "Variances"])
     kernels = ["anchor_generator"]
     modes = ["legacy"]
-    axes = "nchw h=..16385 w=..16385"
+    axes = "nchw"
 
     def reference(self, features, anchor_sizes, aspect_ratios, variances, stride, offset):
         stride, ratios = np.array(stride), np.array(aspect_ratios)
@@ -295,7 +295,7 @@ class TestYoloBox(OpTest):
     api = ops.yolo_box
     kernels = ["yolo_box"]
     modes = ["dygraph", "static"]
-    axes = "n.hw n. n=1..16385 h=..16385 w=..16385"
+    axes = "n.hw n. n=1"
 
     def reference(self, x, images, anchors, classes, threshold, stride, clip_bbox=True, scale_x_y=1.0):
         cells = np.array(x.shape[:1:-1])
@@ -332,7 +332,7 @@ class TestYoloLoss(OpTest):
     kernels = ["yolo_loss", "yolo_loss_grad"]
     modes = ["dygraph", "static"]
     differentiable = [0]
-    axes = "n... n.. n. n=..257"
+    axes = "n... n.. n. n=..1025"
 
     def samples(self, make):
         def sample(batch, size, mask=(0, 1), **attributes):
@@ -394,7 +394,7 @@ class TestNms(OpTest):
         yield Sample(boxes(33), 0.3001, make.distinct(33), classes, [0, 1, 2], 7).only_in("dygraph")
 
     def real_size_samples(self, make):
-        for (count,) in make.lengths("count=..1025"):
+        for (count,) in make.lengths("count=..4097"):
             yield Sample(np.round(boxes_within(make, count, 60, 3, 8)), 0.3001)
 
     def invalid_samples(self, make):

@@ -149,7 +149,12 @@ class TestSigmoidDoubleGrad(Sigmoid):
 
 
 class TestSigmoidTripleGrad(Sigmoid):
-    tolerance = Tolerance(reason="three backward passes each round their results", units=8, dtypes=HALVES)
+    tolerance = Tolerance(
+        reason="three backward passes each round their results, and 1 - 6 y (1 - y) cancels",
+        units=16,
+        floor=0.125,
+        dtypes=HALVES,
+    )
     kernels = ["sigmoid_triple_grad"]
 
 

@@ -1,5 +1,7 @@
 """Joining tensors and taking them apart: concat, stack, meshgrid, split, unstack and unbind."""
 
+from itertools import product
+
 import numpy as np
 
 from npu_tests.families.adjust import eager_only
@@ -118,9 +120,9 @@ class TestMeshgrid(Movement):
     @device_test(["meshgrid_grad"], [...])
     def test_all_gradients_at_once(self, make):
         """Paddle's own kernel crashes if it is asked for one gradient alone."""
-        upstream = [make(3, 17), make(3, 17)]
-        for mode in ("dygraph", "static"):
-            seen = self.observe(self.api, Sample(make(3), make(17)).wrt(0, 1), mode, upstream)
+        for shape, mode in product([(3, 17), *make.lengths("; a b")], ("dygraph", "static")):
+            upstream = [make.array(make(*shape, dtype="int8")) for _ in shape]  # sums are exact
+            seen = self.observe(self.api, Sample(*map(make, shape)).wrt(0, 1), mode, upstream)
             for axis, array in enumerate(upstream):
                 self.assert_close(seen.gradients[axis], dtypes.widen(array).sum(1 - axis), dtype=make.dtype)
 

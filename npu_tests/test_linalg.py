@@ -404,6 +404,11 @@ class TestCross(OpTest):
     modes = ["dygraph", "static"]  # it compares the shapes as the graph is built
     axes = "n. n."
 
+    def real_size_samples(self, make):
+        yield from super().real_size_samples(make)
+        for (length,) in make.lengths("; length"):
+            yield Sample(make(3, length), make(3, length), 0)
+
     def reference(self, x, y, axis=9):
         """An axis of 9 stands for the first of length 3."""
         return np.cross(x, y, axis=x.shape.index(3) if axis == 9 else axis)

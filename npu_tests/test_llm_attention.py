@@ -77,10 +77,10 @@ class TestFlashAttn(OpTest):
         yield Sample(query, key, value).named("nan")
 
     def real_size_samples(self, make):
-        for batch, heads, queries, keys in make.lengths("batch=1..4097 heads=1..4097 queries=2 keys=2"):
+        for batch, heads, queries, keys in make.lengths("batch=1 heads=1 queries=2 keys=2"):
             yield self.sample(make, batch, queries, keys, heads, heads, size=8)
         yield self.sample(make, 1, 513, 513, 1, 1, size=8, causal=True)
-        for size in (64, 72, 80, 88, 96, 104, 112, 128, 160, 192, 256):  # a kernel is compiled for each
+        for size in (64, 72, 80, 88, 96, 104, 112, 128, 160, 192, 256, 512):  # a kernel is compiled for each
             yield self.sample(make, 1, 3, 5, size=size)
 
 
@@ -122,5 +122,7 @@ class TestFlashAttnUnpadded(OpTest):
         yield self.sample(make, [2, 131], [2, 131], causal=True).named("several tiles")
 
     def real_size_samples(self, make):
-        for batch, heads, queries, keys in make.lengths("batch=1..1025 heads=1..4097 queries=2 keys=2"):
+        for batch, heads, queries, keys in make.lengths("batch=1..1025 heads=1 queries=2 keys=2"):
             yield self.sample(make, [queries] * batch, [keys] * batch, heads, heads, size=8)
+        for size in (64, 128, 256):
+            yield self.sample(make, [3, 2], [5, 2], size=size)

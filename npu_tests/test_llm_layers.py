@@ -117,5 +117,5 @@ class TestWeightOnlyLinear(OpTest):
         yield self.sample(make, [2, 17], 256, 128, group_size=128).wrt()
 
     def real_size_samples(self, make):
-        for rows, inputs, outputs in ((4097, 64, 64), (2, 11_008, 64), (2, 64, 11_008)):
+        for rows, inputs, outputs in ((4097, 64, 64), (2, 11_008, 64), (2, 64, 11_008), (1, 65_792, 16)):
             yield self.sample(make, [rows], inputs, outputs)

@@ -81,6 +81,11 @@ class RawComparison(AtAxis):
     )
     axes = "a.. .; .bb b b=2..257"
 
+    def real_size_samples(self, make):
+        yield from super().real_size_samples(make)
+        for shape in make.lengths("; a=1..1 b c"):
+            yield Sample(*self.operands(make, shape, (1,)), axis=0)
+
     def api(self, x, y, axis):
         return legacy_op(self.kernels[0].removesuffix("_raw"), ["X", "Y"], ["Out"])(x, y, axis=axis)
 

@@ -5,11 +5,18 @@ from scipy.special import expit, softmax
 
 from npu_tests.families.gradient import WithRealUpstream
 from npu_tests.families.sequences import Packed, as_rows, as_sequences, each, recur
-from op_test_base import OpTest, Sample, legacy_op
+from op_test_base import OpTest, Sample, Tolerance, legacy_op
+from op_test_base.dtypes import HALVES
 
 import paddle
 from paddle import _C_ops
 
+FROM_ROUNDED_GATES = Tolerance(
+    reason="the slopes 1 - y and 1 - y^2 cancel, and the gates y were kept in half precision",
+    floor=1,
+    dtypes=HALVES,
+    gradient=True,
+)
 POOLS = {
     "SUM": lambda rows: rows.sum(0),
     "AVERAGE": lambda rows: rows.mean(0),
@@ -246,6 +253,7 @@ class TestGruUnit(OpTest):
     kernels = ["gru_unit", "gru_unit_grad"]
     modes = ["dygraph", "static"]
     axes = "r. r. - - r=..16385"
+    tolerance = FROM_ROUNDED_GATES
 
     def api(self, x, hidden, weight, bias, origin_mode):
         result = _C_ops.gru_unit(x, hidden, weight, bias, 2, 1, origin_mode)  # tanh and sigmoid
@@ -269,6 +277,7 @@ class TestPackedGru(Packed):
     """The input is already multiplied by its weights."""
 
     kernels, op_type = ["gru", "gru_grad"], "gru"
+    tolerance = FROM_ROUNDED_GATES
     inputs, outputs = (
         ["Input", "H0", "Weight", "Bias"],
         ["Hidden", "BatchGate", "BatchResetHiddenPrev", "BatchHidden"],
@@ -316,6 +325,7 @@ class TestPackedLstm(Packed):
     """
 
     kernels, op_type, results = ["lstm", "lstm_grad"], "lstm", 1
+    tolerance = FROM_ROUNDED_GATES
     inputs, outputs = (
         ["Input", "H0", "C0", "Weight", "Bias"],
         ["Hidden", "Cell", "BatchGate", "BatchCellPreAct"],

@@ -161,7 +161,7 @@ class Refill:
         return self.refill(blank(shape, dtype), *args, seed)
 
     def check_gradient(self, make):
-        for shape in [[1031], *SHAPES[:-1]]:
+        for shape in [[1031], *SHAPES[:-1], *make.lengths("; a b")]:
             seen = self.observe(
                 lambda x: self.refill(x.clone(), 0, 1, 0), Sample(make(*shape)), upstream=[make(*shape)]
             )
@@ -494,6 +494,11 @@ class OnTheSimplex(Random):
 
     axes = "rc c=3..3"
 
+    def real_size_samples(self, make):
+        yield from super().real_size_samples(make)
+        for (classes,) in make.lengths("; classes"):
+            yield Sample(make.array(np.tile(make(classes, low=1), (2, 1))), make.dtype, **self.variants[0])
+
     def reference(self, x, dtype, **attributes):
         return Unspecified(x.shape)
 
@@ -506,7 +511,8 @@ class OnTheSimplex(Random):
             )
 
     def verify(self, outputs, x, dtype, **attributes):
-        np.testing.assert_allclose(outputs[0].sum(-1), 1, rtol=4 * rounding(dtype, 1))
+        roundings = 4 + x.shape[-1] // 256  # the kernel's own sum of a long row
+        np.testing.assert_allclose(outputs[0].sum(-1), 1, rtol=roundings * rounding(dtype, 1))
         self.verify_rows(
             outputs[0].reshape(-1, x.shape[-1]), x.reshape(-1, x.shape[-1])[0], dtype, **attributes
         )
@@ -540,7 +546,8 @@ class TestGumbelSoftmax(OnTheSimplex):
 
     @device_test(["gumbel_softmax_grad"], [...])
     def test_gradient_follows_the_draw(self, make):
-        for shape, axis in (([3, 17], -1), ([33, 35], 0), ([2, 4, 2, 4, 4], 1)):
+        long = [(shape, -1) for shape in make.lengths("; rows classes")]
+        for shape, axis in (([3, 17], -1), ([33, 35], 0), ([2, 4, 2, 4, 4], 1), *long):
             upstream = make(*shape)
             seen = self.observe(F.gumbel_softmax, Sample(make(*shape), axis=axis), upstream=[upstream])
             out, upstream = seen.outputs[0].astype(float), upstream.astype(float)
@@ -575,7 +582,7 @@ class TestRrelu(Random):
 
     @device_test(["rrelu_grad"], [...])
     def test_gradient_has_the_same_slopes(self, make):
-        for shape in [[1031], *SHAPES[:-1]]:
+        for shape in [[1031], *SHAPES[:-1], *make.lengths("; a b")]:
             x, upstream = make(*shape, avoid=[0]), make(*shape)
             seen = self.observe(self.api, Sample(x, make.dtype, 0.125, 0.75), upstream=[upstream])
             self.assert_close(
@@ -610,7 +617,7 @@ class TestShuffleBatch(Random):
 
     @device_test(["shuffle_batch_grad"], [...])
     def test_gradient_goes_back(self, make):
-        for sample in self.samples(make):
+        for sample in (*self.samples(make), *self.real_size_samples(make)):
             upstream = make(*sample.args[0].shape)
             seen = self.observe(self.api, sample, upstream=[upstream, None])
             expected = upstream.reshape(-1, upstream.shape[-1])[seen.outputs[1]].reshape(upstream.shape)

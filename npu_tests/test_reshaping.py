@@ -30,7 +30,7 @@ class TestSqueeze(Movement):
     kernels = ["squeeze", "squeeze_grad"]
     second_order = True
     reference = squeezed
-    axes = "a.b."
+    axes = "a.b.; ..b"
 
     def samples(self, make):
         yield Sample(make(3, 1, 17, 1), axis=1)
@@ -71,7 +71,7 @@ class WithXShape(Movement):
     """The second output only carries the input's shape to the gradient, and has no values."""
 
     modes = ["legacy"]
-    axes = "a.b."
+    axes = "a.b.; ..b; .b..."
 
     def api(self, x, axes):
         return legacy_op(self.op_type, ["X"], ["Out", "XShape"])(x, axes=axes)[0]
@@ -521,6 +521,11 @@ class TestChannelShuffle(Shuffle):
 class TestShuffleChannel(TestChannelShuffle):
     kernels = ["shuffle_channel", "shuffle_channel_grad"]
     formats = ["NCHW"]
+
+    def real_size_samples(self, make):
+        """Paddle's gradient is right only for as many groups as there are channels in each."""
+        yield from self.stretched(make, Sample(make(2, 4, 3, 3), 2), "n.hw")
+        yield Sample(make(1, 257**2, 1, 2), 257)
 
     def api(self, x, groups, data_format="NCHW"):
         return _C_ops.shuffle_channel(x, groups)

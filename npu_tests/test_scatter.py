@@ -199,7 +199,9 @@ class TestPutAlongAxis(OpTest):
         yield Sample(make(3, 17), shuffled(1, 5, 3, 17), make(3, 5), 1).exactly()
         yield Sample(make(3, 17), make.indices(4, 3, 5), make(3, 5), 1, reduce="add")
         yield Sample(make(3, 17), make.indices(4, 3, 5), make(3, 5), 1, reduce="add", include_self=False)
-        yield Sample(make(3, 17, avoid=[0]), make.indices(4, 3, 5), make(3, 5, avoid=[0]), -1, reduce="mul")
+        # The gradient divides the product by each factor, so a narrow integer must hold it.
+        x, factors = (make(3, size, low=-2, high=2, avoid=[0]) for size in (17, 5))
+        yield Sample(x, make.indices(4, 3, 5), factors, -1, reduce="mul")
         yield Sample(make(7, 257), shuffled(0, 5, 7, 257).astype("int32"), make(5, 257), 0).exactly()
         yield Sample(make(2, 4, 4, 4, 2), shuffled(2, 2, 2, 4, 4, 4, 2), make(2, 4, 2, 4, 2), -3).exactly()
         if make.dtype in ("float32", "int64"):  # Paddle turns a number into a tensor of one of these

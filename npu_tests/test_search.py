@@ -451,6 +451,9 @@ class Unique(OpTest):
             # Paddle's time grows with the size times the number of distinct values.
             for x in (tied(make, size), np.resize(make(1031), size)):
                 yield Sample(x, **dict.fromkeys(self.extras, True))
+        for shape in make.lengths("; rows columns"):
+            # Of many equal rows, Paddle's own index names any, and not the first.
+            yield Sample(whole(make, *shape, low=0, high=1), axis=0, return_inverse=True, return_counts=True)
 
 
 class TestUnique(Unique):

@@ -159,7 +159,7 @@ class TestIsFiniteOfRows(OnRows):
 
 
 def drawn(make, draw=None):
-    for shape in SHAPES:
+    for shape in (*SHAPES, *make.lengths("; rows=3..3 columns")):
         yield Rows((draw or make)(*shape), some_rows(shape[0]), HEIGHT)
 
 
@@ -287,12 +287,13 @@ class TestEmbeddingsAndRows(InScope):
     """
 
     def lookups(self, make, op_type, sparse_table):
-        for count, width in ((9, 17), (35, 33), (16, 16)):
-            ids, table = make.indices(7, count, *[1] * (op_type == "lookup_table")), make(7, width)
+        for count, width in ((9, 17), (35, 33), (16, 16), *make.lengths("; count width")):
+            height = 7 + count // 64
+            ids, table = make.indices(height, count, *[1] * (op_type == "lookup_table")), make(height, width)
             yield (
                 ids,
                 table,
-                {"Ids": ids, "W": Rows(table[::-1], range(7)[::-1], 7) if sparse_table else table},
+                {"Ids": ids, "W": Rows(table[::-1], range(height)[::-1], height) if sparse_table else table},
             )
 
     def forward(self, make, op_type):
@@ -336,7 +337,7 @@ class TestEmbeddingsAndRows(InScope):
 
         The forward pass kept the softplus of their scores.
         """
-        for count, width in ((5, 7), (35, 33), (16, 16)):
+        for count, width in ((5, 7), (35, 33), (16, 16), *make.lengths("; count=5..5 width")):
             x, weight, upstream, kept = (
                 make(count, width),
                 make(9, width),

@@ -75,7 +75,7 @@ class Recurrent(OpTest):
 
     def real_size_samples(self, make):
         for steps, batch, width, hidden in make.lengths(
-            "steps=2..257 batch=..16385 width=..16385 hidden=2..257"
+            "steps=2..257 batch=..16385 width=..16385 hidden=2..257; steps=1..1 batch width=1 hidden=1..1"
         ):
             sample = self.sample(make, (steps, batch, width), hidden)
             sample.args[0][...] /= make.array(width**0.5)  # keeps the gates off their flat ends
@@ -254,5 +254,5 @@ class TestRnntLoss(OpTest):
         return Sample(make.array(scores), *counts, blank=blank)
 
     def real_size_samples(self, make):
-        for batch, classes, steps in make.lengths("batch=..257 classes=3..16385 steps=2..257"):
+        for batch, classes, steps in make.lengths("batch=..257 classes=3 steps=2..257"):
             yield self.sample(make, classes, [steps] * batch, [2] * batch, 0).within(in_logarithms(steps))

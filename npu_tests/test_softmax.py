@@ -3,6 +3,7 @@
 import numpy as np
 import scipy.special
 
+from npu_tests.families.adjust import FROM_ROUNDED_RESULT
 from npu_tests.families.logits import hard_rows
 from npu_tests.families.reduction import limit_on_the_cpu, random_axis, with_nan
 from op_test_base import OpTest, Sample
@@ -54,6 +55,7 @@ class TestSoftmax(Normalised):
     api = F.softmax
     inplace_api = F.softmax_
     kernels = ["softmax", "softmax_grad"]
+    tolerance = FROM_ROUNDED_RESULT
 
     def reference(self, x, axis=-1):
         return scipy.special.softmax(x, axis) if x.size else x

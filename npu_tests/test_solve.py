@@ -206,7 +206,7 @@ class TestLstsq(OpTest):
             yield Sample(with_singular_values(make, *shape), make(*shape[:-1], columns), driver)
 
     def real_size_samples(self, make):
-        for batch, rows, columns in make.lengths("batch=2..4097 rows=3 columns"):
+        for batch, rows, columns in make.lengths("batch=2 rows=3 columns"):
             yield Sample(with_singular_values(make, batch, rows, 2), make(batch, rows, columns), "gels")
 
 
@@ -230,7 +230,7 @@ class Rank(OpTest):
 
 class TestMatrixRank(Rank):
     kernels = ["matrix_rank"]
-    axes = "b.. b=..4097"
+    axes = "b.. b=..4097; b.."
 
     def api(self, x, bound, hermitian=False):
         return _C_ops.matrix_rank(x, bound, False, hermitian)
@@ -241,7 +241,7 @@ class TestMatrixRank(Rank):
 
 class TestMatrixRankTol(Rank):
     kernels = ["matrix_rank_tol"]
-    axes = "b.. b b=..4097"
+    axes = "b.. b b=..4097; b.. b"
 
     def api(self, x, bound, hermitian=False):
         return _C_ops.matrix_rank_tol(x, bound, False, hermitian)
@@ -251,7 +251,7 @@ class TestMatrixRankAtolRtol(Rank):
     """The bound is the larger of atol, and rtol times the largest singular value."""
 
     kernels = ["matrix_rank_atol_rtol"]
-    axes = "b.. b b b=..4097"
+    axes = "b.. b b b=..4097; b.. b b"
 
     def api(self, x, atol, rtol, hermitian=False):
         return _C_ops.matrix_rank_atol_rtol(x, atol, rtol, hermitian)

@@ -139,7 +139,6 @@ class OfSpectrum:
 
     modes = ["dygraph", "static"]
     random_sample = invalid_samples = None
-    axes = ""
 
     def api(self, upstream, x, *args):
         x.stop_gradient = False
@@ -155,8 +154,14 @@ class OfSpectrum:
         return np.moveaxis(spectrum, -1, axes[-1])
 
     def samples(self, make):
+        return self.with_upstream(make, super().samples(make))
+
+    def real_size_samples(self, make):
+        return self.with_upstream(make, (Sample(make(*shape), [-1]) for shape in make.lengths("batch n=4")))
+
+    def with_upstream(self, make, samples):
         dtype = real_dtype(make) if is_complex(make) else complex_dtype(make)
-        for sample in super().samples(make):
+        for sample in samples:
             x = make(*sample.args[0].shape, dtype=dtype)
             yield Sample(make(*super().reference(x, *sample.args[1:]).shape), x, *sample.args[1:])
 
@@ -173,7 +178,7 @@ class TestStft(OpTest):
     kernels = ["stft", "stft_grad"]
     except_dtypes = NO_HALVES
     differentiable = [0]
-    axes = "bt - t=10..16385 b=..16385"
+    axes = "bt - t=10..16385 b=..16385; bt - t=10"
 
     def api(self, x, window, hop, normalized=False):
         """`paddle.signal.stft` composes it of other kernels."""

@@ -2,12 +2,13 @@
 
 import numpy as np
 
+from npu_tests.families.adjust import each_sample
 from npu_tests.families.elementwise import Binary
 from npu_tests.families.gradient import WithRealUpstream
 from npu_tests.families.kinds import REAL, is_complex, real_dtype
 from npu_tests.families.reduction import Reduction, random_axis, spread, with_nan
 from op_test_base import OpTest, Sample, Tolerance
-from op_test_base.dtypes import COMPLEX
+from op_test_base.dtypes import COMPLEX, HALVES
 
 import paddle
 
@@ -65,18 +66,20 @@ class TestPNorm(OpTest):
         yield Sample(make(2, 3), 2.0, 2)
 
 
+def with_cancelling_terms(sample, make):
+    x, axis = sample.args
+    norms = np.sqrt(np.sum(x.astype(float) ** 2, axis) + sample.kwargs.get("epsilon", 2.0**-40))
+    reason = "two terms of size 1 / norm cancel, and one is divided by the cube of the rounded norm"
+    floor = 1 / np.min(norms, initial=np.inf, where=np.isfinite(norms))
+    return sample.within(Tolerance(reason=reason, floor=floor, dtypes=HALVES, gradient=True))
+
+
+@each_sample(with_cancelling_terms)
 class TestNorm(OpTest):
     """Scales each vector along an axis to length 1."""
 
     kernels = ["norm", "norm_grad"]
     differentiable_outputs = [0]
-    tolerance = Tolerance(
-        reason="two terms of size 1 cancel, and one is divided by the cube of the rounded norm",
-        floor=1,
-        dtypes=["float16"],
-        gradient=True,
-    )
-    axes = "abc c=3"
 
     def api(self, x, axis, epsilon=2.0**-40, is_test=False):
         out, norm = paddle._C_ops.norm(x, axis, epsilon, is_test)
@@ -104,6 +107,10 @@ class TestNorm(OpTest):
         yield Sample(with_nan(make(3, 5)), 1).named("nan").on_kink()
         yield Sample(make.array([[1, -np.inf], [3, 4]]), 1).named("infinite").on_kink()
         yield Sample(make(0, 3), 1).named("empty")
+
+    def real_size_samples(self, make):
+        """Among many short vectors around 0, one would be so short that its gradient drowns the others."""
+        return self.stretched(make, Sample(make(3, 17, 5, low=0.5), -1), "abc c=3")
 
 
 class TestSquaredL2Norm(OpTest):
@@ -221,7 +228,10 @@ class TestDist(Binary):
 
     def edge_samples(self, make):
         for p in (1.0, 3.0, np.inf, -np.inf):
-            yield Sample(make.distinct(3, 5), make.array(np.full(5, 0.125)), p).named(f"p = {p}")
+            x = make.distinct(3, 5)
+            # The gradient looks for the difference that equals the result, so no rounding may take part.
+            y = make.array(x / 2 if np.isinf(p) else np.full(5, 0.125))
+            yield Sample(x, y, p).named(f"p = {p}")
         yield Sample(make.array([1, 2, 3]), make.array([1, 0, 0]), 0.0).wrt()
         yield Sample(with_nan(make(3, 5)), make(5)).named("nan")
 

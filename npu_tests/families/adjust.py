@@ -1,6 +1,14 @@
 """Class decorators that change how all the samples of a test are judged, inherited and random ones too."""
 
-from op_test_base import OpTest
+from op_test_base import OpTest, Tolerance
+from op_test_base.dtypes import HALVES
+
+FROM_ROUNDED_RESULT = Tolerance(
+    reason="the gradient is computed from the forward result, and so holds that result's rounding too",
+    units=8,
+    dtypes=HALVES,
+    gradient=True,
+)
 
 
 def each_sample(adjust):

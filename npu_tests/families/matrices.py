@@ -53,10 +53,11 @@ def permutation(pivots, size):
 def assert_near(got, expected, dtype, what, terms=1):
     """Within the rounding of a stable algorithm: a few eps of the largest element for each row.
 
+    In half precision, a product of factors gets the 4 eps of a single result twice.
     The error of a sum over many more `terms` grows with the root of their number.
     """
     eps, size = float(dtypes.finfo(np.dtype(dtype)).eps), max(got.shape[-2:], default=1)
-    allowed = eps * (4 if eps > 1e-4 else 16 * max(size, 4, terms**0.5 / 4)) * np.abs(expected).max(initial=1)
+    allowed = eps * (8 if eps > 1e-4 else 16 * max(size, 4, terms**0.5 / 4)) * np.abs(expected).max(initial=1)
     np.testing.assert_allclose(got, np.broadcast_to(expected, got.shape), 0, allowed, err_msg=what)
 
 
@@ -64,7 +65,8 @@ class Square(OpTest):
     """A subclass may choose the `matrix`, and the `variants` of its attributes."""
 
     shapes = ((3, 5), (17,), (16,), (33,), (2, 1, 3, 2), (1,))  # the batch, and the size
-    lengths = "batch=1..4097 size=2..257"  # the work grows with the cube of the size
+    # The work grows with the cube of the size. A batch past 65,535 overflows the grid of a launch.
+    lengths = "batch=1..4097 size=2..257; batch size=2..2"
     variants = ({},)
     modes = ["dygraph", "static"]  # they compare the sizes as the graph is built
 
@@ -83,8 +85,8 @@ class Square(OpTest):
         yield self.sample(make, 0, 3, **self.variants[0]).named("empty")
 
     def real_size_samples(self, make):
-        for shape in make.lengths(self.lengths):
-            yield self.sample(make, *shape, **self.variants[0])
+        for batch, *sizes in make.lengths(self.lengths):
+            yield self.sample(make, *[batch] * (batch > 1), *sizes, **self.variants[0])
 
     def random_sample(self, make):
         shape = (*make.shape(0, 2, elements=6), int(make.rng.integers(1, 9)))

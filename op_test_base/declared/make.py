@@ -32,6 +32,7 @@ class Make:
         self.gradient = gradient  # whether the samples are for a gradient check
         self.rng = np.random.default_rng(seed)
         self.is_drawn = False  # whether the latest of `lengths` changes with the seed
+        self.is_left_out: Callable[[str], bool] = lambda label: False  # for a mistake of Paddle's own
         # By id: an array, a copy that shows whether it was changed since, and how to draw another.
         self._origins: dict[int, tuple[np.ndarray, bytes, Callable[..., np.ndarray]]] = {}
 

@@ -76,6 +76,7 @@ class Plan:
     def real_size_calls(self, make: Make | None = None) -> Iterator[Call]:
         depth = Depth.EACH_MODE if self._dtype == "float32" else Depth.ONE_MODE
         make = make or self._make("real sizes")
+        make.is_left_out = lambda label: not any(self._is_wanted(label, mode) for mode in self._test.modes)
         for number, sample in enumerate(self._test.real_size_samples(make)):
             sample.is_real_size, sample.is_random = True, make.is_drawn
             if builder := self.builder(sample, f"real {number}", Depth.ONE_MODE if make.is_drawn else depth):

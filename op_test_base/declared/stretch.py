@@ -76,7 +76,8 @@ class _Description:
 
 
 def of_samples(make: Make, samples: Sequence[Sample], text: str) -> Iterator[Sample]:
-    """Each description in the text stretches the first sample that it fits."""
+    """Each description in the text stretches the first sample that it fits, and that will be run."""
+    samples = sorted(samples, key=lambda sample: make.is_left_out(sample.label))
     for number, part in enumerate(map(str.strip, text.split(";"))):
         is_further = number > 0
         if not part:
