@@ -5,7 +5,7 @@ from pathlib import Path
 
 from runner_support import qualify
 
-from op_test_base.records import device_file, known, results
+from op_test_base.records import device_file, known, model, results, timings
 
 FORMAT_1 = Path(__file__).parent / "released/format1"
 
@@ -14,6 +14,8 @@ def holds(now, then):
     """Later releases may add fields, at any depth."""
     if isinstance(then, dict):
         return all(holds(now[name], value) for name, value in then.items())
+    if isinstance(then, list):
+        return len(now) == len(then) and all(map(holds, now, then))
     return now == then
 
 
@@ -41,3 +43,22 @@ def test_a_device_file_opens():
     relaxation = device_file.Relaxation(("exp*",), ("float32",), "a lookup table", 10, 8, True)
     expected = device_file.DeviceFile({"abs": ("float32",)}, (relaxation,))
     assert device_file.load(FORMAT_1 / "device.toml") == expected
+
+
+def test_a_capture_still_replays(tmp_path):
+    done = qualify(
+        tmp_path, "run", FORMAT_1 / "tiny.calls", "--device=sim", NPU_SIM_FAULT="matmul_grad:zeros"
+    )
+    assert done.returncode == 1 and "1 of 12 tests went wrong, in matmul_grad" in done.stdout
+
+
+def test_a_models_summary_opens_with_every_field(tmp_path):
+    model.write(model.read(FORMAT_1), tmp_path)
+    now, then = (json.loads((folder / "model.json").read_text()) for folder in (tmp_path, FORMAT_1))
+    assert holds(now, then)
+
+
+def test_timings_open_with_every_field(tmp_path):
+    timings.save(tmp_path, timings.read(FORMAT_1))
+    now, then = ((folder / "bench.jsonl").read_text().splitlines() for folder in (tmp_path, FORMAT_1))
+    assert all(holds(json.loads(new), json.loads(old)) for new, old in zip(now, then, strict=True))
