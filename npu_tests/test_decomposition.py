@@ -311,6 +311,10 @@ class TestEig(General):
 class TestEigGradient(OfFactors, General):
     kernels = ["eig", "eig_grad"]
     shapes, lengths = OfHermitian.shapes, OfHermitian.lengths
+    tolerance = Tolerance(
+        reason="eigenvectors hold an error of eps times the norm, over the gap to the next eigenvalue",
+        units=256,
+    )
     except_dtypes = {"all": FLOATS, "output": ALL}  # the complex eigenvectors select the gradient kernel
 
     def api(self, x):

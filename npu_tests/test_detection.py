@@ -120,7 +120,7 @@ class TestPsroiPool(RegionPooling):
     def reference(self, x, boxes, counts, output_size, spatial_scale=1.0):
         bins = per_axis(output_size, 2)
         images = np.repeat(x, counts, 0).reshape(len(boxes), x.shape[1] // np.prod(bins), *bins, *x.shape[2:])
-        edges = (np.round(boxes) + [0, 0, 1, 1]) * spatial_scale
+        edges = (np.floor(boxes + 0.5) + [0, 0, 1, 1]) * spatial_scale
         weights = []
         for start, end, count, size in zip(edges.T[1::-1], edges.T[:1:-1], bins, x.shape[2:]):
             cuts, pixels = np.linspace(start, end, count + 1).T[..., None], np.arange(size)

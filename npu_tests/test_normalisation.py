@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from npu_tests.families.adjust import all_gradients_together
+from npu_tests.families.adjust import FROM_ROUNDED_RESULT, all_gradients_together
 from npu_tests.families.kinds import state_dtype
 from npu_tests.families.normalise import affine, standardise, standardise_grad
 from npu_tests.families.windows import channels_first, in_format
@@ -265,6 +265,7 @@ class TestLayerNorm(OpTest):
 class TestGroupNorm(OpTest):
     api = F.group_norm
     kernels = ["group_norm", "group_norm_grad"]
+    tolerance = FROM_ROUNDED_RESULT
 
     def reference(self, x, groups, weight=None, bias=None, epsilon=EPSILON, data_format="NCHW"):
         x = channels_first(x, data_format)

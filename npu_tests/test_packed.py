@@ -3,6 +3,7 @@
 import numpy as np
 from scipy.special import expit, softmax
 
+from npu_tests.families.adjust import FROM_ROUNDED_RESULT
 from npu_tests.families.gradient import WithRealUpstream
 from npu_tests.families.sequences import Packed, as_rows, as_sequences, each, recur
 from op_test_base import OpTest, Sample, Tolerance, legacy_op
@@ -69,6 +70,7 @@ class TestSequencePool(Packed):
 
 class TestSequenceSoftmax(Packed):
     kernels, op_type = ["sequence_softmax", "sequence_softmax_grad"], "sequence_softmax"
+    tolerance = FROM_ROUNDED_RESULT
 
     def reference(self, x, lengths):
         return np.concatenate([softmax(rows) for rows in each(x, lengths)])

@@ -42,6 +42,13 @@ def test_each_axis_is_long_in_turn_and_indices_stay_within_theirs():
         assert x.min() >= 3 and len(index) == len(x) and index.max() == x.shape[1] - 1
 
 
+def test_a_sample_that_paddle_gets_wrong_is_not_the_one_that_is_stretched():
+    make = Make("float32", 0)
+    make.is_left_out = "first".__eq__
+    samples = [Sample(make(3)).named(label) for label in ("first", "second")]
+    assert {each.label for each in stretch.of_samples(make, samples, "*")} == {"second"}
+
+
 def test_axes_that_fit_no_sample_are_an_error():
     make = Make("float32", 0)
     with pytest.raises(ValueError, match="fit no sample"):

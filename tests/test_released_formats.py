@@ -8,6 +8,7 @@ from runner_support import qualify
 from op_test_base.records import device_file, known, model, results, timings
 
 FORMAT_1 = Path(__file__).parent / "released/format1"
+OF_A_MODEL = Path(__file__).parent / "released/format1_models_and_timings"
 
 
 def holds(now, then):
@@ -47,18 +48,18 @@ def test_a_device_file_opens():
 
 def test_a_capture_still_replays(tmp_path):
     done = qualify(
-        tmp_path, "run", FORMAT_1 / "tiny.calls", "--device=sim", NPU_SIM_FAULT="matmul_grad:zeros"
+        tmp_path, "run", OF_A_MODEL / "tiny.calls", "--device=sim", NPU_SIM_FAULT="matmul_grad:zeros"
     )
     assert done.returncode == 1 and "1 of 12 tests went wrong, in matmul_grad" in done.stdout
 
 
 def test_a_models_summary_opens_with_every_field(tmp_path):
-    model.write(model.read(FORMAT_1), tmp_path)
-    now, then = (json.loads((folder / "model.json").read_text()) for folder in (tmp_path, FORMAT_1))
+    model.write(model.read(OF_A_MODEL), tmp_path)
+    now, then = (json.loads((folder / "model.json").read_text()) for folder in (tmp_path, OF_A_MODEL))
     assert holds(now, then)
 
 
 def test_timings_open_with_every_field(tmp_path):
-    timings.save(tmp_path, timings.read(FORMAT_1))
-    now, then = ((folder / "bench.jsonl").read_text().splitlines() for folder in (tmp_path, FORMAT_1))
+    timings.save(tmp_path, timings.read(OF_A_MODEL))
+    now, then = ((folder / "bench.jsonl").read_text().splitlines() for folder in (tmp_path, OF_A_MODEL))
     assert all(holds(json.loads(new), json.loads(old)) for new, old in zip(now, then, strict=True))

@@ -99,9 +99,10 @@ def true_gradient(
             return TrueGradient(values, backward, eps=float(np.finfo(np.float32).eps))
         if precision is Precision.SINGLE:
             raise NoGradient("the reference's float32 gradient disagrees with central differences")
-        nearby = _moved(inputs, wrt, [_NUDGE * _direction(inputs[position], rng) for position in wrt])
-        if agrees(forward, nearby, wrt, cotangents, backward(nearby, cotangents), rng):
-            return TrueGradient(values, backward, kinks(backward, inputs, wrt, cotangents, values, rng))
+        for _ in range(_NUDGES):  # among many ties, a nudge may leave one as close as a step
+            nearby = _moved(inputs, wrt, [_NUDGE * _direction(inputs[position], rng) for position in wrt])
+            if agrees(forward, nearby, wrt, cotangents, backward(nearby, cotangents), rng):
+                return TrueGradient(values, backward, kinks(backward, inputs, wrt, cotangents, values, rng))
         doubt = "disagrees with central differences"
     if not is_small:
         raise NoGradient(

@@ -31,6 +31,12 @@ class Defect:
     # Versions that were seen to be right: there the samples stay in their tests.
     not_in: list[str] = field(default_factory=list)
     crashes: bool = False  # the sample kills the process, so it runs in one of its own
+    unwritten: bool = False  # the CPU leaves the result as it finds it, and so may be right by chance
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether it excuses a device though the CPU's results have not shown it again."""
+        return self.crashes or (self.unwritten and paddle.__version__ in self.paddle)
 
     def concerns(self, check: str, dtype: str) -> bool:
         return check in self.checks and (not self.dtypes or dtype in self.dtypes)

@@ -54,7 +54,7 @@ def run_defect(test: Declared, defect: defects.Defect, pairs: Pairs) -> None:
             before = len(test.evidence.problems)
             has_refused |= examine(test_class, sessions[-1], check, dtype, defect).has_refused
             if len(test.evidence.problems) > before and (
-                device.is_cpu or defect.crashes or _is_wrong_on_cpu(test_class, check, dtype, defect)
+                device.is_cpu or defect.is_certain or _is_wrong_on_cpu(test_class, check, dtype, defect)
             ):
                 is_excused = True
                 del test.evidence.problems[before:]
