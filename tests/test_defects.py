@@ -67,9 +67,7 @@ def test_a_sample_stays_in_its_test_under_a_paddle_that_is_known_to_be_right(ver
 
 
 @pytest.mark.parametrize(("version", "status"), [(paddle.__version__, "skipped"), ("0.0.0", "fail")])
-def test_an_unwritten_result_excuses_without_the_cpu_only_under_a_listed_version(
-    verdict, load, version, status
-):
+def test_an_unwritten_result_is_excused_only_under_a_listed_version(verdict, load, version, status):
     test_class = load(ENTRY.format("four").replace("3.3.1", version) + "unwritten = true\n")
     assert verdict(test_class, "test_paddle_defect_four", "abs:zeros").status == status
 
