@@ -130,7 +130,10 @@ class TestTrace(TestDiagonal):
         return np.trace(x, **diagonal, dtype=x.dtype)
 
     def samples(self, make):
-        yield from (sample for sample in super().samples(make) if sample.label != "extremes")
+        for sample in super().samples(make):
+            if sample.label != "extremes":
+                is_reversed = sample.kwargs.get("axis1", 0) > sample.kwargs.get("axis2", 1)
+                yield sample.named("axes reversed") if is_reversed else sample
         yield Sample(make.extremes(1, 1, 11)).named("extremes")
 
 

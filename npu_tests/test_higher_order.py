@@ -55,7 +55,7 @@ class Nested(OpTest):
 
     def samples(self, make):
         for shapes in self.shapes:
-            yield self.sample(make, shapes)
+            yield self.sample(make, shapes).named("" if any(shapes) else "0-D")
         if is_complex(make):
             yield self.sample(make, self.shapes[0], real=False).named("off the real axis")
         if make.is_float:

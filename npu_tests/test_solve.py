@@ -74,6 +74,11 @@ class TestMatrixPower(Determinant):
         return total if n >= 0 else -base @ total @ base
 
 
+def solved(x, y):
+    """NumPy 1 takes a right-hand side of one axis fewer for a batch of vectors."""
+    return np.linalg.solve(x, y.reshape((1,) * (x.ndim - y.ndim) + y.shape))
+
+
 @all_gradients_together
 class System(Square):
     """A matrix and a right-hand side.
@@ -97,7 +102,7 @@ class System(Square):
 
 
 class TestSolve(System):
-    api, reference = linalg.solve, np.linalg.solve
+    api, reference = linalg.solve, staticmethod(solved)
     kernels = ["solve", "solve_grad"]
 
 
@@ -118,7 +123,7 @@ class TestTriangularSolve(Triangular):
 
     def reference(self, x, y, upper=True, transpose=False, unitriangular=False):
         x = np.where(np.eye(x.shape[-1]) * unitriangular, 1, triangle(x, upper))
-        return np.linalg.solve(x.swapaxes(-1, -2) if transpose else x, y)
+        return solved(x.swapaxes(-1, -2) if transpose else x, y)
 
 
 def with_a_clean_triangle(sample, make):
@@ -137,7 +142,7 @@ class TestCholeskySolve(Triangular):
 
     def reference(self, factor, y, upper):
         lower = np.tril(adjoint(factor) if upper else factor)
-        return np.linalg.solve(lower @ adjoint(lower), y)
+        return solved(lower @ adjoint(lower), y)
 
 
 class TestLuSolve(Triangular):

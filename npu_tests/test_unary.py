@@ -390,6 +390,7 @@ class TestRint(Nearest):
 class TestRound(Nearest):
     api, inplace_api, reference = paddle.round, paddle.Tensor.round_, np.round
     kernels = ["round", "round_grad"]
+    has_far_gradient = False
 
     def samples(self, make):
         yield from super().samples(make)

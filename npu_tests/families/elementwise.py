@@ -75,8 +75,9 @@ class Unary(OpTest):
         usual = self.variants[0]
         for attributes in self.variants:
             yield Sample(self.values(make, *USUAL), **attributes)
-        for shape in (LARGE, ALIGNED, ()):
+        for shape in (LARGE, ALIGNED):
             yield Sample(self.values(make, *shape), **usual)
+        yield Sample(self.values(make), **usual).named("0-D")
         yield Sample(make(2, 0, 3), **usual).named("empty")
         if is_complex(make):
             yield from self.complex_samples(make)
