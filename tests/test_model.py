@@ -144,6 +144,24 @@ def test_missing_kernels_are_listed_by_launches_and_are_no_pass(tmp_path):
     assert re.search(r"first:\n +tanh +float32 +2\n", listed.stdout)
 
 
+def test_a_kernel_that_paddle_runs_on_every_plugin_is_not_missing(tmp_path):
+    script = "import paddle\nx = paddle.ones([2, 3])\nx.exp(), paddle.numel(x), paddle.empty_like(x)"
+    run = model(tmp_path, write(tmp_path / "counts.py", script, ""))
+    assert (run.status, run.missing) == (0, []) and " 0 missing" in run.stdout
+
+
+@pytest.mark.parametrize("wrong", [[], ["tanh_grad"]])
+def test_a_models_own_paddle_grad_is_judged_call_by_call(tmp_path, wrong):
+    script = (
+        "import paddle\nx = paddle.rand([4, 3])\nx.stop_gradient = False\n"
+        "(slope,) = paddle.grad(x.tanh().sum(), x, create_graph=True)\nslope.square().mean().backward()"
+    )
+    fault = ",".join(f"{kernel}:last_element" for kernel in wrong)
+    run = model(tmp_path, write(tmp_path / "penalty.py", script, ""), NPU_SIM_FAULT=fault)
+    assert (run.status, run.wrong) == (len(wrong), wrong)
+    assert not wrong or not run.first_divergence["replayed"]
+
+
 def test_an_exception_is_a_failure_even_one_that_asks_to_skip(tmp_path):
     script = "import paddle, sys, unittest\npaddle.ones([2]).exp()\nraise unittest.SkipTest(sys.argv[1])"
     run = model(tmp_path, write(tmp_path / "bad.py", script, ""), "--", "unsupported: <b>")

@@ -89,7 +89,8 @@ def _host_effect(timings: Sequence[Timing]) -> tuple[float, float]:
 
 
 def _adjusted(timing: Timing, effect: float) -> list[float]:
-    return [math.log(time / host**effect) for time, host in zip(timing.rounds, timing.host_seconds)]
+    """By the host at its best. Round by round, a hiccup of the host alone would pass for a fast call."""
+    return [each - effect * _host_level(timing) for each in _logarithms(timing.rounds)]
 
 
 def _level(logarithms: Sequence[float]) -> float:

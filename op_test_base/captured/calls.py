@@ -76,6 +76,8 @@ class Replay:
         rng = self._rng(attempt)
         constants = [values.draw(each, rng, self.data) for each in call.constants]
         arrays = [values.draw(each, rng, self.data) for each in call.tensors]
+        if at := operators.named(call.op, call.args, call.kwargs).get("boxes"):
+            arrays[at["tensor"]] = values.as_boxes(arrays[at["tensor"]])
         return Invocation(call.op, call.args, call.kwargs, constants), arrays
 
     def build(self) -> Call:

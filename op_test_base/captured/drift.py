@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from op_test_base import dtypes
+from op_test_base.captured import operators
 from op_test_base.captured.invocation import Unwritable, dtype_name
 from op_test_base.device.tensors import to_host
 from op_test_base.records import files
@@ -47,7 +48,8 @@ class Trail:
 
     def note(self, origin: Origin, op: str, outputs: Sequence[Any]) -> str:
         name = self._names.next(origin, op)
-        self._write(origin.step, name, next(iter(outputs), None))
+        if not operators.refusal(op):  # the results of `empty`, say, are never alike
+            self._write(origin.step, name, next(iter(outputs), None))
         return name
 
     def note_upstream(self, step: int, name: str, upstream: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from op_test_base import dtypes
-from op_test_base.captured import operators
+from op_test_base.captured import master_weights, operators
 from op_test_base.device import internals
 from op_test_base.records.call import flatten
 
@@ -71,8 +71,10 @@ class Invocation:
         return list(map(decode, self.args)), {key: decode(value) for key, value in self.kwargs.items()}
 
     def apply(self, tensors: Sequence[Any], retype: Mapping[str, str] | None = None) -> list[Any]:
-        args, kwargs = self.arguments(tensors, retype)
-        return outputs_of(self.op, args, operators.function(self.op)(*args, **kwargs))
+        """Only a reference is given a `retype`."""
+        (args, kwargs), function = self.arguments(tensors, retype), operators.function(self.op)
+        result = master_weights.step(self.op, function, args, kwargs) if retype else function(*args, **kwargs)
+        return outputs_of(self.op, args, result)
 
     def describe(self, operands: Sequence[Any]) -> str:
         """`operands` have a dtype and a shape."""

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from op_test_base import dtypes
-from op_test_base.captured import operators
+from op_test_base.captured import master_weights, operators
 from op_test_base.captured.invocation import Invocation, dtype_name, outputs_of
 from op_test_base.device import Device, cpu, internals
 
@@ -85,7 +85,7 @@ def in_single(invocation: Invocation, function: Callable[..., Any], tensors: Seq
         for each in tensors
     ]
     args, kwargs = invocation.arguments(wide, dict.fromkeys(dtypes.HALVES, "float32"))
-    result = function(*args, **kwargs)
+    result = master_weights.step(op, function, args, kwargs)
     owners = {each.data_ptr(): given for each, given in zip(wide, tensors) if each.data_ptr()}
     is_in_place = op.endswith("_") and op not in operators.METHODS or op == operators.SETITEM
     stays_single, first = is_promoted(invocation, tensors), next(iter(outputs_of(op, args, result)), None)
@@ -100,7 +100,8 @@ def in_single(invocation: Invocation, function: Callable[..., Any], tensors: Seq
         owner = owners.get(value.data_ptr())
         if is_in_place and owner is not None:
             if owner.dtype != value.dtype:
-                table.assign_out_(table.cast(value, owner.dtype), owner)
+                with paddle.set_grad_enabled(paddle.is_grad_enabled() and not operators.is_update(op)):
+                    table.assign_out_(table.cast(value, owner.dtype), owner)
             return owner
         is_statistic = operators.stem(op) in operators.NORMS and value is not first
         return value if stays_single or is_statistic else table.cast(value, getattr(paddle, half))

@@ -13,13 +13,16 @@ from typing import Any
 from op_test_base.captured import calls, catalogue, deployed, whole
 from op_test_base.captured.calls import Replay, Unfit
 from op_test_base.captured.recorded import Recorded
+from op_test_base.engine import progress
 from op_test_base.engine.device_test_case import DeviceTestCase
 from op_test_base.engine.examiner import Examiner
 from op_test_base.modes.guards import dygraph_on
 from op_test_base.records import settings
+from op_test_base.records.attempt import Step
 from op_test_base.records.call import Call
 from op_test_base.records.evidence import Subject
 from op_test_base.records.model import CLASS_NAME, Job
+from op_test_base.records.problem import call_hash
 from op_test_base.records.vocabulary import ReferenceKind
 
 import paddle
@@ -100,9 +103,15 @@ def method(subject: Subject, body: Callable[..., None], *arguments: Any) -> Call
 
 
 def built(replays: Sequence[Replay], unfit: Callable[[str], None]) -> Iterator[tuple[Replay, Call]]:
-    for replay in replays:
+    for number, replay in enumerate(replays):
+        # The engine counts its calls from 0 upwards, and a reference comes before its call has a number.
+        step = Step([], None, replay.call.op, call_hash(replay.call.identity, ""), call=-1 - number)
         try:
-            yield replay, replay.build()
+            if any(problem.call == step.call for problem in progress.attempt().fatal):
+                raise Unfit("the inputs that were drawn for it kill Paddle's CPU")
+            with progress.taking(step):
+                call = replay.build()
+            yield replay, call
         except Unfit as reason:
             unfit(f"a call of {replay.call.op} was not replayed, since {reason}")
 

@@ -28,7 +28,8 @@ def missing(counts: Counter[tuple[str, str]], device: Environment) -> list[Missi
     return [
         Missing(kernel, dtype, count)
         for (kernel, dtype), count in sorted(counts.items(), key=lambda item: (-item[1], item[0]))
-        if dtype not in device.kernels.get(kernel, ()) and kernel not in device.custom_operators
+        if dtype not in (*device.kernels.get(kernel, ()), *device.kernels_from_paddle.get(kernel, ()))
+        and kernel not in device.custom_operators
     ]
 
 

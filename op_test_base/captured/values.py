@@ -78,6 +78,11 @@ def draw(operand: Operand, rng: np.random.Generator, data: Mapping[str, np.ndarr
     return laid_out(np.sort(array) if operand.sorted and array.ndim and not operand.data else array, operand)
 
 
+def as_boxes(array: np.ndarray) -> np.ndarray:
+    """Rows of x1, y1, x2, y2 with their corners in order."""
+    return np.sort(array.reshape(-1, 2, 2), 1).reshape(array.shape) if array.shape[-1:] == (4,) else array
+
+
 def repeated(draw_flat: Callable[[int], np.ndarray], size: int) -> np.ndarray:
     """Drawing a large tensor would take longer than its kernel does."""
     return draw_flat(size) if size <= _PERIOD else np.resize(draw_flat(_PERIOD), size)

@@ -13,6 +13,7 @@ from op_test_base.captured.invocation import Encoder, Invocation, Unwritable, ou
 from op_test_base.captured.position import Position
 from op_test_base.device import Device, internals
 from op_test_base.device.trace import Trace
+from op_test_base.modes.dygraph import inside_grad
 from op_test_base.records.launches import Launch
 from op_test_base.records.vocabulary import Mode
 
@@ -202,7 +203,8 @@ class Watcher:
         failure = None
         try:
             self._cut()
-            result = function(*args, **kwargs)
+            with contextlib.nullcontext() if is_whole else inside_grad():
+                result = function(*args, **kwargs)
         except BaseException as error:
             failure = error
             raise

@@ -43,5 +43,6 @@ def describe(device: Device) -> Environment:
         host=platform.node(),
         platform=platform.platform(),
         kernels={name: sorted(dtypes) for name, dtypes in sorted(device.kernels.items())},
+        kernels_from_paddle={name: sorted(each) for name, each in sorted(device.kernels_from_paddle.items())},
         custom_operators=device.custom_operators(),
     )

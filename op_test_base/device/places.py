@@ -54,6 +54,15 @@ class Device:
         }
         return {name: dtypes for name, dtypes in found.items() if dtypes}
 
+    @cached_property
+    def kernels_from_paddle(self) -> dict[str, set[str]]:
+        """Those that Paddle runs on any plugin's device, such as `empty` and `numel`. Views apart."""
+        found = {
+            name: {dtype for backend, layout, dtype in keys if backend == "CUSTOM" and layout != "STRIDED"}
+            for name, keys in internals.registered_kernels().items()
+        }
+        return {name: dtypes for name, dtypes in found.items() if dtypes}
+
     def has(self, kernel: str, dtype: str | None = None) -> bool:
         if kernel in self.kernels:
             return dtype is None or dtype in self.kernels[kernel]

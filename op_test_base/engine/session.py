@@ -89,7 +89,8 @@ class Session:
         return next((wrong[name] for name in kernels if name in wrong and name not in self.tested), None)
 
     def lack(self, names: Sequence[str], reason: str) -> NoReturn:
-        self.evidence.missing = list(names)
+        given = self.device.kernels_from_paddle
+        self.evidence.missing = [name for name in names if self.dtype not in given.get(name, ())]
         promised = [
             name for name in names if name in self.tested and device_file.current().promises(name, self.dtype)
         ]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -19,6 +20,8 @@ from op_test_base.records.call import Case, Observation
 from op_test_base.records.vocabulary import Layout, Mode
 
 import paddle
+
+_open_grads: list[bool] = []
 
 _STEPS = {Layout.DENSE: 0, Layout.OFFSET: 1, Layout.STRIDED: 2}
 
@@ -147,8 +150,21 @@ def call(
         if hand_over:
             output.register_hook(lambda _, upstream=upstream: upstream)
     heads, upstreams = map(list, zip(*pairs))
-    gradients = paddle.grad(heads, [inputs[position] for position in case.wrt], upstreams, allow_unused=True)
-    return outputs, dict(zip(case.wrt, gradients))
+    sources = [inputs[position] for position in case.wrt]
+    if not _open_grads:
+        return outputs, dict(zip(case.wrt, paddle.grad(heads, sources, upstreams, allow_unused=True)))
+    paddle.autograd.backward(heads, upstreams)
+    return outputs, {position: source.grad for position, source in zip(case.wrt, sources)}
+
+
+@contextlib.contextmanager
+def inside_grad() -> Iterator[None]:
+    """Around a model's own `paddle.grad`. That keeps its state in one place, so a second one would crash."""
+    _open_grads.append(True)
+    try:
+        yield
+    finally:
+        _open_grads.pop()
 
 
 def _read(outputs: list[Any], gradients: dict[int, Any]) -> Observation:

@@ -40,6 +40,7 @@ class Environment:
     host: str = ""
     platform: str = ""
     kernels: dict[str, list[str]] = field(default_factory=dict)
+    kernels_from_paddle: dict[str, list[str]] = field(default_factory=dict)  # no plugin needs to bring these
     custom_operators: list[str] = field(default_factory=list)
 
     def identity(self) -> dict[str, Any]:

@@ -144,6 +144,7 @@ def _count(kernel: Kernel, result: Result, header: Header) -> None:
         limits.append(result.message)
     kernel.limits.update(dict.fromkeys(limits))
     kernel.limited.update([dtype or ""] if limits else ())
+    is_paddles = name in header.environment.kernels_from_paddle
     if result.status == "pass" or (result.status == "skipped" and result.compared):
         kernel.mark(dtype, Standing.PASS if result.status == "pass" else Standing.LIMITED)
         kernel.references.update(dict.fromkeys([result.reference] if result.reference else ()))
@@ -151,7 +152,7 @@ def _count(kernel: Kernel, result: Result, header: Header) -> None:
             pairs = [(result.units, result.allowed_units), kernel.nearest.get(dtype or "", (0.0, 1.0))]
             kernel.nearest[dtype or ""] = max(pairs, key=lambda pair: pair[0] / pair[1])
     elif result.status == "unsupported" and (
-        name in result.missing or (name not in offered and not kernel.is_callback)
+        name in result.missing or not (name in offered or kernel.is_callback or is_paddles)
     ):
         kernel.mark(dtype, Standing.MISSING)
 
