@@ -3,7 +3,7 @@
 import numpy as np
 import scipy.special
 
-from npu_tests.families.adjust import eager_only
+from npu_tests.families.adjust import FROM_ROUNDED_RESULT, eager_only
 from npu_tests.families.legacy import translated
 from npu_tests.families.logits import hard_rows
 from npu_tests.families.reduction import random_axis, with_nan
@@ -277,6 +277,7 @@ class TestNce(OpTest):
     """Noise-contrastive estimation against given classes, each taken as drawn with equal chances."""
 
     kernels = ["nce", "nce_grad"]
+    tolerance = FROM_ROUNDED_RESULT
     modes = ["static"]  # a legacy program runs it on the CPU
     differentiable = [0]
 

@@ -30,6 +30,20 @@ for _ in range(50):
     optimizer.step()
     optimizer.clear_grad()
 """
+IN_HALF_PRECISION = """
+import paddle
+
+layer = paddle.nn.Linear(5, 7)
+optimizer, scaler = paddle.optimizer.AdamW(parameters=layer.parameters()), paddle.amp.GradScaler(True, 8.0)
+layer, optimizer = paddle.amp.decorate(layer, optimizer, level="O2")
+for _ in range(2):
+    with paddle.amp.auto_cast(level="O2"):
+        loss = layer(paddle.randn([3, 5])).astype("float32").square().mean()
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    optimizer.clear_grad()
+"""
 SAVE = """
 import sys
 import paddle
@@ -160,6 +174,28 @@ def test_a_models_own_paddle_grad_is_judged_call_by_call(tmp_path, wrong):
     run = model(tmp_path, write(tmp_path / "penalty.py", script, ""), NPU_SIM_FAULT=fault)
     assert (run.status, run.wrong) == (len(wrong), wrong)
     assert not wrong or not run.first_divergence["replayed"]
+
+
+@pytest.mark.parametrize("wrong", [[], ["adamw"]])
+def test_master_weights_are_held_to_the_update_of_the_parameters(tmp_path, wrong):
+    fault = ",".join(f"{kernel}:zeros:output6" for kernel in wrong)
+    run = model(tmp_path, write(tmp_path / "halves.py", IN_HALF_PRECISION, ""), NPU_SIM_FAULT=fault)
+    assert (run.status, run.wrong) == (len(wrong), wrong) and "fails on the CPU" not in run.stdout
+
+
+def test_drawn_boxes_are_valid_and_inputs_that_kill_the_cpu_cost_only_their_call(tmp_path):
+    script = (
+        "import paddle\nboxes = paddle.rand([20, 4]) * 4 + paddle.to_tensor([0.0, 0, 4, 4])\n"
+        "paddle.vision.ops.roi_align(paddle.rand([1, 2, 9, 9]), boxes, paddle.to_tensor([20], 'int32'), 1)"
+    )
+    qualify(tmp_path, "capture", write(tmp_path / "boxes.py", script, ""), "--out=boxes.calls")
+    heading, *calls = map(json.loads, (tmp_path / "boxes.calls").read_text().splitlines())
+    (sound,) = (call for call in calls if call["op"] == "roi_align")
+    fatal = sound | {"args": [*sound["args"][:6], 46341, *sound["args"][7:]]}  # its square overflows an int
+    (tmp_path / "boxes.calls").write_text("\n".join(map(json.dumps, [heading, fatal, sound])) + "\n")
+    done = qualify(tmp_path, "run", "boxes.calls", "--device=sim")
+    (result,) = records(tmp_path / "npu-results").values()
+    assert (done.returncode, result["calls"]) == (0, {"pass": 1}) and "kill Paddle's CPU" in done.stdout
 
 
 def test_an_exception_is_a_failure_even_one_that_asks_to_skip(tmp_path):

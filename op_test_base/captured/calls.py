@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 
 from op_test_base import dtypes
-from op_test_base.captured import chance, operators, recorded, values
+from op_test_base.captured import chance, master_weights, operators, recorded, values
 from op_test_base.captured.expected import Truth
 from op_test_base.captured.invocation import Invocation
 from op_test_base.captured.recorded import Capture, Recorded
@@ -78,6 +78,8 @@ class Replay:
         arrays = [values.draw(each, rng, self.data) for each in call.tensors]
         if at := operators.named(call.op, call.args, call.kwargs).get("boxes"):
             arrays[at["tensor"]] = values.as_boxes(arrays[at["tensor"]])
+        for parameter, master in master_weights.positions(call.op, call.args):
+            arrays[parameter][...] = arrays[master]
         return Invocation(call.op, call.args, call.kwargs, constants), arrays
 
     def build(self) -> Call:

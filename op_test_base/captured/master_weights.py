@@ -13,6 +13,17 @@ import paddle
 _PARAMETER_OF = {"master_param": "param", "master_params": "params"}
 
 
+def positions(op: str, args: list[Any]) -> list[tuple[int, int]]:
+    """Among the tensors of a recorded call, each parameter and the master weight that it is rounded from."""
+    given = operators.named(op, args, {})
+    return [
+        (parameter["tensor"], master["tensor"])
+        for name in _PARAMETER_OF.keys() & given.keys()
+        for parameter, master in zip(flatten(given[_PARAMETER_OF[name]]), flatten(given[name]))
+        if master and "tensor" in master
+    ]
+
+
 def step(op: str, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
     """Update the master weights as if they were the parameters, and copy them into those."""
     given = dict(zip(operators.parameters(op), args))

@@ -135,7 +135,7 @@ int master_weight_from_end(const std::string& name) {
       "sgd sgd_dense_* momentum momentum_dense_* merged_momentum merged_adam adagrad adagrad_dense_* "
       "adamax asgd rmsprop rmsprop_dense_* nadam radam";
   static const Patterns before_skip_update = "adam adam_dense_* adamw adamw_dense_* lamb lamb_sr";
-  return last(name) ? 1 : before_skip_update(name) ? 2 : 0;
+  return last(name) ? 1 : before_skip_update(name) ? 2 : name == "rprop" ? 3 : 0;
 }
 
 }  // namespace sim
