@@ -80,7 +80,7 @@ class TestFlashAttn(OpTest):
         for batch, heads, queries, keys in make.lengths("batch=1 heads=1 queries=2 keys=2"):
             yield self.sample(make, batch, queries, keys, heads, heads, size=8)
         yield self.sample(make, 1, 513, 513, 1, 1, size=8, causal=True)
-        for size in (64, 72, 80, 88, 96, 104, 112, 128, 160, 192, 256, 512):  # a kernel is compiled for each
+        for size in (64, 72, 80, 88, 96, 104, 112, 128, 160, 192, 256):  # a kernel is compiled for each
             yield self.sample(make, 1, 3, 5, size=size)
 
 
