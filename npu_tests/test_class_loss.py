@@ -120,7 +120,8 @@ class Weighted(OpTest):
             # result, which would corrupt this process.
             label[label == ignore_index] = 0
             label.flat[0] = ignore_index
-        weight = make(shape[1], low=0.25) if weighted else None
+        # In eighths, or adding the same few weights again and again would round the same way each time.
+        weight = make.array(make(shape[1], low=2, high=16, dtype="int32") / 8) if weighted else None
         return Sample(make(*shape, low=-4, high=0), label, weight, ignore_index or -100, reduction)
 
 

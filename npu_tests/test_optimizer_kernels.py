@@ -489,10 +489,10 @@ class TestDpsgdKernel(Returning):
     variants = [{}, {"bound": 1.5}]
     specials = ()
 
-    def launch(self, param, grad, rate, bound=64.0):
+    def launch(self, param, grad, rate, bound=2.0**20):
         return _C_ops.dpsgd(param, grad, rate, bound, 16.0, 0.0, 1)
 
-    def rule(self, param, grad, rate, bound=64.0):
+    def rule(self, param, grad, rate, bound=2.0**20):
         return update_rules.sgd(param, grad / max(np.linalg.norm(grad.ravel()) / bound, 1), rate)
 
 

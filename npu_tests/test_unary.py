@@ -661,6 +661,7 @@ class TestI0(Bessel):
 class TestI1(Bessel):
     api, reference = paddle.i1, scipy.special.i1
     kernels = ["i1", "i1_grad"]
+    kinks = (0,)  # the slope divides the result by x, and close to 0 that result is a denormal of float16
 
     def derivative(self, x):
         return scipy.special.i0(x) - scipy.special.i1(x) / x
@@ -687,7 +688,7 @@ class TestI0e(ScaledBessel):
 class TestI1e(ScaledBessel):
     api, reference = paddle.i1e, scipy.special.i1e
     kernels = ["i1e", "i1e_grad"]
-    kinks = (0,)  # the slope divides the result by x, and close to 0 that result is a denormal of float16
+    kinks = TestI1.kinks
 
     def derivative(self, x):
         return scipy.special.i0e(x) - (np.sign(x) + 1 / x) * scipy.special.i1e(x)

@@ -89,8 +89,10 @@ def _host_effect(timings: Sequence[Timing]) -> tuple[float, float]:
 
 
 def _adjusted(timing: Timing, effect: float) -> list[float]:
-    """By the host at its best. Round by round, a hiccup of the host alone would pass for a fast call."""
-    return [each - effect * _host_level(timing) for each in _logarithms(timing.rounds)]
+    """No round counts as faster than the fastest, or a hiccup of the host alone would pass for speed."""
+    times, hosts = _logarithms(timing.rounds), _logarithms(timing.host_seconds)
+    least = min(times) - effect * min(hosts)
+    return [max(least, time - effect * host) for time, host in zip(times, hosts)]
 
 
 def _level(logarithms: Sequence[float]) -> float:

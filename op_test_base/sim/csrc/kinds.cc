@@ -60,7 +60,7 @@ bool is_exact(const std::string& name) {
       "max "
       "max_grad max_pool* max_raw maximum maximum_raw min min_grad min_raw minimum minimum_raw mode* "
       "nextafter "
-      "nms relu relu_grad relu6* remainder* rint round* sign* sequence_mask* thresholded_relu* topk* trunc* "
+      "matrix_nms nms relu relu_grad relu6* remainder* rint round* sign* sequence_mask* thresholded_relu* topk* trunc* "
       "unique* unpool* update_loss_scaling conj set_value* index_elementwise_put* fake_* quantize* nanmedian median "
       "amax_raw amin_raw bipartite_match box_clip check_model_nan_inf collect_fpn_proposals complex dequantize_log "
       "distribute_fpn_proposals fractional_max_pool2d fractional_max_pool3d frame im2sequence legacy_crop "
