@@ -69,6 +69,9 @@ class TestRoiAlign(RegionPooling):
         rows, columns = map(weights, *edges.T, bins, image.shape[1:])
         return rows @ image @ columns.T
 
+    def real_size_samples(self, make):
+        return () if make.is_integer else super().real_size_samples(make)  # whose points lie between pixels
+
     def samples(self, make):
         if make.is_integer:  # every point lies on a pixel
             boxes, counts = make.array([[0, 0, 4, 4]]), np.array([1], "int32")

@@ -276,7 +276,7 @@ class TestLabelSmooth(OpTest):
     api = F.label_smooth
     kernels = ["label_smooth", "label_smooth_grad"]
     differentiable = [0]
-    axes = "*"
+    axes = "ab"
 
     def reference(self, label, prior_dist=None, epsilon=0.125):
         prior = 1 / label.shape[-1] if prior_dist is None else prior_dist.ravel()

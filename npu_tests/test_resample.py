@@ -4,7 +4,7 @@ import numpy as np
 
 from npu_tests.families.resize import Linear, Nearest, Resize
 from npu_tests.families.windows import pixel_weights
-from op_test_base import OpTest, Sample, legacy_op
+from op_test_base import OpTest, Sample, Tolerance, legacy_op
 from op_test_base.dtypes import HALVES
 
 import paddle
@@ -64,6 +64,12 @@ class TestAntialiasedInterp(Resize):
 
     def samples(self, make):
         return (sample for sample in super().samples(make) if "align_corners" not in sample.kwargs)
+
+    def real_size_samples(self, make):
+        reason = "each weight is divided by the sum of all in its window, which has tens of thousands"
+        tolerance = Tolerance(reason=reason, units=2048, dtypes=["float32", "float64"])
+        # How an integer mean is rounded is left open.
+        return (sample.within(tolerance) for sample in super().real_size_samples(make) if make.is_float)
 
 
 class Legacy:

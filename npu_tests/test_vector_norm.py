@@ -241,7 +241,7 @@ class TestRenorm(OpTest):
 
     api, inplace_api = paddle.renorm, paddle.renorm_
     kernels = ["renorm", "renorm_grad"]
-    axes = "abc"
+    axes = "abc a=2 b=1 c=1"
 
     def reference(self, x, p, axis, max_norm):
         others = tuple(one for one in range(x.ndim) if one != axis % x.ndim)

@@ -42,7 +42,7 @@ def ratios(pairs: Sequence[tuple[Timing, Timing]]) -> list[Ratio]:
     """A call differs if it does so by far, or if the calls of its test do so together."""
     effect, doubt = _host_effect([each for pair in pairs for each in pair])
     adjusted = [[_adjusted(each, effect) for each in pair] for pair in pairs]
-    shifts = [_level(new) - _level(old) for old, new in adjusted]
+    shifts = [_best_level(new, effect) - _best_level(old, effect) for old, new in pairs]
     doubts = [
         doubt * abs(_host_level(new) - _host_level(old)) - math.log1p(-(new if shift > 0 else old).stalled)
         for (old, new), shift in zip(pairs, shifts)
@@ -89,10 +89,13 @@ def _host_effect(timings: Sequence[Timing]) -> tuple[float, float]:
 
 
 def _adjusted(timing: Timing, effect: float) -> list[float]:
+    return [math.log(time / host**effect) for time, host in zip(timing.rounds, timing.host_seconds)]
+
+
+def _best_level(timing: Timing, effect: float) -> float:
     """No round counts as faster than the fastest, or a hiccup of the host alone would pass for speed."""
-    times, hosts = _logarithms(timing.rounds), _logarithms(timing.host_seconds)
-    least = min(times) - effect * min(hosts)
-    return [max(least, time - effect * host) for time, host in zip(times, hosts)]
+    least = math.log(min(timing.rounds) / min(timing.host_seconds) ** effect)
+    return _level([max(least, each) for each in _adjusted(timing, effect)])
 
 
 def _level(logarithms: Sequence[float]) -> float:
