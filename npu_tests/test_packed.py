@@ -3,22 +3,14 @@
 import numpy as np
 from scipy.special import expit, softmax
 
-from npu_tests.families.adjust import FROM_ROUNDED_RESULT
+from npu_tests.families.adjust import FROM_ROUNDED_GATES, FROM_ROUNDED_RESULT
 from npu_tests.families.gradient import WithRealUpstream
 from npu_tests.families.sequences import Packed, as_rows, as_sequences, each, recur
-from op_test_base import OpTest, Sample, Tolerance, legacy_op
-from op_test_base.dtypes import HALVES
+from op_test_base import OpTest, Sample, legacy_op
 
 import paddle
 from paddle import _C_ops
 
-FROM_ROUNDED_GATES = Tolerance(
-    reason="the slopes 1 - y and 1 - y^2 cancel, and the gates y were kept in half precision",
-    units=8,
-    floor=1,
-    dtypes=HALVES,
-    gradient=True,
-)
 POOLS = {
     "SUM": lambda rows: rows.sum(0),
     "AVERAGE": lambda rows: rows.mean(0),

@@ -17,7 +17,7 @@ from npu_tests.families.reduction import (
     swamped,
     with_nan,
 )
-from op_test_base import OpTest, Sample
+from op_test_base import OpTest, Sample, Tolerance
 from op_test_base.dtypes import HALVES, INTEGERS
 
 import paddle
@@ -395,6 +395,12 @@ class TestAminRaw(RawSharedExtreme):
 class TestLogsumexp(Reduction):
     api = paddle.logsumexp
     kernels = ["logsumexp", "logsumexp_grad"]
+    tolerance = Tolerance(
+        reason="the gradient is exp(x - y), which turns the rounding of a result y near 9 into 8 eps",
+        units=16,
+        dtypes=HALVES,
+        gradient=True,
+    )
     has_identity = False
 
     def function(self, x, axis, keepdims):

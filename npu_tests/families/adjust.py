@@ -9,6 +9,13 @@ FROM_ROUNDED_RESULT = Tolerance(
     dtypes=HALVES,
     gradient=True,
 )
+FROM_ROUNDED_GATES = Tolerance(
+    reason="the slopes 1 - y and 1 - y^2 cancel, and the gates y were kept in half precision",
+    units=8,
+    floor=1,
+    dtypes=HALVES,
+    gradient=True,
+)
 
 
 def each_sample(adjust):
