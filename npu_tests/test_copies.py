@@ -116,7 +116,8 @@ class TestCopyToDevice(Copy):
     modes = ["legacy"]  # the other modes choose the kernel by the input's place, which is the CPU
 
     def api(self, x):
-        (on_host,) = legacy_op("memcpy_d2h", ["X"], ["Out"])(x, dst_place_type=TO_HOST)
+        # Paddle has this one for every plugin, so the test does not rest on the plugin's memcpy_d2h.
+        (on_host,) = legacy_op("memcpy", ["X"], ["Out"])(x, dst_place_type=TO_HOST)
         return legacy_op("memcpy_h2d", ["X"], ["Out"])(on_host, dst_place_type=TO_DEVICE)
 
 

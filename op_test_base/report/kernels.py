@@ -102,11 +102,13 @@ def standings(run: Run) -> dict[str, Kernel]:
             kernels[name] = Kernel(name, name not in result.kernels)
         return kernels[name]
 
+    given = run.header.environment.kernels_from_paddle  # a plugin that does without these lacks nothing
     for result in run.results:
         for name in (
             () if result.plain else dict.fromkeys([*result.kernels, *result.callbacks, *result.at_fault])
         ):
-            _count(kernel(name, result), result, run.header)
+            if name in run.header.kernels or name not in given or name in result.at_fault:
+                _count(kernel(name, result), result, run.header)
     for name in run.header.environment.custom_operators:
         kernels.setdefault(name, Kernel(name, False, {"": Standing.UNTESTED}))
     for result in run.results:
@@ -144,7 +146,6 @@ def _count(kernel: Kernel, result: Result, header: Header) -> None:
         limits.append(result.message)
     kernel.limits.update(dict.fromkeys(limits))
     kernel.limited.update([dtype or ""] if limits else ())
-    is_paddles = name in header.environment.kernels_from_paddle
     if result.status == "pass" or (result.status == "skipped" and result.compared):
         kernel.mark(dtype, Standing.PASS if result.status == "pass" else Standing.LIMITED)
         kernel.references.update(dict.fromkeys([result.reference] if result.reference else ()))
@@ -152,7 +153,7 @@ def _count(kernel: Kernel, result: Result, header: Header) -> None:
             pairs = [(result.units, result.allowed_units), kernel.nearest.get(dtype or "", (0.0, 1.0))]
             kernel.nearest[dtype or ""] = max(pairs, key=lambda pair: pair[0] / pair[1])
     elif result.status == "unsupported" and (
-        name in result.missing or not (name in offered or kernel.is_callback or is_paddles)
+        name in result.missing or (name not in offered and not kernel.is_callback)
     ):
         kernel.mark(dtype, Standing.MISSING)
 

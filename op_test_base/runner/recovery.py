@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from dataclasses import replace
 from functools import partial
@@ -93,14 +94,14 @@ class Recovery:
         problem, recent = casualty(step, death, self._knowledge), self._slot.history[::-1][:_RECENT]
         self._hung += step.kernels if problem.status is Status.TIMEOUT else []
         wrong = wrong_helpers(self._knowledge.findings)
-        helpers = [
-            name
-            for name in (*problem.blamed, *problem.suspects)
-            if name in wrong and name not in step.kernels
-        ]
-        if (
-            helpers and not step.shared
-        ):  # a probe has reported it, so this costs the variant and is no failure
+        # One that has killed this test before may also have spoiled the heap in a call that survived.
+        mode = step.variant and step.variant.mode
+        earlier = [each.blamed for each in self._fatal if each.run and mode in (None, each.run.mode)]
+        named = itertools.chain(problem.blamed, problem.suspects, *earlier)
+        helpers = [name for name in named if name in wrong and name not in step.kernels]
+        # Run singly, a call shares its program only with its own decoy.
+        is_of_one_call = not step.shared or self._is_singly or bool(self._unexplained)
+        if helpers and is_of_one_call:  # a probe has reported it, so this only costs the variant
             problem.accuse(helpers[:1])
             self._fatal.append(problem)
             self._unexplained.pop(None, None)
