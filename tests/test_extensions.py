@@ -70,8 +70,9 @@ def test_a_spoilt_operator_is_blamed(folder, part, kernel):
 )
 def test_a_spoilt_pass_fails_and_its_sound_operator_is_not_blamed(folder, part, words):
     run = run_on_sim(folder, ".", SPOIL=part)
-    (problem,) = problems(run.results)
-    assert run.status == 1 and words in problem["message"] and not run.blamed, run.stdout
+    messages = [problem["message"] for problem in problems(run.results)]
+    assert run.status == 1 and "1 of 4 tests went wrong" in run.stdout and not run.blamed, run.stdout
+    assert messages and all(words in message and "\x1b" not in message for message in messages)
 
 
 def test_those_of_the_plugin_are_listed_and_get_a_starting_file(folder, tmp_path):

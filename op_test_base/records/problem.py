@@ -121,6 +121,7 @@ def fingerprint(kernels: Sequence[str], call: str, kind: Kind, variant: Variant 
 
 
 def with_output(message: str, output: str) -> str:
+    output = re.sub(r"\x1b\[[0-9;]*m", "", output)  # Paddle's passes colour their logs even in a file
     return f"{message}\n  the process wrote:\n{textwrap.indent(output, '    ')}" if output else message
 
 
