@@ -220,6 +220,12 @@ class Positive(Unary):
     has_far_gradient = False
     magnitudes = [(2e-3, 1e-2), (1e3, 1e4)]
 
+    def samples(self, make):
+        yield from super().samples(make)
+        if make.is_integer:
+            highest = make.limits.max // 2
+            yield Sample(make(19, low=highest // 256, high=highest)).named("large integers")
+
     def float_samples(self, make):
         yield from super().float_samples(make)
         yield Sample(make.array([-1, 2, -0.5, -3])).named("negative").wrt()
