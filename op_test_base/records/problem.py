@@ -49,7 +49,7 @@ class Origin:
         return ", ".join(filter(None, [f"step {self.step}", "backward" * self.is_backward, self.where]))
 
 
-@dataclass
+@dataclass(slots=True)
 class Problem:
     """docs/results.md describes the fields."""
 

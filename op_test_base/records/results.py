@@ -23,6 +23,7 @@ _REPEATING = (
     *("kernels", "callbacks", "calls", "omitted", "lost", "blamed"),
     *("suspects", "missing", "modes", "fallbacks", "relaxed"),
 )
+_REPEATING_IN_PROBLEMS = ("traits", "variant", "blamed", "suspects", "run")
 
 
 @dataclass(slots=True)
@@ -125,12 +126,18 @@ def read(place: str | Path) -> Run:
 
 
 def _sharing(results: Iterable[Result]) -> Iterator[Result]:
-    """Equal lists are kept once, which is most of a large run's memory. Nothing changes a finished result."""
+    """Equal values, most of a large run's memory, are kept once. Nothing changes a finished result."""
     kept: dict[str, Any] = {}
+
+    def share(record: Result | Problem, names: Sequence[str]) -> None:
+        for name in names:
+            value = getattr(record, name)
+            setattr(record, name, kept.setdefault(repr(value), value))
+
     for result in results:
-        for name in _REPEATING:
-            value = getattr(result, name)
-            setattr(result, name, kept.setdefault(repr(value), value))
+        share(result, _REPEATING)
+        for problem in result.problems:
+            share(problem, _REPEATING_IN_PROBLEMS)
         if not result.problems:
             result.problems = kept.setdefault("[]", [])
         yield result
