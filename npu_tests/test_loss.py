@@ -296,5 +296,11 @@ class TestLabelSmooth(OpTest):
         yield Sample(make.array([[np.inf, 1]]), epsilon=0.25).named("infinite")
         yield Sample(make(0, 3), epsilon=0.25).named("empty")
 
+    def real_size_samples(self, make):
+        for sample in super().real_size_samples(make):
+            if make.dtype == "float64":  # without a prior, Paddle divides by the length in float32
+                sample.args = sample.args[0], probabilities(make, 1, sample.args[0].shape[-1])
+            yield sample
+
     def invalid_samples(self, make):
         yield Sample(make(2, 3), epsilon=1.5).raises(ValueError)
