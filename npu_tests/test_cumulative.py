@@ -1,7 +1,10 @@
 """Running sums, products and extremes."""
 
+from dataclasses import replace
+
 import numpy as np
 
+from npu_tests.families.adjust import FROM_ROUNDED_RESULT
 from npu_tests.families.gradient import WithRealUpstream
 from npu_tests.families.kinds import INDEX_TYPES
 from npu_tests.families.reduction import random_axis, swamped, with_nan
@@ -171,6 +174,11 @@ class TestLogcumsumexpGrad(WithRealUpstream, TestLogcumsumexp):
 
     def forward(x, axis, exclusive=False, reverse=False):
         return TestLogcumsumexp.api(None, x, axis, exclusive, reverse)
+
+    def real_size_samples(self, make):
+        # Along a long axis the result nears 12, and its rounding goes into an exponent.
+        tolerance = replace(FROM_ROUNDED_RESULT, gradient=None)  # this test's output is the gradient
+        return (sample.within(tolerance) for sample in super().real_size_samples(make))
 
 
 class RunningExtreme(OpTest):
