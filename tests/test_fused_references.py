@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 from npu_tests import test_attention, test_fused, test_llm_attention, test_llm_layers
+from op_test_base import OpTest, Sample
 from op_test_base.declared.description import function_of
 from op_test_base.declared.make import Make
 from op_test_base.declared.plan import Plan
-from op_test_base.device import cpu
+from op_test_base.device import cpu, internals
 from op_test_base.dtypes import widen
 from op_test_base.modes.guards import dygraph_on
 from op_test_base.records.call import flatten
@@ -197,3 +198,27 @@ def test_top_p_sampling_rejects_a_wrong_draw(score, token, complaint):
     verify([np.array([[0.375]]), np.array([[2]])], *arguments)
     with pytest.raises(AssertionError, match=complaint):
         verify([np.array([[score]]), np.array([[token]])], *arguments)
+
+
+@pytest.mark.parametrize("is_fatal", [False, True])
+def test_a_failure_is_not_put_to_a_cpu_kernel_that_the_processor_cannot_run(verdict, monkeypatch, is_fatal):
+    monkeypatch.setattr(internals, "fatal_cpu_kernels", lambda: frozenset(["layer_norm"] * is_fatal))
+    places = set()
+
+    class LayerNorm(OpTest):
+        kernels, dtypes, modes = ["layer_norm", "layer_norm_grad"], ["float32"], ["dygraph"]
+
+        def api(self, x):
+            places.add("cpu" if x.place.is_cpu_place() else "npu")
+            return paddle.nn.functional.layer_norm(x, x.shape[1:])
+
+        def reference(self, x):
+            return (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
+
+        def samples(self, make):
+            yield Sample(make(3, 5))
+
+    assert verdict(LayerNorm, "test_grad_float32").status == "pass"
+    wrong = verdict(LayerNorm, "test_grad_float32", "layer_norm_grad:garbage")
+    assert wrong.status == "fail" and "layer_norm_grad" in wrong.named
+    assert places == ({"npu"} if is_fatal else {"npu", "cpu"})

@@ -131,12 +131,13 @@ class Truth:
         self._invocation, self._case, self._accuracy = invocation, case, accuracy
         self._heads = [at for at, array in enumerate(case.cotangents) if array is not None]
         self._output_eps, self._rng = 0.0, np.random.default_rng(0)
-        self._in_double = OnCpu(replace(case, function=self._widened), [Mode.DYGRAPH])
+        kernels = [operators.stem(invocation.op)]
+        self._in_double = OnCpu(replace(case, function=self._widened), [Mode.DYGRAPH], kernels)
         self._moved = cache(
             lambda eps: Sensitivity(partial(self._compute, eps=eps), self._wide, self._precise, eps)
         )
         single = retyped(case, _SINGLE)
-        on_cpu = OnCpu(replace(single, function=partial(self._retyped, _SINGLE)), [Mode.DYGRAPH])
+        on_cpu = OnCpu(replace(single, function=partial(self._retyped, _SINGLE)), [Mode.DYGRAPH], kernels)
         try:
             self._plain = self._flat(on_cpu.observe(single.inputs, single.cotangents))
         except Exception:  # it may have this call in float64 alone

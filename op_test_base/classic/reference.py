@@ -11,8 +11,8 @@ import numpy as np
 from op_test_base import dtypes
 from op_test_base.checks.gradient import Arrays, Cotangents, Precision
 from op_test_base.classic.description import dtype_code, float_attributes, half_of
-from op_test_base.device import CPUPlace, Device
-from op_test_base.engine.reference import Reference
+from op_test_base.device import CPUPlace, Device, internals
+from op_test_base.engine.reference import Reference, require_runnable_on_cpu
 from op_test_base.modes.operator import Direct
 from op_test_base.records.operator import LegacyOperator
 
@@ -26,8 +26,10 @@ class WiderOperator:
 
     def __init__(self, call: LegacyOperator, place: Any, wrt: Sequence[int]) -> None:
         self._types = [array.dtype for array in call.arrays]
-        self._direct, self._wrt = Direct(call, place, wrt), wrt
         self.on_cpu = isinstance(place, CPUPlace)
+        if self.on_cpu:
+            require_runnable_on_cpu([internals.kernel_name(call.op_type)])
+        self._direct, self._wrt = Direct(call, place, wrt), wrt
         self.raw_outputs = self._direct.forward(call.arrays)
         self.inputs = [dtypes.widen(array) for array in call.arrays]
         self.outputs = _wide(self.raw_outputs)

@@ -146,7 +146,11 @@ class OutputCalls:
 
     @cached_property
     def _on_cpu(self) -> OnCpu:
-        return OnCpu(self._case("api"), self._modes)
+        return self._as_on_cpu(self._case("api"))
+
+    def _as_on_cpu(self, case: Case) -> OnCpu:
+        # Without its passes, a function does not launch the kernels that they bring in.
+        return OnCpu(case, self._modes, () if self.test.passes else self.test.kernels)
 
     def _reference(self, arrays: gradient.Arrays) -> list[Any]:
         if self.test.reference is None:

@@ -18,7 +18,6 @@ from op_test_base.checks.tolerance import Rule, finite_size
 from op_test_base.declared.calls import OutputCalls, read_only
 from op_test_base.declared.description import Check, function_of, has_custom_operator
 from op_test_base.engine.reference import (
-    OnCpu,
     Reference,
     as_real,
     expected_gradients,
@@ -138,7 +137,7 @@ class SampleCalls(OutputCalls):
 
         def gradients() -> dict[int, Expected]:
             wide = [*self._real_inputs, *as_real(upstream)]
-            reference = Reference(forward, OnCpu(case, self._modes).backward, wide)
+            reference = Reference(forward, self._as_on_cpu(case).backward, wide)
             return self._expected(true_gradient(reference, case.wrt, case.cotangents, self.rng), wide, case)
 
         # It is not run with a -1, since the inner upstream gradient has fixed sizes.
@@ -204,7 +203,7 @@ class SampleCalls(OutputCalls):
     @cached_property
     def _backward(self) -> gradient.Backward:
         is_stated = self.test.reference_grad is not None
-        return self._stated_gradient if is_stated else OnCpu(self._differentiated, self._modes).backward
+        return self._stated_gradient if is_stated else self._as_on_cpu(self._differentiated).backward
 
     @cached_property
     def _largest_part(self) -> float:

@@ -28,7 +28,8 @@ _NEEDED = {
     "base.core": """AttrType DataType Job Operator Place Plan Scope StandaloneExecutor VarDesc
         _get_phi_kernel_name _get_registered_phi_kernels _set_has_grad clear_executor_cache
         clear_device_manager clear_kernel_factory init_devices
-        get_custom_device_count get_grad_op_desc globals eager.ops eager.Tensor _Scope._remove_from_pool""",
+        get_custom_device_count get_grad_op_desc globals eager.ops eager.Tensor _Scope._remove_from_pool
+        supports_avx512f""",
     "base.core.DenseTensor": "_clear _is_initialized _mutable_data _ptr _set_dims _share_data_with",
     "base.dygraph": "guard",
     "base.executor": "_ExecutorCache()._get_cached_program_and_executor_pir_mode _switch_scope global_scope",
@@ -109,6 +110,15 @@ def kernel_names() -> frozenset[str]:
     operators = [*dir(core.eager.ops), *framework.OpProtoHolder.instance().op_proto_map]
     stems = {name.rstrip("_") for name in operators}
     return frozenset({*registered_kernels(), *stems, *(f"{stem}_grad" for stem in stems)})
+
+
+@functools.cache
+def fatal_cpu_kernels() -> frozenset[str]:
+    """Paddle builds these for AVX-512, and registers them also on a processor where they kill the process."""
+    if core.supports_avx512f():
+        return frozenset()
+    rms_norm = "fused_rms_norm_quant" if "fused_rms_norm_quant" in kernel_names() else "rms_norm"
+    return frozenset({rms_norm, "fused_bias_residual_layernorm", "self_dp_attention"})
 
 
 def load_custom_operators(library: str) -> None:

@@ -51,6 +51,7 @@ class Device:
         found = {
             name: {dtype for backend, _, dtype in keys if backend == self.backend}
             for name, keys in internals.registered_kernels().items()
+            if not (self.is_cpu and name in internals.fatal_cpu_kernels())
         }
         return {name: dtypes for name, dtypes in found.items() if dtypes}
 

@@ -20,7 +20,7 @@ from op_test_base.engine import probes
 from op_test_base.engine.errors import missing_kernel
 from op_test_base.engine.executor import Executor, Run
 from op_test_base.engine.judge import Wrong, judge
-from op_test_base.engine.reference import retyped
+from op_test_base.engine.reference import require_runnable_on_cpu, retyped
 from op_test_base.modes import dygraph
 from op_test_base.modes.guards import dygraph_on, stride_kernels
 from op_test_base.modes.run import narrowed
@@ -35,7 +35,15 @@ _WIDER = dict.fromkeys(dtypes.HALVES, "float32")
 
 def on_cpu(case: Case, variant: Variant, kernels: list[str]) -> Run:
     """The same run on Paddle's CPU, which has few kernels in half precision."""
-    return Executor(cpu(), kernels).run([(retyped(case, _WIDER), variant)])
+    return _run_on_cpu(retyped(case, _WIDER), variant, kernels)
+
+
+def _run_on_cpu(case: Case, variant: Variant, kernels: list[str]) -> Run:
+    try:
+        require_runnable_on_cpu(kernels)
+    except RuntimeError as error:
+        return Run(error=error)
+    return Executor(cpu(), kernels).run([(case, variant)])
 
 
 def raises_on_cpu(call: Call, variant: Variant, kernels: list[str]) -> bool:
@@ -72,7 +80,7 @@ def passes_on_cpu(call: Call, variant: Variant, kernels: list[str], like: Observ
 
 def aliases_by_design(call: Call, variant: Variant, kernels: list[str]) -> bool:
     """Views and no-ops return their input's memory on the CPU as well."""
-    run = Executor(cpu(), kernels).run([(call.case, variant)])
+    run = _run_on_cpu(call.case, variant, kernels)
     seen = run.seen or on_cpu(call.case, variant, kernels).seen
     return bool(seen and seen[0].aliases)
 
@@ -179,10 +187,11 @@ def _forward_is_right(
     with contextlib.suppress(Exception), Trace(is_on=False), stride_kernels(False):
         with dygraph_on(executor.device):
             hidden = dygraph.hidden_results(call.case, executor.device)
+        if not hidden:
+            return True
+        require_runnable_on_cpu(tested)
         with dygraph_on(cpu()):
-            return not hidden or not _difference(
-                hidden, dygraph.hidden_results(retyped(call.case, _WIDER), cpu())
-            )
+            return not _difference(hidden, dygraph.hidden_results(retyped(call.case, _WIDER), cpu()))
     return False
 
 

@@ -9,6 +9,7 @@ _MISSING_KERNEL = re.compile(
     r"|no kernels which are registered in the (\w+) operator"
     # Registered for the CPU, but only to refuse.
     r"|Do not support (\w+) for cpu kernel|float16 can only be used on [\s\S]*\[operator < (\w+)"
+    r"|CPU kernel of (\w+) needs AVX-512"
 )
 _MISSING_CALLBACK = re.compile(
     r"\((?:Unimplemented|Unavailable)\).*?(\w+) is not (?:implemented|supported) on"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -13,7 +13,7 @@ from op_test_base.checks import gradient
 from op_test_base.checks.compare import Expected
 from op_test_base.checks.gradient import Arrays, Cotangents, NoGradient, Precision, TrueGradient
 from op_test_base.checks.tolerance import Rule, Sensitivity
-from op_test_base.device import cpu
+from op_test_base.device import cpu, internals
 from op_test_base.device.trace import Trace
 from op_test_base.engine.errors import missing_kernel
 from op_test_base.modes import dygraph, static
@@ -30,11 +30,17 @@ class Reference:
     precision: Precision = Precision.DOUBLE
 
 
+def require_runnable_on_cpu(kernels: Iterable[str]) -> None:
+    """Raises, as for a missing kernel, where the run would end in an illegal instruction."""
+    if fatal := internals.fatal_cpu_kernels().intersection(name.removesuffix("_grad") for name in kernels):
+        raise RuntimeError(f"Paddle's CPU kernel of {min(fatal)} needs AVX-512, which this processor lacks")
+
+
 class OnCpu:
     """A Case as a function of float64 arrays: Paddle's own kernels, in the widest dtype that they take."""
 
-    def __init__(self, case: Case, modes: Sequence[Mode]) -> None:
-        self._case = replace(case, keeps_layout=False, passes=())
+    def __init__(self, case: Case, modes: Sequence[Mode], kernels: Sequence[str]) -> None:
+        self._case, self._kernels = replace(case, keeps_layout=False, passes=()), kernels
         self._mode = Mode.DYGRAPH if Mode.DYGRAPH in modes else modes[0]
         self._retypings = [_as_given, _single, _wide_integers, self._as_sampled]
         self.is_single = False
@@ -55,6 +61,7 @@ class OnCpu:
         return self._run(replace(self._case, inputs=arrays, cotangents=cotangents))
 
     def _run(self, case: Case) -> Observation:
+        require_runnable_on_cpu(self._kernels)
         first: Exception | None = None
         for retype in self._retypings:
             try:
