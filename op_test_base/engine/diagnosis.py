@@ -35,15 +35,7 @@ _WIDER = dict.fromkeys(dtypes.HALVES, "float32")
 
 def on_cpu(case: Case, variant: Variant, kernels: list[str]) -> Run:
     """The same run on Paddle's CPU, which has few kernels in half precision."""
-    return _run_on_cpu(retyped(case, _WIDER), variant, kernels)
-
-
-def _run_on_cpu(case: Case, variant: Variant, kernels: list[str]) -> Run:
-    try:
-        require_runnable_on_cpu(kernels)
-    except RuntimeError as error:
-        return Run(error=error)
-    return Executor(cpu(), kernels).run([(case, variant)])
+    return Executor(cpu(), kernels).run([(retyped(case, _WIDER), variant)])
 
 
 def raises_on_cpu(call: Call, variant: Variant, kernels: list[str]) -> bool:
@@ -80,7 +72,7 @@ def passes_on_cpu(call: Call, variant: Variant, kernels: list[str], like: Observ
 
 def aliases_by_design(call: Call, variant: Variant, kernels: list[str]) -> bool:
     """Views and no-ops return their input's memory on the CPU as well."""
-    run = _run_on_cpu(call.case, variant, kernels)
+    run = Executor(cpu(), kernels).run([(call.case, variant)])
     seen = run.seen or on_cpu(call.case, variant, kernels).seen
     return bool(seen and seen[0].aliases)
 

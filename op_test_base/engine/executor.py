@@ -12,6 +12,7 @@ import numpy as np
 from op_test_base.device import Device
 from op_test_base.device.trace import Trace
 from op_test_base.engine import probes
+from op_test_base.engine.reference import require_runnable_on_cpu
 from op_test_base.modes.run import run
 from op_test_base.records.call import Case, Observation
 from op_test_base.records.findings import Finding, Probe
@@ -75,6 +76,8 @@ class Executor:
         outcome = Run()
         with Trace(is_traced) as trace:
             try:
+                if self.device.is_cpu:
+                    require_runnable_on_cpu(self._kernels)
                 outcome.seen = run(jobs, self.device, trace, result_sizes=result_sizes, views=views)
             except Exception as error:
                 traceback.clear_frames(error.__traceback__)  # they hold the call's tensors
