@@ -94,6 +94,7 @@ class OpTest(Declared, ClassicChecks):
         rule = accuracy.rule(result, exact, [tolerance], bool(tolerance and tolerance.gradient))
         self.evidence.note_relaxed(accuracy.reasons)
         wanted = Expected(values.shape, result, known_dtypes.widen(values), rule)
+        wanted = self._by_hand.rounding.allowed_in(wanted, got)
         self._by_hand.compare(wanted, None if got is None else to_host(got), name, blamed)
 
     def skip_if_paddle_is_wrong(self, check: str) -> None:

@@ -19,6 +19,7 @@ from op_test_base import dtypes
 from op_test_base.captured import operators
 from op_test_base.captured.invocation import Invocation, dtype_name
 from op_test_base.checks.compare import Difference, Expected
+from op_test_base.checks.terms import TermCount
 from op_test_base.checks.tolerance import Rule, Sensitivity, finite_size, rms
 from op_test_base.device.tensors import overwrite, to_host
 from op_test_base.engine.accuracy import Accuracy
@@ -165,10 +166,7 @@ class Truth:
     def _expected(self, index: int, dtype: np.dtype, is_gradient: bool = False) -> RealSize:
         values = self._plain[index]
         assert values is not None
-        terms = max((array.size for array in self._case.inputs), default=0) // max(values.size, 1)
         rule = self._accuracy.rule(dtype, is_gradient=is_gradient, eps=self._eps)
-        # A result that is far smaller than an input is a sum of so many terms, unless the call selects.
-        rule = rule.for_length(terms) if is_gradient or operators.is_sum(self._invocation.op) else rule
         rule = rule if dtypes.is_inexact(values.dtype) else Rule()
         is_sorting = operators.stem(self._invocation.op) in operators.SORTING and (index or is_gradient)
 
@@ -181,6 +179,7 @@ class Truth:
                 rule,
                 lambda draws: self._moved(rule.eps).spread(index, draws),
                 find_kinks=partial(self._ties, index) if is_sorting else None,
+                terms=lambda: self._terms.of(index),
             )
 
         return RealSize(values.shape, dtype, values, rule, precise=precise)
@@ -194,6 +193,10 @@ class Truth:
     @cached_property
     def _precise(self) -> Results:
         return self._compute(self._wide)
+
+    @cached_property
+    def _terms(self) -> TermCount:
+        return TermCount(self._compute, self._wide, self._precise, self._in_double.is_single)
 
     def _widened(self, tensors: Sequence[Any]) -> list[Any]:
         is_double = any(dtype_name(tensor.dtype) in ("float64", "complex128") for tensor in tensors)

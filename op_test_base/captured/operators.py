@@ -127,10 +127,6 @@ def defines_empty(op: str) -> bool:
     )
 
 
-def is_sum(op: str) -> bool:
-    return bool(re.search(r"sum|mean|norm|dot|loss", stem(op)))
-
-
 def is_update(op: str) -> bool:
     """An optimizer's step, or a part of loss scaling."""
     return "learning_rate" in parameters(op) or stem(op) in (

@@ -15,7 +15,7 @@ from op_test_base.records.vocabulary import Kind
 
 _DRAWS = 4
 # Four draws can all be small by chance, so look harder before blaming a kernel.
-_DRAWS_BEFORE_BLAME = 16
+DRAWS_BEFORE_BLAME = 16
 _COSTLY = 1 << 12  # elements; from here on, no draws are made just to report a smaller error
 _WORST_SHOWN = 5
 _MAP_SHAPE = (32, 64)
@@ -42,6 +42,7 @@ class Expected:
         0.0  # an error that the test itself allows, where that is more than the rule's
     )
     find_kinks: Callable[[], np.ndarray] | None = None  # more undecided elements, sought after a difference
+    terms: Callable[[], np.ndarray | float] = float  # that each element sums, counted after a difference
     _accepted: tuple[bytes, float] | None = field(default=None, repr=False)
 
     @property
@@ -105,14 +106,15 @@ class Expected:
             values, allowed = rounded, np.zeros(self.shape)
         else:
             values = np.where(np.isfinite(rounded), self.values, rounded)
-            allowed = self.rule.allowed * self.unit(self.values, _DRAWS_BEFORE_BLAME)
+            allowed = self.rule.allowed * self.unit(self.values, DRAWS_BEFORE_BLAME)
         return values, np.where(False if self.undecided is None else self.undecided, np.inf, allowed)
 
     def unit(self, values: np.ndarray, draws: int) -> np.ndarray:
-        unit = self.rule.unit(values)
+        growth = self.rule.growth(self.terms) if draws == DRAWS_BEFORE_BLAME else 1.0
+        unit = self.rule.unit(values) * growth
         if isinstance(self.bound, np.ndarray) or self.bound:
             unit = np.maximum(unit, self.bound / self.rule.allowed)
-        return unit + self.spread(draws) if draws and self.spread else unit
+        return unit + self.spread(draws) * growth if draws and self.spread else unit
 
     def _measure(self, got: np.ndarray, values: np.ndarray) -> float:
         if got.dtype == bool:
@@ -140,7 +142,7 @@ class Expected:
         for draws, enough in (
             (0, 1.0 if got.size < _COSTLY else self.rule.allowed / 4),
             (_DRAWS, self.rule.allowed),
-            (_DRAWS_BEFORE_BLAME, self.rule.allowed),
+            (DRAWS_BEFORE_BLAME, self.rule.allowed),
         ):
             unit = self.unit(values, draws)
             units = np.where(settled, 0.0, error / unit)

@@ -18,6 +18,7 @@ UNITS = 32.0
 HALF_UNITS = 4.0
 _HALF_EPS = 2.0**-11
 _TERMS = 2500  # a long sum is allowed UNITS for so many of its terms
+LONG_SUM = 2 * _TERMS
 
 
 @dataclass(frozen=True)
@@ -48,16 +49,15 @@ class Rule:
     def loosened(self, units: float | None = None, floor: float = 0.0) -> Rule:
         return replace(self, allowed=max(self.allowed, units or 0), floor=max(self.floor, floor))
 
-    def for_length(self, length: int) -> Rule:
-        """Added one after another, terms gather an error that grows with their number, if they have one sign.
+    def growth(self, terms: Callable[[], np.ndarray | float]) -> np.ndarray | float:
+        """By how much each element's allowance grows, given the number of terms that it sums.
 
+        Added one after another, terms gather an error that grows with their number, if they have one sign.
         The half types add up in float32, where that error is far below their own rounding.
         """
-        factor = length // _TERMS
-        if factor < 2 or not 0 < self.eps < _HALF_EPS:
-            return self
-        strict = self.strict and self.strict.for_length(length)
-        return replace(self, allowed=max(self.allowed, factor * UNITS), strict=strict)
+        if not 0 < self.eps < _HALF_EPS:
+            return 1.0
+        return np.maximum(np.floor_divide(terms(), _TERMS) * UNITS / self.allowed, 1.0)
 
     def unit(self, reference: np.ndarray) -> np.ndarray:
         size = finite_size(reference)

@@ -12,6 +12,7 @@ import numpy as np
 from op_test_base import dtypes
 from op_test_base.checks import gradient
 from op_test_base.checks.compare import Difference, Expected
+from op_test_base.checks.terms import TermCount
 from op_test_base.checks.tolerance import Rule, Sensitivity, finite_size, rms
 from op_test_base.classic.description import float_attributes, half_of
 from op_test_base.classic.reference import WiderOperator
@@ -141,17 +142,20 @@ class StatedOutputs:
         return _bounded(values, dtype, atol + rtol * _size(values), self._accuracy)
 
     def _allowing_rounding(self, expected: Expected, position: int) -> Expected:
-        """Where terms cancel, a tolerance that held for one seed's data need not hold for another's."""
+        """Where terms cancel or are many, a tolerance that held on one device and seed need not on another."""
         wider, rule = self._wider, Rule.of(expected.dtype)
         assert wider
         moved = Sensitivity(wider.forward, wider.inputs, wider.outputs, rule.eps)
         # A result that jumps, as floor's does, is not rounded: only small movements count.
         sizes = [_size(array).max(initial=0.0) for array in (*wider.inputs, np.asarray(expected.values))]
         limit = rule.allowed * rule.eps * max(sizes)
+        terms = TermCount(wider.forward, wider.inputs, wider.outputs, wider.is_single(position))
+        growth = rule.growth(partial(terms.of, position))
+        of_sum = np.where(growth > 1, rule.allowed * growth * rule.unit(np.asarray(expected.values)), 0.0)
         return replace(
             expected,
             spread=lambda draws: (
-                np.minimum(rule.allowed * moved.spread(position, draws), limit) / expected.allowed
+                (np.minimum(rule.allowed * moved.spread(position, draws), limit) + of_sum) / expected.allowed
             ),
         )
 

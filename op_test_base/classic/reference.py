@@ -52,6 +52,10 @@ class WiderOperator:
             return found
         return None
 
+    def is_single(self, position: int) -> bool:
+        output = self.raw_outputs[position]
+        return output is None or output.dtype not in (np.float64, np.complex128)
+
     def forward(self, arrays: Arrays) -> list[np.ndarray | None]:
         return _wide(self._direct.forward(self._typed(arrays)))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 from op_test_base import dtypes
 from op_test_base.checks import gradient
 from op_test_base.checks.compare import Expected
+from op_test_base.checks.terms import TermCount
 from op_test_base.checks.tolerance import Rule, Sensitivity
 from op_test_base.declared.description import Declared, function_of
 from op_test_base.engine.accuracy import Accuracy
@@ -167,13 +168,9 @@ class OutputCalls:
         ]
 
     def _rule(self, dtype: np.dtype, eps: float = 0.0, is_gradient: bool = False) -> Rule:
-        terms: Iterable[Any] = (
-            filter(None, self._outputs) if is_gradient else ()
-        )  # a gradient adds up over the results
         exact = not is_gradient and (self.test.exact or self.sample.is_exact)
         tolerances = self.test.tolerance, self.sample.tolerance
-        longest = max((length for array in (*self._inputs, *terms) for length in array.shape), default=0)
-        return self.accuracy.rule(dtype, exact, tolerances, is_gradient, eps).for_length(longest)
+        return self.accuracy.rule(dtype, exact, tolerances, is_gradient, eps)
 
     @cached_property
     def _outputs(self) -> list[Expected | None]:
@@ -182,6 +179,7 @@ class OutputCalls:
         stated = (*self.sample.output_dtypes, *[None] * len(results))
         is_single = self.test.reference is None and self._on_cpu.is_single
         moved = cache(partial(Sensitivity, self._forward, self._wide, values))
+        terms = TermCount(self._forward, self._wide, values, is_single)
         outputs: list[Expected | None] = []
         for position, result in enumerate(results):
             if result is None:
@@ -193,7 +191,8 @@ class OutputCalls:
                 rule = self._rule(dtype, float(np.finfo(np.float32).eps) * is_single)
                 rule = replace(rule, signed_zeros=self.sample.has_signed_zeros)
                 spread = None if self.sample.has_exact_inputs else partial(moved(rule.eps).spread, position)
-                outputs.append(Expected(result.shape, dtype, values[position], rule, spread))
+                count = partial(terms.of, position)
+                outputs.append(Expected(result.shape, dtype, values[position], rule, spread, terms=count))
         return outputs
 
     def _usual_dtype(self, computed: np.dtype) -> np.dtype:

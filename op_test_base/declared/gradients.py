@@ -261,5 +261,12 @@ def _overflowed(usual: Expected, weight: np.ndarray) -> Expected:
     reaches = np.asarray(weight > max(1e-2 * weight.max(initial=0), 1e-6))
     undecided = np.asarray((weight > 0) | (False if usual.undecided is None else usual.undecided))
     return Overflowed(
-        usual.shape, usual.dtype, usual.values, usual.rule, usual.spread, undecided, reaches=reaches
+        usual.shape,
+        usual.dtype,
+        usual.values,
+        usual.rule,
+        usual.spread,
+        undecided,
+        terms=usual.terms,
+        reaches=reaches,
     )

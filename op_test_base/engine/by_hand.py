@@ -23,6 +23,7 @@ from op_test_base.engine.errors import (
 )
 from op_test_base.engine.executor import Run
 from op_test_base.engine.judge import Wrong, compare
+from op_test_base.engine.rounding import Rounding
 from op_test_base.engine.session import Session, Stop
 from op_test_base.modes.guards import dygraph_on, static_on, stride_kernels
 from op_test_base.records.attempt import Step
@@ -51,6 +52,7 @@ class HandWritten:
         self._compared, self._has_asserted = 0, False
         self._errors: list[tuple[float, float]] = []
         self._results: list[Expectation] = []
+        self.rounding = Rounding(session.tested)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -73,6 +75,7 @@ class HandWritten:
     def admit(self, arrays: Sequence[np.ndarray]) -> None:
         """These are about to be given to the device."""
         self._traits |= traits_of(arrays)
+        self.rounding.note_inputs(arrays)
         session = self._session
         if limit := admission.limit_on(self._traits, session.kernels, session.dtype):
             self._evidence.omit(Status.LIMITED, str(limit))
@@ -117,6 +120,7 @@ class HandWritten:
         if run.seen[0].damaged:
             self._fail(Wrong(Kind.OVERWROTE, f"overwrote {run.seen[0].damaged[0]}"))
         session.next_index()
+        self.rounding.note_call(case, mode, run.seen[0])
         return run.seen[0]
 
     def compare(

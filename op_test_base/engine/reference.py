@@ -12,6 +12,7 @@ from op_test_base import dtypes
 from op_test_base.checks import gradient
 from op_test_base.checks.compare import Expected
 from op_test_base.checks.gradient import Arrays, Cotangents, NoGradient, Precision, TrueGradient
+from op_test_base.checks.terms import TermCount
 from op_test_base.checks.tolerance import Rule, Sensitivity
 from op_test_base.device import cpu, internals
 from op_test_base.device.trace import Trace
@@ -136,6 +137,7 @@ def expected_gradients(
 
     held = frozenset(range(count) if is_selection else ())
     moved = cache(lambda eps: Sensitivity(recompute, everything, truth.values, eps, held))
+    terms = TermCount(recompute, everything, truth.values, is_coarse=bool(truth.eps))
     gradients = {}
     for index, position in enumerate(case.wrt):
         dtype, values = case.inputs[position].dtype, truth.values[index]
@@ -144,7 +146,10 @@ def expected_gradients(
             values = np.trunc(np.round(values, 4))
         undecided = truth.undecided[index] if truth.undecided else None
         spread = partial(moved(rule.eps).spread, index) if backward else None
-        gradients[position] = Expected(values.shape, dtype, values, rule, spread, undecided)
+        count_terms = partial(terms.of, index) if backward else float
+        gradients[position] = Expected(
+            values.shape, dtype, values, rule, spread, undecided, terms=count_terms
+        )
     return gradients
 
 

@@ -1,0 +1,77 @@
+"""How many terms each element of a result sums. They are counted on the reference, whatever the operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from op_test_base.checks.tolerance import LONG_SUM
+
+# The share of an input's elements that each draw moves: from 1 in 600 down to 1 in 1,000,000.
+_SHARES = np.concatenate([np.full(4, 1 / 600), 2.0 ** -np.arange(10, 20.1, 0.25)])
+_SCREENING = 4  # a long sum changes in nearly all of these first draws
+_NOISE = 2.0**-44  # relative; a float64 reference may differ so much from run to run
+_COUNTS = 2.0 ** np.arange(8, 32, 0.125)
+
+Function = Callable[[list[np.ndarray]], Sequence["np.ndarray | None"]]
+
+
+class TermCount:
+    """The more terms an element sums, the fewer inputs have to be moved at random before it changes.
+
+    The estimate is within a factor of about two, and never above the size of the input. A reference
+    that is `coarse`, since it computes in float32, would lose a small move in its own rounding.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        inputs: Sequence[np.ndarray],
+        results: Sequence[np.ndarray | None],
+        is_coarse: bool = False,
+    ) -> None:
+        self._function, self._inputs, self._results = function, inputs, results
+        self._factor = 0.75 if is_coarse else 1 - 2.0**-10
+
+    def of(self, result: int) -> np.ndarray:
+        return self._counts.get(result, np.zeros(()))
+
+    @cached_property
+    def _counts(self) -> dict[int, np.ndarray]:
+        counts: dict[int, np.ndarray] = {}
+        for position, array in enumerate(self._inputs):
+            if array.dtype.kind in "fc" and array.size >= LONG_SUM:
+                for index, count in self._terms_from(position).items():
+                    counts[index] = np.maximum(counts.get(index, 0.0), count)
+        return counts
+
+    def _terms_from(self, position: int) -> dict[int, np.ndarray]:
+        size, rng = self._inputs[position].size, np.random.default_rng(0)
+        shares = _SHARES[_SHARES * size > 0.25]
+        changes: dict[int, np.ndarray] = {}
+        for draw, share in enumerate(shares, 1):
+            changed = self._changed(position, rng.random(self._inputs[position].shape) < share)
+            changes = {index: changes.get(index, 0) + each.astype(int) for index, each in changed.items()}
+            if draw == _SCREENING and all((each < _SCREENING - 1).all() for each in changes.values()):
+                return {}
+        usual = (-np.expm1(-np.outer(_COUNTS, shares))).sum(1)  # how often a sum of so many terms changes
+        return {index: np.minimum(np.interp(each, usual, _COUNTS), size) for index, each in changes.items()}
+
+    def _changed(self, position: int, moved: np.ndarray) -> dict[int, np.ndarray]:
+        inputs = list(self._inputs)
+        inputs[position] = np.where(moved, inputs[position] * self._factor, inputs[position])
+        with np.errstate(all="ignore"):
+            try:
+                results = self._function(inputs)
+            except (ValueError, ArithmeticError):  # moved out of the operator's domain
+                results = self._results
+            return {
+                index: np.asarray(np.abs(after - before) > _NOISE * np.abs(before))
+                for index, (before, after) in enumerate(zip(self._results, results))
+                if before is not None
+                and after is not None
+                and before.dtype.kind in "fc"
+                and after.shape == before.shape
+            }
