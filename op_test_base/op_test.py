@@ -98,5 +98,5 @@ class OpTest(Declared, ClassicChecks):
         self._by_hand.compare(wanted, None if got is None else to_host(got), name, blamed)
 
     def skip_if_paddle_is_wrong(self, check: str) -> None:
-        """Skip a test listed among Paddle's defects, if it goes wrong on the device and the CPU alike."""
-        excuses.skip_if_paddle_is_wrong(self, check)
+        """Skip a test listed among Paddle's defects, if it goes wrong on the device as on the CPU."""
+        excuses.skip_if_paddle_is_wrong(self, check, self._by_hand.session)

@@ -18,6 +18,7 @@ from op_test_base.captured.expected import Truth
 from op_test_base.captured.invocation import Invocation
 from op_test_base.captured.recorded import Capture, Recorded
 from op_test_base.checks.gradient import draw_cotangent
+from op_test_base.checks.operators import PRIVATE_OUTPUTS
 from op_test_base.device import internals
 from op_test_base.engine.accuracy import Accuracy
 from op_test_base.records import settings
@@ -109,7 +110,7 @@ class Replay:
                 array.dtype.kind in "biu" for array in arrays
             ):  # values may set a shape
                 shapes = [np.shape(each) for each in Truth(invocation, case, self.accuracy()).values]  # type: ignore[arg-type]
-            private = operators.PRIVATE_OUTPUTS.get(operators.stem(call.op), ())
+            private = PRIVATE_OUTPUTS.get(operators.stem(call.op), ())
             upstream = [
                 _upstream(shape, np.dtype(each.dtype), rng)
                 if each and each.grad and at not in private

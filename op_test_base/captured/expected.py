@@ -19,6 +19,7 @@ from op_test_base import dtypes
 from op_test_base.captured import operators
 from op_test_base.captured.invocation import Invocation, dtype_name
 from op_test_base.checks.compare import Difference, Expected
+from op_test_base.checks.operators import PRIVATE_OUTPUTS
 from op_test_base.checks.terms import TermCount
 from op_test_base.checks.tolerance import Rule, Sensitivity, finite_size, rms
 from op_test_base.device.tensors import overwrite, to_host
@@ -151,7 +152,7 @@ class Truth:
 
     def outputs(self, stated: Sequence[str | None]) -> list[Expected | None]:
         """`stated` are the dtypes that the outputs should have; None leaves one unchecked."""
-        private = operators.PRIVATE_OUTPUTS.get(operators.stem(self._invocation.op), ())
+        private = PRIVATE_OUTPUTS.get(operators.stem(self._invocation.op), ())
         return [
             self._expected(at, np.dtype(name)) if name and values is not None and at not in private else None
             for at, (values, name) in enumerate(zip(self.values, [*stated, *[None] * len(self.values)]))

@@ -22,6 +22,7 @@ from op_test_base.captured.expected import Truth
 from op_test_base.captured.invocation import Invocation, Unwritable, dtype_name
 from op_test_base.captured.position import Enough
 from op_test_base.captured.watcher import Follower, Function, Made, Watcher
+from op_test_base.checks.operators import PRIVATE_OUTPUTS
 from op_test_base.device.tensors import to_host
 from op_test_base.device.trace import Trace
 from op_test_base.engine import admission, progress
@@ -259,7 +260,7 @@ class Live(Watcher):
         # What Paddle did on the CPU, or by strides alone, says nothing of the device.
         if not (kernels := self.device.own_kernels(this.launches)) and not progress.attempt().isolating:
             return point
-        private = operators.PRIVATE_OUTPUTS.get(operators.stem(this.invocation.op), ())
+        private = PRIVATE_OUTPUTS.get(operators.stem(this.invocation.op), ())
         if any(each is not None for at, each in enumerate(this.upstream) if at in private):
             self._evidence.lose(f"the gradient of {this.invocation.op} has no single right value")
             return point

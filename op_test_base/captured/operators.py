@@ -45,10 +45,6 @@ TAKE_DATA = ("Tensor.__getitem__", SETITEM, "assign_value_")  # a list among the
 # Whatever the dtype of their first operand, their parameters and statistics stay in float32.
 NORMS = ("batch_norm", "sync_batch_norm", "instance_norm", "layer_norm")
 SORTING = ("argsort", "topk", "kthvalue", "mode")  # of equal elements, any may come first
-# The outputs that each back end fills in its own way, for its own gradient kernel.
-PRIVATE_OUTPUTS = {"batch_norm": (3, 4, 5), "sync_batch_norm": (3, 4, 5), "rnn": (1,), "dropout": (1,)}
-# And the vectors of a decomposition, whose signs are free.
-PRIVATE_OUTPUTS |= {"svd": (0, 2), "eigh": (1,), "eigvalsh": (1,)}
 _REFUSED = {
     "it reads or writes outside its tensors": r"(save|load)(_combine)?|read_file|print|assert|check_numerics"
     r"|accuracy_check|pyramid_hash|run_program|get_core_ops\w+|\w+_check_model_nan_inf|data|feed|fetch\w*|ap_\w+",

@@ -142,7 +142,7 @@ class StatedOutputs:
         return _bounded(values, dtype, atol + rtol * _size(values), self._accuracy)
 
     def _allowing_rounding(self, expected: Expected, position: int) -> Expected:
-        """Where terms cancel or are many, a tolerance that held on one device and seed need not on another."""
+        """Where terms cancel or are many, a tolerance that held on one device need not on another."""
         wider, rule = self._wider, Rule.of(expected.dtype)
         assert wider
         moved = Sensitivity(wider.forward, wider.inputs, wider.outputs, rule.eps)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from op_test_base.declared import defects
 from op_test_base.declared.description import (
@@ -20,11 +20,10 @@ from op_test_base.engine.examiner import Examiner
 from op_test_base.engine.session import Session
 from op_test_base.modes.guards import dygraph_on
 from op_test_base.records import settings
-from op_test_base.records.call import Depth
+from op_test_base.records.call import Call, Depth
 from op_test_base.records.errors import did_you_mean
 from op_test_base.records.evidence import Subject
 from op_test_base.records.header import SUITE
-from op_test_base.records.vocabulary import ReferenceKind
 
 import paddle
 
@@ -43,7 +42,8 @@ def run_check(test: Declared, check: Check, dtype: str) -> None:
         session = open_session(test, Subject(kernels_of(type(test), check), dtype), check)
         if test.reference is None and has_custom_operator(type(test)):
             session.refuse("a custom operator needs a `reference`, since Paddle's CPU does not have it.")
-        examine(type(test), session, check, dtype)
+        plan = Plan(type(test), check, dtype)
+        examine(session, plan, Examiner(session, runs_on_cpu(type(test))), plan.calls())
         if not test.evidence.samples:
             if listed := [entry for entry in defects.of_class(type(test)) if entry.concerns(check, dtype)]:
                 test.skipTest(f"Paddle itself is wrong on every sample: {listed[0].reason}")
@@ -52,22 +52,12 @@ def run_check(test: Declared, check: Check, dtype: str) -> None:
         session.conclude()
 
 
-def examine(
-    test_class: type[Declared],
-    session: Session,
-    check: Check,
-    dtype: str,
-    defect: defects.Defect | None = None,
-) -> Plan:
-    plan = Plan(test_class, check, dtype, defect.name if defect else None)
-    session.evidence.reference = (
-        ReferenceKind.PADDLE_CPU if test_class.reference is None else ReferenceKind.INDEPENDENT
-    )
+def examine(session: Session, plan: Plan, examiner: Examiner, calls: Iterable[Call]) -> None:
+    session.evidence.reference = plan.reference
     with dygraph_on(session.device):  # paddle.seed reaches only the current device
-        paddle.seed(class_seed(test_class, check, dtype) % 2**31)
-        Examiner(session, asks_cpu=defect is None and runs_on_cpu(test_class)).examine(plan.calls())
+        paddle.seed(plan.seed)
+        examiner.examine(calls)
     session.evidence.note_relaxed(plan.accuracy.reasons)
-    return plan
 
 
 def runs_on_cpu(test_class: type[Declared]) -> bool:

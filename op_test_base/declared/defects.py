@@ -1,7 +1,7 @@
 """Samples that Paddle itself gets wrong, kept as data in `paddle_defects/<test file's name>.toml`.
 
 Such a sample moves out of its test into one of its own. That one passes on a device that gets the sample
-right, and is skipped only if Paddle's CPU, run there and then, gets it wrong as well.
+right, and excuses one only if it does just what Paddle's CPU does, run there and then.
 """
 
 from __future__ import annotations
@@ -32,11 +32,6 @@ class Defect:
     not_in: list[str] = field(default_factory=list)
     crashes: bool = False  # the sample kills the process, so it runs in one of its own
     unwritten: bool = False  # the CPU leaves the result as it finds it, and so may be right by chance
-
-    @property
-    def is_certain(self) -> bool:
-        """Whether it excuses a device though the CPU's results have not shown it again."""
-        return self.crashes or (self.unwritten and paddle.__version__ in self.paddle)
 
     def concerns(self, check: str, dtype: str) -> bool:
         return check in self.checks and (not self.dtypes or dtype in self.dtypes)

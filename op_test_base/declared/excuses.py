@@ -1,41 +1,44 @@
-"""Run the samples that Paddle itself gets wrong. They excuse a device only if the CPU is wrong now."""
+"""Run the samples that Paddle itself gets wrong. They excuse a device only if it does what the CPU does."""
 
 from __future__ import annotations
 
 import contextlib
 import unittest
 from collections.abc import Sequence
+from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any
 
 from op_test_base.declared import defects
-from op_test_base.declared.bodies import examine, open_session
-from op_test_base.declared.description import Check, Declared, forward_kernels, kernels_of
-from op_test_base.device import Device, cpu, current
-from op_test_base.engine import progress
-from op_test_base.engine.session import Session, Stop
+from op_test_base.declared.bodies import examine, open_session, runs_on_cpu
+from op_test_base.declared.description import Check, Declared, kernels_of
+from op_test_base.declared.fatal_samples import FatalSamples, Samples
+from op_test_base.declared.plan import Plan
+from op_test_base.device import Device, current
+from op_test_base.engine import progress, same_as_cpu
+from op_test_base.engine.examiner import Examiner, Excuse
+from op_test_base.engine.session import Session
 from op_test_base.records import settings
 from op_test_base.records.attempt import Attempt
+from op_test_base.records.call import Call, Depth, Observation
 from op_test_base.records.errors import Reported
-from op_test_base.records.evidence import Evidence, Subject
-from op_test_base.records.problem import Problem, call_hash, fingerprint, with_output
-from op_test_base.records.vocabulary import Kind, Status
+from op_test_base.records.evidence import Subject
+from op_test_base.records.problem import Problem
+from op_test_base.records.variant import Variant
 from op_test_base.supervisor import server
 from op_test_base.supervisor.address import ClassAddress
-from op_test_base.supervisor.process import Death, Died
+from op_test_base.supervisor.process import Died
 
 import paddle
 
 __unittest = __tracebackhide__ = True
 
-Pairs = Sequence[tuple[Check, str]]
-_asked_aside: list[bool] = []  # this process only finds out whether a test goes wrong
+_asked_aside: list[bool] = []  # this process only finds out how a test goes wrong
 
 
-def run_defect(test: Declared, defect: defects.Defect, pairs: Pairs) -> None:
+def run_defect(test: Declared, defect: defects.Defect, pairs: Sequence[tuple[Check, str]]) -> None:
     device, test_class = current(), type(test)
     offered = [pair for pair in pairs if _offers(device, test_class, *pair)]
-    with test._reporting():
+    with test._reporting(), contextlib.closing(FatalSamples()) as fatal:
         if not offered:
             whole = test._open(
                 Subject(tuple(dict.fromkeys(k for check, _ in pairs for k in kernels_of(test_class, check))))
@@ -44,41 +47,51 @@ def run_defect(test: Declared, defect: defects.Defect, pairs: Pairs) -> None:
                 [k for k in whole.tested if not device.has(k)],
                 f"{device.name} has no kernel {', '.join(whole.tested)} in these dtypes",
             )
-        if defect.crashes and (death := _aside("samples", test_class, defect, offered, False)):
-            if device.is_cpu or _aside("samples", test_class, defect, offered, True):
-                test.skipTest(_excuse(defect))
-            return _add_crash(test, defect, offered, death)
-        is_excused, has_refused, sessions = False, False, []
+        has_refused = False
         for check, dtype in offered:
-            sessions.append(open_session(test, Subject(kernels_of(test_class, check), dtype), check))
-            before = len(test.evidence.problems)
-            has_refused |= examine(test_class, sessions[-1], check, dtype, defect).has_refused
-            if len(test.evidence.problems) > before and (
-                device.is_cpu or defect.is_certain or _is_wrong_on_cpu(test_class, check, dtype, defect)
-            ):
-                is_excused = True
-                del test.evidence.problems[before:]
+            session = open_session(test, Subject(kernels_of(test_class, check), dtype), check)
+            plan = Plan(test_class, check, dtype, defect.name)
+            calls = plan.calls()
+            if defect.crashes:
+                samples = Samples(ClassAddress.of(test_class), session.name, check, dtype, defect.name)
+                calls = fatal.survivable(calls, samples, session, _reason(defect))
+            if defect.unwritten:  # only guard bands show what a kernel has left as it was
+                calls = (call.at_depth(Depth.GUARDED) for call in calls)
+            excuse = Excuse(_reason(defect), partial(_is_excused, defect, session, fatal))
+            examine(
+                session,
+                plan,
+                Examiner(session, runs_on_cpu(test_class) and not defect.crashes, excuse),
+                calls,
+            )
+            has_refused |= plan.has_refused
         test.evidence.dtype = None
-        if is_excused and not test.evidence.problems:
-            test.evidence = Evidence(test.evidence.kernels)
-            test.skipTest(_excuse(defect))
-        if not test.evidence.samples and has_refused:
+        if not test.evidence.calls and has_refused:
             test.skipTest(f"Paddle {paddle.__version__} refuses tensors without elements, on any device")
-        if not test.evidence.samples:
-            sessions[0].refuse(f"no sample has a label among {list(defect.samples)}.")
+        if not (test.evidence.calls or test.evidence.samples):
+            session.refuse(f"no sample has a label among {list(defect.samples)}.")
         # Many of these samples have no elements, and the class's other tests compare enough.
-        sessions[-1].conclude_check()
+        session.conclude_check()
 
 
-def skip_if_paddle_is_wrong(test: Declared, check: str) -> None:
-    listed = [entry for entry in defects.of_class(type(test)) if check in entry.checks]
-    if listed and not _asked_aside:
-        method = test._testMethodName.rpartition("_")[0]
-        if all(_aside("test", type(test), method, on_cpu=on_cpu) for on_cpu in {current().is_cpu, True}):
-            test.skipTest(_excuse(listed[0]))
+def _is_excused(
+    defect: defects.Defect,
+    session: Session,
+    fatal: FatalSamples,
+    call: Call,
+    variant: Variant,
+    ending: Exception | Observation,
+) -> bool:
+    if session.device.is_cpu:
+        return True
+    if defect.unwritten:
+        return paddle.__version__ in defect.paddle and same_as_cpu.is_left_unwritten(call, ending)
+    if defect.crashes and fatal.kills_the_cpu(call, variant):
+        return False
+    return same_as_cpu.is_same_as_cpu(call, variant, ending, session.kernels)
 
 
-def _excuse(defect: defects.Defect) -> str:
+def _reason(defect: defects.Defect) -> str:
     return f"Paddle {paddle.__version__} itself is wrong here: {defect.reason}"
 
 
@@ -86,82 +99,50 @@ def _offers(device: Device, test_class: type[Declared], check: Check, dtype: str
     return all(device.has(kernel, dtype) for kernel in kernels_of(test_class, check))
 
 
-def _add_crash(test: Declared, defect: defects.Defect, pairs: Pairs, death: Death) -> None:
-    kernels = list(dict.fromkeys(kernel for check, _ in pairs for kernel in kernels_of(type(test), check)))
-    step = (death.note or {}).get("step", {})
-    text = f"the samples of the defect {defect.name} kill the process, but not on the CPU: it {death.how}"
-    problem = Problem(
-        Status.CRASH,
-        step.get("sample", defect.name),
-        step.get("traits", []),
-        message=with_output(text, death.output),
-    )
-    problem.fingerprint = fingerprint(kernels, call_hash(test._testMethodName, ""), Kind.CRASH)
-    problem.accuse(step.get("kernels", kernels))
-    test.evidence.kernels = kernels
-    test.evidence.add(problem)
+def skip_if_paddle_is_wrong(test: Declared, check: str, session: Session) -> None:
+    listed = [entry for entry in defects.of_class(type(test)) if check in entry.checks]
+    if listed and not _asked_aside:
+        method = test._testMethodName.rpartition("_")[0]
+        ours = _failure_aside(type(test), method, {})
+        if ours and (
+            session.device.is_cpu or ours == _failure_aside(type(test), method, {settings.DEVICE: "cpu"})
+        ):
+            session.excuse(_reason(listed[0]), session.name)
+            test.skipTest(_reason(listed[0]))
 
 
-def _fails(
-    device: Device, test_class: type[Declared], check: Check, dtype: str, defect: defects.Defect
-) -> bool:
-    session = Session(
-        device,
-        Subject(kernels_of(test_class, check), dtype),
-        Evidence(),
-        "",
-        forward_kernels(test_class, check),
-    )
-    with contextlib.suppress(unittest.SkipTest, Stop):
-        examine(test_class, session, check, dtype, defect)
-    return bool(session.evidence.problems)
-
-
-def _is_wrong_on_cpu(test_class: type[Declared], check: Check, dtype: str, defect: defects.Defect) -> bool:
-    """In this dtype or, since a device may compute it in a wider one, in that."""
-    wider = ("float32",) if "float" in dtype else ("int32", "int64", "float64")
-    with progress.unsupervised():
-        return any(
-            _offers(cpu(), test_class, check, each) and _fails(cpu(), test_class, check, each, defect)
-            for each in dict.fromkeys((dtype, *wider))
-        )
-
-
-def _aside(task: str, test_class: type, *arguments: Any, on_cpu: bool = False) -> Death | None:
-    """Try something in a process of its own. Returns how that ended, if it went wrong."""
-    process = server.shared().launch(f"{__name__}:_serve", {settings.DEVICE: "cpu"} if on_cpu else {})
+def _failure_aside(test_class: type, method: str, variables: dict[str, str]) -> tuple[object, ...]:
+    """How a test goes wrong in a process of its own; empty if it does not."""
+    process = server.shared().launch(f"{__name__}:_serve", variables)
     try:
-        process.send((task, ClassAddress.of(test_class), progress.attempt(), *arguments))
-        return Death() if process.receive() else None
+        process.send((ClassAddress.of(test_class), method, progress.attempt().findings))
+        return process.receive()
     except Died as died:
         # Not SIGKILL: that is the operating system short of memory.
-        return None if died.death.signal == "SIGKILL" else died.death
+        return () if died.death.signal == "SIGKILL" else (died.death.signal, died.death.hung is None)
     finally:
         process.close()
 
 
 def _serve(channel: Connection) -> None:
-    task, address, attempt, *arguments = channel.recv()
+    address, method, findings = channel.recv()
     _asked_aside.append(True)
-    with progress.attempting(Attempt(attempt.findings, cut_offs=attempt.cut_offs, singly=True)):
-        channel.send((_try_samples if task == "samples" else _try_test)(address.load(), *arguments))
-
-
-def _try_samples(test_class: type[Declared], defect: defects.Defect, pairs: Pairs, on_cpu: bool) -> bool:
-    """All that counts is whether the process survives."""
-    for check, dtype in pairs:
-        if on_cpu:
-            _is_wrong_on_cpu(test_class, check, dtype, defect)
-        else:
-            _fails(current(), test_class, check, dtype, defect)
-    return False
-
-
-def _try_test(test_class: type[Declared], method: str) -> bool:
-    """The dtype in its name may differ from device to device."""
+    test_class = address.load()
+    # The dtype in its name may differ from device to device.
     test = test_class(
         next(name for name in dir(test_class) if name.startswith(f"{method}_") and getattr(test_class, name))
     )
-    with contextlib.suppress(unittest.SkipTest, Reported):
+    with (
+        progress.attempting(Attempt(findings, singly=True)),
+        contextlib.suppress(unittest.SkipTest, Reported),
+    ):
         test.debug()
-    return bool(test.evidence.problems)
+    channel.send(_symptom(test.evidence.problems[0]) if test.evidence.problems else ())
+
+
+def _symptom(problem: Problem) -> tuple[object, ...]:
+    """The values differ with the dtype, so they are compared as a ratio to the right ones."""
+    if not (mismatch := problem.mismatch) or not mismatch.worst:
+        return problem.kind, problem.message.partition("\n")[0]
+    got, expected = (complex(mismatch.worst[0][key]).real for key in ("got", "expected"))
+    return problem.kind, mismatch.tensor, f"{got / (expected or 1):.2g}"

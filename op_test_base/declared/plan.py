@@ -20,6 +20,7 @@ from op_test_base.modes.dygraph import handles_empty_tensors
 from op_test_base.records import settings
 from op_test_base.records.call import Call, Depth, Form
 from op_test_base.records.sample import Sample
+from op_test_base.records.vocabulary import ReferenceKind
 
 _RANDOM_SAMPLES = 3
 _ALWAYS_AT_REAL_SIZE = ("float32", *dtypes.HALVES)
@@ -60,6 +61,10 @@ class Plan:
             if each.concerns(check, dtype) or each.name == defect
         ]
         self.accuracy = Accuracy(forward_kernels(test_class, check) + kernels_of(test_class, check), dtype)
+        self.seed = class_seed(test_class, check, dtype) % 2**31
+        self.reference = (
+            ReferenceKind.PADDLE_CPU if test_class.reference is None else ReferenceKind.INDEPENDENT
+        )
         self.has_refused = False  # whether samples were left out, since this Paddle takes no empty tensors
 
     def calls(self) -> Iterable[Call]:

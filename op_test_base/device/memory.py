@@ -91,7 +91,10 @@ def granularity(place: Any) -> int:
 
 
 def is_poisoned(block: Any) -> bool:
-    held = internals.dense_bytes(block)
+    return is_poison(internals.dense_bytes(block))
+
+
+def is_poison(held: bytes) -> bool:
     return held == _poison(len(held)).tobytes()
 
 

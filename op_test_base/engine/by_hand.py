@@ -40,7 +40,7 @@ __unittest = __tracebackhide__ = True
 
 class HandWritten:
     def __init__(self, session: Session) -> None:
-        self._session, self._evidence = session, session.evidence
+        self.session, self._evidence = session, session.evidence
         self._sample, self._variant = session.name, Variant(Mode.DYGRAPH)
         self._traits: frozenset[Trait] = frozenset()
         self._traces: list[Trace] = []  # of the blocks that are open
@@ -70,13 +70,13 @@ class HandWritten:
         finally:
             self._watch.stop()
         if not self._evidence.problems and (self._compared or self._has_asserted):
-            self._session.credit(self._compared or 1, self._errors, self._results)
+            self.session.credit(self._compared or 1, self._errors, self._results)
 
     def admit(self, arrays: Sequence[np.ndarray]) -> None:
         """These are about to be given to the device."""
         self._traits |= traits_of(arrays)
         self.rounding.note_inputs(arrays)
-        session = self._session
+        session = self.session
         if limit := admission.limit_on(self._traits, session.kernels, session.dtype):
             self._evidence.omit(Status.LIMITED, str(limit))
             raise unittest.SkipTest(f"limited: {limit}")
@@ -88,7 +88,7 @@ class HandWritten:
 
     @contextlib.contextmanager
     def on_device(self, mode: Mode, blamed: Sequence[str] = ()) -> Iterator[None]:
-        session, self._variant = self._session, Variant(mode)
+        session, self._variant = self.session, Variant(mode)
         self.admit([])
         guard = (dygraph_on if mode is Mode.DYGRAPH else static_on)(session.device)
         views, trace = stride_kernels(session.executor.makes_views([session.dtype or ""])), Trace()
@@ -106,7 +106,7 @@ class HandWritten:
         session.next_index()
 
     def observe(self, case: Case, mode: Mode, description: str) -> Observation:
-        session, self._sample, self._variant = self._session, description, Variant(mode)
+        session, self._sample, self._variant = self.session, description, Variant(mode)
         self._traits = frozenset()
         self.admit(case.inputs)
         if obstacle := session.executor.obstacle(case, self._variant):
@@ -131,7 +131,7 @@ class HandWritten:
         except Wrong as wrong:
             self._fail(wrong, blamed)
         if expected.is_too_loose():
-            return self._session.discount()
+            return self.session.discount()
         self._compared += expected.compared
         if self._compared:
             self._watch.stop()
@@ -140,11 +140,11 @@ class HandWritten:
 
     def _taking(self, blamed: Sequence[str] = ()) -> contextlib.AbstractContextManager[None]:
         return progress.taking(
-            replace(self._step(), callbacks=list(blamed)), None if self._session.subject.seconds else 0.0
+            replace(self._step(), callbacks=list(blamed)), None if self.session.subject.seconds else 0.0
         )
 
     def _step(self) -> Step:
-        session, traits = self._session, [trait.value for trait in Trait if trait in self._traits]
+        session, traits = self.session, [trait.value for trait in Trait if trait in self._traits]
         return Step(
             [*session.subject.callbacks, *session.kernels],
             session.dtype,
@@ -155,7 +155,7 @@ class HandWritten:
         )
 
     def _fail_on(self, error: Exception, blamed: Sequence[str] = (), on_device: bool = True) -> NoReturn:
-        session = self._session
+        session = self.session
         if last := undifferentiable(error):
             raise unittest.SkipTest(f"this Paddle cannot differentiate {last}, on any device") from None
         if needs_stride_kernels(error):
@@ -171,7 +171,7 @@ class HandWritten:
         self._fail(Wrong(Kind.ERROR, explain(error)))
 
     def _fail(self, wrong: Wrong, blamed: Sequence[str] = ()) -> NoReturn:
-        session = self._session
+        session = self.session
         inside = session.device.own_kernels(
             [each for trace in self._traces for each in trace.launches()], session.tested
         )
@@ -181,11 +181,12 @@ class HandWritten:
             if wrong.kind is Kind.RAISED
             else sorted(launched, key=lambda name: name not in session.tested)
         )
-        excuse = session.wrong_helper(launched) or session.executor.spoiled(
-            Probe.DEVICE_COPIES, Probe.STREAMS
-        )
-        if excuse and excuse.problem:
-            raise unittest.SkipTest(excuse.loss) from None
+        if helper := session.wrong_helper(launched):
+            self._evidence.lose(helper.loss)
+            raise unittest.SkipTest(helper.loss) from None
+        if (runtime := session.executor.spoiled(Probe.DEVICE_COPIES, Probe.STREAMS)) and runtime.problem:
+            self._evidence.omit(Status.SKIPPED, runtime.loss)
+            raise unittest.SkipTest(runtime.loss) from None
         output = "\n".join([*(trace.output() for trace in self._traces), self._output]).strip()
         problem = session.problem(self._step(), wrong, blamed or launched, output)
         if not self._evidence.problems:

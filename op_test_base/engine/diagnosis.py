@@ -14,13 +14,13 @@ from op_test_base import dtypes
 from op_test_base.checks.compare import Difference, Expected
 from op_test_base.checks.gradient import draw_cotangent
 from op_test_base.checks.tolerance import Rule
-from op_test_base.device import cpu
+from op_test_base.device import Device, cpu
 from op_test_base.device.trace import Trace
 from op_test_base.engine import probes
 from op_test_base.engine.errors import missing_kernel
 from op_test_base.engine.executor import Executor, Run
 from op_test_base.engine.judge import Wrong, judge
-from op_test_base.engine.reference import require_runnable_on_cpu, retyped
+from op_test_base.engine.reference import in_float32, require_runnable_on_cpu
 from op_test_base.modes import dygraph
 from op_test_base.modes.guards import dygraph_on, stride_kernels
 from op_test_base.modes.run import narrowed
@@ -30,12 +30,10 @@ from op_test_base.records.vocabulary import Kind, Layout, Mode
 
 import paddle
 
-_WIDER = dict.fromkeys(dtypes.HALVES, "float32")
-
 
 def on_cpu(case: Case, variant: Variant, kernels: list[str]) -> Run:
     """The same run on Paddle's CPU, which has few kernels in half precision."""
-    return Executor(cpu(), kernels).run([(retyped(case, _WIDER), variant)])
+    return Executor(cpu(), kernels).run([(in_float32(case), variant)])
 
 
 def raises_on_cpu(call: Call, variant: Variant, kernels: list[str]) -> bool:
@@ -48,7 +46,7 @@ def passes_on_cpu(call: Call, variant: Variant, kernels: list[str], like: Observ
     run = on_cpu(call.case, variant, kernels)
     if run.error:
         return False
-    half = next((array.dtype for array in call.case.inputs if array.dtype.name in _WIDER), None)
+    half = next((array.dtype for array in call.case.inputs if array.dtype.name in dtypes.HALVES), None)
 
     def rounded(array: np.ndarray | None, model: np.ndarray | None) -> np.ndarray | None:
         dtype = model.dtype if model is not None and dtypes.is_inexact(model.dtype) else half
@@ -96,6 +94,13 @@ def is_carried_intact(call: Call, variant: Variant, executor: Executor) -> bool:
     return False
 
 
+def carriers(variant: Variant, device: Device) -> list[str]:
+    """What brings tensors to a kernel and back, in this variant."""
+    helpers = ["memcpy_d2h", "memcpy_h2d"] if variant.mode is not Mode.DYGRAPH else []
+    helpers += ["contiguous", "strided_copy", "as_strided"] if variant.layout is not Layout.DENSE else []
+    return [*filter(device.has, helpers), "memory_copy_h2d", "memory_copy_d2h"]
+
+
 def candidates(
     call: Call, variant: Variant, run: Run, wrong: Wrong, executor: Executor, tested: list[str]
 ) -> list[str]:
@@ -108,7 +113,7 @@ def candidates(
         again = executor.run([(dense.case, variant)])
         if _fails(dense, again):
             return candidates(dense, variant, again, wrong, executor, tested)
-    if len(launched) < 2 or not call.case.wrt:
+    if len(launched) < 2 or not call.case.wrt or call.case.forward:
         return launched
     case = replace(narrowed(call.case, variant), wrt=(), cotangents=())
     forward = executor.run([(case, replace(variant, alone=None))], replace(call, case=case).result_sizes())
@@ -183,7 +188,7 @@ def _forward_is_right(
             return True
         require_runnable_on_cpu(tested)
         with dygraph_on(cpu()):
-            return not _difference(hidden, dygraph.hidden_results(retyped(call.case, _WIDER), cpu()))
+            return not _difference(hidden, dygraph.hidden_results(in_float32(call.case), cpu()))
     return False
 
 

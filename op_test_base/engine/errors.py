@@ -10,6 +10,8 @@ _MISSING_KERNEL = re.compile(
     # Registered for the CPU, but only to refuse.
     r"|Do not support (\w+) for cpu kernel|float16 can only be used on [\s\S]*\[operator < (\w+)"
     r"|CPU kernel of (\w+) needs AVX-512"
+    # As a program is built or lowered.
+    r"|Check data type error for op: (\w+)|op \[pd_op\.(\w+?)_?\] kernel output args \(0\) defs"
 )
 _MISSING_CALLBACK = re.compile(
     r"\((?:Unimplemented|Unavailable)\).*?(\w+) is not (?:implemented|supported) on"

@@ -7,11 +7,11 @@ import itertools
 import time
 import unittest
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from op_test_base.checks.gradient import NoGradient
-from op_test_base.engine import admission, diagnosis, progress
+from op_test_base.engine import admission, diagnosis, given_forward, progress
 from op_test_base.engine.errors import (
     NO_VIEW_WITH_GAPS,
     is_unimplemented,
@@ -47,6 +47,10 @@ class Pending:
     compared: int | None = None  # None until a variant has passed
     seen: Observation | None = None  # of that variant
     ending: Problem | tuple[Status, str] | None = None
+    further: list[Problem] = field(default_factory=list)  # of other kernels, or of other kinds
+    closed: set[Mode] = field(default_factory=set)  # the modes in which it has gone wrong
+    is_excused: bool = False
+    has_ended_alone: bool = False  # its gradient kernel went wrong on a right forward result
     lacks: str = ""  # the kernel for want of which a variant was left out
     errors: list[tuple[float, float]] = field(default_factory=list)
 
@@ -58,10 +62,19 @@ class Job:
     is_decoy: bool = False
 
 
+@dataclass(frozen=True)
+class Excuse:
+    """A defect of Paddle's, and whether it accounts for the way in which a run has ended."""
+
+    reason: str
+    covers: Callable[[Call, Variant, Exception | Observation], bool]
+
+
 class Examiner:
     """`asks_cpu` is off for samples that are known to crash Paddle's CPU, and for the vendor's own code."""
 
-    def __init__(self, session: Session, asks_cpu: bool = True) -> None:
+    def __init__(self, session: Session, asks_cpu: bool = True, excuse: Excuse | None = None) -> None:
+        self._excuse = excuse
         self._session, self._evidence = session, session.evidence
         self._asks_cpu = asks_cpu and not session.device.is_cpu
         self._variants = Variants()
@@ -136,14 +149,49 @@ class Examiner:
                     ]
                     self._lose(pending, helper)
             if own := [problem for problem in fatal if not self._session.wrong_helper(problem.blamed)]:
-                self._evidence.add(own[0])
+                self._after_deaths(pending, variants, own)
             elif self._is_broken:
                 self._evidence.omit(Status.SKIPPED, "the device is unusable after an earlier error")
             elif not self._is_barred(pending, call.traits):
                 with progress.taking(self._step(pending, None)):
                     self._find_gradients(pending)
                 pending.effort = time.perf_counter() - started
-                yield pending, variants
+                if (failed := attempt.variant) and failed.given_forward:
+                    self._judge_gradient_alone(pending, [failed.mode])
+                    self._settle(pending)
+                else:
+                    yield pending, [each for each in variants if not failed or each.mode is failed.mode]
+
+    def _after_deaths(self, pending: Pending, variants: list[Variant], deaths: list[Problem]) -> None:
+        """A death hides neither what the modes before it showed, nor the gradient kernel after it."""
+        runs = [problem.run for problem in deaths]
+        if all(runs):
+            modes = {run.mode for run in runs if run and not run.given_forward}
+            pending.has_ended_alone = any(run and run.given_forward for run in runs)
+            self._find_gradients(pending)
+            for job in self._jobs(
+                pending, list(itertools.takewhile(lambda v: v.mode not in modes, variants))
+            ):
+                self._run([job])
+            if any(set(problem.blamed) & set(self._session.forward) for problem in deaths):
+                self._judge_gradient_alone(pending, given_forward.modes_for(pending.call, None))
+        earlier = [pending.ending, *pending.further] if isinstance(pending.ending, Problem) else []
+        pending.ending, *pending.further = *deaths, *earlier
+        self._settle(pending)
+
+    def _judge_gradient_alone(self, pending: Pending, modes: Sequence[Mode]) -> None:
+        """After the forward kernel has gone wrong, which would hide whatever the gradient kernel does."""
+        for mode in () if pending.has_ended_alone else modes:
+            with progress.taking(self._step(pending, None)):
+                call = given_forward.with_right_forward(pending.call, mode, self._session.forward)
+            alone = Pending(call, pending.index, pending.hash, pending.effort)
+            for job in self._jobs(alone, [Variant(mode, given_forward=True)]):
+                self._run([job])
+            if isinstance(alone.ending, Problem) and set(self._session.tested) & _named(alone.ending):
+                pending.has_ended_alone = True
+                return self._end(pending, alone.ending)
+            if progress.attempt().isolating:
+                pending.compared = alone.compared
 
     def _name(self, call: Call) -> Pending:
         """By what no seed changes: its label and its inputs' shapes, and its place among calls like it."""
@@ -204,8 +252,24 @@ class Examiner:
         self._evidence.lose(finding.loss)
         pending.lacks = finding.cause
 
+    def _is_due(self, job: Job) -> bool:
+        """A call that is wrong in one mode goes on in the others, where another kernel may be wrong."""
+        ending = job.pending.ending
+        if not isinstance(ending, Problem):
+            return ending is None
+        is_final = ending.kind in (Kind.ERROR, Kind.MISSING, Kind.ACCEPTED) or progress.attempt().stops_early
+        return not (is_final or self._is_broken or job.variant.mode in job.pending.closed)
+
+    def _end(self, pending: Pending, problem: Problem) -> None:
+        if not isinstance(pending.ending, Problem):
+            pending.ending = problem
+        elif (problem.run and problem.run.given_forward) or not any(
+            _is_alike(problem, earlier) for earlier in (pending.ending, *pending.further)
+        ):
+            pending.further.append(problem)
+
     def _run(self, jobs: list[Job]) -> None:
-        if not (jobs := [job for job in jobs if job.pending.ending is None]):
+        if not (jobs := [job for job in jobs if self._is_due(job)]):
             return
         session, (first, *others) = self._session, jobs
         calls = [job.pending.call for job in jobs]
@@ -230,7 +294,12 @@ class Examiner:
         if run.error and others:
             for job in jobs:
                 self._run([job])
-            if any(job.pending.ending or job.variant.dynamic or job.pending.lacks for job in jobs):
+            if any(job.pending.ending or job.pending.lacks or job.pending.is_excused for job in jobs):
+                return
+            if fixed := [job for job in jobs if not job.variant.dynamic]:
+                if len(fixed) < len(jobs):  # Paddle may have refused a -1, or the calls fail only together
+                    return self._run(fixed)
+            else:
                 return
         if calls[0].case.passes and not run.error and not self._is_rewritten(first, run):
             return
@@ -238,9 +307,9 @@ class Examiner:
             is_telling = any(call.verify or any(each.compared for each in under_test(call)) for call in calls)
             session.record(first.variant.mode, run, counts=is_telling and not run.error)
         if run.error:
-            return None if first.is_decoy else self._fail(first, run, Wrong.raised(run.error))
+            return self._fail(first, run, Wrong.raised(run.error))
         for job, seen in zip(jobs, run.seen):
-            if not (job.is_decoy or job.pending.ending):
+            if not job.is_decoy and self._is_due(job):
                 self._judge(job, run, seen)
 
     def _is_rewritten(self, job: Job, run: Run) -> bool:
@@ -248,7 +317,7 @@ class Examiner:
         if absent := [kernel for kernel in self._session.tested if kernel not in ran]:
             passes = ", ".join(job.pending.call.case.passes)
             text = f"{passes} did not bring in {', '.join(absent)}. These ran: {', '.join(ran) or 'none'}"
-            job.pending.ending = self._problem(job.pending, job.variant, Wrong(Kind.MISSING, text), [])
+            self._end(job.pending, self._problem(job.pending, job.variant, Wrong(Kind.MISSING, text), []))
         return not absent
 
     def _judge(self, job: Job, run: Run, seen: Observation) -> None:
@@ -283,6 +352,11 @@ class Examiner:
 
     def _fail(self, job: Job, run: Run, wrong: Wrong, seen: Observation | None = None) -> None:
         pending, variant, call, session = job.pending, job.variant, job.pending.call, self._session
+        if job.is_decoy:
+            assert call.decoy
+            call = replace(call, case=call.decoy, outputs=[None] * len(call.outputs), verify=None)
+            if not self._asks_cpu or diagnosis.on_cpu(call.case, variant, session.kernels).error:
+                return  # the other values may not suit the call
         if run.error and (last := undifferentiable(run.error)):
             raise unittest.SkipTest(f"this Paddle cannot differentiate {last}, on any device")
         if run.error and needs_stride_kernels(run.error):
@@ -291,16 +365,20 @@ class Examiner:
         if run.error and (absent := missing_kernel(run.error)):
             pending.lacks = f"the call needs a kernel {absent} that neither the device nor the CPU has"
             return self._evidence.lose(f"{variant} was left out: {pending.lacks}")
+        if self._excuse and (ending := run.error or seen):
+            with progress.taking(self._step(pending, None)):
+                if self._excuse.covers(call, variant, ending):
+                    pending.is_excused = True
+                    return
         if run.error and is_unimplemented(run.error):
             wrong.text = f"is registered, but only throws Unimplemented for this call: {wrong.text}"
         output, launched = run.trace.output(), session.device.own_kernels(run.launches, session.tested)
         with progress.taking(self._step(pending, variant), pending.effort):
             if run.error and still_works(session.device) is False:
-                pending.ending = self._problem(
-                    pending, variant, wrong, launched[::-1] or session.kernels, output
-                )
+                problem = self._problem(pending, variant, wrong, launched[::-1] or session.kernels, output)
+                self._end(pending, problem)
                 self._is_broken = True
-                return progress.abandon(pending.ending)
+                return progress.abandon(problem)
         with progress.taking(self._step(pending, None)):
             if reason := self._fault_of_the_variant(job, run, wrong):
                 return self._evidence.lose(reason)
@@ -309,23 +387,32 @@ class Examiner:
         if helper := session.wrong_helper(launched):
             return self._lose(pending, helper)
         if (excuse := session.executor.spoiled(Probe.DEVICE_COPIES, Probe.STREAMS)) and excuse.problem:
-            pending.ending = Status.SKIPPED, excuse.loss
+            pending.ending = pending.ending or (Status.SKIPPED, excuse.loss)
             return
         with progress.taking(self._step(pending, variant), pending.effort):
             is_copy = {"contiguous", "strided_copy", "as_strided", "memcpy_d2h"}.intersection(session.kernels)
             if not is_copy and not diagnosis.is_carried_intact(call, variant, session.executor):
-                if variant.mode is not Mode.DYGRAPH or variant.layout is not Layout.DENSE:
-                    return self._evidence.lose(f"{variant} was left out: the tensors are spoiled on the way")
-                kernels = ["memory_copy_h2d", "memory_copy_d2h"]
+                kernels = diagnosis.carriers(variant, session.device)
             else:
                 traced = run if run.launches else session.executor.run([(call.case, variant)])
                 kernels = diagnosis.candidates(call, variant, traced, wrong, session.executor, session.tested)
         if run.error and not kernels:
             kernels = [name for name in misregistered(run.error) if session.device.has(name)]
         ordered = kernels[::-1] if run.error else sorted(kernels, key=lambda name: name not in session.tested)
-        pending.ending = problem = self._problem(pending, variant, wrong, ordered, output)
+        if (given := call.case.forward) and given.saved is not None and set(ordered) & set(session.tested):
+            ordered = [name for name in ordered if name not in session.forward or name in session.tested]
+        problem = self._problem(pending, variant, wrong, ordered, output)
         if call.case.passes:  # the rewrite may be what is wrong
             problem.blamed, problem.suspects = [], list(ordered)
+        self._end(pending, problem)
+        pending.closed.add(variant.mode)
+        attempt = progress.attempt()
+        is_forward = wrong.is_forward or set(ordered) & set(session.forward) - set(session.tested)
+        if call.case.wrt and is_forward and not (given or attempt.isolating or attempt.stops_early):
+            has_results = not run.error and wrong.kind not in (Kind.SHAPE, Kind.DTYPE, Kind.MISSING)
+            self._judge_gradient_alone(
+                pending, given_forward.modes_for(call, variant.mode if has_results else None)
+            )
 
     def _fault_of_the_variant(self, job: Job, run: Run, wrong: Wrong) -> str | None:
         """Why a failure says nothing of the device, where the call is described anew for its variant."""
@@ -347,8 +434,11 @@ class Examiner:
         evidence, ending = self._evidence, pending.ending
         if isinstance(ending, Problem):
             evidence.add(ending)
+            evidence.problems += pending.further
         elif ending:
             evidence.omit(*ending)
+        elif pending.is_excused and self._excuse:
+            self._session.excuse(self._excuse.reason, pending.call.description)
         elif pending.compared is None:
             evidence.omit(Status.UNSUPPORTED, pending.lacks or "no variant of the call could be run")
         elif any(result.is_too_loose() for result in under_test(pending.call)):
@@ -364,7 +454,7 @@ class Examiner:
             session.kernels,
             session.dtype,
             call.description,
-            pending.hash,
+            given_forward.call_hash(pending.hash) if variant and variant.given_forward else pending.hash,
             traits,
             variant,
             pending.index,
@@ -381,3 +471,15 @@ class Examiner:
         output: str = "",
     ) -> Problem:
         return self._session.problem(self._step(pending, variant), wrong, kernels, output)
+
+
+def _named(problem: Problem) -> set[str]:
+    return {*problem.blamed, *problem.suspects}
+
+
+def _is_alike(problem: Problem, earlier: Problem) -> bool:
+    """Whether the same fault may account for both."""
+    kinds = (
+        {each.kind} & {Kind.RAISED, Kind.OVERWROTE, Kind.SHAPE, Kind.DTYPE} for each in (problem, earlier)
+    )
+    return next(kinds) == next(kinds) and _named(problem) <= _named(earlier)

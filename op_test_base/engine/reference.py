@@ -94,6 +94,11 @@ def retyped(case: Case, types: dict[str, str]) -> Case:
     return replace(case, inputs=list(map(convert, case.inputs)), cotangents=upstream)
 
 
+def in_float32(case: Case) -> Case:
+    """Paddle's CPU has few kernels in half precision."""
+    return retyped(case, dict.fromkeys(dtypes.HALVES, "float32"))
+
+
 def _as_given(case: Case) -> Case:
     return case
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,13 +12,13 @@ import numpy as np
 
 from op_test_base import dtypes
 from op_test_base.checks.compare import DRAWS_BEFORE_BLAME, Expected
+from op_test_base.checks.operators import SUMS_OVER_AXES
 from op_test_base.checks.terms import TermCount
 from op_test_base.checks.tolerance import Sensitivity
 from op_test_base.engine.reference import OnCpu
 from op_test_base.records.call import Case, Observation
 from op_test_base.records.vocabulary import Mode
 
-_SUMS_OVER_AXES = re.compile(r"(nan)?sum|mean|logsumexp|\w+_norm|dot|mv|bmm|addmm|matmul|einsum")
 _CALLS_KEPT = 4
 
 
@@ -42,7 +41,7 @@ class Rounding:
             for position, result in enumerate(call.results):
                 if result is got:
                     return call.allowed_in(expected, position)
-        if not any(map(_SUMS_OVER_AXES.fullmatch, self._kernels)):
+        if not any(map(SUMS_OVER_AXES.fullmatch, self._kernels)):
             return expected
         gone = (Counter(shape) - Counter(expected.shape) for shape in self._shapes)
         terms = max((math.prod(lengths.elements()) for lengths in gone), default=0)
@@ -67,9 +66,8 @@ class _ObservedCall:
         return replace(expected, spread=spread, terms=terms)
 
     def _is_known(self, position: int) -> bool:
-        return bool(self._reference) and np.shape(self._reference[position]) == np.shape(
-            self.results[position]
-        )
+        theirs, ours = self._reference[position] if self._reference else None, self.results[position]
+        return theirs is not None and ours is not None and theirs.shape == ours.shape
 
     @cached_property
     def _arrays(self) -> list[np.ndarray]:

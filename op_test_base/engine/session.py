@@ -18,13 +18,11 @@ from op_test_base.records.call import Expectation
 from op_test_base.records.errors import Unsupported, did_you_mean
 from op_test_base.records.evidence import Evidence, Subject
 from op_test_base.records.findings import Finding, Probe, wrong_helpers
-from op_test_base.records.problem import Mismatch, Problem, call_hash, fingerprint, with_output
+from op_test_base.records.problem import TOO_LOOSE, Mismatch, Problem, call_hash, fingerprint, with_output
 from op_test_base.records.vocabulary import Kind, Mode, Status
 
 __unittest = __tracebackhide__ = True
 
-
-TOO_LOOSE = "the tolerance is so loose that zeros, or twice the values, would pass"
 _ONLY_WITH_VIEWS = "index_elementwise_"  # otherwise square brackets become gather_nd and index_put
 
 
@@ -39,7 +37,7 @@ class Session:
         self, device: Device, subject: Subject, evidence: Evidence, name: str, forward: Sequence[str] = ()
     ) -> None:
         self.device, self.evidence, self.name, self.subject = device, evidence, name, subject
-        self.tested, self.dtype, self._forward = list(subject.kernels), subject.dtype, list(forward)
+        self.tested, self.dtype, self.forward = list(subject.kernels), subject.dtype, list(forward)
         self.dispatches = Dispatches(device, evidence)
         self._has_loose_call = self._has_telling_call = False
         evidence.kernels = list(dict.fromkeys([*evidence.kernels, *subject.kernels]))
@@ -48,7 +46,7 @@ class Session:
 
     @property
     def kernels(self) -> list[str]:
-        return list(dict.fromkeys([*self.tested, *self._forward, *self.subject.needs]))
+        return list(dict.fromkeys([*self.tested, *self.forward, *self.subject.needs]))
 
     @cached_property
     def executor(self) -> Executor:
@@ -56,7 +54,7 @@ class Session:
 
     def expect(self, kernels: Sequence[str], dtype: str | None, forward: Sequence[str] = ()) -> None:
         """The kernels that are likely to be tested, where only the trace can tell."""
-        self.tested, self.dtype, self._forward = list(kernels), dtype, list(forward)
+        self.tested, self.dtype, self.forward = list(kernels), dtype, list(forward)
 
     def next_index(self) -> int:
         self.evidence.samples += 1
@@ -150,10 +148,14 @@ class Session:
     def discount(self) -> None:
         """A call has passed, and so would a grossly wrong result."""
         self._has_loose_call = True
-        self.evidence.omit(Status.SKIPPED, TOO_LOOSE)
+        self.evidence.omit(Status.TOO_LOOSE, TOO_LOOSE)
+
+    def excuse(self, reason: str, call: str) -> None:
+        """A call has gone wrong just as it does on Paddle's CPU."""
+        self.evidence.excuse(reason, self.tested, self.dtype, call)
 
     def problem(self, step: Step, wrong: Wrong, kernels: Sequence[str], output: str = "") -> Problem:
-        own = self._forward if wrong.is_forward and self._forward else step.kernels
+        own = self.forward if wrong.is_forward and self.forward else step.kernels
         problem = Problem(
             wrong.kind.status,
             step.sample,
@@ -165,6 +167,7 @@ class Session:
             run=step.variant,
             elements=step.elements,
             origin=step.origin,
+            dtype=step.dtype,
         )
         problem.accuse([] if wrong.kind is Kind.ERROR else kernels)
         if wrong.tensor:
@@ -197,7 +200,7 @@ class Session:
         for omission in evidence.omitted:
             if omission.status is Status.UNSUPPORTED and is_decisive:
                 self.lack(self.tested, omission.reason)
-            if is_decisive or (omission.status is Status.SKIPPED and omission.reason != TOO_LOOSE):
+            if is_decisive or omission.status in (Status.SKIPPED, Status.EXCUSED):
                 counts = f"{evidence.calls[omission.status]} of {sum(evidence.calls.values())}"
                 raise unittest.SkipTest(f"{counts} calls were {omission.status}: {omission.reason}")
         return False

@@ -13,7 +13,7 @@ import numpy as np
 from op_test_base import dtypes
 from op_test_base.device import Device, cpu, internals
 from op_test_base.device.memory import Embedded, GuardBands, as_laid_out
-from op_test_base.device.tensors import to_device, to_host
+from op_test_base.device.tensors import overwrite, to_device, to_host
 from op_test_base.device.trace import Trace
 from op_test_base.modes.guards import dygraph_on, stride_kernels
 from op_test_base.records.call import Case, Observation
@@ -34,15 +34,52 @@ def evaluate(case: Case, device: Device) -> Observation:
 
 def hidden_results(case: Case, device: Device) -> list[np.ndarray | None]:
     """What the forward pass keeps for the backward one, other than its inputs and its outputs."""
-    saved: list[Any] = []
     inputs = [to_device(array, device.place) for array in case.inputs]
-    # Paddle never lets go of a hook, or of what it returns.
-    with paddle.autograd.saved_tensors_hooks(saved.append, lambda _: None):
+    with _saving() as saved:
         outputs, _ = call(replace(case, cotangents=()), inputs, [])
-    shown = {tensor.data_ptr() for tensor in (*inputs, *outputs) if isinstance(tensor, paddle.Tensor)}
-    hidden = [_array(tensor) for tensor in saved if tensor.data_ptr() not in shown]
-    saved.clear()
-    return hidden
+        shown = {tensor.data_ptr() for tensor in (*inputs, *outputs) if isinstance(tensor, paddle.Tensor)}
+        return [_array(tensor) for tensor in saved if tensor.data_ptr() not in shown]
+
+
+def saved_for_backward(case: Case, device: Device) -> list[np.ndarray | None]:
+    inputs = [to_device(array, device.place) for array in case.inputs]
+    with _saving() as saved:
+        call(replace(case, cotangents=()), inputs, [])
+        return list(map(_array, saved))
+
+
+@contextlib.contextmanager
+def _saving() -> Iterator[list[Any]]:
+    """The tensors that the block keeps for a backward pass, which must also run in it."""
+    saved: list[Any] = []
+
+    def pack(tensor: Any) -> int:
+        saved.append(tensor)
+        return len(saved) - 1
+
+    try:
+        with paddle.autograd.saved_tensors_hooks(pack, saved.__getitem__):
+            yield saved
+    finally:
+        saved.clear()  # Paddle never lets go of a hook
+
+
+def _with_given_forward(
+    case: Case, inputs: list[Any], cotangents: list[Any]
+) -> tuple[list[Any], dict[int, Any]]:
+    def function(tensors: Sequence[Any]) -> list[Any]:
+        assert case.forward
+        outputs, kept = case.function(tensors), {tensor.data_ptr() for tensor in tensors}
+        right = case.forward.fitting([tensor.shape for tensor in saved])
+        for tensor, array in (*zip(saved, right), *zip(outputs, case.forward.outputs)):
+            if array is not None and tensor is not None and tensor.data_ptr() not in kept:
+                held = _array(tensor)
+                if held is not None and held.shape == array.shape:
+                    overwrite(tensor, dtypes.narrow(array, held.dtype))
+        return outputs
+
+    with _saving() as saved:
+        return call(replace(case, function=function, forward=None), inputs, cotangents)
 
 
 def run(
@@ -137,6 +174,8 @@ def call(
     case: Case, inputs: list[Any], cotangents: list[Any], hand_over: bool = False
 ) -> tuple[list[Any], dict[int, Any]]:
     """`paddle.grad` copies the cotangents; with `hand_over` a hook gives the kernel the originals."""
+    if case.forward:
+        return _with_given_forward(case, inputs, cotangents)
     for position in case.wrt:
         inputs[position].stop_gradient = False
     outputs = case.function(inputs)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from op_test_base import dtypes
 from op_test_base.device import Device, internals
 from op_test_base.device.memory import GuardBands
 from op_test_base.device.tensors import to_host, to_paddle
@@ -52,7 +53,10 @@ def _run(
         program = _Program(device)
         with paddle.static.program_guard(program.main, paddle.static.Program()), internals.without_stacks():
             graphs = [program.add(case, free) for case, free in zip(cases, dynamic or [False] * len(cases))]
+            forward = program.operators() if cases[0].forward else []
             program.differentiate(graphs)
+            if cases[0].forward:
+                program.give_forward(graphs[0], forward)
         wanted = [value for graph in graphs for value in graph.results() if value is not None]
         # Else an unwritten result could hold the right answer that an earlier run left behind.
         guards = GuardBands(() if device.is_cpu else result_sizes, device.place)
@@ -62,6 +66,37 @@ def _run(
     if not guards.is_intact():
         observations[0].damaged.append("a tensor next to a result of this program in memory")
     return observations
+
+
+def saved_for_backward(case: Case, device: Device) -> list[np.ndarray | None]:
+    with static_on(device), internals.without_stacks():
+        program = _Program(device)
+        with paddle.static.program_guard(program.main, paddle.static.Program()):
+            graph = program.add(case, False)
+            forward = program.operators()
+            program.differentiate([graph])
+        saved = _read_later(forward, program.operators())
+        return list(map(to_host, internals.fetch(program.main, device.place, program.feed, saved)))
+
+
+def _read_later(forward: list[Any], operators: list[Any]) -> list[Any]:
+    """The tensors that the forward operators compute and the others read, alone or in a list."""
+    known = {operator.id() for operator in forward}
+    readers = {operator.id() for operator in operators} - known
+
+    def is_read(value: Any) -> bool:
+        return any(
+            user.id() in readers or (user.name() == "builtin.combine" and is_read(user.result(0)))
+            for user in value.all_used_ops()
+        )
+
+    return [
+        value
+        for operator in forward
+        if operator.num_operands()
+        for value in operator.results()
+        if value.initialized() and value.is_dense_tensor_type() and is_read(value)
+    ]
 
 
 def gradients(outputs: list[Any], inputs: list[Any], cotangents: list[Any]) -> list[Any]:
@@ -133,6 +168,25 @@ class _Program:
             found = gradients(heads, [graph.inputs[position] for graph, position in slots], cotangents)
             for (graph, position), gradient in zip(slots, found):
                 graph.gradients[position] = gradient
+
+    def operators(self) -> list[Any]:
+        return list(self.main.global_block().ops)
+
+    def give_forward(self, graph: _Graph, forward: list[Any]) -> None:
+        """Feed the right forward results, and drop the operators that are then not needed."""
+        assert graph.case.forward
+        saved = _read_later(forward, self.operators())
+        right = graph.case.forward.fitting([value.shape for value in saved])
+        paddle.pir.set_insertion_point(forward[0])
+        for value, array in (*zip(graph.outputs, graph.case.forward.outputs), *zip(saved, right)):
+            if array is not None and value is not None and value.get_defining_op().num_operands():
+                dtype = internals.dtype_name(value.dtype).replace("uint16", "bfloat16")
+                value.replace_all_uses_with(self._data(dtypes.narrow(array, dtype), value.shape)[1])
+        paddle.pir.reset_insertion_point_to_end()
+        graph.outputs = [None] * len(graph.outputs)
+        for operator in reversed(forward):
+            if operator.num_operands() and all(value.use_empty() for value in operator.results()):
+                self.main.global_block().remove_op(operator)
 
     def _data(self, array: np.ndarray, shape: Sequence[int]) -> tuple[str, Any]:
         name = f"input_{len(self.feed)}"

@@ -34,6 +34,7 @@ class Attempt:
     cut_offs: list[CutOff] = field(default_factory=list)
     singly: bool = False  # a program for each call, and every run traced
     only: int | None = None  # the one call to run
+    variant: Variant | None = None  # the one in which that call went wrong
     stops_early: bool = False  # at the first problem
     isolating: bool = False  # some kernels were sent to the CPU on purpose
     slowest: float = 0.0  # seconds that a run on this device has needed

@@ -41,6 +41,26 @@ class Expectation(Protocol):
 
 
 @dataclass(frozen=True)
+class ForwardResults:
+    """What a backward pass is given in place of the device's own forward results."""
+
+    outputs: Sequence[np.ndarray | None]
+    saved: Sequence[np.ndarray | None] | None  # all that it reads, in the mode's order; None if unknown
+
+    def fitting(self, shapes: Sequence[Sequence[int]]) -> Sequence[np.ndarray | None]:
+        """The saved values, if they are those of tensors of these shapes."""
+        fits = (
+            self.saved is not None
+            and len(self.saved) == len(shapes)
+            and all(
+                array is None or -1 in shape or array.shape == tuple(shape)
+                for array, shape in zip(self.saved, shapes)
+            )
+        )
+        return self.saved if fits and self.saved else [None] * len(shapes)
+
+
+@dataclass(frozen=True)
 class Case:
     """What a mode runs. `function` takes a tensor for each input and returns a flat list of tensors."""
 
@@ -54,6 +74,7 @@ class Case:
     operator: LegacyOperator | None = None  # stands in for `function` in the legacy mode
     passes: tuple[str, ...] = ()  # with any, it is saved as a model and run by `paddle.inference`
     weights: frozenset[int] = frozenset()  # the inputs that such a model holds as parameters
+    forward: ForwardResults | None = None
 
 
 @dataclass

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -51,12 +50,6 @@ class Limit(_Scoped):
 
     def __str__(self) -> str:
         return self._stating(f"not on {' or '.join(self.traits)}")
-
-    def toml(self) -> str:
-        entry = {"kernels": self.kernels, "traits": self.traits, "dtypes": self.dtypes, "reason": self.reason}
-        return "\n".join(
-            ["[[limit]]", *(f"{key} = {json.dumps(item)}" for key, item in entry.items() if item)]
-        )
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from op_test_base.records.problem import Mismatch, Omission, Problem
 from op_test_base.records.vocabulary import Status
@@ -63,6 +63,13 @@ class Evidence:
         if entry is None:
             self.omitted.append(entry := Omission(status, reason))
         entry.fingerprints += [fingerprint] * bool(fingerprint)
+
+    def excuse(self, reason: str, kernels: list[str], dtype: str | None, call: str) -> None:
+        self.count(Status.EXCUSED)
+        entry = Omission(Status.EXCUSED, reason, kernels=kernels, dtype=dtype)
+        if not self.omitted or replace(self.omitted[-1], calls=[]) != entry:
+            self.omitted.append(entry)
+        self.omitted[-1].calls.append(call)
 
     def lose(self, check: str) -> None:
         self.lost += [check] * (check not in self.lost)

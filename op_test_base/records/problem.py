@@ -14,6 +14,7 @@ from op_test_base.records.vocabulary import Kind, Status
 
 FINGERPRINT = re.compile(r"(?P<kernel>\w+)-(?P<call>[0-9a-fr][0-9a-f]{7})-(?P<kind>[a-z_]+)(-[a-z_]+)?")
 _SHOWN = 5
+TOO_LOOSE = "the tolerance is so loose that zeros, or twice the values, would pass"
 
 
 @dataclass
@@ -68,6 +69,7 @@ class Problem:
     elements: int = 0
     mismatch: Mismatch | None = None
     origin: Origin | None = None
+    dtype: str | None = None
 
     @property
     def kind(self) -> str:
@@ -88,7 +90,7 @@ class Problem:
         if not self.sample:
             return self.message
         who = ", ".join(self.blamed) or ("One of several kernels" if self.suspects else "The test")
-        where = ", ".join(filter(None, [device, dtype or "any dtype", self.variant]))
+        where = ", ".join(filter(None, [device, self.dtype or dtype or "any dtype", self.variant]))
         headline, _, rest = self.message.partition("\n")
         traits = f"  ({', '.join(self.traits)})" if self.traits else ""
         lines = [f"{who} on {where}: {headline}", *filter(None, [rest]), f"  call:  {self.sample}{traits}"]
@@ -105,6 +107,9 @@ class Omission:
     status: Status
     reason: str
     fingerprints: list[str] = field(default_factory=list)  # of the crashes that were expected of the calls
+    kernels: list[str] = field(default_factory=list)  # where they are not all of the test's
+    dtype: str | None = None
+    calls: list[str] = field(default_factory=list)  # those that were excused
 
 
 def call_hash(test: str, call: str, is_random: bool = False) -> str:

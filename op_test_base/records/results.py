@@ -12,7 +12,8 @@ from op_test_base.records import files, schema
 from op_test_base.records.errors import SetupError
 from op_test_base.records.evidence import Evidence
 from op_test_base.records.header import FORMAT, Header
-from op_test_base.records.problem import Mismatch, Omission, Problem
+from op_test_base.records.problem import TOO_LOOSE, Mismatch, Omission, Problem
+from op_test_base.records.vocabulary import Status
 
 FILE_NAME = "results.jsonl"
 # Worst first: where several results share a place in a report, the earliest of these shows.
@@ -80,6 +81,11 @@ class Result:
         """Of its failures, and of the crashes that it was spared."""
         spared = [each for omission in self.omitted for each in omission.fingerprints]
         return list(dict.fromkeys([*(problem.fingerprint for problem in self.problems), *spared]))
+
+    @property
+    def has_skipped_calls(self) -> bool:
+        """Whether some were meant to be judged and were not, for no reason that the vendor stated."""
+        return any(omission.status is Status.SKIPPED for omission in self.omitted)
 
     @property
     def headline(self) -> str:
@@ -164,6 +170,8 @@ def _result(where: str, fields: Any) -> Result:
             raise ValueError(f"its status must be one of {', '.join(STATUSES)}")
     except ValueError as error:
         raise SetupError(f"{where}: not a test result: {error}") from None
+    for omission in result.omitted:  # earlier versions gave such calls the status `skipped`
+        omission.status = Status.TOO_LOOSE if omission.reason == TOO_LOOSE else omission.status
     return result
 
 

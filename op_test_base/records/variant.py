@@ -14,6 +14,7 @@ class Variant:
     dynamic: bool = False  # the program declares the first input's leading dimension as -1
     repeated: bool = False  # the same call has just been made
     alone: str | None = None  # the one input whose gradient is asked for
+    given_forward: bool = False  # the backward pass reads a right forward result, and not the device's
 
     @property
     def slug(self) -> str:
@@ -33,5 +34,6 @@ class Variant:
             ", inputs as views at an offset": self.layout is Layout.OFFSET,
             ", inputs as strided views": self.layout is Layout.STRIDED,
             f", asked only for the gradient of input {self.alone}": self.alone is not None,
+            ", given a right forward result": self.given_forward,
         }
         return self.mode + "".join(text for text, holds in details.items() if holds)

@@ -21,7 +21,9 @@ class Status(Word):
     TIMEOUT = "timeout"
     UNSUPPORTED = "unsupported"
     LIMITED = "limited"
-    SKIPPED = "skipped"
+    EXCUSED = "excused"  # wrong just as on Paddle's CPU, where that is a listed defect
+    TOO_LOOSE = "too_loose"  # it passed, and so would a grossly wrong result
+    SKIPPED = "skipped"  # meant to be judged, and was not
 
 
 class Trait(Word):

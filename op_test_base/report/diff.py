@@ -5,6 +5,7 @@ from __future__ import annotations
 from op_test_base.records.known import Entry
 from op_test_base.records.results import WRONG, Result, Run
 from op_test_base.records.text import visible
+from op_test_base.records.vocabulary import Status
 from op_test_base.report.environment import device_warning, setting
 
 FAILING = (*WRONG, "known")
@@ -14,6 +15,7 @@ NEWLY_FAILING, NEWLY_UNSUPPORTED, LESS_ACCURATE = (
     "Less accurate, still passing",
 )
 FAILING_OTHERWISE, PARTLY_FIXED = "Failing in another call, or in another way", "Partly fixed"
+NEWLY_EXCUSED = "Newly wrong, just as on Paddle's CPU"
 FIXED, NEWLY_PASSING, UNCHECKED = "Fixed", "Newly passing", "No longer checked"
 
 
@@ -29,6 +31,8 @@ def _change(old: Result | None, new: Result | None) -> str | None:
             if _other_failures(new, old)
             else None
         )
+    if old and new and old.status == "pass" and new.calls.get(Status.EXCUSED):
+        return NEWLY_EXCUSED
     if after == "unsupported" and before in ("pass", *FAILING):
         return NEWLY_UNSUPPORTED
     if after != "pass":
@@ -78,6 +82,7 @@ class Diff:
         kinds = (
             NEWLY_FAILING,
             FAILING_OTHERWISE,
+            NEWLY_EXCUSED,
             NEWLY_UNSUPPORTED,
             LESS_ACCURATE,
             UNCHECKED,
@@ -91,11 +96,18 @@ class Diff:
             pair = before.get(test_id), after.get(test_id)
             if change := _change(*pair):
                 self.changes[change].append(f"{test_id}  {_describe(*pair, change)}")
+        passed = {result.id for result in old.results if result.status == "pass"}
         self.same_inputs = (old.header.seed, old.header.level) == (new.header.seed, new.header.level)
-        self.incomplete = bool(new.unfinished or new.header.missing_shards or not new.results)
+        self.incomplete = bool(
+            new.unfinished
+            or new.header.missing_shards
+            or not new.results
+            or any(result.has_skipped_calls and result.id in passed for result in new.results)
+        )
         self.regressed = bool(
             self.changes[NEWLY_FAILING]
             or self.changes[FAILING_OTHERWISE]
+            or self.changes[NEWLY_EXCUSED]
             or self.changes[NEWLY_UNSUPPORTED]
             or (self.changes[LESS_ACCURATE] and self.same_inputs)
             or self.incomplete

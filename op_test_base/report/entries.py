@@ -20,18 +20,11 @@ _SHADES = 4
 def failures(verdict: Verdict) -> Iterator[str]:
     if verdict.broken:
         found = (_kernel(verdict, kernel) for kernel in verdict.broken)
-        yield markup.section("failures", "Broken kernels", found, _suggestions(verdict))
+        yield markup.section("failures", "Broken kernels", found)
     if verdict.unattributed:
         note = "No single kernel was shown to be at fault in these tests. The test itself may be."
         found = (_test(verdict, result) for result in verdict.unattributed)
         yield markup.section("other-failures", "Other failures", tag("p", note), found)
-
-
-def _suggestions(verdict: Verdict) -> Markup | None:
-    if not (limits := verdict.suggested_limits()):
-        return None
-    note = "These entries in the device file would explain failures. Accept them, or fix the kernels."
-    return joined(tag("h3", "Suggested limits"), tag("p", note), markup.copyable(limits))
 
 
 def _entry(name: str, title: str, *children: object) -> Markup:
@@ -70,13 +63,16 @@ def _brief(problem: Problem) -> Markup:
 def _call(verdict: Verdict, result: Result, problem: Problem, title: str) -> Markup:
     facts = {
         "Status": problem.status,
-        "Dtype": result.dtype,
+        "Dtype": problem.dtype or result.dtype,
         "Run as": problem.variant,
         "Traits": ", ".join(problem.traits),
         "Suspects": ", ".join(problem.suspects),
         "Fingerprint": problem.fingerprint,
     }
-    is_unsaid = result.output.strip().rpartition("\n")[2].strip() not in problem.message
+    # A call's own output is in its message. The test's may be of another call's crash.
+    is_unsaid = (
+        not problem.sample and result.output.strip().rpartition("\n")[2].strip() not in problem.message
+    )
     return joined(
         problem.sample and tag("p", f"{title}: ", tag("code", problem.sample)),
         markup.facts((name, value) for name, value in facts.items() if value),

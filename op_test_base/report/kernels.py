@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ class Standing(Word):
 
     FAIL = "fail"
     KNOWN = "known to fail"
+    INCOMPLETE = "incomplete"
     LIMITED = "pass with limits"
     PASS = "pass"
     UNTESTED = "untested"
@@ -51,6 +53,7 @@ class Kernel:
     spared: int = 0  # calls that were not run, for fear of another crash
     limits: dict[str, None] = field(default_factory=dict)
     limited: set[str] = field(default_factory=set)  # the dtypes that have any
+    unjudged: dict[str, None] = field(default_factory=dict)  # why some of its calls were not judged
     references: dict[str, None] = field(default_factory=dict)
     nearest: dict[str, tuple[float, float]] = field(
         default_factory=dict
@@ -130,24 +133,31 @@ def _count(kernel: Kernel, result: Result, header: Header) -> None:
         problems = [each for each in result.problems if name in each.blamed] or [as_problem(result)]
         kernel.bad_calls += [BadCall(result, problem) for problem in problems]
         kernel.calls += 0 if is_own else len(problems)
-        is_registered = dtype in offered.get(name, ()) or name not in offered
-        kernel.mark(
-            dtype if is_registered else None, Standing.KNOWN if result.status == "known" else Standing.FAIL
-        )
+        for each in {problem.dtype or dtype for problem in problems}:
+            is_registered = each in offered.get(name, ()) or name not in offered
+            standing = Standing.KNOWN if result.status == "known" else Standing.FAIL
+            kernel.mark(each if is_registered else None, standing)
     if not is_own:
         return
-    kernel.spared += sum(
-        len(each.fingerprints) for each in result.omitted if each.reason.startswith(f"{name} ")
-    )
-    limits = [each.reason for each in result.omitted] + [
-        each for each in result.relaxed if each in header.relaxations
-    ]
-    if result.status == "known" and not result.was:
-        limits.append(result.message)
+    for problem in result.problems:
+        if not problem.blamed and (name in problem.suspects or not problem.suspects):
+            kernel.mark(problem.dtype or dtype, Standing.INCOMPLETE)
+    limits = [each for each in result.relaxed if each in header.relaxations]
+    limits += [result.message] * (result.status == "known" and not result.was)
+    for omission in result.omitted:
+        if omission.status is Status.LIMITED:
+            limits.append(omission.reason)
+        elif name in (omission.kernels or [name]):
+            kernel.unjudged[omission.reason] = None
+        if omission.status is Status.SKIPPED:
+            kernel.mark(dtype, Standing.INCOMPLETE)
+            kernel.spared += len(omission.fingerprints) * omission.reason.startswith(f"{name} ")
     kernel.limits.update(dict.fromkeys(limits))
     kernel.limited.update([dtype or ""] if limits else ())
-    if result.status == "pass" or (result.status == "skipped" and result.compared):
-        kernel.mark(dtype, Standing.PASS if result.status == "pass" else Standing.LIMITED)
+    if result.status == "pass" or (result.status == "skipped" and result.compared and limits):
+        if _is_incidental(result):
+            return
+        kernel.mark(dtype, Standing.PASS)
         kernel.references.update(dict.fromkeys([result.reference] if result.reference else ()))
         if result.units is not None and result.allowed_units:
             pairs = [(result.units, result.allowed_units), kernel.nearest.get(dtype or "", (0.0, 1.0))]
@@ -156,6 +166,12 @@ def _count(kernel: Kernel, result: Result, header: Header) -> None:
         name in result.missing or (name not in offered and not kernel.is_callback)
     ):
         kernel.mark(dtype, Standing.MISSING)
+
+
+def _is_incidental(result: Result) -> bool:
+    """A test written by hand about several operators is about something else, and makes a call of each."""
+    operators = {re.sub(r"(_(double|triple|grad|raw))+$", "", name) for name in result.kernels}
+    return result.reference is None and bool(result.calls) and len(operators) > 1
 
 
 def as_problem(result: Result) -> Problem:
@@ -180,7 +196,10 @@ def explaining_traits(problems: Iterable[Problem]) -> list[str]:
 def _shared(group: Sequence[BadCall], has_dtypes: bool) -> str:
     traits = [f"`{trait}`" for trait in explaining_traits(bad.problem for bad in group)]
     facts = [" or ".join(traits)] if traits else []
-    dtypes, variants = {bad.result.dtype for bad in group}, {bad.problem.variant for bad in group}
+    dtypes, variants = (
+        {bad.problem.dtype or bad.result.dtype for bad in group},
+        {bad.problem.variant for bad in group},
+    )
     if has_dtypes and len(dtypes) == 1 and None not in dtypes:
         facts.append(f"in {dtypes.pop()}")
     if len(variants) == 1 and not variants & {"", "dygraph", "legacy"}:

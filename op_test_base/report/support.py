@@ -33,11 +33,12 @@ def references_of(kernel: Kernel) -> str:
 
 def _rows(verdict: Verdict) -> Iterator[list[str]]:
     dtypes = dtypes_of(verdict)
-    yield ["kernel", "standing", *(dtype or ANY for dtype in dtypes), "limits", "reference"]
+    yield ["kernel", "standing", *(dtype or ANY for dtype in dtypes), "limits", "reference", "not judged"]
     for kernel in verdict.kernels.values():
         if not kernel.is_callback:
             cells = [kernel.dtypes.get(dtype, "") for dtype in dtypes]
-            yield [kernel.name, kernel.standing, *cells, "; ".join(kernel.limits), references_of(kernel)]
+            notes = "; ".join(kernel.limits), references_of(kernel), "; ".join(kernel.unjudged)
+            yield [kernel.name, kernel.standing, *cells, *notes]
 
 
 def as_markdown(verdict: Verdict) -> Iterator[str]:

@@ -18,6 +18,7 @@ _SIGNS = {
     Standing.LIMITED: ("L", "right in the calls that were judged; see its limits"),
     Standing.FAIL: ("\u2717", "wrong, or crashed or hung"),
     Standing.KNOWN: ("K", "fails as the known-failures file says"),
+    Standing.INCOMPLETE: ("!", "some calls were skipped, or failed with no kernel to blame"),
     Standing.MISSING: ("\u2013", "has a test, and the plugin does not register it"),
     Standing.UNTESTED: ("?", "registered, and no call was judged"),
 }
@@ -29,7 +30,7 @@ _UNITS = (
 
 def support(verdict: Verdict) -> Iterator[str]:
     dtypes, kernels = dtypes_of(verdict), list(verdict.kernels.values())
-    limits = dict.fromkeys(text for kernel in kernels for text in kernel.limits)
+    limits = dict.fromkeys(text for kernel in kernels for text in (*kernel.limits, *kernel.unjudged))
     numbers = {text: number for number, text in enumerate(limits, 1)}
     legend = (
         tag("li", tag("span", sign, class_=standing.name.lower()), f" {standing}: {meaning}")
@@ -38,7 +39,7 @@ def support(verdict: Verdict) -> Iterator[str]:
     headings = joined(
         (tag("th", name, scope="col") for name in ("kernel", "nearest miss")),
         (tag("th", tag("span", dtype or ANY), scope="col", data_dtype=dtype or ANY) for dtype in dtypes),
-        (tag("th", name, scope="col") for name in ("limits", "reference")),
+        (tag("th", name, scope="col") for name in ("notes", "reference")),
     )
     rows = tag("tbody", (_row(kernel, dtypes, numbers) for kernel in kernels))
     matrix = tag("table", tag("thead", tag("tr", headings)), rows, id="matrix")
@@ -49,7 +50,11 @@ def support(verdict: Verdict) -> Iterator[str]:
         tag("p", _UNITS, " The reference is where the expected results came from."),
         _filters(dtypes),
         tag("div", matrix, class_="wide", tabindex=0, role="region", aria_label="Support table"),
-        numbers and (tag("h3", "Limits in the table"), tag("ol", (tag("li", text) for text in numbers))),
+        numbers
+        and (
+            tag("h3", "Notes on limits, and on calls that were not judged"),
+            tag("ol", (tag("li", text) for text in numbers)),
+        ),
     )
 
 
@@ -89,7 +94,7 @@ def _row(kernel: Kernel, dtypes: list[str], numbers: dict[str, int]) -> Markup:
         tag("th", name, scope="row", class_=kernel.standing.name.lower(), title=kernel.standing),
         tag("td", near, data_near=near),
         map(cell, dtypes),
-        tag("td", ", ".join(str(numbers[text]) for text in kernel.limits)),
+        tag("td", ", ".join(str(numbers[text]) for text in (*kernel.limits, *kernel.unjudged))),
         tag("td", "a callback" if kernel.is_callback else references_of(kernel)),
     )
 

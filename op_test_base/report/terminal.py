@@ -67,9 +67,6 @@ def closing(run: Run, out: Path, resume: str = "run") -> int:
     failures(verdict)
     for title, caveats in verdict.caveats:
         listing(title, list(map(str, caveats)))
-    if suggested := verdict.suggested_limits():
-        say("\nThese entries in the device file would explain failures. Accept them, or fix the kernels:")
-        say(f"\n{suggested}")
     say()
     for status, *counts in verdict.table():
         say(f"{status:14}" + "".join(f"{count:>14}" for count in counts))

@@ -14,7 +14,6 @@ from op_test_base.records.model import CLASS_NAME
 from op_test_base.records.problem import Problem
 from op_test_base.records.results import WRONG, Result, Run
 from op_test_base.records.vocabulary import Status, Word
-from op_test_base.report import limits
 from op_test_base.report.diff import Diff
 from op_test_base.report.environment import device_warning, environment_rows
 from op_test_base.report.kernels import Kernel, Standing, standings
@@ -96,10 +95,7 @@ class Verdict:
     @cached_property
     def standing_counts(self) -> dict[Standing, int]:
         counts = Counter(kernel.standing for kernel in self.kernels.values() if not kernel.is_callback)
-        return {each: counts[each] for each in _STANDINGS if counts[each] or each is not Standing.KNOWN}
-
-    def suggested_limits(self) -> str:
-        return "\n\n".join(limit.toml() for limit in limits.suggestions(self.broken))
+        return {each: counts[each] for each in _STANDINGS if counts[each] or each not in _RARE}
 
     def _judge(self) -> tuple[Outcome, str]:
         total, gaps = len(self.run.results), self._gaps()
@@ -127,6 +123,8 @@ class Verdict:
             gaps.append(f"shard {some_of(map(str, shards))} of {header.shard_count} is missing")
         if unproven := self.run.unproven() if not self.run.unfinished else []:
             gaps.append(f"{len(unproven)} tests that failed before were not judged this time")
+        if skipped := [result for result in self.run.results if result.has_skipped_calls]:
+            gaps.append(f"{len(skipped)} tests have calls that were not judged")
         return gaps
 
     @property
@@ -165,6 +163,7 @@ class Verdict:
         stated = {
             "Limits": header.limits,
             "Calls that were not judged": [],
+            "Calls that are wrong just as on Paddle's CPU": [],
             "Relaxed tolerances": header.relaxations,
             "Known failures": [],
             "Lost checks": [finding.loss for finding in header.findings if not finding.is_sound],
@@ -172,13 +171,14 @@ class Verdict:
         found: dict[str, dict[str, set[str]]] = {
             title: defaultdict(set, {text: set() for text in texts}) for title, texts in stated.items()
         }
-        limited, unjudged, relaxed, known, lost = found.values()
+        limited, unjudged, excused, relaxed, known, lost = found.values()
         for result in self.run.results:
             notes = [(relaxed, text) for text in result.relaxed] + [(lost, text) for text in result.lost]
-            notes += [
-                (limited if each.status is Status.LIMITED else unjudged, each.reason)
-                for each in result.omitted
-            ]
+            for each in result.omitted:
+                if each.status is Status.EXCUSED:
+                    excused[each.reason].update(each.kernels)
+                else:
+                    notes.append((limited if each.status is Status.LIMITED else unjudged, each.reason))
             for table, text in notes:
                 table[text].update(result.kernels or result.callbacks)
             if result.status == "known":
@@ -219,6 +219,7 @@ class Verdict:
         is_call = (
             problem
             and problem.call is not None
+            and not (problem.run and problem.run.given_forward)
             and result.reference not in (None, "stated")
             and result.id.rpartition("::")[2].startswith(_REPRODUCIBLE)
         )
@@ -252,9 +253,11 @@ _STANDINGS = (
     Standing.LIMITED,
     Standing.FAIL,
     Standing.KNOWN,
+    Standing.INCOMPLETE,
     Standing.MISSING,
     Standing.UNTESTED,
 )
+_RARE = (Standing.KNOWN, Standing.INCOMPLETE)
 _REPRODUCIBLE = ("test_output_", "test_inplace_", "test_grad_", "test_second_grad_")
 
 

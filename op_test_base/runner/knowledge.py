@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from op_test_base.records.attempt import Attempt, CutOff, Step
 from op_test_base.records.findings import Finding, wrong_helpers
 from op_test_base.records.header import Environment
+from op_test_base.records.known import KnownFailures
 from op_test_base.records.problem import Problem
 from op_test_base.records.vocabulary import Status, Trait
 
@@ -27,6 +28,8 @@ class Knowledge:
     blamed: set[str] = field(default_factory=set)
     # Who was to blame, for these suspects in this dtype and this way of failing.
     verdicts: dict[tuple[frozenset[str], str | None, str], list[str]] = field(default_factory=dict)
+    known: KnownFailures = field(default_factory=KnownFailures)
+    _has_died: set[tuple[str, str]] = field(default_factory=set)  # kernel and trait
     _hung: set[str] = field(default_factory=set)
     _deaths: Counter[tuple[str, str]] = field(default_factory=Counter)
     _cut_offs: list[CutOff] = field(default_factory=list)
@@ -52,9 +55,9 @@ class Knowledge:
         return dtype in dtypes or (bool(dtypes) and dtype not in _HALVES)
 
     def has_died(self, kernel: str, traits: list[str]) -> bool:
-        return any(self._deaths[kernel, trait] for trait in traits or [""])
+        return any((kernel, trait) in self._has_died for trait in traits or [""])
 
-    def count_death(self, step: Step, problem: Problem, earlier: list[Problem]) -> None:
+    def count_death(self, test: str, step: Step, problem: Problem, earlier: list[Problem]) -> None:
         """`earlier` are the test's other fatal calls. If one had no trait, none explains this one."""
         if not problem.blamed or problem.status is Status.FAIL:
             return
@@ -66,6 +69,9 @@ class Knowledge:
         trait = (
             step.traits[0] if is_explained else ""
         )  # the narrowest: an empty operand is often broadcast too
+        self._has_died.add((kernel, trait))
+        if any(entry.covers(problem.fingerprint) for entry in self.known.matches(test)):
+            return  # else a run could pass with other calls left out
         self._deaths[kernel, trait] += 1
         if trait and self._deaths[kernel, trait] == _DEATHS:
             self._cut_offs.append(CutOff(kernel, problem.status.value, Trait(trait)))

@@ -56,7 +56,7 @@ class Recovery:
                 result.calls[problem.status] = result.calls.get(problem.status, 0) + 1
         for problem in result.problems:
             if problem.status is Status.FAIL and problem.sample:
-                self._isolate(problem, result.dtype)
+                self._isolate(problem, problem.dtype or result.dtype)
         if self._deaths and result.problems:
             result.signal, result.output = self._deaths[-1].signal, self._deaths[-1].output
         return finished(result, self._knowledge.environment.device)
@@ -122,7 +122,7 @@ class Recovery:
         self._knowledge.harmful.update(
             problem.blamed if death.signal == "SIGABRT" else ()
         )  # glibc found the heap spoiled
-        self._knowledge.count_death(step, problem, self._fatal)
+        self._knowledge.count_death(self._test.id, step, problem, self._fatal)
         self._fatal.append(problem)
         if step.call is not None:
             return None
@@ -147,7 +147,8 @@ class Recovery:
             return True
         if step.call is None:
             return False  # the next attempt is the repetition
-        death = self._ask(self._attempt(only=step.call, singly=True, isolating=True)).death
+        alone = step.variant if step.variant and step.variant.given_forward else None
+        death = self._ask(self._attempt(only=step.call, variant=alone, singly=True, isolating=True)).death
         if death and (again := step_of(death)) and again.variant:
             problem.accuse(candidates(again, death, self._knowledge))
         return death is not None
@@ -172,7 +173,13 @@ class Recovery:
         knowledge.blamed.update(problem.blamed)
 
     def _rerun(self, problem: Problem, on_cpu: list[str]) -> blame.Rerun:
-        attempt = self._attempt(only=problem.call, singly=True, isolating=True, cut_offs=[])
+        # A spoiled heap may kill the process in a later mode, so a crash needs all of them.
+        variant = (
+            problem.run
+            if problem.run and (problem.status is Status.FAIL or problem.run.given_forward)
+            else None
+        )
+        attempt = self._attempt(only=problem.call, variant=variant, singly=True, isolating=True, cut_offs=[])
         reply = self._ask(attempt, on_cpu=on_cpu)
         if death := reply.death:
             if _TRANSFER in wrong_helpers(self._knowledge.findings) and problem.kind != Kind.CRASH:
@@ -248,6 +255,7 @@ def casualty(step: Step, death: Death, knowledge: Knowledge) -> Problem:
         run=step.variant,
         elements=step.elements,
         origin=step.origin,
+        dtype=step.dtype,
     )
     problem.accuse(candidates(step, death, knowledge))
     return problem

@@ -56,6 +56,7 @@ class Session:
         # A file that crashes on import has no tests to list, so its own name can be barred.
         barred = {entry.pattern: entry for entry in self._known.entries if not entry.run}
         with pool.started(self._variables, options.workers, options.machines, options.timeout) as workers:
+            workers.knowledge.known = self._known
             found = workers.collect(
                 [t for t in wanted if t.name not in barred], Selection(options.kernels, options.keyword)
             )

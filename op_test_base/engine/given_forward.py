@@ -1,0 +1,58 @@
+"""Give a gradient kernel a right forward result, where the device's forward kernel does not."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+from op_test_base import dtypes
+from op_test_base.checks.operators import PRIVATE_OUTPUTS
+from op_test_base.device import cpu
+from op_test_base.device.trace import Trace
+from op_test_base.engine.reference import in_float32, require_runnable_on_cpu
+from op_test_base.modes import dygraph, static
+from op_test_base.modes.guards import dygraph_on, stride_kernels
+from op_test_base.records import problem
+from op_test_base.records.call import Call, Depth, ForwardResults
+from op_test_base.records.vocabulary import Mode
+
+
+def modes_for(call: Call, wrong_in: Mode | None) -> list[Mode]:
+    """`wrong_in` is None for a forward kernel that gives no results, which only a program can do without."""
+    mode = wrong_in or Mode.STATIC
+    is_possible = call.case.wrt and mode in call.modes and mode is not Mode.LEGACY
+    return [mode] if is_possible and not (call.case.operator or call.case.passes) else []
+
+
+def call_hash(usual: str) -> str:
+    """Not the usual call's: a crash has no variant in its fingerprint, and the forward one may be known."""
+    return problem.call_hash(usual, "given forward", usual.startswith("r"))
+
+
+def with_right_forward(call: Call, mode: Mode, forward: Sequence[str]) -> Call:
+    """The outputs are the reference's. What else the backward pass reads is the CPU's, if it has the like."""
+    case = replace(call.case, keeps_layout=False)
+    outputs = [
+        dtypes.narrow(each.values, each.dtype) if each and each.values is not None else None
+        for each in call.outputs
+    ]
+    saved = None
+    if not PRIVATE_OUTPUTS.keys() & forward:
+        # The CPU may lack the kernel. The device's own results then stay, and its kernel stays a suspect.
+        with contextlib.suppress(Exception), Trace(is_on=False), stride_kernels(False):
+            require_runnable_on_cpu(forward)
+            if mode is Mode.STATIC:
+                saved = static.saved_for_backward(in_float32(case), cpu())
+            else:
+                with dygraph_on(cpu()):
+                    saved = dygraph.saved_for_backward(in_float32(case), cpu())
+    return replace(
+        call,
+        case=replace(case, forward=ForwardResults(outputs, saved)),
+        outputs=[None] * len(call.outputs),
+        find_gradients=lambda: call.gradients,
+        depth=Depth.GUARDED,
+        decoy=None,
+        verify=None,
+    )

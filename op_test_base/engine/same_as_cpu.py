@@ -1,0 +1,129 @@
+"""Whether a run that went wrong did just what Paddle's CPU does. Only then does a defect excuse it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from op_test_base import dtypes
+from op_test_base.checks.compare import Difference, Expected
+from op_test_base.checks.tolerance import Rule
+from op_test_base.device import cpu
+from op_test_base.device.memory import is_poison
+from op_test_base.engine.executor import Executor, Run
+from op_test_base.engine.judge import Wrong, judge
+from op_test_base.engine.reference import retyped
+from op_test_base.records.call import Call, Expectation, Observation
+from op_test_base.records.variant import Variant
+
+# A device may compute in a wider dtype, and the CPU has no kernel for many narrow ones.
+_WIDER = (
+    dict.fromkeys(dtypes.HALVES, "float32"),
+    dict.fromkeys(("uint8", "int8", "int16"), "int32"),
+    dict.fromkeys(("uint8", "int8", "int16", "int32"), "int64"),
+)
+_BACKGROUND = re.compile(r"\(at \S+:\d+\)|\b(b?float|u?int|complex)\d*\b|\d+")
+
+
+def is_same_as_cpu(
+    call: Call, variant: Variant, ending: Exception | Observation, kernels: Sequence[str]
+) -> bool:
+    for run, types in runs_on_cpu(call, variant, kernels):
+        if isinstance(ending, Exception):
+            if run.error and _gist(ending) == _gist(run.error):
+                return True
+        elif not run.error and _agrees(call, ending, _narrowed(run.seen[0], ending, types)):
+            return True
+    return False
+
+
+def is_left_unwritten(call: Call, ending: Exception | Observation) -> bool:
+    """Each wrong output still holds what the guard bands put into its memory."""
+    if isinstance(ending, Exception) or ending.damaged or len(ending.outputs) != len(call.outputs):
+        return False
+    return all(
+        expected is None or _accepts(expected, got) or (got is not None and is_poison(got.tobytes()))
+        for expected, got in zip(call.outputs, ending.outputs)
+    )
+
+
+def runs_on_cpu(call: Call, variant: Variant, kernels: Sequence[str]) -> Iterator[tuple[Run, dict[str, str]]]:
+    """In the call's own dtypes, and then in wider ones."""
+    given = {array.dtype.name for array in call.case.inputs}
+    for types in ({}, *(each for each in _WIDER if given & each.keys())):
+        yield Executor(cpu(), kernels).run([(retyped(call.case, types), variant)]), types
+
+
+def _gist(error: Exception) -> tuple[type, list[str]]:
+    text = str(error).rpartition("Error Message Summary")[2]
+    return type(error), _BACKGROUND.sub("", text).split()
+
+
+def _narrowed(theirs: Observation, ours: Observation, types: dict[str, str]) -> Observation:
+    def narrow(array: np.ndarray | None, like: np.ndarray | None) -> np.ndarray | None:
+        is_wider = array is not None and like is not None and types.get(like.dtype.name) == array.dtype.name
+        return dtypes.narrow(array, like.dtype) if is_wider else array  # type: ignore[arg-type, union-attr]
+
+    outputs = [*map(narrow, theirs.outputs, ours.outputs), *theirs.outputs[len(ours.outputs) :]]
+    gradients = {at: narrow(array, ours.gradients.get(at)) for at, array in theirs.gradients.items()}
+    return replace(theirs, outputs=outputs, gradients=gradients)
+
+
+def _agrees(call: Call, ours: Observation, theirs: Observation) -> bool:
+    """The CPU is wrong, and each element of the device's is either right or the CPU's."""
+    if len(ours.outputs) != len(theirs.outputs) or not set(ours.damaged) <= set(theirs.damaged):
+        return False
+    try:
+        judge(call, theirs)
+    except Wrong:
+        outputs = zip(call.outputs, ours.outputs, theirs.outputs)
+        gradients = (
+            (call.gradients.get(at), got, theirs.gradients[at]) for at, got in ours.gradients.items()
+        )
+        return all(_is_right_or_alike(*each) for each in (*outputs, *gradients)) and (
+            _is_valid(call, ours) or all(map(_is_alike, ours.outputs, theirs.outputs))
+        )
+    return False
+
+
+def _is_valid(call: Call, seen: Observation) -> bool:
+    try:
+        if call.verify:
+            call.verify(seen)
+    except AssertionError:
+        return False
+    return True
+
+
+def _is_right_or_alike(
+    expected: Expectation | None, got: np.ndarray | None, theirs: np.ndarray | None
+) -> bool:
+    if expected is None or _accepts(expected, got):
+        return True
+    if _accepts(expected, theirs):
+        return False
+    if got is None or theirs is None or (got.shape, got.dtype) != (expected.shape, expected.dtype):
+        return _is_alike(got, theirs)
+    assert isinstance(expected, Expected)
+    values, allowed = expected.bounds()
+    with np.errstate(all="ignore"):
+        is_right = np.abs(dtypes.widen(got) - values) <= allowed if expected.allowed else got == values
+    like = replace(expected, values=dtypes.widen(theirs), undecided=is_right, find_kinks=None, _accepted=None)
+    return (theirs.shape, theirs.dtype) == (got.shape, got.dtype) and _accepts(like, got)
+
+
+def _is_alike(got: np.ndarray | None, theirs: np.ndarray | None) -> bool:
+    if got is None or theirs is None:
+        return got is theirs
+    return _accepts(Expected(theirs.shape, theirs.dtype, dtypes.widen(theirs), Rule.of(theirs.dtype)), got)
+
+
+def _accepts(expected: Expectation, got: np.ndarray | None) -> bool:
+    try:
+        expected.judge(got)
+    except Difference:
+        return False
+    return True
