@@ -32,7 +32,13 @@ class Update(OpTest):
 
     def api(self, **arguments):
         arguments = {name: without_gaps(value) for name, value in arguments.items()}
-        self.launch(**arguments)
+        master = arguments["master"]
+        if master is not None and master.dtype == arguments["param"].dtype:
+            # A half-precision call, widened for Paddle's CPU. Its float32 kernels ignore master weights.
+            self.launch(**arguments | {"param": master, "master": None})
+            arguments["param"] = master
+        else:
+            self.launch(**arguments)
         return [arguments[name] for name in self.updates if arguments[name] is not None]
 
     def reference(self, param, master, **arguments):

@@ -49,6 +49,7 @@ class OutputCalls:
     mode_names: Sequence[str]
     depth: Depth = Depth.EVERY_VARIANT
     decoy: Sample | None = None
+    may_crash_cpu: bool = False  # as some of its gradient kernels do, if a gradient is not asked for
 
     def __post_init__(self) -> None:
         self._inputs = [array for _, _, array in self.sample.arrays()]

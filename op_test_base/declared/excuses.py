@@ -19,7 +19,7 @@ from op_test_base.engine.examiner import Examiner, Excuse
 from op_test_base.engine.session import Session
 from op_test_base.records import settings
 from op_test_base.records.attempt import Attempt
-from op_test_base.records.call import Call, Depth, Observation
+from op_test_base.records.call import Call, Observation
 from op_test_base.records.errors import Reported
 from op_test_base.records.evidence import Subject
 from op_test_base.records.problem import Problem
@@ -32,6 +32,7 @@ import paddle
 
 __unittest = __tracebackhide__ = True
 
+_SPARE_HOLES = 8
 _asked_aside: list[bool] = []  # this process only finds out how a test goes wrong
 
 
@@ -55,8 +56,6 @@ def run_defect(test: Declared, defect: defects.Defect, pairs: Sequence[tuple[Che
             if defect.crashes:
                 samples = Samples(ClassAddress.of(test_class), session.name, check, dtype, defect.name)
                 calls = fatal.survivable(calls, samples, session, _reason(defect))
-            if defect.unwritten:  # only guard bands show what a kernel has left as it was
-                calls = (call.at_depth(Depth.GUARDED) for call in calls)
             excuse = Excuse(_reason(defect), partial(_is_excused, defect, session, fatal))
             examine(
                 session,
@@ -84,11 +83,16 @@ def _is_excused(
 ) -> bool:
     if session.device.is_cpu:
         return True
-    if defect.unwritten:
-        return paddle.__version__ in defect.paddle and same_as_cpu.is_left_unwritten(call, ending)
+    if defect.unwritten and isinstance(ending, Observation):
+        # Again, with guard bands enough for the results whatever else takes memory of their size.
+        seen = session.executor.run([(call.case, variant)], call.result_sizes() * _SPARE_HOLES).seen
+        return paddle.__version__ in defect.paddle and any(
+            same_as_cpu.is_left_unwritten(call, each) for each in seen
+        )
     if defect.crashes and fatal.kills_the_cpu(call, variant):
         return False
-    return same_as_cpu.is_same_as_cpu(call, variant, ending, session.kernels)
+    is_of_halves = bool(defect.dtypes) and "float32" not in defect.dtypes
+    return same_as_cpu.is_same_as_cpu(call, variant, ending, session.kernels, is_of_halves)
 
 
 def _reason(defect: defects.Defect) -> str:

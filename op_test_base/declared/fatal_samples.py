@@ -56,27 +56,28 @@ class FatalSamples:
             self._places[id(call.sample), call.form] = samples, position, call
             deaths = {mode: self._death(call, Variant(mode), on_cpu=False) for mode in call.modes}
             if any(deaths.values()) and not progress.attempt().isolating:
-                self._settle(call, deaths, session, reason)
+                self._settle(call, filter(None, deaths.values()), session, reason)
             if modes := tuple(mode for mode, death in deaths.items() if not death):
                 yield replace(call, modes=modes)
 
     def kills_the_cpu(self, call: Call, variant: Variant) -> bool:
         return self._death(call, variant, on_cpu=True) is not None
 
-    def _settle(self, call: Call, deaths: dict[Mode, Death | None], session: Session, reason: str) -> None:
-        for mode, death in deaths.items():
-            if not death or session.device.is_cpu:
-                continue
+    def _settle(self, call: Call, deaths: Iterable[Death], session: Session, reason: str) -> None:
+        for death in deaths:
             step = _step_of(death) or Step(session.kernels, session.dtype, call.description, "0" * 8)
-            theirs = self._death(call, step.variant or Variant(mode), on_cpu=True)
-            if not theirs or _symptom(theirs) != _symptom(death):
-                text = f"the process {death.how}; on the CPU it {theirs.how if theirs else 'survives'}"
-                wrong = Wrong(Kind.CRASH if death.hung is None else Kind.TIMEOUT, text)
+            kernels, text = [], f"the process {death.how} while Paddle's CPU computed the reference"
+            if step.variant:
+                theirs = death if session.device.is_cpu else self._death(call, step.variant, on_cpu=True)
+                if theirs and _symptom(theirs) == _symptom(death):
+                    continue
                 launched = session.device.own_kernels(launches_in(death.trace, Mode), session.tested)
                 kernels = launched[-1:] or session.tested
-                return session.evidence.add(
-                    session.problem(replace(step, call=None), wrong, kernels, death.output)
-                )
+                text = f"the process {death.how}; on the CPU it {theirs.how if theirs else 'survives'}"
+            wrong = Wrong(Kind.CRASH if death.hung is None else Kind.TIMEOUT, text)
+            return session.evidence.add(
+                session.problem(replace(step, call=None), wrong, kernels, death.output)
+            )
         session.excuse(reason, call.description)
 
     def _death(self, call: Call, variant: Variant, on_cpu: bool) -> Death | None:

@@ -202,8 +202,13 @@ class SampleCalls(OutputCalls):
 
     @cached_property
     def _backward(self) -> gradient.Backward:
-        is_stated = self.test.reference_grad is not None
-        return self._stated_gradient if is_stated else self._as_on_cpu(self._differentiated).backward
+        if self.test.reference_grad is not None:
+            return self._stated_gradient
+        if not self.may_crash_cpu or self.sample.differentiable is None:
+            return self._as_on_cpu(self._differentiated).backward
+        every = tuple(at for at, array in enumerate(self._real_inputs) if dtypes.is_inexact(array.dtype))
+        backward = self._as_on_cpu(replace(self._differentiated, wrt=every)).backward
+        return lambda *arrays: [found for at, found in zip(every, backward(*arrays)) if at in self._wrt]
 
     @cached_property
     def _largest_part(self) -> float:

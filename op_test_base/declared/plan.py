@@ -99,6 +99,7 @@ class Plan:
         modes = [mode for mode in sample.modes or self._test.modes if self._is_wanted(sample.label, mode)]
         rng = np.random.default_rng(class_seed(self._class, self._check, self._dtype, "cotangents", stream))
         builder = SampleCalls(self._test, sample, self._dtype, self.accuracy, rng, modes, depth, decoy)
+        builder.may_crash_cpu = any(each.crashes and each.name == self._defect for each in self._listed)
         if modes and not handles_empty_tensors() and builder.has_empty_tensor():
             self.has_refused = True
             return None

@@ -91,11 +91,14 @@ def granularity(place: Any) -> int:
 
 
 def is_poisoned(block: Any) -> bool:
-    return is_poison(internals.dense_bytes(block))
-
-
-def is_poison(held: bytes) -> bool:
+    held = internals.dense_bytes(block)
     return held == _poison(len(held)).tobytes()
+
+
+def unwritten_elements(result: np.ndarray) -> np.ndarray:
+    """Those that still end in the bytes of a poisoned hole."""
+    same = np.frombuffer(result.tobytes(), np.uint8) == _poison(result.nbytes)
+    return same.reshape(*result.shape, result.itemsize)[..., -2:].all(-1)
 
 
 def poison_free_memory(place: Any) -> None:

@@ -12,7 +12,7 @@ from op_test_base import dtypes
 from op_test_base.checks.compare import Difference, Expected
 from op_test_base.checks.tolerance import Rule
 from op_test_base.device import cpu
-from op_test_base.device.memory import is_poison
+from op_test_base.device.memory import unwritten_elements
 from op_test_base.engine.executor import Executor, Run
 from op_test_base.engine.judge import Wrong, judge
 from op_test_base.engine.reference import retyped
@@ -29,9 +29,9 @@ _BACKGROUND = re.compile(r"\(at \S+:\d+\)|\b(b?float|u?int|complex)\d*\b|\d+")
 
 
 def is_same_as_cpu(
-    call: Call, variant: Variant, ending: Exception | Observation, kernels: Sequence[str]
+    call: Call, variant: Variant, ending: Exception | Observation, kernels: Sequence[str], in_halves: bool
 ) -> bool:
-    for run, types in runs_on_cpu(call, variant, kernels):
+    for run, types in runs_on_cpu(call, variant, kernels, in_halves):
         if isinstance(ending, Exception):
             if run.error and _gist(ending) == _gist(run.error):
                 return True
@@ -40,20 +40,26 @@ def is_same_as_cpu(
     return False
 
 
-def is_left_unwritten(call: Call, ending: Exception | Observation) -> bool:
-    """Each wrong output still holds what the guard bands put into its memory."""
-    if isinstance(ending, Exception) or ending.damaged or len(ending.outputs) != len(call.outputs):
-        return False
-    return all(
-        expected is None or _accepts(expected, got) or (got is not None and is_poison(got.tobytes()))
-        for expected, got in zip(call.outputs, ending.outputs)
-    )
+def is_left_unwritten(call: Call, seen: Observation) -> bool:
+    """Each wrong element still holds what the guard bands put into its memory."""
+
+    def is_explained(expected: Expectation | None, got: np.ndarray | None) -> bool:
+        if isinstance(expected, Expected) and got is not None and got.shape == expected.shape:
+            return _accepts(replace(expected, undecided=unwritten_elements(got), _accepted=None), got)
+        return expected is None
+
+    gradients = [(call.gradients.get(at), got) for at, got in seen.gradients.items()]
+    is_whole = len(seen.outputs) == len(call.outputs) and not seen.damaged
+    return is_whole and all(is_explained(*pair) for pair in (*zip(call.outputs, seen.outputs), *gradients))
 
 
-def runs_on_cpu(call: Call, variant: Variant, kernels: Sequence[str]) -> Iterator[tuple[Run, dict[str, str]]]:
-    """In the call's own dtypes, and then in wider ones."""
+def runs_on_cpu(
+    call: Call, variant: Variant, kernels: Sequence[str], in_halves: bool = False
+) -> Iterator[tuple[Run, dict[str, str]]]:
+    """In the call's own dtypes and in wider ones. The CPU's few half kernels have defects of their own."""
     given = {array.dtype.name for array in call.case.inputs}
-    for types in ({}, *(each for each in _WIDER if given & each.keys())):
+    as_given: list[dict[str, str]] = [{}] if in_halves or given.isdisjoint(dtypes.HALVES) else []
+    for types in (*as_given, *(each for each in _WIDER if given & each.keys())):
         yield Executor(cpu(), kernels).run([(retyped(call.case, types), variant)]), types
 
 

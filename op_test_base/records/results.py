@@ -112,7 +112,11 @@ class Run:
 
     def unproven(self) -> list[str]:
         """The tests that --last-failed was to run again, and that this time were skipped, or are gone."""
-        judged = {result.id for result in self.results if result.status in ("pass", "known", *WRONG)}
+        judged = {
+            result.id
+            for result in self.results
+            if result.status in ("pass", "known", *WRONG) or Status.EXCUSED in result.calls
+        }
         return [
             test for test in self.header.options.only or () if test not in judged and test.count("::") == 2
         ]
