@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import expit, softmax
 
-from npu_tests.families.adjust import FROM_ROUNDED_GATES, FROM_ROUNDED_RESULT
+from npu_tests.families.adjust import FROM_ROUNDED_GATES, FROM_ROUNDED_GATES_FADING, FROM_ROUNDED_RESULT
 from npu_tests.families.gradient import WithRealUpstream
 from npu_tests.families.sequences import Packed, as_rows, as_sequences, each, recur
 from op_test_base import OpTest, Sample, legacy_op
@@ -320,7 +320,7 @@ class TestPackedLstm(Packed):
     """
 
     kernels, op_type, results = ["lstm", "lstm_grad"], "lstm", 1
-    tolerance = FROM_ROUNDED_GATES
+    tolerance = FROM_ROUNDED_GATES_FADING
     inputs, outputs = (
         ["Input", "H0", "C0", "Weight", "Bias"],
         ["Hidden", "Cell", "BatchGate", "BatchCellPreAct"],

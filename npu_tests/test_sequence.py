@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import expit, log_softmax
 
-from npu_tests.families.adjust import FROM_ROUNDED_GATES
+from npu_tests.families.adjust import FROM_ROUNDED_GATES_FADING
 from op_test_base import OpTest, Sample, Tolerance
 
 import paddle
@@ -17,7 +17,7 @@ class Recurrent(OpTest):
     then their biases in the same order.
     """
 
-    tolerance = FROM_ROUNDED_GATES
+    tolerance = FROM_ROUNDED_GATES_FADING
     gates = state_count = 1
 
     def api(self, x, states, weights, dropout_state, lengths=None, directions=1, is_test=False):

@@ -1,5 +1,7 @@
 """Class decorators that change how all the samples of a test are judged, inherited and random ones too."""
 
+from dataclasses import replace
+
 from op_test_base import OpTest, Tolerance
 from op_test_base.dtypes import HALVES
 
@@ -16,6 +18,8 @@ FROM_ROUNDED_GATES = Tolerance(
     dtypes=HALVES,
     gradient=True,
 )
+# Gradients that fade over the steps may be as small as 0.01, and a floor of 1 would let zeros pass.
+FROM_ROUNDED_GATES_FADING = replace(FROM_ROUNDED_GATES, floor=0.1)
 
 
 def each_sample(adjust):

@@ -83,12 +83,12 @@ def _is_excused(
 ) -> bool:
     if session.device.is_cpu:
         return True
-    if defect.unwritten and isinstance(ending, Observation):
+    if defect.unwritten and paddle.__version__ in defect.paddle and isinstance(ending, Observation):
         # Again, with guard bands enough for the results whatever else takes memory of their size.
-        seen = session.executor.run([(call.case, variant)], call.result_sizes() * _SPARE_HOLES).seen
-        return paddle.__version__ in defect.paddle and any(
-            same_as_cpu.is_left_unwritten(call, each) for each in seen
-        )
+        for seen in session.executor.run([(call.case, variant)], call.result_sizes() * _SPARE_HOLES).seen:
+            ending = same_as_cpu.with_unwritten_filled(call, seen)
+            if not same_as_cpu.is_right(call, seen) and same_as_cpu.is_right(call, ending):
+                return True
     if defect.crashes and fatal.kills_the_cpu(call, variant):
         return False
     is_of_halves = bool(defect.dtypes) and "float32" not in defect.dtypes

@@ -40,17 +40,25 @@ def is_same_as_cpu(
     return False
 
 
-def is_left_unwritten(call: Call, seen: Observation) -> bool:
-    """Each wrong element still holds what the guard bands put into its memory."""
+def with_unwritten_filled(call: Call, seen: Observation) -> Observation:
+    """With the right value in each element that still holds what the guard bands put into its memory."""
 
-    def is_explained(expected: Expectation | None, got: np.ndarray | None) -> bool:
-        if isinstance(expected, Expected) and got is not None and got.shape == expected.shape:
-            return _accepts(replace(expected, undecided=unwritten_elements(got), _accepted=None), got)
-        return expected is None
+    def filled(expected: Expectation | None, got: np.ndarray | None) -> np.ndarray | None:
+        if not expected or expected.values is None or got is None or got.shape != expected.shape:
+            return got
+        return np.where(unwritten_elements(got), dtypes.narrow(expected.values, got.dtype), got)
 
-    gradients = [(call.gradients.get(at), got) for at, got in seen.gradients.items()]
-    is_whole = len(seen.outputs) == len(call.outputs) and not seen.damaged
-    return is_whole and all(is_explained(*pair) for pair in (*zip(call.outputs, seen.outputs), *gradients))
+    outputs = [*map(filled, call.outputs, seen.outputs), *seen.outputs[len(call.outputs) :]]
+    gradients = {at: filled(call.gradients.get(at), got) for at, got in seen.gradients.items()}
+    return replace(seen, outputs=outputs, gradients=gradients)
+
+
+def is_right(call: Call, seen: Observation) -> bool:
+    try:
+        judge(call, seen)
+    except Wrong:
+        return False
+    return True
 
 
 def runs_on_cpu(
@@ -82,17 +90,13 @@ def _agrees(call: Call, ours: Observation, theirs: Observation) -> bool:
     """The CPU is wrong, and each element of the device's is either right or the CPU's."""
     if len(ours.outputs) != len(theirs.outputs) or not set(ours.damaged) <= set(theirs.damaged):
         return False
-    try:
-        judge(call, theirs)
-    except Wrong:
-        outputs = zip(call.outputs, ours.outputs, theirs.outputs)
-        gradients = (
-            (call.gradients.get(at), got, theirs.gradients[at]) for at, got in ours.gradients.items()
-        )
-        return all(_is_right_or_alike(*each) for each in (*outputs, *gradients)) and (
-            _is_valid(call, ours) or all(map(_is_alike, ours.outputs, theirs.outputs))
-        )
-    return False
+    outputs = zip(call.outputs, ours.outputs, theirs.outputs)
+    gradients = ((call.gradients.get(at), got, theirs.gradients[at]) for at, got in ours.gradients.items())
+    return (
+        not is_right(call, theirs)
+        and all(_is_right_or_alike(*each) for each in (*outputs, *gradients))
+        and (_is_valid(call, ours) or all(map(_is_alike, ours.outputs, theirs.outputs)))
+    )
 
 
 def _is_valid(call: Call, seen: Observation) -> bool:
