@@ -187,11 +187,11 @@ class Examiner:
             alone = Pending(call, pending.index, pending.hash, pending.effort)
             for job in self._jobs(alone, [Variant(mode, given_forward=True)]):
                 self._run([job])
-            if isinstance(alone.ending, Problem) and set(self._session.tested) & _named(alone.ending):
+            if progress.attempt().isolating:
+                pending.compared, pending.ending = alone.compared, alone.ending
+            elif isinstance(alone.ending, Problem) and set(self._session.tested) & _named(alone.ending):
                 pending.has_ended_alone = True
                 return self._end(pending, alone.ending)
-            if progress.attempt().isolating:
-                pending.compared = alone.compared
 
     def _name(self, call: Call) -> Pending:
         """By what no seed changes: its label and its inputs' shapes, and its place among calls like it."""

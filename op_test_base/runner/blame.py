@@ -15,6 +15,23 @@ class Rerun(Enum):
     UNJUDGED = auto()
 
 
+def others(culprit: str, movable: Sequence[str], rerun: Callable[[list[str]], Rerun]) -> list[str]:
+    """The other kernels that are wrong alone: with those found so far on the CPU, the call fails again."""
+    found = [culprit]
+
+    def rerun_without_them(on_cpu: list[str]) -> Rerun:
+        return rerun([*found, *on_cpu])
+
+    while (left := [name for name in movable if name not in found]) and rerun(found) is Rerun.FAILS_ALIKE:
+        if rerun_without_them(left) is not Rerun.PASSES:
+            break
+        wrong = isolate(left, left, rerun_without_them)
+        if len(wrong) > 1:
+            break
+        found += wrong
+    return found[1:]
+
+
 def isolate(
     suspects: Sequence[str], movable: Container[str], rerun: Callable[[list[str]], Rerun]
 ) -> list[str]:

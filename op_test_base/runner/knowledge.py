@@ -26,8 +26,10 @@ class Knowledge:
     slowest: float = 0.0
     harmful: set[str] = field(default_factory=set)
     blamed: set[str] = field(default_factory=set)
-    # Who was to blame, for these suspects in this dtype and this way of failing.
-    verdicts: dict[tuple[frozenset[str], str | None, str], list[str]] = field(default_factory=dict)
+    # Who was to blame, or else still suspect, for these suspects in this dtype and this way of failing.
+    verdicts: dict[tuple[frozenset[str], str | None, str], tuple[list[str], list[str]]] = field(
+        default_factory=dict
+    )
     known: KnownFailures = field(default_factory=KnownFailures)
     _has_died: set[tuple[str, str]] = field(default_factory=set)  # kernel and trait
     _hung: set[str] = field(default_factory=set)

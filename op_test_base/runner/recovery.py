@@ -157,7 +157,8 @@ class Recovery:
         knowledge = self._knowledge
         # Two of the suspects may each have a fault of their own, so only a like failure shares the answer.
         error = re.sub(r"\d+", "", problem.message.partition("\n")[0]) if problem.kind == Kind.RAISED else ""
-        key = frozenset(problem.suspects), dtype, f"{problem.kind} {problem.run and problem.run.mode} {error}"
+        way = problem.run and (problem.run.mode, problem.run.given_forward)
+        key = frozenset(problem.suspects), dtype, f"{problem.kind} {way} {error}"
         if len(problem.suspects) == 1:  # there is no other kernel to clear
             return
         if problem.suspects and key not in knowledge.verdicts:
@@ -167,9 +168,12 @@ class Recovery:
             # In a program, the kernels after one on the CPU follow it there, so none can be tried alone.
             raiser = [name for name in _RAISER.findall(problem.message)[:1] if name in movable]
             is_raiser = raiser and rerun(raiser) is blame.Rerun.PASSES
-            knowledge.verdicts[key] = raiser if is_raiser else blame.isolate(suspects, movable, rerun)
+            left = raiser if is_raiser else blame.isolate(suspects, movable, rerun)
+            is_found = len(left) == 1
+            more = blame.others(left[0], movable, rerun) if is_found and left[0] in movable else []
+            knowledge.verdicts[key] = ([*left, *more], []) if is_found else ([], left)
         if problem.suspects:
-            problem.accuse(knowledge.verdicts[key])
+            problem.blamed, problem.suspects = map(list, knowledge.verdicts[key])
         knowledge.blamed.update(problem.blamed)
 
     def _rerun(self, problem: Problem, on_cpu: list[str]) -> blame.Rerun:
