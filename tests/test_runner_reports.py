@@ -7,13 +7,12 @@ import pytest
 
 from op_test_base import report
 from op_test_base.cli import main as cli
-from op_test_base.records import results
+from op_test_base.records import folder, results
 from op_test_base.records.errors import SetupError
 from op_test_base.records.header import Environment, Header
 from op_test_base.records.problem import Mismatch
 from op_test_base.records.results import Result, Run
 from op_test_base.report.verdict import Verdict
-from op_test_base.runner import folder
 
 NASTY = "</script><img src=x onerror=document.title='hacked'> ]]> `a` | **b** \x1b[2J\x00\u202e\ud800 卷积"
 SHOWN = r"</script><img src=x onerror=document.title='hacked'> ]]> `a` | **b** \x1b[2J\x00\u202e\ud800 卷积"

@@ -84,7 +84,7 @@ def _parse(parser: argparse.ArgumentParser, arguments: list[str], command: str) 
 
 def _withdraw_reports(arguments: list[str]) -> None:
     """A run that could not start leaves no older report in its place."""
-    from op_test_base.runner import folder
+    from op_test_base.records import folder
 
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--out", type=Path, nargs="?", default=Path(folder.DEFAULT))

@@ -12,13 +12,13 @@ from op_test_base.captured.capturing import Request
 from op_test_base.captured.catalogue import SUFFIX
 from op_test_base.captured.recorded import Capture
 from op_test_base.cli import capture, options, run
-from op_test_base.records import model
+from op_test_base.records import folder, model
 from op_test_base.records.errors import SetupError
 from op_test_base.records.header import Options
 from op_test_base.records.model import Job
 from op_test_base.report import model as model_report
 from op_test_base.report import terminal
-from op_test_base.runner import folder, pool
+from op_test_base.runner import pool
 from op_test_base.runner.session import Session
 
 

@@ -11,10 +11,9 @@ from op_test_base.bench import reports
 from op_test_base.bench.changes import Changes
 from op_test_base.bench.summary import Summary
 from op_test_base.cli.diff import add_slower
-from op_test_base.records import results, timings
+from op_test_base.records import folder, results, timings
 from op_test_base.report import terminal
 from op_test_base.report.diff import Diff
-from op_test_base.runner import folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,13 +14,13 @@ from itertools import takewhile
 from pathlib import Path
 
 from op_test_base.cli import options
-from op_test_base.records import results, schema, settings
+from op_test_base.records import folder, results, schema, settings
 from op_test_base.records.errors import SetupError
 from op_test_base.records.findings import Probe
 from op_test_base.records.header import Header, Options
 from op_test_base.records.problem import FINGERPRINT
 from op_test_base.report.terminal import say
-from op_test_base.runner import folder, pool, targets
+from op_test_base.runner import pool, targets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

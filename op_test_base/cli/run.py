@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from op_test_base import report
 from op_test_base.captured.catalogue import SUFFIX
 from op_test_base.cli import options
-from op_test_base.records import results
+from op_test_base.records import folder, results
 from op_test_base.records.errors import SetupError
 from op_test_base.records.header import Options
 from op_test_base.records.results import WRONG, Run
 from op_test_base.report import terminal
-from op_test_base.runner import folder, targets
+from op_test_base.runner import targets
 from op_test_base.runner.session import Session
 
 add_arguments = options.add_arguments

@@ -10,14 +10,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Protocol
 
-from op_test_base.records import device_file, files, globs, known
+from op_test_base.records import device_file, files, folder, globs, known
 from op_test_base.records.errors import SetupError, did_you_mean
 from op_test_base.records.findings import Probe
 from op_test_base.records.header import Header, Options
 from op_test_base.records.problem import Problem, call_hash, fingerprint
 from op_test_base.records.results import PROBES, Result, Run
 from op_test_base.records.vocabulary import Kind, Status
-from op_test_base.runner import folder, keyword, pool, recovery, targets
+from op_test_base.runner import keyword, pool, recovery, targets
 from op_test_base.runner.kernel_index import KernelIndex
 from op_test_base.runner.orders import Listed, Selection
 from op_test_base.runner.pool import Collection, Pool
