@@ -10,7 +10,7 @@ from op_test_base.bench import figures
 from op_test_base.bench.changes import Changes, Trend
 from op_test_base.bench.plot import plots
 from op_test_base.bench.summary import TUNING_HEADINGS, Summary
-from op_test_base.records import files
+from op_test_base.records.folder import write_reports
 from op_test_base.records.timings import Timing
 from op_test_base.report import entries, markdown, markup, terminal
 from op_test_base.report.environment import setting
@@ -32,12 +32,9 @@ _MEASURED = (
 
 def write(summary: Summary, folder: Path) -> None:
     title = f"{summary.word} on {summary.checks.header.device}"
-    for name, pieces in (
-        ("report.html", markup.document(title, _page(summary))),
-        ("summary.md", _text(summary)),
-    ):
-        with files.replacing(folder / name) as file:
-            file.writelines(pieces)
+    write_reports(
+        folder, {"report.html": markup.document(title, _page(summary)), "summary.md": _text(summary)}
+    )
 
 
 def closing(summary: Summary, out: Path) -> int:

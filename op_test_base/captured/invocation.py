@@ -18,7 +18,6 @@ from op_test_base.records.call import flatten
 import paddle
 
 _PLAIN = (type(None), bool, int, str)
-_LONGEST_INDEX = 16  # a longer list of indices is data
 _LARGEST_ATTRIBUTE = 256  # elements
 
 
@@ -120,12 +119,15 @@ class Encoder:
         self.attributes: set[int] = set()  # the tensors that stand for a shape or an attribute
         self.invocation = Invocation(op, [], {})
         self._positions: dict[int, int] = {}
-        self._takes_data = op in operators.TAKE_DATA
-        fixed = operators.attribute_positions(op)
-        self.invocation.args = [self._encode(value, at in fixed) for at, value in enumerate(args)]
-        for key, value in kwargs.items():
-            if key != "name":
-                self.invocation.kwargs[key] = self._encode(value, key in fixed)
+        self.invocation.args = [self._argument(at, value) for at, value in enumerate(args)]
+        self.invocation.kwargs = {
+            key: self._argument(key, value) for key, value in kwargs.items() if key != "name"
+        }
+
+    def _argument(self, key: int | str, value: Any) -> Any:
+        op = self.invocation.op
+        self._takes_data = key in operators.data_positions(op)
+        return self._encode(value, key in operators.attribute_positions(op))
 
     def _encode(self, value: Any, is_attribute: bool) -> Any:
         kind = type(value)
@@ -174,12 +176,12 @@ class Encoder:
 
     def _data(self, items: list[Any]) -> np.ndarray | None:
         leaves = flatten(items)
-        if not leaves or not all(isinstance(leaf, (int, float)) for leaf in leaves):
+        if not leaves or not all(
+            isinstance(leaf, (int, float, complex, np.number, np.bool_)) for leaf in leaves
+        ):
             return None
-        is_values = self.invocation.op == "assign_value_" and len(leaves) > 8
-        is_data = is_values or len(leaves) > _LONGEST_INDEX or isinstance(leaves[0], float)
         try:
-            return np.array(items) if is_data else None
+            return np.array(items)
         except ValueError:  # ragged
             return None
 

@@ -41,7 +41,6 @@ METHODS = {
     "Tensor.__ne__": "not_equal",
 }
 SETITEM, CONTIGUOUS = "Tensor.__setitem__", "Tensor.contiguous"
-TAKE_DATA = ("Tensor.__getitem__", SETITEM, "assign_value_")  # a list among their arguments is no attribute
 # Whatever the dtype of their first operand, their parameters and statistics stay in float32.
 NORMS = ("batch_norm", "sync_batch_norm", "instance_norm", "layer_norm")
 SORTING = ("argsort", "topk", "kthvalue", "mode")  # of equal elements, any may come first
@@ -105,6 +104,15 @@ def attribute_positions(op: str) -> frozenset[int | str]:
         if _ATTRIBUTE_TYPE.search(kind) or _ATTRIBUTE_NAME.fullmatch(name)
         for key in (position, name)
     )
+
+
+@cache
+def data_positions(op: str) -> frozenset[int | str]:
+    """The arguments in which a list of numbers is the model's data, as a tensor is."""
+    if op in ("Tensor.__getitem__", SETITEM):
+        return frozenset({1, 2})
+    names = list(parameters(op))
+    return frozenset({names.index("values"), "values"} if "values" in names else ())
 
 
 def is_random(op: str, args: Any, kwargs: dict[str, Any]) -> bool:

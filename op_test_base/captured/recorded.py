@@ -97,6 +97,9 @@ class Recorded:
     def __post_init__(self) -> None:
         if self.count < 0 or self.backward_count < 0:
             raise ValueError("a count cannot be negative")
+        for key in self.kwargs:
+            if not (key.isascii() and key.isidentifier()):
+                raise ValueError(f"{key[:60]!r} is not the name of an argument")
         if not all(re.fullmatch(r"\w+ \w+", each) for each in (*self.kernels, *self.backward_kernels)):
             raise ValueError("a kernel is written as its name, a space and its dtype")
 
@@ -139,7 +142,8 @@ def data_file(path: Path) -> Path:
 
 def write(capture: Capture, path: Path) -> None:
     if capture.data:
-        np.savez(data_file(path), **capture.data)  # type: ignore[arg-type]
+        with files.writing(data_file(path)):
+            np.savez(data_file(path), **capture.data)  # type: ignore[arg-type]
     with files.replacing(path) as file:
         file.writelines(schema.dumps(record) + "\n" for record in (capture.heading, *capture.calls))
 

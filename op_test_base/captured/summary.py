@@ -47,7 +47,7 @@ def total(capture: Capture) -> int:
 
 
 def summary(job: Job, capture: Capture, run: Run) -> Summary:
-    found = Summary(source=job.source, steps=capture.heading.steps, left_out=left_out(capture))
+    found = Summary(source=job.name, steps=capture.heading.steps, left_out=left_out(capture))
     found.launches, found.first_divergence = total(capture), _first_divergence(run)
     found.wrong = sorted({kernel for result in run.results for kernel in result.at_fault})
     fell_back: Counter[tuple[str, str]] = Counter()

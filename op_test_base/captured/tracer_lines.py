@@ -9,11 +9,12 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import itertools
 import math
 import os
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
@@ -26,6 +27,7 @@ from op_test_base.captured.capturing import MOST_ELEMENTS, Request
 from op_test_base.captured.recorded import Capture, Operand
 from op_test_base.captured.recorder import Recorder
 from op_test_base.device.tensors import to_device
+from op_test_base.modes.guards import static_on
 from op_test_base.records.call import flatten
 from op_test_base.records.errors import first_line
 from op_test_base.supervisor import child
@@ -127,6 +129,8 @@ def _make(line: _Line, recorder: Recorder) -> None:
     function, taken, refusal = _function(line.name), [], None
     given = {each.dtype for each in line.operands}
     is_mixed = "float32" in given and given & set(dtypes.HALVES) and "norm" not in line.name
+    with recorder.busy():
+        _refuse_huge_results(function, line)
     for kind in _Values:
         try:
             # The CPU imitates half precision in float32, where it would take a mix that no kernel takes.
@@ -142,6 +146,31 @@ def _make(line: _Line, recorder: Recorder) -> None:
     if not taken:
         raise Unusable(f"Paddle's CPU refuses it: {first_line(refusal)}")  # type: ignore[arg-type]
     _attempt(function, line, taken[0], recorder)
+
+
+def _refuse_huge_results(function: Callable[..., Any], line: _Line) -> None:
+    """Before any memory is taken: a program infers the shapes, and computes nothing."""
+    numbers = [each.value for each in ast.walk(line.call) if isinstance(each, ast.Constant)]
+    factors = [max(abs(each), 1 / abs(each)) for each in numbers if isinstance(each, (int, float)) and each]
+    if sum(map(math.log2, factors)) <= math.log2(MOST_ELEMENTS):
+        return
+    program, names = paddle.static.Program(), map("input_{}".format, itertools.count())
+
+    def placeholder(operand: Operand) -> Any:
+        return paddle.static.data(next(names), operand.shape, operand.dtype)
+
+    # Some functions work only on real tensors; their results are measured after they have run.
+    with contextlib.suppress(Exception), static_on(device.cpu()), paddle.static.program_guard(program):
+        args, kwargs = _arguments(line.call, placeholder)
+        function(*args, **kwargs)
+    for operator in program.global_block().ops:
+        dense = (each for each in operator.results() if each.initialized() and each.is_dense_tensor_type())
+        _refuse_more_than_the_limit(each.shape for each in dense)
+
+
+def _refuse_more_than_the_limit(shapes: Iterable[Sequence[int]]) -> None:
+    if sum(abs(math.prod(shape)) for shape in shapes) > 4 * MOST_ELEMENTS:
+        raise Unusable(f"its results have more than the limit of {4 * MOST_ELEMENTS:,} elements")
 
 
 def _attempt(function: Callable[..., Any], line: _Line, kind: _Values, recorder: Recorder) -> bool:
@@ -165,8 +194,7 @@ def _attempt(function: Callable[..., Any], line: _Line, kind: _Values, recorder:
             returned = function(*args, **kwargs)
         given = flatten(args[0] if line.name.endswith("__setitem__") else returned)
         found = [each for each in given if isinstance(each, paddle.Tensor) and each.is_dense()]
-        if sum(math.prod(each.shape) for each in found) > 4 * MOST_ELEMENTS:
-            raise Unusable(f"its results have more than the limit of {4 * MOST_ELEMENTS:,} elements")
+        _refuse_more_than_the_limit(each.shape for each in found)
         return found
 
     outputs = results(True)

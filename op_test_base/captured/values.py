@@ -18,7 +18,7 @@ _DIGITS = 3
 
 
 def summarise(operand: Operand, array: np.ndarray) -> None:
-    """Floats are rounded towards the inside of their range: no value is kept, and no bound is crossed."""
+    """Bounds are rounded towards the inside of their range: no value is kept, and no bound is crossed."""
     flat = array.reshape(-1)
     operand.range, operand.shares = None, {}
     if not flat.size:
@@ -29,6 +29,9 @@ def summarise(operand: Operand, array: np.ndarray) -> None:
         operand.range = [int(flat.min()), int(flat.max()), 0, 0]
         may_be_distinct = 1 < flat.size <= operand.range[1] - operand.range[0] + 1
         operand.distinct = may_be_distinct and np.unique(flat).size == flat.size
+        low, high = map(int, _inner_bounds(*operand.range[:2]))
+        if not operand.distinct or flat.size <= high - low + 1:  # else the bounds follow from the size
+            operand.range[:2] = low, high
     else:
         picked = flat if flat.size <= _SAMPLED else flat[np.arange(_SAMPLED) * 2654435761 % flat.size]
         _summarise_floats(operand, dtypes.widen(picked).real)
@@ -46,12 +49,16 @@ def _summarise_floats(operand: Operand, values: np.ndarray) -> None:
             operand.shares[f"{_rounded(special, ROUND_DOWN):g}"] = _rounded(found.sum() / count, ROUND_DOWN)
             values = values[~found]
     if values.size:
-        low, high = _rounded(values.min(), ROUND_CEILING), _rounded(values.max(), ROUND_FLOOR)
-        low, high = (low, high) if low <= high else [_rounded(values.min(), ROUND_DOWN)] * 2
+        low, high = _inner_bounds(values.min(), values.max())
         scale = np.abs(values).max()  # squares of large values would overflow
         moments = [_rounded(scale * moment(values / scale), ROUND_DOWN) for moment in (np.mean, np.std)]
         operand.range = [low, high, *moments]
         operand.whole = bool((values == np.round(values)).all() and scale < 2**24)
+
+
+def _inner_bounds(least: float, greatest: float) -> tuple[float, float]:
+    low, high = _rounded(least, ROUND_CEILING), _rounded(greatest, ROUND_FLOOR)
+    return (low, high) if low <= high else (_rounded(least, ROUND_DOWN),) * 2
 
 
 def _rounded(value: float, way: str = ROUND_HALF_EVEN) -> float:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from op_test_base import dtypes
+from op_test_base.checks.errors import after_overflow, element_errors
 from op_test_base.checks.tolerance import Rule, finite_size
 from op_test_base.records.vocabulary import Kind
 
@@ -101,13 +102,20 @@ class Expected:
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
         """The right values, and how far from them each element may lie."""
         assert self.values is not None
-        rounded = dtypes.widen(dtypes.narrow(self.values, self.dtype))
-        if not self.rule.allowed:
-            values, allowed = rounded, np.zeros(self.shape)
-        else:
-            values = np.where(np.isfinite(rounded), self.values, rounded)
+        allowed = np.zeros(self.shape)
+        if self.rule.allowed:
             allowed = self.rule.allowed * self.unit(self.values, DRAWS_BEFORE_BLAME)
-        return values, np.where(False if self.undecided is None else self.undecided, np.inf, allowed)
+        return self.values, np.where(False if self.undecided is None else self.undecided, np.inf, allowed)
+
+    def comparison(self, values: np.ndarray) -> dict[str, Any]:
+        """The arguments of `element_errors` after the result."""
+        largest = float(dtypes.finfo(self.dtype).max) if dtypes.is_inexact(self.dtype) else np.inf
+        return {
+            "values": values,
+            "rounded": dtypes.widen(dtypes.narrow(values, self.dtype)),
+            "largest": largest if self.rule.allowed else 0.0,
+            "signed_zeros": self.rule.signed_zeros,
+        }
 
     def unit(self, values: np.ndarray, draws: int) -> np.ndarray:
         growth = self.rule.growth(self.terms) if draws == DRAWS_BEFORE_BLAME else 1.0
@@ -119,26 +127,17 @@ class Expected:
     def _measure(self, got: np.ndarray, values: np.ndarray) -> float:
         if got.dtype == bool:
             got = got.view(np.uint8)  # an unwritten byte is neither True nor False
-        wide, rounded = dtypes.widen(got), dtypes.widen(values.astype(self.dtype))
-        settled = wide == rounded
-        if wide.dtype.kind in "fc":
-            settled |= np.isnan(wide) & np.isnan(rounded)
+        wide, comparison = dtypes.widen(got), self.comparison(values)
+        error = element_errors(wide, **comparison)
         if self.undecided is not None:
-            settled |= self.undecided
-        if self.rule.signed_zeros and wide.dtype.kind == "f":
-            flipped = (wide == 0) & (values == 0) & (np.signbit(wide) != np.signbit(values))
-            if flipped.any():
-                raise _difference(wide, rounded, np.where(flipped, np.inf, 0.0), np.zeros(()), 0.0)
+            error = np.where(self.undecided, 0.0, error)
+        settled = error == 0
         if settled.all():
             return 0.0
+        if self.rule.signed_zeros and (flipped := ~settled & (wide == values)).any():
+            raise _difference(wide, values, np.where(flipped, np.inf, 0.0), np.zeros(()), 0.0)
         if not self.rule.allowed:
-            raise _difference(wide, rounded, np.where(settled, 0.0, np.inf), np.zeros(()), 0.0)
-        error = np.where(settled, 0.0, np.abs(wide - values))
-        if wide.dtype.kind == "f" and np.isinf(wide).any():
-            # A value within the tolerance of the largest finite one may round up to infinity.
-            edge = np.copysign(float(dtypes.finfo(self.dtype).max), wide)
-            error = np.where(np.isinf(wide) & ~settled, np.abs(edge - values), error)
-        error[np.isnan(error)] = np.inf
+            raise _difference(wide, comparison["rounded"], error, np.zeros(()), 0.0)
         for draws, enough in (
             (0, 1.0 if got.size < _COSTLY else self.rule.allowed / 4),
             (_DRAWS, self.rule.allowed),
@@ -167,17 +166,12 @@ class Overflowed(Expected):
     def judge(self, got: np.ndarray | None) -> float:
         if got is not None and (got.shape, got.dtype) == (self.shape, self.dtype):
             assert self.values is not None
-            is_finite, nan = np.isfinite(got), np.full(self.shape, np.nan)
-            lost = Expected(self.shape, self.dtype, nan, undecided=~np.asarray(self.reaches))
-            lost.judge(np.where(is_finite, got, dtypes.narrow(nan, self.dtype)))
-            got = np.where(is_finite, got, dtypes.narrow(self.values, self.dtype))
+            kept, rest = after_overflow(dtypes.widen(got), self.values, np.asarray(self.reaches))
+            if kept.any():
+                nan = np.full(self.shape, np.nan)
+                raise _difference(dtypes.widen(got), nan, np.where(kept, np.inf, 0.0), np.zeros(()), 0.0)
+            got = dtypes.narrow(rest, self.dtype)
         return super().judge(got)
-
-    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        """A bound of NaN asks for a result that is not finite; a negative one allows that as well."""
-        values, allowed = super().bounds()
-        either = np.where(allowed == np.inf, np.inf, -allowed)
-        return np.where(self.reaches, np.nan, values), np.where(self.reaches, np.nan, either)
 
 
 def _difference(

@@ -14,7 +14,7 @@ from op_test_base.captured.capturing import Request
 from op_test_base.captured.catalogue import SUFFIX, Form
 from op_test_base.captured.recorded import Capture
 from op_test_base.cli import options
-from op_test_base.records import settings
+from op_test_base.records import files, settings
 from op_test_base.records.errors import SetupError
 from op_test_base.records.model import Job
 from op_test_base.report.terminal import SHOWN, say
@@ -57,6 +57,8 @@ def main(args: argparse.Namespace) -> int:
     captures = [_captured(Request(job, spec.name == "cpu", args.with_data)) for job in jobs]
     capture, error = recorded.merged(captures), captures[0].error
     if capture.calls:
+        if kept := files.move_aside(out.parent, [out.name, recorded.data_file(out).name]):
+            say(f"The earlier {out.name} was moved to {kept}")
         recorded.write(capture, out)
         _say_what_it_holds(capture, out)
     if error:

@@ -38,6 +38,7 @@ def main(args: argparse.Namespace) -> int:
     internals = f"missing, so that some tests will go wrong: {absent}" if absent else "all present"
     for name, value in [
         *environment_rows(header),
+        *[("Plugin folder", environment.plugin_root)] * bool(environment.plugin_root),
         ("C++ compiler", compiler),
         ("Paddle internals", internals),
     ]:

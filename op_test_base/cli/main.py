@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from op_test_base.records.errors import SetupError
+from op_test_base.records.text import visible
 
 # name: the module with `add_arguments(parser)` and `main(args)`, and a line of help
 COMMANDS = {
@@ -62,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`
         return 1
     except (SetupError, OSError) as error:
-        print(f"npu-qualify: error: {error}", file=sys.stderr)
+        print(f"npu-qualify: error: {visible(str(error), lines=True)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("npu-qualify: interrupted", file=sys.stderr)
@@ -77,18 +78,19 @@ def _parse(parser: argparse.ArgumentParser, arguments: list[str], command: str) 
             arguments[:cut], argparse.Namespace(script_arguments=arguments[cut + 1 :])
         )
     except SystemExit as refusal:
-        if refusal.code and command in ("run", "model", "bench"):
-            _withdraw_reports(arguments[:cut])
+        if refusal.code and command in ("run", "model", "bench", "report"):
+            _withdraw_reports(arguments[:cut], command)
         raise
 
 
-def _withdraw_reports(arguments: list[str]) -> None:
-    """A run that could not start leaves no older report in its place."""
+def _withdraw_reports(arguments: list[str], command: str) -> None:
+    """A command that could not start leaves no older report in its place."""
     from op_test_base.records import folder
 
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--out", type=Path, nargs="?", default=Path(folder.DEFAULT))
+    parser.add_argument(
+        "--out", type=Path, nargs="?", default=None if command == "report" else folder.DEFAULT
+    )
     out = parser.parse_known_args(arguments)[0].out
-    if out and out.is_dir():
-        with folder.claim(out):
-            folder.withdraw_reports(out)
+    if out and (kept := folder.withdraw_reports(out)):
+        print(f"Earlier reports were moved to {kept}", file=sys.stderr)

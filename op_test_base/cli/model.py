@@ -52,6 +52,8 @@ def main(args: argparse.Namespace) -> int:
                     model.write(found, args.out)
                     folder.save(args.out, results)
                     report.write(results, args.out)
+                    if not results.unfinished:  # they are the model's own data
+                        job.cpu_samples.unlink(missing_ok=True)
         assert results
         status = terminal.closing(results, args.out, "model")
         terminal.say("\n" + "\n".join(model_report.lines(found)))

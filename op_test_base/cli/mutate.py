@@ -19,6 +19,7 @@ from op_test_base.mutation.mutants import Exclusion, LeftOut, Mutant
 from op_test_base.mutation.score import Campaign
 from op_test_base.records import settings
 from op_test_base.records.errors import SetupError, did_you_mean
+from op_test_base.records.files import move_aside, replacing
 from op_test_base.report import coverage
 from op_test_base.runner import targets
 from op_test_base.sim import control, faults
@@ -82,7 +83,10 @@ def main(args: argparse.Namespace) -> int:
     command += ["npu-qualify", "mutate", *args.paths, *["--keep-base-class"] * args.keep_base_class]
     campaign = Campaign(chosen, left_out, journal, command)
     if args.out:
-        args.out.write_text(json.dumps(campaign.to_dict(), indent=1) + "\n", "utf-8")
+        if kept := move_aside(args.out.parent, [args.out.name]):
+            print(f"The earlier {args.out.name} was moved to {kept}")
+        with replacing(args.out) as file:
+            file.write(json.dumps(campaign.to_dict(), indent=1) + "\n")
     print(*campaign.lines(), sep="\n")
     return 1 if campaign.missed() else 0
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from op_test_base import bootstrap
 from op_test_base.cli.options import DEVICE_HELP
-from op_test_base.records import settings
+from op_test_base.records import files, settings
 from op_test_base.records.errors import SetupError
 from op_test_base.report.terminal import say
 
@@ -27,8 +27,9 @@ def main(args: argparse.Namespace) -> int:
 
     name, text = starting_file(args.kernel)
     out = args.out or Path(f"test_{name}.py")
-    if out.exists():
+    if os.path.lexists(out):
         raise SetupError(f"{out} exists; name another file with --out")
-    out.write_text(text, "utf-8")
+    with files.replacing(out) as file:
+        file.write(text)
     say(f"Wrote {out}. Fit its samples to the operator, then: npu-qualify run {out}")
     return 0

@@ -20,6 +20,7 @@ DEVICE_HELP = f"cpu, sim, or a plugin's device type with optional cards, as in n
 REPLAY_DTYPES = ("float16", "bfloat16", "float32", "float64")
 # What --resume may change, since none of it alters which tests run or what they check.
 _FREE_ON_RESUME = ("timeout", "workers", "machines", "device")
+_PLAIN_MACHINE = re.compile(r"(ssh|socket)=\w[\w@.:-]*(//python=[\w/.-]*/python[\d.]*)?")
 
 
 def whole(least: int) -> Any:
@@ -93,6 +94,13 @@ def resolve(args: argparse.Namespace, stored: Options | None, files: dict[str, s
         given["device"] = str(settings.DeviceSpec.parse(given["device"]))
     if stored is None:
         return Options(**{**_from_environment(given), **given})
+    if stored.model:
+        stored = dataclasses.replace(stored, model=stored.model.with_arguments(args.script_arguments))
+    # A results file may be anyone's, and an option of ssh can name a command to run.
+    if "machines" not in given and not all(map(_PLAIN_MACHINE.fullmatch, stored.machines)):
+        raise SetupError(
+            "the earlier run's --machine has options that are not taken from a file; give it again"
+        )
     if args.resume:
         for name, value in given.items():
             if name not in _FREE_ON_RESUME and value != getattr(stored, name):

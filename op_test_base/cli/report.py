@@ -12,6 +12,7 @@ from op_test_base.bench.changes import Changes
 from op_test_base.bench.summary import Summary
 from op_test_base.cli.diff import add_slower
 from op_test_base.records import folder, results, timings
+from op_test_base.records.errors import SetupError
 from op_test_base.report import terminal
 from op_test_base.report.diff import Diff
 
@@ -26,11 +27,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     first = args.folders[0]
-    runs = [results.read(place) for place in args.folders]
     source = first / results.FILE_NAME if first.is_dir() else first
+    out = args.out or (source.parent if len(args.folders) == 1 else Path(folder.DEFAULT))
+    try:
+        return _report(args, source, out)
+    except SetupError:
+        if (args.out or len(args.folders) > 1) and (kept := folder.withdraw_reports(out)):
+            terminal.say(f"Earlier reports were moved to {kept}")
+        raise
+
+
+def _report(args: argparse.Namespace, source: Path, out: Path) -> int:
+    runs = [results.read(place) for place in args.folders]
     run = runs[0] if len(runs) == 1 else results.merge(runs)
     run.header.missing_shards = run.header.absent_shards
-    out = args.out or (source.parent if len(runs) == 1 else Path(folder.DEFAULT))
     bench = _joined_timings(args.folders, run) if run.header.options.timed else None
     old = results.read(args.against) if args.against and not bench else None
     slowing = Changes(timings.read(args.against), bench, args.slower) if args.against and bench else None

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import ast
 import contextlib
+import os
 import re
 import shlex
 import subprocess
 import sys
 import tempfile
 from dataclasses import replace
-from itertools import takewhile
 from pathlib import Path
 
 from op_test_base.cli import options
-from op_test_base.records import folder, results, schema, settings
+from op_test_base.records import files, folder, results, schema, settings
 from op_test_base.records.errors import SetupError
 from op_test_base.records.findings import Probe
 from op_test_base.records.header import Header, Options
@@ -49,7 +50,7 @@ def main(args: argparse.Namespace) -> int:
     if len(names) != 2:
         raise SetupError(f"{args.id} is not one test; write file.py::Class::method")
     out = args.out or Path(re.sub(r"\W", "_", f"repro_{names[0]}_{names[1]}") + ".py")
-    if out.exists():
+    if os.path.lexists(out):
         raise SetupError(f"{out} exists; remove it or choose another name with --out")
     scripts = _scripts(chosen, wanted)
     if not scripts:
@@ -57,12 +58,13 @@ def main(args: argparse.Namespace) -> int:
         return 1
     # What a kernel leaves unwritten in a very small call may be right by chance, so the whole call is next.
     for text in dict.fromkeys([scripts[-1], scripts[0]]):
-        out.write_text(text, "utf-8")
+        with files.replacing(out) as file:
+            file.write(text)
         if does_fail := _fails(out, args.timeout):
             break
-    say("\n".join(line[2:] for line in takewhile(lambda line: line != "#", text.splitlines())))
+    say(ast.get_docstring(ast.parse(text)) or "")
     if not does_fail:
-        say(f"Wrote {out}, but it passes: it checks values and inputs, and this fault shows otherwise.")
+        say(f"Wrote {out}, but it passes: this fault shows only in a check that needs npu-qualify.")
         return 1
     say(f"Wrote {out}, and saw it fail.")
     if (device := settings.device()) and device.name == "sim":
@@ -93,7 +95,9 @@ def _request(args: argparse.Namespace) -> tuple[Options, str | None]:
     args.paths = [result.id for result in run.results if args.id in result.fingerprints][:1]
     if not args.paths:
         raise SetupError(f"no failure in {args.results} has the fingerprint {args.id}")
-    return options.resolve(args, replace(run.header.options, machines=[]), run.header.files), args.id
+    return options.resolve(
+        args, replace(run.header.options, machines=[], model=None), run.header.files
+    ), args.id
 
 
 def _scripts(chosen: Options, wanted: str | None) -> list[str]:

@@ -57,7 +57,7 @@ def claimed(args: argparse.Namespace) -> Iterator[Run | None]:
     with folder.claim(args.out):
         exists = (args.out / results.FILE_NAME).exists()
         if getattr(args, "last_failed", False) or (args.resume and exists):
-            folder.withdraw_reports(args.out)
+            folder.clear_reports(args.out)
             yield results.read(args.out)
             return
         if args.resume:

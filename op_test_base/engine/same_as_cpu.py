@@ -10,6 +10,7 @@ import numpy as np
 
 from op_test_base import dtypes
 from op_test_base.checks.compare import Difference, Expected
+from op_test_base.checks.errors import element_errors
 from op_test_base.checks.tolerance import Rule
 from op_test_base.device import cpu
 from op_test_base.device.memory import unwritten_elements
@@ -119,8 +120,7 @@ def _is_right_or_alike(
         return _is_alike(got, theirs)
     assert isinstance(expected, Expected)
     values, allowed = expected.bounds()
-    with np.errstate(all="ignore"):
-        is_right = np.abs(dtypes.widen(got) - values) <= allowed if expected.allowed else got == values
+    is_right = element_errors(dtypes.widen(got), **expected.comparison(values)) <= allowed
     like = replace(expected, values=dtypes.widen(theirs), undecided=is_right, find_kinks=None, _accepted=None)
     return (theirs.shape, theirs.dtype) == (got.shape, got.dtype) and _accepts(like, got)
 

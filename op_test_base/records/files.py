@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -82,11 +83,48 @@ def replacing(path: Path) -> Iterator[IO[str]]:
     """Write a file that appears whole or not at all."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        with draft.open("w", encoding="utf-8", newline="") as file:
-            yield file
-        draft.replace(path)
+        with writing(path):
+            with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+                yield file
+            draft.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def append(path: Path, text: str) -> None:
+    with writing(path), path.open("a", encoding="utf-8") as file:
+        file.write(text)
+
+
+def move_aside(folder: Path, names: Iterable[str]) -> Path | None:
+    """Move those of the files that exist to a new `previous/N` beside them, and return that folder."""
+    found = [folder / name for name in names if os.path.lexists(folder / name)]
+    if not found:
+        return None
+    keep = new_previous(folder)
+    for path in found:
+        path.rename(keep / path.name)
+    return keep
+
+
+def new_previous(folder: Path) -> Path:
+    taken = [int(path.name) for path in folder.glob("previous/*") if path.name.isdecimal()]
+    with writing(folder / "previous"):
+        (folder / "previous").mkdir(exist_ok=True)
+        for number in itertools.count(max(taken, default=0) + 1):
+            with contextlib.suppress(FileExistsError):  # another rank of the same job has taken it
+                (keep := folder / "previous" / str(number)).mkdir()
+                break
+    return keep
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(f"cannot write {path}: {error.strerror}") from None
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from op_test_base.records import schema, settings
@@ -117,6 +117,10 @@ class Header:
     planned: int = 0  # a file with fewer results than this is of a run that did not finish
     options: Options = field(default_factory=Options)
     files: dict[str, str] = field(default_factory=dict)  # the file part of an id: where that file was
+    sources: dict[str, str] = field(
+        default_factory=dict
+    )  # the tests and all that they read: a digest of each
+    code_sha256: str = ""  # of npu-qualify itself
     device_file_sha256: str = ""
     known_failures_sha256: str = ""
     partial: list[str] = field(default_factory=list)
@@ -135,6 +139,8 @@ class Header:
     def __post_init__(self) -> None:
         if not 0 <= self.shard_count <= MOST_SHARDS:
             raise ValueError(f"shard_count must be 0 to {MOST_SHARDS}")
+        if self.options.model:
+            self.options = replace(self.options, model=self.options.model.without_arguments())
         self.partial = self.partial or self.options.restrictions()
 
     @property
@@ -157,6 +163,7 @@ class Header:
     def identity(self) -> dict[str, Any]:
         return {
             "command": "bench" if self.options.timed else "run",
+            "version of npu-qualify": f"{self.version} {self.code_sha256[:12]}".strip(),
             "device": self.device_name,
             "level": self.level,
             "seed": self.seed,

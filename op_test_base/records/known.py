@@ -146,6 +146,6 @@ def extend(path: Path, results: Iterable[Result], no_run: bool) -> int:
     lines = lines_for(results, load(path) if exists else KnownFailures(), no_run)
     if lines or not exists:
         old = files.read_text(path).rstrip("\n") + "\n" if exists else PREAMBLE
-        with files.replacing(path) as file:
+        with files.replacing(path.resolve()) as file:
             file.write(old + "".join(lines))
     return len(lines)

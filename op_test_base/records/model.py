@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
-from dataclasses import dataclass, field
+import re
+import secrets
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -21,16 +24,23 @@ class Job:
     """A model, and how it is to be run."""
 
     source: str  # a path from `working_folder`, or the name of a workload
-    arguments: list[str] = field(default_factory=list)
+    arguments: list[str] = field(default_factory=list, repr=False)  # they may be secret
     steps: int | None = None
     shapes: dict[str, list[int]] = field(default_factory=dict)
     working_folder: str = ""
     out: str = ""  # the results folder
+    arguments_digest: str = ""  # in a file, in the place of the arguments: a salt, a colon and the digest
 
     @classmethod
     def current(cls) -> Job | None:
         text = os.environ.get(settings.MODEL)
         return schema.load(cls, json.loads(text)) if text else None
+
+    @property
+    def name(self) -> str:
+        """The source, without the folders of this machine."""
+        is_local = os.path.isabs(self.source) or self.source.startswith("..")
+        return os.path.basename(self.source.rstrip("/")) if is_local else self.source
 
     @property
     def calls(self) -> Path:
@@ -49,7 +59,36 @@ class Job:
     def options(self) -> list[str]:
         shapes = [f"--shape={name}={','.join(map(str, shape))}" for name, shape in self.shapes.items()]
         steps = [f"--steps={self.steps}"] if self.steps else []
-        return [*steps, *shapes, *["--"] * bool(self.arguments), *self.arguments]
+        return [*steps, *shapes, *["--", "ARGUMENTS"] * bool(self.arguments or self.arguments_digest)]
+
+    def without_arguments(self) -> Job:
+        if not self.arguments:
+            return self
+        return replace(self, arguments=[], arguments_digest=_digest(self.arguments, secrets.token_hex(8)))
+
+    def with_arguments(self, arguments: list[str]) -> Job:
+        """Raises SetupError unless they are those of the stored job."""
+        given = _digest(arguments, self.arguments_digest.partition(":")[0]) if arguments else ""
+        if given != self.arguments_digest:
+            raise SetupError(
+                "cannot resume: the script's arguments are not stored, so give `model --resume` "
+                "the same ones again after --"
+            )
+        return replace(self, arguments=arguments, arguments_digest="")
+
+    def redacted(self, text: str) -> str:
+        """Without the values among the arguments, which a script's errors and output may repeat."""
+        words = {part for each in self.arguments for part in (each, each.partition("=")[2], repr(each)[1:-1])}
+        for word in sorted(words, key=len, reverse=True):
+            if not re.fullmatch(r"--?[A-Za-z][\w-]*|.{0,3}|[-.\d]{0,5}|(b?float|u?int)\d+", word):
+                text = text.replace(word, "<argument>")
+        return text
+
+
+def _digest(arguments: list[str], salt: str) -> str:
+    """A slow one, since a password is easily guessed."""
+    digest = hashlib.pbkdf2_hmac("sha256", json.dumps(arguments).encode(), ascii(salt).encode(), 200_000)
+    return f"{salt}:{digest.hex()}"
 
 
 @dataclass

@@ -134,5 +134,4 @@ def save(folder: Path, bench: Bench) -> None:
 
 
 def append(folder: Path, timings: list[Timing]) -> None:
-    with (folder / FILE_NAME).open("a") as file:
-        file.writelines(f"{schema.dumps(timing)}\n" for timing in timings)
+    files.append(folder / FILE_NAME, "".join(f"{schema.dumps(timing)}\n" for timing in timings))

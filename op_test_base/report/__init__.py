@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from op_test_base.records import files
 from op_test_base.records import model as model_file
+from op_test_base.records.folder import write_reports
 from op_test_base.records.results import Run
 from op_test_base.report import html, junit, markdown, model, support
 from op_test_base.report.diff import Diff
@@ -25,6 +25,4 @@ def write(run: Run, folder: Path, sections: Sequence[str] = (), changes: Diff | 
         "support.md": support.as_markdown(verdict),
         "support.csv": support.as_csv(verdict),
     }
-    for name, pieces in reports.items():
-        with files.replacing(folder / name) as file:
-            file.writelines(pieces)
+    write_reports(folder, reports)

@@ -27,7 +27,6 @@ def environment_rows(header: Header) -> list[tuple[str, str]]:
         "Kernels": f"{len(header.kernels)} ({sum(map(len, header.kernels.values()))} kernel and dtype pairs)",
         "Plugins": ", ".join(found.plugins) or "none found",
         "Plugin SHA-256": ", ".join(f"{digest} ({name})" for name, digest in found.plugin_libraries.items()),
-        "Plugin folder": found.plugin_root,
         "Driver": found.driver_version,
         "Runtime": found.runtime_version,
         "Paddle": found.paddle + (f" (commit {found.paddle_commit[:12]})" if found.paddle_commit else ""),

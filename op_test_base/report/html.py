@@ -12,7 +12,7 @@ from op_test_base.report.markup import Markup, anchor, joined, section, tag
 from op_test_base.report.verdict import Caveat, Verdict
 
 # What the first screen has no room for.
-_BACKGROUND = ("Cards", "Kernels", "Plugins", "Plugin folder", "Python", "NumPy", "Host", "Platform")
+_BACKGROUND = ("Cards", "Kernels", "Plugins", "Python", "NumPy", "Host", "Platform")
 
 
 def render(verdict: Verdict, sections: Sequence[str] = ()) -> Iterator[str]:

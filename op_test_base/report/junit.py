@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 from xml.sax.saxutils import quoteattr
 
 from op_test_base.records.results import Result
-from op_test_base.records.text import visible
+from op_test_base.records.text import published
 from op_test_base.report.verdict import Verdict
 
 _TAGS = {"fail": "failure", "crash": "error", "timeout": "error", "pass": None}
@@ -32,10 +32,10 @@ def render(verdict: Verdict) -> Iterator[str]:
     yield f'<testsuites name="npu-qualify" {_counts(each for suite in suites.values() for each in suite)}>'
     for name, members in suites.items():
         seconds = sum(result.seconds for result in members)
-        yield f'<testsuite name={quoteattr(visible(name))} {_counts(members)} time="{seconds:.3f}">'
+        yield f'<testsuite name={quoteattr(published(name))} {_counts(members)} time="{seconds:.3f}">'
         if name == title:
             listing = Element("properties")
-            listing.extend([Element("property", name=key, value=visible(text)) for key, text in properties])
+            listing.extend([Element("property", name=key, value=published(text)) for key, text in properties])
             yield tostring(listing, encoding="unicode")
         yield from map(_case, members)
         yield "</testsuite>"
@@ -49,13 +49,15 @@ def _counts(results: Iterable[Result]) -> str:
 
 
 def _case(result: Result) -> str:
-    group, _, test = visible(result.id).rpartition("::")
+    group, _, test = published(result.id).rpartition("::")
     case = Element("testcase", classname=group or test, name=test, time=f"{result.seconds:.3f}")
     if tag := _TAGS.get(result.status, "skipped"):
-        child = SubElement(case, tag, message=visible(f"{result.status}: {result.known or result.headline}"))
-        child.text = visible(result.message, lines=True)
+        child = SubElement(
+            case, tag, message=published(f"{result.status}: {result.known or result.headline}")
+        )
+        child.text = published(result.message, lines=True)
         if tag != "skipped":
             child.set("type", result.status)
     if result.output:
-        SubElement(case, "system-err").text = visible(result.output, lines=True)
+        SubElement(case, "system-err").text = published(result.output, lines=True)
     return tostring(case, encoding="unicode") + "\n"

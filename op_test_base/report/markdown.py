@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from op_test_base.records.text import visible
+from op_test_base.records.text import published
 from op_test_base.report.environment import setting
 from op_test_base.report.verdict import Verdict
 
@@ -13,12 +13,12 @@ SHOWN = 25
 
 
 def escaped(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>&|~#$@]", lambda match: "\\" + match[0], visible(text))
+    return re.sub(r"[\\`*_\[\]<>&|~#$@]", lambda match: "\\" + match[0], published(text))
 
 
 def code(text: str) -> str:
     """A code span, in which forges make no links or mentions."""
-    text = visible(text if len(text) <= 300 else text[:300] + "...")
+    text = published(text if len(text) <= 300 else text[:300] + "...")
     fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
     return f"{fence} {text} {fence}"
 

@@ -9,7 +9,7 @@ from importlib.resources import files
 from typing import Any
 from urllib.parse import quote
 
-from op_test_base.records.text import visible
+from op_test_base.records.text import published
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
 
@@ -27,7 +27,7 @@ def _child(child: Any) -> str:
     if isinstance(child, Markup):
         return child
     if isinstance(child, (str, int, float)):
-        return escape(visible(str(child), lines=True))
+        return escape(published(str(child), lines=True))
     return "" if child is None else joined(*child)
 
 
@@ -38,7 +38,7 @@ def tag(name: str, /, *children: Any, **attributes: Any) -> Markup:
 
 def opening(name: str, /, **attributes: Any) -> Markup:
     pairs = (
-        f' {key.rstrip("_").replace("_", "-")}="{escape(visible(str(value)))}"'
+        f' {key.rstrip("_").replace("_", "-")}="{escape(published(str(value)))}"'
         for key, value in attributes.items()
         if value is not None
     )
@@ -46,7 +46,7 @@ def opening(name: str, /, **attributes: Any) -> Markup:
 
 
 def anchor(kind: str, name: str) -> str:
-    return f"{kind}-{quote(visible(name), safe=':/')}"
+    return f"{kind}-{quote(published(name), safe=':/')}"
 
 
 def with_code(sentence: str) -> Markup:

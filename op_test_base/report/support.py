@@ -7,7 +7,7 @@ import io
 from collections.abc import Iterator
 
 from op_test_base.records.device_file import DTYPES
-from op_test_base.records.text import visible
+from op_test_base.records.text import published
 from op_test_base.records.vocabulary import ReferenceKind
 from op_test_base.report.environment import setting
 from op_test_base.report.kernels import Kernel
@@ -62,4 +62,4 @@ def as_csv(verdict: Verdict) -> Iterator[str]:
 
 
 def _not_a_formula(cell: str) -> str:
-    return "'" * cell.lstrip().startswith(("=", "+", "-", "@")) + visible(cell)
+    return "'" * cell.lstrip().startswith(("=", "+", "-", "@")) + published(cell)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -20,6 +21,7 @@ from op_test_base.report.kernels import Kernel, Standing, standings
 
 TABLE_ORDER = ("pass", "fail", "crash", "timeout", "unsupported", "known", "skipped")
 _NAMED = 8
+_FLAG = re.compile(r"FLAGS_(?!selected_)\w+|NPU_SIM_\w+|CUSTOM_DEVICE_BLACK_LIST")
 
 
 class Outcome(Word):
@@ -234,10 +236,10 @@ class Verdict:
         words += ["--device-file", os.path.basename(options.device_file)] if options.device_file else []
         words += ["--dtype", options.dtype] if options.dtype else []
         if options.model and f"::{CLASS_NAME}::" in result.id:
-            words[1:3] = ["model", options.model.source]
+            words[1:3] = ["model", options.model.name]
             del words[5:7]  # it has no levels
             words += options.model.options()
-        flags = {name: value for name, value in header.environment.flags.items() if "_selected_" not in name}
+        flags = {name: value for name, value in header.environment.flags.items() if _FLAG.fullmatch(name)}
         return shlex.join(
             [
                 *["env"] * bool(flags),

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import base64
+import inspect
 import io
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from importlib.resources import files
 from string import Template
 from typing import Any
@@ -13,30 +15,44 @@ import numpy as np
 
 from op_test_base.captured import operators
 from op_test_base.captured.invocation import Invocation
+from op_test_base.checks.compare import Expected, Overflowed
+from op_test_base.checks.errors import after_overflow, element_errors
 from op_test_base.declared.description import Declared, function_of
 from op_test_base.device import current
 from op_test_base.device.tensors import to_paddle
 from op_test_base.engine.executor import Executor
 from op_test_base.modes.run import narrowed
 from op_test_base.records.call import Call, Case, Expectation, Form
+from op_test_base.records.text import visible
 from op_test_base.records.traits import is_view
 from op_test_base.records.variant import Variant
-from op_test_base.records.vocabulary import Layout
+from op_test_base.records.vocabulary import Kind, Layout
 from op_test_base.repro.source import Code, Source
 
 _LONGEST_LITERAL = 256  # elements
 
 
 def script(
-    write_body: Callable[[Source], str], kernels: Sequence[str], call: Call, message: str, variant: Variant
+    write_body: Callable[[Source], str],
+    write_verify: Callable[[Source], str],
+    kernels: Sequence[str],
+    call: Call,
+    message: str,
+    variant: Variant,
+    kind: str,
 ) -> str:
     source, case, device = Source(), narrowed(call.case, variant), current()
     wrt = list(case.wrt)
     results = {f"output {position}": expected for position, expected in enumerate(call.outputs)}
     results |= {f"gradient {position}": call.gradients[position] for position in wrt}
     body = write_body(source)
+    verify = write_verify(source) if kind == Kind.INVALID else "pass"
     return Template(files(__package__).joinpath("script.template").read_text("utf-8")).substitute(
-        failure="\n".join(f"# {line}".rstrip() for line in message.replace("\0", "").splitlines()),
+        failure=visible(message.replace("\\", "\\\\").replace('"', '\\"'), lines=True),
+        comparison=f"{inspect.getsource(element_errors)}\n\n{inspect.getsource(after_overflow)}",
+        verify=verify,
+        outputs=None if call.verify else len(call.outputs),
+        may_alias=kind != Kind.ALIASED,
         definitions=source.text(),
         body=body,
         device=repr(device.paddle_name),
@@ -76,12 +92,19 @@ def declared_body(test: Declared, call: Call, source: Source) -> str:
     )
 
 
+def declared_verify(test: Declared, call: Call, source: Source) -> str:
+    assert call.sample
+    tensors = [Code(f"x[{position}]") for position in range(len(call.sample.arrays()))]
+    arguments = call.sample.call(partial(source.arguments, Code("outputs")), tensors)
+    return f"{source.expression(test.verify)}({arguments})"
+
+
 def captured_body(invocation: Invocation, overwritten: Iterable[int], call: Call, source: Source) -> str:
     case, op = call.case, invocation.op
     tensors = [Code(f"x[{position}]") for position in range(len(case.inputs))]
     args, kwargs = invocation.arguments(tensors, spelled=Code)
     if op in operators.METHODS:
-        made = f"{args[0]}.{op.removeprefix('Tensor.')}({source.arguments(*args[1:])})"
+        made = f"({source.expression(args[0])}).{op.removeprefix('Tensor.')}({source.arguments(*args[1:])})"
     else:
         made = f"paddle._C_ops.{op}({source.arguments(*args, **kwargs)})"
     # A leaf may not be overwritten.
@@ -110,11 +133,15 @@ def _lines(items: Iterable[str]) -> str:
 
 
 def _expected(expected: Expectation) -> str:
-    head = f"{expected.shape}, {to_paddle(np.empty(0, expected.dtype)).dtype.name!r}"
-    if expected.values is None:
-        return f"({head}, None, None)"
-    values, allowed = expected.bounds()
-    return f"({head}, {_array(values)}, {_array(allowed)})"
+    fields = {"shape": str(expected.shape), "dtype": repr(to_paddle(np.empty(0, expected.dtype)).dtype.name)}
+    if isinstance(expected, Expected) and expected.values is not None:
+        values, allowed = expected.bounds()
+        stated = {**expected.comparison(values), "allowed": allowed}
+        stated |= {"reaches": np.asarray(expected.reaches)} if isinstance(expected, Overflowed) else {}
+        fields |= {
+            key: _array(each) if isinstance(each, np.ndarray) else repr(each) for key, each in stated.items()
+        }
+    return f"dict({', '.join(f'{key}={text}' for key, text in fields.items())})"
 
 
 def _array(array: np.ndarray) -> str:

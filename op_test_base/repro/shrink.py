@@ -29,8 +29,8 @@ from op_test_base.records.errors import SetupError
 from op_test_base.records.evidence import Evidence, Subject
 from op_test_base.records.problem import Problem
 from op_test_base.records.sample import Sample
-from op_test_base.records.vocabulary import Status
-from op_test_base.repro.script import captured_body, declared_body, script
+from op_test_base.records.vocabulary import Mode, Status
+from op_test_base.repro.script import captured_body, declared_body, declared_verify, script
 from op_test_base.repro.source import Source
 
 _MOST_ATTEMPTS = 300
@@ -43,8 +43,10 @@ def write(test: Any, request: str) -> str:
     body = getattr(method, "body", None)
     if body not in (bodies.run_check, suite.replay_all) or problem.call is None or not problem.run:
         raise SetupError("only captured calls and a declared class's outputs and gradients have reproducers")
+    if problem.run.given_forward:
+        raise SetupError("this failure shows only on a right forward result; fix the forward kernel first")
     shrinker = _Captured(test) if body is suite.replay_all else _Declared(test, *method.arguments)
-    call = shrinker.call(problem.call)
+    call, shrinker.mode = shrinker.call(problem.call), problem.run.mode
     smaller = shrinker.smaller(call) if problem.status is Status.FAIL else ()
     for number, (each, found) in enumerate(itertools.chain([(call, problem)], smaller)):
         if each is not call and found.fingerprint.split("-")[2:] != problem.fingerprint.split("-")[2:]:
@@ -52,7 +54,8 @@ def write(test: Any, request: str) -> str:
         found.blamed, found.suspects = problem.blamed, problem.suspects
         message = found.describe(current().name, method.subject.dtype)
         with files.replacing(Path(folder, f"{number:04}.py")) as file:
-            file.write(script(partial(shrinker.body, each), shrinker.kernels, each, message, problem.run))
+            parts = partial(shrinker.body, each), partial(shrinker.verify, each)
+            file.write(script(*parts, shrinker.kernels, each, message, problem.run, problem.kind))
     return ""
 
 
@@ -60,6 +63,7 @@ class Shrinker(ABC):
     def __init__(self, subject: Subject, forward: Sequence[str]) -> None:
         self._subject, self._forward = subject, forward
         self.kernels = forward or subject.kernels
+        self.mode: Mode | None = None  # that of the failure which is sought
 
     @abstractmethod
     def call(self, number: int) -> Call:
@@ -68,6 +72,10 @@ class Shrinker(ABC):
     @abstractmethod
     def body(self, call: Call, source: Source) -> str:
         """Of the script's function that makes the call."""
+
+    def verify(self, call: Call, source: Source) -> str:
+        """The body of the script's function that asserts what values cannot say."""
+        return "pass"
 
     @abstractmethod
     def _like(self, model: Call, sample: Sample, decoy: Sample | None) -> Call: ...
@@ -105,7 +113,10 @@ class Shrinker(ABC):
     def _problem(self, call: Call, device: Device) -> Problem | None:
         session = Session(device, self._subject, Evidence(), "", self._forward)
         Examiner(session).examine([call])
-        return next(iter(session.evidence.problems), None)
+        return next(
+            (each for each in session.evidence.problems if self.mode in (None, each.run and each.run.mode)),
+            None,
+        )
 
 
 class _Declared(Shrinker):
@@ -119,6 +130,9 @@ class _Declared(Shrinker):
 
     def body(self, call: Call, source: Source) -> str:
         return declared_body(self._test, call, source)
+
+    def verify(self, call: Call, source: Source) -> str:
+        return declared_verify(self._test, call, source)
 
     def _like(self, model: Call, sample: Sample, decoy: Sample | None) -> Call:
         builder = self._plan.builder(sample, "smaller", model.depth, decoy)

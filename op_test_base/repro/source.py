@@ -6,6 +6,7 @@ import ast
 import contextlib
 import functools
 import inspect
+import keyword
 import sys
 import types
 from collections.abc import Iterator
@@ -45,8 +46,13 @@ class Source:
     def text(self) -> str:
         return "\n".join(self._imports) + "\n\n\n" + "\n\n\n".join(self._definitions)
 
-    def arguments(self, *args: Any, **kwargs: Any) -> str:
-        named = (f"{key}={self.expression(value)}" for key, value in kwargs.items())
+    def arguments(self, /, *args: Any, **kwargs: Any) -> str:
+        named = (
+            f"{key}={self.expression(value)}"
+            if key.isidentifier() and not keyword.iskeyword(key)
+            else f"**{{{key!r}: {self.expression(value)}}}"
+            for key, value in kwargs.items()
+        )
         return ", ".join([*map(self.expression, args), *named])
 
     def expression(self, value: Any) -> str:

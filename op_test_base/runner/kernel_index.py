@@ -10,7 +10,6 @@ import hashlib
 import json
 import os
 import sys
-import sysconfig
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,25 +18,12 @@ import platformdirs
 
 from op_test_base.records import files, schema, settings
 from op_test_base.records.errors import SetupError
-from op_test_base.records.header import SUITE
+from op_test_base.runner import sources
 from op_test_base.runner.targets import Target
-
-DATA_SUFFIXES = (".tsv", ".csv", ".txt", ".toml", ".json", ".yaml", ".yml")
-
-
-def loaded_sources() -> list[str]:
-    """In a worker: the files of our own modules, and of all that are not installed libraries."""
-    libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-    return [
-        file
-        for name, module in list(sys.modules.items())
-        if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str)
-        and (name.startswith(("op_test_base", SUITE)) or not file.startswith(libraries))
-    ]
 
 
 def _digest(paths: Iterable[str], content: object) -> str:
-    digest = hashlib.sha256(json.dumps(content).encode())
+    digest = hashlib.sha256(json.dumps([content, sources.own_digest()]).encode())
     for path in paths:
         with contextlib.suppress(OSError):
             digest.update(os.fsencode(path) + b"\0" + Path(path).read_bytes())
@@ -72,10 +58,8 @@ class KernelIndex:
         if self.file_kernels:
             return
         paths = {target.path for target in self._targets}
-        folders = {Path(path).parent for path in paths}
-        data = {str(path) for folder in folders for path in folder.iterdir() if path.suffix in DATA_SUFFIXES}
-        sources = sorted({*loaded, *paths, *data})
+        read = sorted({*loaded, *paths, *sources.data_beside(paths, [".txt"])})
         with contextlib.suppress(OSError):  # without a writable cache the run is only slower
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with files.replacing(self._path) as file:
-                file.write(schema.dumps(_Stored(sources, _digest(sources, file_kernels), file_kernels)))
+                file.write(schema.dumps(_Stored(read, _digest(read, file_kernels), file_kernels)))

@@ -70,7 +70,7 @@ class Reply:
     finding: Finding | None = None
     tests: list[Listed] = field(default_factory=list)
     judged: list[str] | None = None  # every kernel and callback that the file tests, where that is known
-    sources: list[str] = field(default_factory=list)  # the files on which that depends
+    sources: list[str] = field(default_factory=list)  # the files that were imported
     result: Result | None = None  # of a test, or of a file that cannot be imported
     answer: str = ""
     slowest: float = 0.0

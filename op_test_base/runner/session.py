@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import zlib
 from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
@@ -14,10 +15,11 @@ from op_test_base.records import device_file, files, folder, globs, known
 from op_test_base.records.errors import SetupError, did_you_mean
 from op_test_base.records.findings import Probe
 from op_test_base.records.header import Header, Options
+from op_test_base.records.model import CLASS_NAME
 from op_test_base.records.problem import Problem, call_hash, fingerprint
-from op_test_base.records.results import PROBES, Result, Run
+from op_test_base.records.results import FILE_NAME, PROBES, Result, Run
 from op_test_base.records.vocabulary import Kind, Status
-from op_test_base.runner import keyword, pool, recovery, targets
+from op_test_base.runner import keyword, pool, recovery, sources, targets
 from op_test_base.runner.kernel_index import KernelIndex
 from op_test_base.runner.orders import Listed, Selection
 from op_test_base.runner.pool import Collection, Pool
@@ -90,6 +92,10 @@ class Session:
         if result.status == "pass" and result.plain and not self.run.header.kernels:
             result.status = "unsupported"
             result.message = "the device has no kernels, so whatever this test computed ran on the CPU"
+        if (job := self.options.model) and (job.arguments and f"::{CLASS_NAME}::" in result.id):
+            result.message, result.output = job.redacted(result.message), job.redacted(result.output)
+            for problem in result.problems:
+                problem.message = job.redacted(problem.message)
         self._known.apply(result)
         self.run.results.append(result)
         folder.append(self.out, result)
@@ -186,6 +192,8 @@ class Session:
             planned=planned,
             options=options,
             files={target.name: target.path for target in self._targets},
+            sources=sources.digests(self._sources(found)),
+            code_sha256=sources.own_digest(),
             device_file_sha256=options.device_file and files.sha256(options.device_file),
             known_failures_sha256=options.known_failures and files.sha256(options.known_failures),
             findings=workers.knowledge.findings,
@@ -197,12 +205,21 @@ class Session:
             shard_count=parts,
         )
 
+    def _sources(self, found: Collection) -> set[str]:
+        tests, job = [target.path for target in self._targets], self.options.model
+        script = [os.path.join(job.working_folder, job.source)] if job else []
+        return {*found.sources, *tests, *sources.data_beside(tests), *script}
+
     def _begin(self, header: Header) -> None:
         if self._resumed:
             if difference := self._resumed.header.difference(header):
                 raise SetupError(f"cannot resume the run in {self.out}: {difference}")
+            earlier = self._resumed.header.sources
+            for path, digest in sources.digests(earlier).items():
+                if digest != earlier[path]:
+                    raise SetupError(f"cannot resume the run in {self.out}: {path} has changed")
             header.started = self._resumed.header.started
-        else:
+        elif (self.out / FILE_NAME).exists():  # --last-failed has read it
             folder.set_aside(self.out)
         self.run = Run(header, self._resumed.results if self._resumed else [])
         folder.save(self.out, self.run)

@@ -23,7 +23,7 @@ from op_test_base.records.evidence import Subject
 from op_test_base.records.findings import Probe
 from op_test_base.records.results import Result
 from op_test_base.records.vocabulary import Kind
-from op_test_base.runner import kernel_index, keyword
+from op_test_base.runner import keyword, sources
 from op_test_base.runner.collector import Collector, Test
 from op_test_base.runner.footprint import Footprint
 from op_test_base.runner.orders import Listed, Order, Reply, Selection
@@ -117,7 +117,7 @@ class Worker:
         )
 
     def _list(self, target: Target, tests: list[Test], selection: Selection) -> Reply:
-        reply, is_wanted = Reply(), keyword.matcher(selection.keyword)
+        reply, is_wanted = Reply(sources=sources.loaded()), keyword.matcher(selection.keyword)
         for name in target.only:
             if not any(test.is_named(name) for test in tests):
                 hint = did_you_mean(name, {f"{test.class_name}::{test.method}" for test in tests}, 0.8)
@@ -126,7 +126,6 @@ class Worker:
             judged = {test.id: test.judged() for test in tests}
             if None not in judged.values():
                 reply.judged = sorted({name for names in judged.values() for name in names or ()})
-            reply.sources = kernel_index.loaded_sources()
             tests = [test for test in tests if set(judged[test.id] or ()) & set(selection.kernels)]
         reply.tests = [
             _listed(test)
