@@ -51,7 +51,7 @@ class Scan(OpTest):
             yield Sample(self.values(make, rows, length), -1)
             yield Sample(self.values(make, length, rows), 0)
         for shape in make.lengths("; a b c d e"):
-            yield Sample(self.values(make, *shape), shape.index(2))
+            yield Sample(self.values(make, *shape), shape.index(2 if 2 in shape else max(shape)))
 
     def random_sample(self, make):
         shape, flags = make.shape(elements=200), [make.choice([False, True]) for _ in range(2)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import itertools
 import resource
@@ -18,6 +19,7 @@ from op_test_base.bench.orders import Reading
 from op_test_base.device import CPUPlace, Device, internals
 from op_test_base.device.tensors import to_device
 from op_test_base.modes import dygraph
+from op_test_base.modes.guards import stride_kernels
 from op_test_base.records.call import Case
 from op_test_base.records.vocabulary import Layout
 
@@ -42,7 +44,9 @@ def wait(device: Device) -> None:
 
 def prepared(case: Case, device: Device, layout: Layout = Layout.DENSE) -> Launch:
     """The call on buffers of its own. With gradients, the launch is the backward pass alone."""
-    inputs, _ = dygraph.placed(case, device, layout)
+    # Paddle makes views only with its stride kernels, which may be off for the call itself.
+    with contextlib.nullcontext() if layout is Layout.DENSE else stride_kernels(True):
+        inputs, _ = dygraph.placed(case, device, layout)
     if not case.wrt:
         return partial(case.function, inputs)
     outputs, _ = dygraph.call(replace(case, cotangents=()), inputs, [])

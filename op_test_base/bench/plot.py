@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from op_test_base.bench import figures
 from op_test_base.bench.roofline import Roofline
@@ -24,22 +25,24 @@ def plots(roofline: Roofline) -> Markup:
         for each in costliest
         if each.operations and each.bytes
     ]
-    # A view moves nothing, so its rate would be off any scale.
+    others = [each for each in costliest if each.bytes and not each.operations]
     moving = [
-        (each, (each.bytes, min(each.bytes / each.seconds, 4 * copying)))
-        for each in costliest
-        if each.bytes and not each.operations
+        (each, (each.bytes, each.bytes / each.seconds)) for each in others if roofline.moves_its_bytes(each)
     ]
+    unshown = len(others) - len(moving)
     roofs = {
         dtype: lambda x, peak=peaks[dtype]: min(peak, copying * x)
         for dtype in dict.fromkeys(each.dtype for each, _ in computing)
         if dtype in peaks
     }
-    copy = {"copy": lambda _: copying} if BYTES in peaks else {}
+    copy = {"best": roofline.byte_rate} if BYTES in peaks else {}
     return tag(
         "div",
         _figure("Matrix products and convolutions", computing, roofs, ("operations per byte", "", "op/s")),
         _figure("All other kernels", moving, copy, ("bytes moved by the call", "B", "B/s")),
+        tag("p", f"Not shown: {unshown} calls that move fewer bytes than their tensors hold, as views do.")
+        if unshown
+        else None,
         class_="plots",
     )
 
@@ -47,7 +50,7 @@ def plots(roofline: Roofline) -> Markup:
 def _figure(
     title: str,
     dots: Sequence[tuple[Timing, Point]],
-    roofs: dict[str, Callable[..., float]],
+    roofs: dict[str, Callable[..., Any]],
     axes: tuple[str, str, str],
 ) -> Markup | None:
     if not dots:
@@ -86,7 +89,8 @@ def _figure(
         parts.append(tag("a", dot, href=f"#{anchor('calls', timing.kernel)}", tabindex=-1))
     labels = []
     for label, roof in roofs.items():
-        steps = (10.0 ** (across[0] + (across[-1] - across[0]) * step / 100) for step in range(101))
+        steps = [10.0 ** (across[0] + (across[-1] - across[0]) * step / 100) for step in range(101)]
+        steps = sorted({*steps, *(x for _, (x, _) in dots)})  # a roof may have a step at any of them
         line = [at(x, roof(x)) for x in steps if roof(x) >= 10.0 ** up[0]]
         parts.append(tag("polyline", points=" ".join(f"{x},{y}" for x, y in line), class_="roof"))
         labels.append((label, line[-1]))

@@ -53,7 +53,7 @@ class Summary:
     def peaks(self) -> list[tuple[str, str]]:
         return [
             (
-                "Best copy rate" if kind == BYTES else f"Best rate in {kind}",
+                "Best rate of moving bytes" if kind == BYTES else f"Best rate in {kind}",
                 figures.amount(rate, "B/s" if kind == BYTES else "op/s")
                 + (", from the device file" if kind in self.bench.header.stated else ", measured"),
             )

@@ -18,6 +18,16 @@ _COUNTS = 2.0 ** np.arange(8, 32, 0.125)
 Function = Callable[[list[np.ndarray]], Sequence["np.ndarray | None"]]
 
 
+def _whole_axes(estimate: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """Most sums run over whole axes of an input, so an estimate just short of such a count is that count."""
+    counts = {1}
+    for length in shape:
+        counts |= {count * length for count in counts}
+    exact = np.array(sorted(counts))
+    above = exact[np.searchsorted(exact, np.minimum(estimate, exact[-1]))]
+    return np.where(above <= 2 * estimate, above, estimate)
+
+
 class TermCount:
     """The more terms an element sums, the fewer inputs have to be moved at random before it changes.
 
@@ -57,7 +67,8 @@ class TermCount:
             if draw == _SCREENING and all((each < _SCREENING - 1).all() for each in changes.values()):
                 return {}
         usual = (-np.expm1(-np.outer(_COUNTS, shares))).sum(1)  # how often a sum of so many terms changes
-        return {index: np.minimum(np.interp(each, usual, _COUNTS), size) for index, each in changes.items()}
+        shape = self._inputs[position].shape
+        return {index: _whole_axes(np.interp(each, usual, _COUNTS), shape) for index, each in changes.items()}
 
     def _changed(self, position: int, moved: np.ndarray) -> dict[int, np.ndarray]:
         inputs = list(self._inputs)

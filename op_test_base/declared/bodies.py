@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable
 
-from op_test_base.declared import defects
+from op_test_base.declared import defects, same_defect
 from op_test_base.declared.description import (
     Check,
     Declared,
@@ -43,7 +43,8 @@ def run_check(test: Declared, check: Check, dtype: str) -> None:
         if test.reference is None and has_custom_operator(type(test)):
             session.refuse("a custom operator needs a `reference`, since Paddle's CPU does not have it.")
         plan = Plan(type(test), check, dtype)
-        examine(session, plan, Examiner(session, runs_on_cpu(type(test))), plan.calls())
+        examiner = Examiner(session, runs_on_cpu(type(test)), same_defect.excuse(plan, session))
+        examine(session, plan, examiner, plan.calls())
         if not test.evidence.samples:
             if listed := [entry for entry in defects.of_class(type(test)) if entry.concerns(check, dtype)]:
                 test.skipTest(f"Paddle itself is wrong on every sample: {listed[0].reason}")

@@ -32,6 +32,11 @@ class Defect:
     not_in: list[str] = field(default_factory=list)
     crashes: bool = False  # the sample kills the process, so it runs in one of its own
     unwritten: bool = False  # the CPU leaves the result as it finds it, and so may be right by chance
+    stays: bool = False  # the samples are judged in their usual tests, as those of real sizes always are
+
+    @property
+    def excuse(self) -> str:
+        return f"Paddle {paddle.__version__} itself is wrong here: {self.reason}"
 
     def concerns(self, check: str, dtype: str) -> bool:
         return check in self.checks and (not self.dtypes or dtype in self.dtypes)
@@ -62,6 +67,8 @@ def _defect(where: str, name: str, entry: object) -> Defect:
         raise SetupError(f"{where}: {error}") from None
     if not defect.reason.strip():
         raise SetupError(f"{where} needs a reason")
+    if defect.stays and defect.crashes:
+        raise SetupError(f"{where}: a sample that crashes cannot stay in its test")
     return defect
 
 

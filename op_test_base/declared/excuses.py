@@ -5,25 +5,22 @@ from __future__ import annotations
 import contextlib
 import unittest
 from collections.abc import Sequence
-from functools import partial
 from multiprocessing.connection import Connection
 
-from op_test_base.declared import defects
+from op_test_base.declared import defects, same_defect
 from op_test_base.declared.bodies import examine, open_session, runs_on_cpu
 from op_test_base.declared.description import Check, Declared, kernels_of
 from op_test_base.declared.fatal_samples import FatalSamples, Samples
 from op_test_base.declared.plan import Plan
 from op_test_base.device import Device, current
-from op_test_base.engine import progress, same_as_cpu
-from op_test_base.engine.examiner import Examiner, Excuse
+from op_test_base.engine import progress
+from op_test_base.engine.examiner import Examiner
 from op_test_base.engine.session import Session
 from op_test_base.records import settings
 from op_test_base.records.attempt import Attempt
-from op_test_base.records.call import Call, Observation
 from op_test_base.records.errors import Reported
 from op_test_base.records.evidence import Subject
 from op_test_base.records.problem import Problem
-from op_test_base.records.variant import Variant
 from op_test_base.supervisor import server
 from op_test_base.supervisor.address import ClassAddress
 from op_test_base.supervisor.process import Died
@@ -32,7 +29,6 @@ import paddle
 
 __unittest = __tracebackhide__ = True
 
-_SPARE_HOLES = 8
 _asked_aside: list[bool] = []  # this process only finds out how a test goes wrong
 
 
@@ -55,8 +51,8 @@ def run_defect(test: Declared, defect: defects.Defect, pairs: Sequence[tuple[Che
             calls = plan.calls()
             if defect.crashes:
                 samples = Samples(ClassAddress.of(test_class), session.name, check, dtype, defect.name)
-                calls = fatal.survivable(calls, samples, session, _reason(defect))
-            excuse = Excuse(_reason(defect), partial(_is_excused, defect, session, fatal))
+                calls = fatal.survivable(calls, samples, session, defect.excuse)
+            excuse = same_defect.excuse(plan, session, fatal)
             examine(
                 session,
                 plan,
@@ -73,32 +69,6 @@ def run_defect(test: Declared, defect: defects.Defect, pairs: Sequence[tuple[Che
         session.conclude_check()
 
 
-def _is_excused(
-    defect: defects.Defect,
-    session: Session,
-    fatal: FatalSamples,
-    call: Call,
-    variant: Variant,
-    ending: Exception | Observation,
-) -> bool:
-    if session.device.is_cpu:
-        return True
-    if defect.unwritten and paddle.__version__ in defect.paddle and isinstance(ending, Observation):
-        # Again, with guard bands enough for the results whatever else takes memory of their size.
-        for seen in session.executor.run([(call.case, variant)], call.result_sizes() * _SPARE_HOLES).seen:
-            ending = same_as_cpu.with_unwritten_filled(call, seen)
-            if not same_as_cpu.is_right(call, seen) and same_as_cpu.is_right(call, ending):
-                return True
-    if defect.crashes and fatal.kills_the_cpu(call, variant):
-        return False
-    is_of_halves = bool(defect.dtypes) and "float32" not in defect.dtypes
-    return same_as_cpu.is_same_as_cpu(call, variant, ending, session.kernels, is_of_halves)
-
-
-def _reason(defect: defects.Defect) -> str:
-    return f"Paddle {paddle.__version__} itself is wrong here: {defect.reason}"
-
-
 def _offers(device: Device, test_class: type[Declared], check: Check, dtype: str) -> bool:
     return all(device.has(kernel, dtype) for kernel in kernels_of(test_class, check))
 
@@ -111,8 +81,8 @@ def skip_if_paddle_is_wrong(test: Declared, check: str, session: Session) -> Non
         if ours and (
             session.device.is_cpu or ours == _failure_aside(type(test), method, {settings.DEVICE: "cpu"})
         ):
-            session.excuse(_reason(listed[0]), session.name)
-            test.skipTest(_reason(listed[0]))
+            session.excuse(listed[0].excuse, session.name)
+            test.skipTest(listed[0].excuse)
 
 
 def _failure_aside(test_class: type, method: str, variables: dict[str, str]) -> tuple[object, ...]:

@@ -115,7 +115,7 @@ def _add_declared(test_class: type[Declared]) -> None:
         kernels = tuple(
             dict.fromkeys(kernel for check, _ in pairs for kernel in kernels_of(test_class, check))
         )
-        if pairs:
+        if pairs and not defect.stays:
             name = "test_paddle_defect_" + re.sub(r"\W", "_", defect.name)
             _add(test_class, name, Subject(kernels), excuses.run_defect, defect, pairs)
 

@@ -20,6 +20,7 @@ from op_test_base.modes.dygraph import handles_empty_tensors
 from op_test_base.records import settings
 from op_test_base.records.call import Call, Depth, Form
 from op_test_base.records.sample import Sample
+from op_test_base.records.variant import Variant
 from op_test_base.records.vocabulary import ReferenceKind
 
 _RANDOM_SAMPLES = 3
@@ -96,7 +97,11 @@ class Plan:
         self, sample: Sample, stream: str, depth: Depth, decoy: Sample | None = None
     ) -> SampleCalls | None:
         """Each sample draws from a stream of its own, so that leaving one out changes no other."""
-        modes = [mode for mode in sample.modes or self._test.modes if self._is_wanted(sample.label, mode)]
+        modes = [
+            mode
+            for mode in sample.modes or self._test.modes
+            if self._is_wanted(sample.label, mode, sample.is_real_size)
+        ]
         rng = np.random.default_rng(class_seed(self._class, self._check, self._dtype, "cotangents", stream))
         builder = SampleCalls(self._test, sample, self._dtype, self.accuracy, rng, modes, depth, decoy)
         builder.may_crash_cpu = any(each.crashes and each.name == self._defect for each in self._listed)
@@ -165,6 +170,11 @@ class Plan:
                 sample.is_random = True
                 yield sample.named(sample.label or "random")
 
-    def _is_wanted(self, label: str, mode: str) -> bool:
-        covering = [entry.name for entry in self._listed if entry.covers(label, mode)]
+    def defects_of(self, call: Call, variant: Variant) -> list[defects.Defect]:
+        label, mode = call.sample.label if call.sample else "", "dynamic" if variant.dynamic else variant.mode
+        return [entry for entry in self._listed if entry.covers(label, mode)]
+
+    def _is_wanted(self, label: str, mode: str, is_real_size: bool = False) -> bool:
+        moved = [entry for entry in self._listed if not entry.stays and (entry.crashes or not is_real_size)]
+        covering = [entry.name for entry in moved if entry.covers(label, mode)]
         return self._defect in covering if self._defect else not covering

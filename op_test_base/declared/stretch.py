@@ -150,6 +150,7 @@ class _Resizing:
             lengths = self._shape(np.ravel(holder[name]).tolist(), letters)
             holder[name] = type(holder[name])(lengths) if np.ndim(holder[name]) else lengths[0]
         resized.args = tuple(args)
+        resized.is_stretched = True
         return resized
 
     def _shape(self, old: Sequence[int], letters: str) -> list[int]:

@@ -49,7 +49,7 @@ class Pending:
     ending: Problem | tuple[Status, str] | None = None
     further: list[Problem] = field(default_factory=list)  # of other kernels, or of other kinds
     closed: set[Mode] = field(default_factory=set)  # the modes in which it has gone wrong
-    is_excused: bool = False
+    excuse: str = ""
     has_ended_alone: bool = False  # its gradient kernel went wrong on a right forward result
     lacks: str = ""  # the kernel for want of which a variant was left out
     errors: list[tuple[float, float]] = field(default_factory=list)
@@ -62,12 +62,8 @@ class Job:
     is_decoy: bool = False
 
 
-@dataclass(frozen=True)
-class Excuse:
-    """A defect of Paddle's, and whether it accounts for the way in which a run has ended."""
-
-    reason: str
-    covers: Callable[[Call, Variant, Exception | Observation], bool]
+# The defect of Paddle's that accounts for the way in which a run has ended, if one does.
+Excuse = Callable[[Call, Variant, Exception | Observation], str | None]
 
 
 class Examiner:
@@ -294,7 +290,7 @@ class Examiner:
         if run.error and others:
             for job in jobs:
                 self._run([job])
-            if any(job.pending.ending or job.pending.lacks or job.pending.is_excused for job in jobs):
+            if any(job.pending.ending or job.pending.lacks or job.pending.excuse for job in jobs):
                 return
             if fixed := [job for job in jobs if not job.variant.dynamic]:
                 if len(fixed) < len(jobs):  # Paddle may have refused a -1, or the calls fail only together
@@ -367,8 +363,8 @@ class Examiner:
             return self._evidence.lose(f"{variant} was left out: {pending.lacks}")
         if self._excuse and (ending := run.error or seen):
             with progress.taking(self._step(pending, None)):
-                if self._excuse.covers(call, variant, ending):
-                    pending.is_excused = True
+                if excuse := self._excuse(call, variant, ending):
+                    pending.excuse = excuse
                     return
         if run.error and is_unimplemented(run.error):
             wrong.text = f"is registered, but only throws Unimplemented for this call: {wrong.text}"
@@ -386,8 +382,8 @@ class Examiner:
                 wrong.kind, wrong.text = Kind.ERROR, f"on Paddle's CPU too, the call {wrong.text}"
         if helper := session.wrong_helper(launched):
             return self._lose(pending, helper)
-        if (excuse := session.executor.spoiled(Probe.DEVICE_COPIES, Probe.STREAMS)) and excuse.problem:
-            pending.ending = pending.ending or (Status.SKIPPED, excuse.loss)
+        if (runtime := session.executor.spoiled(Probe.DEVICE_COPIES, Probe.STREAMS)) and runtime.problem:
+            pending.ending = pending.ending or (Status.SKIPPED, runtime.loss)
             return
         with progress.taking(self._step(pending, variant), pending.effort):
             is_copy = {"contiguous", "strided_copy", "as_strided", "memcpy_d2h"}.intersection(session.kernels)
@@ -437,8 +433,8 @@ class Examiner:
             evidence.problems += pending.further
         elif ending:
             evidence.omit(*ending)
-        elif pending.is_excused and self._excuse:
-            self._session.excuse(self._excuse.reason, pending.call.description)
+        elif pending.excuse:
+            self._session.excuse(pending.excuse, pending.call.description)
         elif pending.compared is None:
             evidence.omit(Status.UNSUPPORTED, pending.lacks or "no variant of the call could be run")
         elif any(result.is_too_loose() for result in under_test(pending.call)):

@@ -51,6 +51,7 @@ class Sample:
         self.has_exact_inputs = self.is_once = False
         self.remark = ""  # for messages: how it differs from the sample that it was made of
         self.is_real_size = False  # it comes from `real_size_samples`
+        self.is_stretched = False  # its label is that of a sample of other shapes, and so is not shown
 
     def named(self, label: str) -> Sample:
         """A label for failure messages and for the list of Paddle's defects."""
@@ -150,7 +151,7 @@ class Sample:
             return ", ".join([*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())])
 
         shown = self.call(signature, [_Shown(array) for _, _, array in self.arrays()])
-        notes = "; ".join(filter(None, (self.label, self.remark)))
+        notes = "; ".join(filter(None, ("" if self.is_stretched else self.label, self.remark)))
         return f"({shown})" + (f" [{notes}]" if notes else "")
 
 
