@@ -144,3 +144,11 @@ def test_a_run_that_was_cut_off_is_resumed_and_compares_with_another(tmp_path):
     assert done.returncode == 1 and "tanh: wrong" in done.stdout
     qualify(tmp_path, "report", "new", "--against=old")
     assert "No longer timed" in (tmp_path / "new/report.html").read_text("utf-8")
+
+
+def test_kernels_that_need_a_short_axis_or_no_views_are_timed_under_true_labels(tmp_path):
+    kernels = [f"--kernel={name}" for name in ("cumsum", "transpose", "add")]
+    chosen = "output_float32 and (TestCumsum or TestTranspose or TestAdd)"
+    done = qualify(tmp_path, "bench", "--device=sim", *kernels, "-k", chosen, NPU_SIM_WITHOUT="as_strided")
+    assert done.returncode == 0 and "kernels with a time: 3" in done.stdout, done.stdout
+    assert "(3, 17)" not in (tmp_path / "npu-results/bench.jsonl").read_text()

@@ -13,6 +13,7 @@ from runner_support import qualify
 from op_test_base.bench import work
 from op_test_base.bench.changes import Changes
 from op_test_base.bench.cliffs import cliffs
+from op_test_base.bench.plot import plots
 from op_test_base.bench.roofline import Roofline
 from op_test_base.bench.statistics import median_interval
 from op_test_base.checks.compare import Expected
@@ -186,3 +187,15 @@ def test_diff_takes_two_folders_of_one_kind_and_a_percentage(tmp_path):
     assert qualify(tmp_path, "diff", "old", "new", "--slower", "1.5").returncode == 2
     mixed = qualify(tmp_path, "diff", RELEASED, "new")
     assert mixed.returncode == 2 and "only one of" in mixed.stderr
+
+
+def test_no_dot_lies_above_the_roof_for_its_size_and_a_view_does_not_raise_it():
+    cached = timing("add", 1e-5, bytes=300_000, peak_memory=100_000)
+    large = timing("relu", 1e-2, bytes=40_000_000, peak_memory=20_000_000)
+    view = timing("reshape", 1e-6, bytes=40_000_000, peak_memory=0)
+    roofline = Roofline(bench([cached, large, view], bytes=3e9))
+    assert [roofline.byte_rate(size) for size in (300_000, 40_000_000, 1e9)] == pytest.approx(
+        [3e10, 4e9, 3e9]
+    )
+    assert [roofline.moves_its_bytes(each) for each in (cached, large, view)] == [True, True, False]
+    assert "Not shown: 1 calls" in plots(roofline)

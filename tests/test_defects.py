@@ -1,4 +1,4 @@
-"""A listed defect of Paddle's excuses a device only where the CPU is wrong too."""
+"""A listed defect of Paddle's excuses a device only where it does what the CPU does."""
 
 import importlib
 import sys
@@ -26,6 +26,7 @@ class TestAbs(OpTest):
         yield Sample(make(5))
         yield Sample(make(3)).named("three")
         yield Sample(make(4)).named("four")
+        yield Sample(make(19)).named("many")
 """
 ENTRY = '[{0}]\nreason = "stated reason"\npaddle = ["3.3.1"]\ntests = ["TestA*"]\nsamples = ["{0}"]\n'
 
@@ -66,17 +67,36 @@ def test_a_sample_stays_in_its_test_under_a_paddle_that_is_known_to_be_right(ver
     assert not hasattr(test_class, "test_paddle_defect_three")
 
 
-@pytest.mark.parametrize(("version", "status"), [(paddle.__version__, "skipped"), ("0.0.0", "fail")])
-def test_an_unwritten_result_is_excused_only_under_a_listed_version(verdict, load, version, status):
-    test_class = load(ENTRY.format("four").replace("3.3.1", version) + "unwritten = true\n")
-    assert verdict(test_class, "test_paddle_defect_four", "abs:zeros").status == status
+@pytest.mark.parametrize(
+    ("version", "fault", "status"),
+    [
+        (paddle.__version__, "tail_unwritten", "skipped"),
+        (paddle.__version__, "zeros", "fail"),
+        ("0.0.0", "tail_unwritten", "fail"),
+    ],
+)
+def test_only_an_unwritten_result_is_excused_as_one(verdict, load, version, fault, status):
+    test_class = load(ENTRY.format("many").replace("3.3.1", version) + "unwritten = true\n")
+    assert verdict(test_class, "test_paddle_defect_many", f"abs:{fault}").status == status
+
+
+@pytest.mark.parametrize("fault", ["garbage", "scaled", "error", "overrun", "wrong_shape", "garbage:static"])
+@pytest.mark.parametrize(
+    ("method", "more"), [("test_paddle_defect_three", ""), ("test_output_float32", "stays = true")]
+)
+def test_a_device_that_is_wrong_in_another_way_than_the_cpu_is_not_excused(
+    verdict, load, fault, method, more
+):
+    test_class = load(ENTRY.format("three") + more)
+    assert verdict(test_class, method).status == "skipped"
+    assert verdict(test_class, method, f"abs:{fault}:shape=3").named == ["abs"]
 
 
 def test_a_crash_of_the_device_alone_is_not_excused(verdict, load, monkeypatch):
     test_class = load(ENTRY.format("four") + "crashes = true\n")
     monkeypatch.setenv("NPU_SIM_FAULT", "abs:crash")
     test = verdict(test_class, "test_paddle_defect_four")
-    assert test.status == "fail" and "but not on the CPU" in test.message
+    assert test.status == "fail" and "on the CPU it survives" in test.message
 
 
 @pytest.mark.parametrize(

@@ -187,8 +187,10 @@ def test_a_wrong_forward_kernel_is_not_blamed_on_the_gradient(verdict):
 
 
 def test_a_wrong_contiguous_kernel_is_not_blamed_on_others(verdict):
-    assert verdict(Tanh, "test_output_float32", "contiguous:garbage").status == "pass"
-    assert verdict(Multiply, "test_inplace_float32", "strided_copy:garbage").status == "pass"
+    assert verdict(Tanh, "test_output_float32", "contiguous:garbage").evidence.blamed == ["contiguous"]
+    assert verdict(Multiply, "test_inplace_float32", "strided_copy:garbage").evidence.blamed == [
+        "strided_copy"
+    ]
 
 
 def test_a_declared_kernel_that_does_not_run_cannot_pass(verdict):

@@ -199,8 +199,8 @@ def test_drawn_boxes_are_valid_and_inputs_that_kill_the_cpu_cost_only_their_call
 
 
 def test_an_exception_is_a_failure_even_one_that_asks_to_skip(tmp_path):
-    script = "import paddle, sys, unittest\npaddle.ones([2]).exp()\nraise unittest.SkipTest(sys.argv[1])"
-    run = model(tmp_path, write(tmp_path / "bad.py", script, ""), "--", "unsupported: <b>")
+    script = "import paddle, unittest\npaddle.ones([2]).exp()\nraise unittest.SkipTest('unsupported: <b>')"
+    run = model(tmp_path, write(tmp_path / "bad.py", script, ""))
     result = run.results["model.calls::model::test_call_by_call"]
     assert (run.status, result["status"], run.first_divergence) == (1, "fail", None)
     assert "unsupported: &lt;b&gt;" in run.page and "unsupported: <b>" not in run.page

@@ -136,7 +136,7 @@ def test_the_first_screen_says_what_was_tested_and_counts_the_untested(visit, fa
     tested = page.inner_text("#tested")
     assert re.search(r"[0-9a-f]{64}", tested) and "--kernel tanh" in tested and "full" in tested
     counts = " ".join(page.locator(".counts a").all_inner_texts())
-    assert re.search(r"1 pass with limits 7 fail \d+ missing [\d,]{3,} untested", counts)
+    assert re.search(r"1 pass with limits 7 fail 1 incomplete \d+ missing [\d,]{3,} untested", counts)
 
 
 def test_a_failure_shows_no_error_that_is_within_its_limit(visit, faulty):

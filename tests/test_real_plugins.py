@@ -170,8 +170,11 @@ def test_a_kernel_is_selected_by_the_tests_that_judge_it(young):
     ]
 
 
-def test_with_the_suggested_limits_the_kernels_pass_and_are_shown_as_limited(young):
-    entries = re.findall(r"\[\[limit\]\]\n(?:\w+ = .*\n)+", young.stdout)
+def test_with_the_vendors_limits_the_kernels_pass_and_are_shown_as_limited(young):
+    limits = {"add": "empty", "transpose": "high_rank", "argsort": "zero_rank"}
+    entries = [
+        f'[[limit]]\nkernels = ["{k}"]\ntraits = ["{trait}"]\nreason = "r"' for k, trait in limits.items()
+    ]
     write(young.home / "device.toml", "\n".join(entries), "")
     run = run_on_sim(
         young.home,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from op_test_base import dtypes
 from op_test_base.checks.compare import Difference, Expected
 from op_test_base.checks.gradient import draw_cotangent
 from op_test_base.checks.tolerance import Rule
-from op_test_base.device import Device, cpu
+from op_test_base.device import cpu
 from op_test_base.device.trace import Trace
 from op_test_base.engine import probes
 from op_test_base.engine.errors import missing_kernel
@@ -75,30 +75,32 @@ def aliases_by_design(call: Call, variant: Variant, kernels: list[str]) -> bool:
     return bool(seen and seen[0].aliases)
 
 
-def is_carried_intact(call: Call, variant: Variant, executor: Executor) -> bool:
-    """Whether tensors like the call's come through this variant when there is no operator in it."""
+def wrong_carriers(call: Call, variant: Variant, executor: Executor) -> list[str]:
+    """The helpers that spoil tensors like the call's in this variant, when there is no operator in it."""
     case, device = call.case, executor.device
-    if case.operator or device.is_cpu:
-        return True
     arrays = [array for array in (*case.inputs, *case.cotangents) if array is not None]
     arrays += [np.ones(output.shape, output.dtype) for output in call.outputs if output]
-    if not (arrays := [array for array in arrays if array.size]):
-        return True
-    with contextlib.suppress(Exception), Trace(is_on=False):
-        updated = [case.inputs[at] for at in case.updated if case.inputs[at].size and case.inputs[at].ndim]
-        with dygraph_on(device):
-            written = [
-                probes.scattered(array, device) for array in updated if variant.layout is Layout.STRIDED
-            ]
-        return probes.are_same([*probes.carried(arrays, variant, device), *written], [*arrays, *updated])
-    return False
+    if case.operator or device.is_cpu or not (arrays := [array for array in arrays if array.size]):
+        return []
+    updated = [case.inputs[at] for at in case.updated if case.inputs[at].size and case.inputs[at].ndim]
 
+    def spoils(carry: Callable[[], list[Any]], given: list[np.ndarray]) -> bool:
+        try:
+            with Trace(is_on=False), dygraph_on(device):
+                return not probes.are_same(carry(), given)
+        except Exception as error:
+            return not missing_kernel(error)
 
-def carriers(variant: Variant, device: Device) -> list[str]:
-    """What brings tensors to a kernel and back, in this variant."""
-    helpers = ["memcpy_d2h", "memcpy_h2d"] if variant.mode is not Mode.DYGRAPH else []
-    helpers += ["contiguous", "strided_copy", "as_strided"] if variant.layout is not Layout.DENSE else []
-    return [*filter(device.has, helpers), "memory_copy_h2d", "memory_copy_d2h"]
+    copies = ["memory_copy_h2d", "memory_copy_d2h"]
+    if spoils(lambda: probes.carried(arrays, Variant(Mode.DYGRAPH), device), arrays):
+        return copies
+    if spoils(lambda: probes.carried(arrays, variant, device), arrays):
+        helpers = {Layout.DENSE: ["memcpy_d2h", "memcpy_h2d"], Layout.OFFSET: ["as_strided"]}
+        return list(filter(device.has, helpers.get(variant.layout, ["contiguous"]))) or copies
+    is_scattered = variant.layout is Layout.STRIDED
+    if is_scattered and spoils(lambda: [probes.scattered(array, device) for array in updated], updated):
+        return ["strided_copy"]
+    return []
 
 
 def candidates(

@@ -177,7 +177,9 @@ class Examiner:
 
     def _judge_gradient_alone(self, pending: Pending, modes: Sequence[Mode]) -> None:
         """After the forward kernel has gone wrong, which would hide whatever the gradient kernel does."""
-        for mode in () if pending.has_ended_alone else modes:
+        found = [pending.ending, *pending.further] if isinstance(pending.ending, Problem) else []
+        is_named = any(set(problem.blamed) & set(self._session.tested) for problem in found)
+        for mode in () if pending.has_ended_alone or is_named else modes:
             with progress.taking(self._step(pending, None)):
                 call = given_forward.with_right_forward(pending.call, mode, self._session.forward)
             alone = Pending(call, pending.index, pending.hash, pending.effort)
@@ -387,15 +389,16 @@ class Examiner:
             return
         with progress.taking(self._step(pending, variant), pending.effort):
             is_copy = {"contiguous", "strided_copy", "as_strided", "memcpy_d2h"}.intersection(session.kernels)
-            if not is_copy and not diagnosis.is_carried_intact(call, variant, session.executor):
-                kernels = diagnosis.carriers(variant, session.device)
-            else:
+            if is_copy or not (kernels := diagnosis.wrong_carriers(call, variant, session.executor)):
                 traced = run if run.launches else session.executor.run([(call.case, variant)])
                 kernels = diagnosis.candidates(call, variant, traced, wrong, session.executor, session.tested)
         if run.error and not kernels:
             kernels = [name for name in misregistered(run.error) if session.device.has(name)]
         ordered = kernels[::-1] if run.error else sorted(kernels, key=lambda name: name not in session.tested)
-        if (given := call.case.forward) and given.saved is not None and set(ordered) & set(session.tested):
+        given, is_harmless = call.case.forward, bool(seen and not (seen.damaged or seen.aliases))
+        # In dygraph the forward kernel has still run, but all that it computed was replaced.
+        is_replaced = given and given.saved is not None and is_harmless and variant.mode is Mode.DYGRAPH
+        if is_replaced and set(ordered) & set(session.tested):
             ordered = [name for name in ordered if name not in session.forward or name in session.tested]
         problem = self._problem(pending, variant, wrong, ordered, output)
         if call.case.passes:  # the rewrite may be what is wrong
@@ -405,7 +408,7 @@ class Examiner:
         attempt = progress.attempt()
         is_forward = wrong.is_forward or set(ordered) & set(session.forward) - set(session.tested)
         if call.case.wrt and is_forward and not (given or attempt.isolating or attempt.stops_early):
-            has_results = not run.error and wrong.kind not in (Kind.SHAPE, Kind.DTYPE, Kind.MISSING)
+            has_results = is_harmless and wrong.kind not in (Kind.SHAPE, Kind.DTYPE, Kind.MISSING)
             self._judge_gradient_alone(
                 pending, given_forward.modes_for(call, variant.mode if has_results else None)
             )

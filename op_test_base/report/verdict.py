@@ -21,7 +21,7 @@ from op_test_base.report.kernels import Kernel, Standing, standings
 
 TABLE_ORDER = ("pass", "fail", "crash", "timeout", "unsupported", "known", "skipped")
 _NAMED = 8
-_FLAG = re.compile(r"FLAGS_(?!selected_)\w+|NPU_SIM_\w+|CUSTOM_DEVICE_BLACK_LIST")
+_FLAG = re.compile(r"(FLAGS|NPU|CUSTOM_DEVICE)_(?!selected_)\w+")
 
 
 class Outcome(Word):

@@ -57,6 +57,7 @@ class Recovery:
         for problem in result.problems:
             if problem.status is Status.FAIL and problem.sample:
                 self._isolate(problem, problem.dtype or result.dtype)
+        result.problems = _distinct(result.problems)
         if self._deaths and result.problems:
             result.signal, result.output = self._deaths[-1].signal, self._deaths[-1].output
         return finished(result, self._knowledge.environment.device)
@@ -212,6 +213,15 @@ class Recovery:
         return Step(
             [*subject.callbacks, *subject.kernels], subject.dtype, "", call_hash(name.replace("::", "."), "")
         )
+
+
+def _distinct(problems: list[Problem]) -> list[Problem]:
+    """A call that has gone wrong in two modes may turn out to show one fault twice."""
+    found: dict[object, Problem] = {}
+    for problem in problems:
+        is_call = problem.call is not None and problem.blamed and problem.status is Status.FAIL
+        found.setdefault((problem.call, problem.kind, *problem.blamed) if is_call else id(problem), problem)
+    return list(found.values())
 
 
 def _symptom(problem: Problem) -> tuple[str, str]:
