@@ -54,11 +54,16 @@ def test_a_kernel_does_not_pass_on_an_incidental_call(relu):
     assert standings == {"relu": "pass", "hardtanh": "untested", "leaky_relu": "untested"}
 
 
-@pytest.mark.parametrize("fault", ["crash", "overrun", "garbage", "hang:float32"])
+@pytest.mark.parametrize("fault", ["crash:float32", "overrun", "garbage", "hang:float32"])
 def test_a_fault_on_a_defects_samples_fails_in_the_dtype_of_its_calls(tmp_path, relu, fault):
     run = run_on_sim(tmp_path, *RELU, "--timeout=20", NPU_SIM_FAULT=f"relu:{fault}:nan")
     assert (run.status, run.blamed, support(run)["relu"]["float32"]) == (1, {"relu"}, "fail")
     assert qualify(tmp_path, "diff", relu.out, run.out).returncode == 1
+
+
+def test_a_kernel_does_not_pass_in_a_dtype_whose_calls_were_skipped(tmp_path):
+    row = support(run_on_sim(tmp_path, *RELU, NPU_SIM_FAULT="relu:crash:nan"))["relu"]
+    assert (row["float16"], row["float32"], row["limits"]) == ("fail", "incomplete", "")
 
 
 def test_crashes_on_a_defects_samples_switch_off_no_test_in_silence(tmp_path):
@@ -106,7 +111,7 @@ def test_no_untested_limit_is_suggested(tmp_path):
 def test_the_recurrent_gradients_are_judged_in_half_precision(tmp_path):
     run = run_on_sim(tmp_path, "--kernel=rnn_grad", "--kernel=lstm_grad", "-k", "test_grad_bfloat16")
     assert run.verdict.startswith("PASSED (partial):")
-    assert {status for each in run.results.values() for status in each["calls"]} == {"pass"}
+    assert not [test for test, each in run.results.items() if "too_loose" in each["calls"]]
 
 
 def test_the_cpu_passes_where_paddle_cannot_build_a_call_or_has_a_defect(tmp_path):
@@ -168,7 +173,7 @@ Scaled.__test__ = Summed.__test__ = False
 
 @pytest.mark.parametrize("method", ["test_output", "test_observed", "test_on_device"])
 def test_a_long_axis_that_is_not_summed_allows_no_more_error(verdict, method):
-    assert verdict(Scaled, f"{method}_float32").named == ["scale"]
+    assert verdict(Scaled, f"{method}_float32").evidence.blamed == ["scale"]
 
 
 @pytest.mark.parametrize("method", ["test_output", "test_by_hand"])

@@ -144,7 +144,7 @@ def test_only_the_name_of_a_local_file_is_published(text, shown):
 
 def test_a_list_of_data_is_summarised_like_a_tensor(tmp_path):
     data = "[41421, 42424, 43434]"
-    lines = f"x = paddle.assign({data})\nx[:] = {data}\npaddle.zeros([50000])[{data}]\npaddle.to_tensor({data}) + 1"
+    lines = f"x = paddle.assign({data})\nx[:] = x * 2\npaddle.zeros([50000])[{data}]"
     write(tmp_path / "net.py", lines, "import paddle\n")
     write(tmp_path / "net.calls", "an earlier capture", "")
     assert qualify(tmp_path, "capture", "net.py").returncode == 0
@@ -251,22 +251,26 @@ def with_text(value, text):
 @given(text=CODE)
 def test_no_text_of_a_capture_becomes_code_in_a_reproducer(tmp_path, monkeypatch, on_the_npu, text):
     monkeypatch.setenv(our_settings.DEVICE, "sim")
-    written = 0
-    for lines in (changed for lines in CAPTURED for changed in with_text(lines, text)):
-        (path := tmp_path / "it.calls").write_text("\n".join(map(json.dumps, lines)))
+    path, written = tmp_path / "it.calls", 0
+
+    def replays(lines):
+        path.write_text("\n".join(map(json.dumps, lines)))
+        return list(calls.replays(calls.load(path)))
+
+    # Paddle's CPU may abort on the changed arguments, so the tensors and results are a sound call's.
+    call = replays(CAPTURED[0])[0].build()
+    for changed in (each for lines in CAPTURED for each in with_text(lines, text)):
         try:
-            replays = list(calls.replays(calls.load(path)))
+            found = replays(changed)
         except SetupError:
             continue
-        for replay in replays:
-            try:
-                call = replay.build()
-            except calls.Unfit:
-                continue
-            message = Problem(Status.FAIL, call.description, message=text, origin=call.origin).describe(
-                "sim", None
+        for replay in found:
+            invocation, arrays = replay.draw()
+            problem = Problem(
+                Status.FAIL, invocation.describe(arrays), message=text, origin=replay.call.origin
             )
-            body = partial(captured_body, replay.draw()[0], (), call)
+            message = problem.describe("sim", None)
+            body = partial(captured_body, invocation, (), call)
             source = script(
                 body, lambda _: "pass", replay.subject.kernels, call, message, Variant(Mode.DYGRAPH), ""
             )

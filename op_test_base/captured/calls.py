@@ -147,6 +147,8 @@ def load(path: Path, dtype: str = "") -> Capture:
     for number, call in enumerate(capture.calls, 2):
         call.left_out = call.left_out or operators.refusal(call.op) or ""
         try:
+            if call.op in operators.METHODS and not (call.args or call.left_out):
+                raise ValueError(f"{call.op} needs a tensor as its first argument")
             constants = [np.empty(0)] * len(call.constants)
             Invocation(call.op, call.args, call.kwargs, constants).arguments(call.tensors)
         except ValueError as error:

@@ -214,10 +214,13 @@ class Examiner:
         if limit := admission.limit_on(
             traits, session.kernels, session.dtype, helpers if self._asks_cpu else tuple
         ):
-            self._evidence.omit(Status.LIMITED, str(limit))
+            self._evidence.omit(Status.LIMITED, str(limit), dtype=session.dtype)
         elif cut := admission.cut_off(traits, session.kernels, session.dtype):
             self._evidence.omit(
-                Status.SKIPPED, str(cut), fingerprint(session.kernels, pending.hash, Kind(cut.kind))
+                Status.SKIPPED,
+                str(cut),
+                fingerprint(session.kernels, pending.hash, Kind(cut.kind)),
+                session.dtype,
             )
         else:
             return False
@@ -435,7 +438,7 @@ class Examiner:
             evidence.add(ending)
             evidence.problems += pending.further
         elif ending:
-            evidence.omit(*ending)
+            evidence.omit(*ending, dtype=self._session.dtype)
         elif pending.excuse:
             self._session.excuse(pending.excuse, pending.call.description)
         elif pending.compared is None:

@@ -57,11 +57,12 @@ class Evidence:
         self.count(problem.status)
         self.problems.append(problem)
 
-    def omit(self, status: Status, reason: str, fingerprint: str = "") -> None:
+    def omit(self, status: Status, reason: str, fingerprint: str = "", dtype: str | None = None) -> None:
         self.count(status)
-        entry = next((each for each in self.omitted if (each.status, each.reason) == (status, reason)), None)
+        key = status, reason, dtype
+        entry = next((each for each in self.omitted if (each.status, each.reason, each.dtype) == key), None)
         if entry is None:
-            self.omitted.append(entry := Omission(status, reason))
+            self.omitted.append(entry := Omission(status, reason, dtype=dtype))
         entry.fingerprints += [fingerprint] * bool(fingerprint)
 
     def excuse(self, reason: str, kernels: list[str], dtype: str | None, call: str) -> None:

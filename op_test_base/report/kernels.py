@@ -150,7 +150,7 @@ def _count(kernel: Kernel, result: Result, header: Header) -> None:
         elif name in (omission.kernels or [name]):
             kernel.unjudged[omission.reason] = None
         if omission.status is Status.SKIPPED:
-            kernel.mark(dtype, Standing.INCOMPLETE)
+            kernel.mark(omission.dtype or dtype, Standing.INCOMPLETE)
             kernel.spared += len(omission.fingerprints) * omission.reason.startswith(f"{name} ")
     kernel.limits.update(dict.fromkeys(limits))
     kernel.limited.update([dtype or ""] if limits else ())
