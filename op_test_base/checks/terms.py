@@ -53,18 +53,22 @@ class TermCount:
         counts: dict[int, np.ndarray] = {}
         for position, array in enumerate(self._inputs):
             if array.dtype.kind in "fc" and array.size >= LONG_SUM:
-                for index, count in self._terms_from(position).items():
+                for index, count in self._terms_from(position, counts).items():
                     counts[index] = np.maximum(counts.get(index, 0.0), count)
         return counts
 
-    def _terms_from(self, position: int) -> dict[int, np.ndarray]:
+    def _terms_from(self, position: int, known: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
         size, rng = self._inputs[position].size, np.random.default_rng(0)
         shares = _SHARES[_SHARES * size > 0.25]
         changes: dict[int, np.ndarray] = {}
         for draw, share in enumerate(shares, 1):
             changed = self._changed(position, rng.random(self._inputs[position].shape) < share)
             changes = {index: changes.get(index, 0) + each.astype(int) for index, each in changed.items()}
-            if draw == _SCREENING and all((each < _SCREENING - 1).all() for each in changes.values()):
+            # The operands of one long sum give the same count, and each draw costs a reference.
+            if draw == _SCREENING and all(
+                ((each < _SCREENING - 1) | (known.get(index, 0) >= LONG_SUM / 2)).all()
+                for index, each in changes.items()
+            ):
                 return {}
         usual = (-np.expm1(-np.outer(_COUNTS, shares))).sum(1)  # how often a sum of so many terms changes
         shape = self._inputs[position].shape

@@ -32,7 +32,7 @@ class Defect:
     not_in: list[str] = field(default_factory=list)
     crashes: bool = False  # the sample kills the process, so it runs in one of its own
     unwritten: bool = False  # the CPU leaves the result as it finds it, and so may be right by chance
-    stays: bool = False  # the samples are judged in their usual tests, as those of real sizes always are
+    stays: bool = False  # the samples are judged in their usual tests, at real sizes too
 
     @property
     def excuse(self) -> str:

@@ -97,11 +97,7 @@ class Plan:
         self, sample: Sample, stream: str, depth: Depth, decoy: Sample | None = None
     ) -> SampleCalls | None:
         """Each sample draws from a stream of its own, so that leaving one out changes no other."""
-        modes = [
-            mode
-            for mode in sample.modes or self._test.modes
-            if self._is_wanted(sample.label, mode, sample.is_real_size)
-        ]
+        modes = [mode for mode in sample.modes or self._test.modes if self._is_wanted(sample.label, mode)]
         rng = np.random.default_rng(class_seed(self._class, self._check, self._dtype, "cotangents", stream))
         builder = SampleCalls(self._test, sample, self._dtype, self.accuracy, rng, modes, depth, decoy)
         builder.may_crash_cpu = any(each.crashes and each.name == self._defect for each in self._listed)
@@ -174,7 +170,6 @@ class Plan:
         label, mode = call.sample.label if call.sample else "", "dynamic" if variant.dynamic else variant.mode
         return [entry for entry in self._listed if entry.covers(label, mode)]
 
-    def _is_wanted(self, label: str, mode: str, is_real_size: bool = False) -> bool:
-        moved = [entry for entry in self._listed if not entry.stays and (entry.crashes or not is_real_size)]
-        covering = [entry.name for entry in moved if entry.covers(label, mode)]
+    def _is_wanted(self, label: str, mode: str) -> bool:
+        covering = [entry.name for entry in self._listed if not entry.stays and entry.covers(label, mode)]
         return self._defect in covering if self._defect else not covering
