@@ -185,7 +185,11 @@ def test_the_allowance_of_a_running_sum_grows_along_it():
     x = np.random.default_rng(0).uniform(1, 2, 65_537)
     terms = TermCount(lambda arrays: [arrays[0].cumsum()], [x], [x.cumsum()])
     expected = Expected(
-        x.shape, np.dtype("float32"), x.cumsum(), Rule.of(np.dtype("float32")), terms=lambda: terms.of(0)
+        x.shape,
+        np.dtype("float32"),
+        x.cumsum(),
+        Rule.of(np.dtype("float32")),
+        terms=lambda rough: terms.of(0, rough),
     )
     late, early = (np.where(np.arange(x.size) == at, 5.0, 0.0) for at in (65_000, 100))
     assert expected.judge((x.cumsum() + late).astype("float32")) <= expected.allowed

@@ -180,7 +180,7 @@ class Truth:
                 rule,
                 lambda draws: self._moved(rule.eps).spread(index, draws),
                 find_kinks=partial(self._ties, index) if is_sorting else None,
-                terms=lambda: self._terms.of(index),
+                terms=lambda is_rough: self._terms.of(index, is_rough),
             )
 
         return RealSize(values.shape, dtype, values, rule, precise=precise)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,12 @@ _COSTLY = 1 << 12  # elements; from here on, no draws are made just to report a 
 _WORST_SHOWN = 5
 _MAP_SHAPE = (32, 64)
 _NEAR = 0.05  # of the largest expected value: a smaller error is a loss of accuracy, not a wrong formula
+_BEYOND_ANY_SUM = 2**17  # units: the allowance of ten million terms
+
+
+class _Count(Enum):
+    ROUGH = auto()
+    FINE = auto()
 
 
 class Difference(Exception):
@@ -43,7 +51,8 @@ class Expected:
         0.0  # an error that the test itself allows, where that is more than the rule's
     )
     find_kinks: Callable[[], np.ndarray] | None = None  # more undecided elements, sought after a difference
-    terms: Callable[[], np.ndarray | float] = float  # that each element sums, counted after a difference
+    # How many each element sums, roughly or not. They are counted only after a difference.
+    terms: Callable[[bool], np.ndarray | float] = float
     _accepted: tuple[bytes, float] | None = field(default=None, repr=False)
 
     @property
@@ -104,7 +113,7 @@ class Expected:
         assert self.values is not None
         allowed = np.zeros(self.shape)
         if self.rule.allowed:
-            allowed = self.rule.allowed * self.unit(self.values, DRAWS_BEFORE_BLAME)
+            allowed = self.rule.allowed * self.unit(self.values, DRAWS_BEFORE_BLAME, _Count.FINE)
         return self.values, np.where(False if self.undecided is None else self.undecided, np.inf, allowed)
 
     def comparison(self, values: np.ndarray) -> dict[str, Any]:
@@ -117,8 +126,8 @@ class Expected:
             "signed_zeros": self.rule.signed_zeros,
         }
 
-    def unit(self, values: np.ndarray, draws: int) -> np.ndarray:
-        growth = self.rule.growth(self.terms) if draws == DRAWS_BEFORE_BLAME else 1.0
+    def unit(self, values: np.ndarray, draws: int, count: _Count | None = None) -> np.ndarray:
+        growth = self.rule.growth(partial(self.terms, count is _Count.ROUGH)) if count else 1.0
         unit = self.rule.unit(values) * growth
         if isinstance(self.bound, np.ndarray) or self.bound:
             unit = np.maximum(unit, self.bound / self.rule.allowed)
@@ -138,12 +147,14 @@ class Expected:
             raise _difference(wide, values, np.where(flipped, np.inf, 0.0), np.zeros(()), 0.0)
         if not self.rule.allowed:
             raise _difference(wide, comparison["rounded"], error, np.zeros(()), 0.0)
-        for draws, enough in (
-            (0, 1.0 if got.size < _COSTLY else self.rule.allowed / 4),
-            (_DRAWS, self.rule.allowed),
-            (DRAWS_BEFORE_BLAME, self.rule.allowed),
+        worst = 0.0
+        for draws, count, enough in (
+            (0, None, 1.0 if got.size < _COSTLY else self.rule.allowed / 4),
+            (_DRAWS, None, self.rule.allowed),
+            (_DRAWS, _Count.ROUGH, self.rule.allowed),
+            (DRAWS_BEFORE_BLAME, _Count.FINE, self.rule.allowed),
         ):
-            unit = self.unit(values, draws)
+            unit = self.unit(values, draws, count if worst < _BEYOND_ANY_SUM else None)
             units = np.where(settled, 0.0, error / unit)
             worst = float(units.max())
             if worst <= min(enough, self.rule.allowed):

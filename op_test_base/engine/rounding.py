@@ -45,7 +45,7 @@ class Rounding:
             return expected
         gone = (Counter(shape) - Counter(expected.shape) for shape in self._shapes)
         terms = max((math.prod(lengths.elements()) for lengths in gone), default=0)
-        return replace(expected, terms=lambda: terms)
+        return replace(expected, terms=lambda _: terms)
 
 
 class _ObservedCall:
@@ -60,8 +60,8 @@ class _ObservedCall:
             moved = Sensitivity(self._compute, self._arrays, self._reference, expected.rule.eps)
             return moved.spread(position, draws)
 
-        def terms() -> np.ndarray | float:
-            return self._terms.of(position) if self._is_known(position) else 0.0
+        def terms(is_rough: bool) -> np.ndarray | float:
+            return self._terms.of(position, is_rough) if self._is_known(position) else 0.0
 
         return replace(expected, spread=spread, terms=terms)
 
