@@ -32,7 +32,7 @@ _BACKGROUND = re.compile(r"\(at \S+:\d+\)|\b(b?float|u?int|complex)\d*\b|\d+")
 def is_same_as_cpu(
     call: Call, variant: Variant, ending: Exception | Observation, kernels: Sequence[str], in_halves: bool
 ) -> bool:
-    for run, types in runs_on_cpu(call, variant, kernels, in_halves):
+    for run, types in runs_on_cpu(call, variant, kernels, in_halves or isinstance(ending, Exception)):
         if isinstance(ending, Exception):
             if run.error and _gist(ending) == _gist(run.error):
                 return True
@@ -68,7 +68,7 @@ def runs_on_cpu(
     """In the call's own dtypes and in wider ones. The CPU's few half kernels have defects of their own."""
     given = {array.dtype.name for array in call.case.inputs}
     as_given: list[dict[str, str]] = [{}] if in_halves or given.isdisjoint(dtypes.HALVES) else []
-    for types in (*as_given, *(each for each in _WIDER if given & each.keys())):
+    for types in (*(each for each in _WIDER if given & each.keys()), *as_given):
         yield Executor(cpu(), kernels).run([(retyped(call.case, types), variant)]), types
 
 
@@ -121,7 +121,10 @@ def _is_right_or_alike(
     assert isinstance(expected, Expected)
     values, allowed = expected.bounds()
     is_right = element_errors(dtypes.widen(got), **expected.comparison(values)) <= allowed
+    # Each of the two has its own rounding, also where the right result would have none.
+    rule = expected.rule if expected.allowed else Rule.of(expected.dtype)
     like = replace(expected, values=dtypes.widen(theirs), undecided=is_right, find_kinks=None, _accepted=None)
+    like.rule = replace(rule, allowed=2 * rule.allowed)
     return (theirs.shape, theirs.dtype) == (got.shape, got.dtype) and _accepts(like, got)
 
 
