@@ -96,9 +96,12 @@ def is_poisoned(block: Any) -> bool:
 
 
 def unwritten_elements(result: np.ndarray) -> np.ndarray:
-    """Those that still end in the bytes of a poisoned hole."""
+    """Those that still hold the bytes of a poisoned hole."""
     same = np.frombuffer(result.tobytes(), np.uint8) == _poison(result.nbytes)
-    return same.reshape(*result.shape, result.itemsize)[..., -2:].all(-1)
+    same = same.reshape(*result.shape, result.itemsize)
+    if result.dtype == np.float64:  # half of it may be written, and a copy may set the NaN's quiet bit
+        return np.isnan(result) & same[..., 4:6].all(-1)
+    return same.all(-1)
 
 
 def poison_free_memory(place: Any) -> None:

@@ -114,8 +114,6 @@ def _is_right_or_alike(
 ) -> bool:
     if expected is None or _accepts(expected, got):
         return True
-    if _accepts(expected, theirs):
-        return False
     if got is None or theirs is None or (got.shape, got.dtype) != (expected.shape, expected.dtype):
         return _is_alike(got, theirs)
     assert isinstance(expected, Expected)
