@@ -141,7 +141,8 @@ class TestBatchNormSecondOrder(OpTest):
     except_dtypes = {"output": ALL}
     differentiable = [0, 3, 4]
     modes = ["dygraph"]
-    axes = "nchw c c c c n=2..257 h=1..257 w=2..257"  # Paddle's time grows with the square of n h w
+    # Paddle's time grows with the square of n h w. A channel has eight values or more, as in instance_norm.
+    axes = "nchw c c c c n=2..257 h=1..257 w=4..257"
 
     def api(self, x, mean, variance, *args, **attributes):
         return F.batch_norm(x, mean.clone(), variance.clone(), *args, **attributes)
@@ -310,7 +311,8 @@ class TestGroupNorm(OpTest):
 @all_gradients_together
 class TestInstanceNorm(OpTest):
     kernels = ["instance_norm", "instance_norm_grad"]
-    axes = "nchw c c h=2 w=2 n=1 c=1"
+    # Of 65,537 groups of only four values some are nearly equal, and magnify the saved variance's rounding.
+    axes = "nchw c c h=2 w=4 n=1 c=1"
 
     def api(self, x, weight=None, bias=None, epsilon=EPSILON):
         return F.instance_norm(x, weight=weight, bias=bias, eps=epsilon)

@@ -22,8 +22,12 @@ void box_coder(const Context& context, const DenseTensor& priors, const Optional
 }
 
 Extension offer_box_coder([](C_DeviceInterface&) {
-  phi::KernelKey key(phi::Backend::CPU, phi::DataLayout::ALL_LAYOUT, DataType::FLOAT64);
-  paddles_own = phi::KernelFactory::Instance().SelectKernel("box_coder", key).GetVariadicKernelFn<BoxCoder>();
+  auto on_cpu = [](DataType dtype) {
+    phi::KernelKey key(phi::Backend::CPU, phi::DataLayout::ALL_LAYOUT, dtype);
+    return phi::KernelFactory::Instance().SelectKernel("box_coder", key);
+  };
+  paddles_own = on_cpu(DataType::FLOAT64).GetVariadicKernelFn<BoxCoder>();
+  provide("box_coder", DataType::FLOAT32, on_cpu(DataType::FLOAT32));
   provide<&box_coder>("box_coder", {DataType::FLOAT64});
 });
 
