@@ -1,39 +1,33 @@
 """Count the entries of `paddle_defects/` whose samples catch a kernel that crashes or gives garbage on them.
 
-Only an entry's own tests are run, so a fault that always strikes is one that strikes on just those samples.
+Only an entry's own test is run, so a fault that always strikes is one that strikes on just those samples.
+Each runs under unittest in a process of its own. Where the CPU crashes too, the planted crash is an abort.
 """
 
 from __future__ import annotations
 
 import os
-import subprocess
 import sys
-import tempfile
-from collections import defaultdict
+import unittest
 from collections.abc import Iterator
-from dataclasses import dataclass
 from importlib import import_module
+from typing import Any
 
-from op_test_base.records import results, settings
+from op_test_base import bootstrap
+from op_test_base.records import settings
 from op_test_base.runner import targets
+from op_test_base.sim import control
+from op_test_base.sim import settings as sim_settings
 
 
-@dataclass(frozen=True)
-class Trial:
-    entry: str
-    test: str
-    kernels: frozenset[str]
-    crashes: bool  # on the CPU too
-
-
-def trials() -> Iterator[Trial]:
-    os.environ[settings.DEVICE] = "sim"
+def trials() -> Iterator[tuple[Any, Any]]:
+    """Each entry, with each test that has its samples."""
     from op_test_base import OpTest
     from op_test_base.declared import defects
 
     for target in targets.find([]):
         module = import_module(target.name.removesuffix(".py").replace("/", "."))
-        for name, member in list(vars(module).items()):
+        for member in list(vars(module).values()):
             is_test = isinstance(member, type) and issubclass(member, OpTest)
             for defect in defects.of_class(member) if is_test else ():
                 usual = [
@@ -41,56 +35,41 @@ def trials() -> Iterator[Trial]:
                     for check in defect.checks
                     for dtype in defect.dtypes or ["float32"]
                 ]
-                methods = usual if defect.stays else [f"test_paddle_defect_{defect.name}"]
-                for method in [each for each in methods if getattr(member, each, None)][:1]:
-                    kernels = frozenset(getattr(member, method).subject.kernels)
-                    yield Trial(defect.name, f"{target.name}::{name}::{method}", kernels, defect.crashes)
+                for method in usual if defect.stays else [f"test_paddle_defect_{defect.name}"]:
+                    if getattr(member, method, None):
+                        yield defect, member(method)
 
 
-def caught(batch: list[Trial], fault: str) -> set[Trial]:
-    """Those that fail, with one of their own kernels named."""
-    planted = {
-        kernel: "abort" if trial.crashes and fault == "crash" else fault
-        for trial in batch
-        for kernel in trial.kernels
-    }
-    with tempfile.TemporaryDirectory() as out:
-        command = [
-            sys.executable,
-            "-m",
-            "op_test_base",
-            "run",
-            "-n",
-            "2",
-            "--out",
-            out,
-            *(each.test for each in batch),
-        ]
-        faults = ",".join(map(":".join, planted.items()))
-        subprocess.run(command, env=os.environ | {"NPU_SIM_FAULT": faults}, stdout=subprocess.DEVNULL)
-        named = {each.id: {*each.blamed, *each.suspects} for each in results.read(out).results}
-    return {trial for trial in batch if trial.kernels & named[trial.test]}
+def fails(test: Any, fault: str) -> bool:
+    kernels = getattr(test, test._testMethodName).subject.kernels
+    planted = ",".join(f"{kernel}:{fault}" for kernel in kernels)
+    if not (pid := os.fork()):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        os.environ[sim_settings.FAULT] = planted  # for the processes that the test starts
+        with control.planted(planted):
+            test.run(unittest.TestResult())
+        named = {name for problem in test.evidence.problems for name in problem.blamed or problem.suspects}
+        os._exit(bool(named.intersection(kernels)))
+    return os.waitpid(pid, 0)[1] != 0
 
 
 def main() -> None:
-    found: dict[str, Trial] = {}
-    for trial in trials():
-        found.setdefault(trial.entry, trial)
-    # Two trials of one kernel would share its crashes, and one of them would not be run.
-    batches: dict[int, list[Trial]] = defaultdict(list)
-    for trial in found.values():
-        free = (
-            at for at in range(len(found)) if not any(trial.kernels & each.kernels for each in batches[at])
-        )
-        batches[next(free)].append(trial)
+    os.environ.update({settings.DEVICE: "sim", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"})
+    bootstrap.load_paddle()
+    from op_test_base.device import current
+    from op_test_base.engine import probes
+
+    probes.findings(current())
+    found: dict[str, tuple[Any, Any]] = {}
+    for defect, test in trials():
+        found.setdefault(defect.name, (defect, test))
     for fault in sys.argv[1:] or ("garbage", "crash"):
-        left = [trial for batch in batches.values() for trial in set(batch) - caught(batch, fault)]
-        # Another trial's fault may have been in a helper of this one.
-        missed = sorted(trial.entry for trial in left if not caught([trial], fault))
-        print(
-            f"{fault}: {len(found) - len(missed)} of {len(found)} entries fail the run; not {missed}",
-            flush=True,
-        )
+        missed = [
+            name
+            for name, (defect, test) in found.items()
+            if not fails(test, "abort" if defect.crashes and fault == "crash" else fault)
+        ]
+        print(f"{fault}: {len(found) - len(missed)} of {len(found)} entries fail; not {missed}", flush=True)
 
 
 if __name__ == "__main__":
