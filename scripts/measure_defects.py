@@ -41,7 +41,9 @@ def trials() -> Iterator[tuple[Any, Any]]:
 
 
 def fails(test: Any, fault: str) -> bool:
-    kernels = getattr(test, test._testMethodName).subject.kernels
+    tested = getattr(test, test._testMethodName).subject.kernels
+    second_order = {kernel.replace("_grad", "_double_grad") for kernel in tested}
+    kernels = {*tested, *second_order.intersection(control.kernels())}
     planted = ",".join(f"{kernel}:{fault}" for kernel in kernels)
     if not (pid := os.fork()):
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
