@@ -138,6 +138,7 @@ class Examiner:
             if attempt.only not in (None, pending.index):
                 continue
             fatal = [problem for problem in attempt.fatal if problem.call == pending.index]
+            pending.has_ended_alone = any(problem.run and problem.run.given_forward for problem in fatal)
             for problem in fatal:
                 if helper := self._session.wrong_helper(problem.blamed):
                     variants = [
@@ -163,7 +164,6 @@ class Examiner:
         runs = [problem.run for problem in deaths]
         if all(runs):
             modes = {run.mode for run in runs if run and not run.given_forward}
-            pending.has_ended_alone = any(run and run.given_forward for run in runs)
             self._find_gradients(pending)
             for job in self._jobs(
                 pending, list(itertools.takewhile(lambda v: v.mode not in modes, variants))
