@@ -38,7 +38,8 @@ def with_right_forward(call: Call, mode: Mode, forward: Sequence[str]) -> Call:
         for each in call.outputs
     ]
     saved = None
-    if not PRIVATE_OUTPUTS.keys() & forward:
+    # Some of the CPU's kernels take minutes at real sizes, and the small calls show the same faults.
+    if not (PRIVATE_OUTPUTS.keys() & forward or (call.sample and call.sample.is_real_size)):
         # The CPU may lack the kernel. The device's own results then stay, and its kernel stays a suspect.
         with contextlib.suppress(Exception), Trace(is_on=False), stride_kernels(False):
             require_runnable_on_cpu(forward)
