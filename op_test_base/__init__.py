@@ -8,34 +8,34 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from op_test_base import dtypes as dtypes
-    from op_test_base.checks import distribution as distributions  # noqa: F401
-    from op_test_base.declared.generate import device_test as device_test
-    from op_test_base.device import CPUPlace as CPUPlace
-    from op_test_base.device import NPUPlace as NPUPlace
-    from op_test_base.device import buffers as buffers
-    from op_test_base.device import current as current_device  # noqa: F401
-    from op_test_base.modes.custom import custom_op as custom_op
-    from op_test_base.modes.legacy import legacy_op as legacy_op
+    from op_test_base.backend import CPUPlace as CPUPlace
+    from op_test_base.backend import NPUPlace as NPUPlace
+    from op_test_base.backend import buffers as buffers
+    from op_test_base.backend import current as current_device  # noqa: F401
+    from op_test_base.backend.modes.custom import custom_op as custom_op
+    from op_test_base.backend.modes.legacy import legacy_op as legacy_op
+    from op_test_base.core.sample import Sample as Sample
+    from op_test_base.core.sample import Tolerance as Tolerance
+    from op_test_base.core.sample import Unspecified as Unspecified
     from op_test_base.op_test import OpTest as OpTest
+    from op_test_base.oracle import distribution as distributions  # noqa: F401
     from op_test_base.ranks.base import RankTest as RankTest
-    from op_test_base.records.sample import Sample as Sample
-    from op_test_base.records.sample import Tolerance as Tolerance
-    from op_test_base.records.sample import Unspecified as Unspecified
+    from op_test_base.sources.declared.generate import device_test as device_test
 
 _HOMES = {
-    "CPUPlace": "device:CPUPlace",
-    "NPUPlace": "device:NPUPlace",
+    "CPUPlace": "backend:CPUPlace",
+    "NPUPlace": "backend:NPUPlace",
     "OpTest": "op_test:OpTest",
     "RankTest": "ranks.base:RankTest",
-    "Sample": "records.sample:Sample",
-    "Tolerance": "records.sample:Tolerance",
-    "Unspecified": "records.sample:Unspecified",
-    "buffers": "device.buffers:",
-    "current_device": "device:current",
-    "custom_op": "modes.custom:custom_op",
-    "device_test": "declared.generate:device_test",
-    "distributions": "checks.distribution:",
-    "legacy_op": "modes.legacy:legacy_op",
+    "Sample": "core.sample:Sample",
+    "Tolerance": "core.sample:Tolerance",
+    "Unspecified": "core.sample:Unspecified",
+    "buffers": "backend.buffers:",
+    "current_device": "backend:current",
+    "custom_op": "backend.modes.custom:custom_op",
+    "device_test": "sources.declared.generate:device_test",
+    "distributions": "oracle.distribution:",
+    "legacy_op": "backend.modes.legacy:legacy_op",
 }
 __all__ = [*_HOMES, "dtypes"]
 

@@ -14,8 +14,8 @@ from importlib.machinery import ExtensionFileLoader
 from types import ModuleType
 from typing import Any, NoReturn
 
-from op_test_base.records import settings
-from op_test_base.records.errors import SetupError
+from op_test_base.core import settings
+from op_test_base.core.errors import SetupError
 
 _PLUGIN_FOLDER = "CUSTOM_DEVICE_ROOT"
 # What the children of a fork server would otherwise each import. None of it opens a device.
@@ -67,7 +67,7 @@ def serve_forks() -> NoReturn:
 def _install_trace() -> None:
     # Paddle says so on every import, though nothing here compiles through it.
     warnings.filterwarnings("ignore", "No ccache found")
-    from op_test_base.device import trace
+    from op_test_base.backend import trace
 
     trace.install()
 

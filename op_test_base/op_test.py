@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 
 from op_test_base import dtypes as known_dtypes
-from op_test_base.checks.compare import Expected
-from op_test_base.classic.methods import ClassicChecks
-from op_test_base.declared import excuses, generate
-from op_test_base.declared.calls import case_of
-from op_test_base.declared.description import Declared
-from op_test_base.device import current
-from op_test_base.device.tensors import to_device, to_host
-from op_test_base.engine.accuracy import Accuracy
-from op_test_base.engine.by_hand import HandWritten
-from op_test_base.records.call import Observation
-from op_test_base.records.sample import Sample, Tolerance
-from op_test_base.records.vocabulary import Mode
+from op_test_base.backend import current
+from op_test_base.backend.tensors import to_device, to_host
+from op_test_base.core.call import Observation
+from op_test_base.core.sample import Sample, Tolerance
+from op_test_base.core.vocabulary import Mode
+from op_test_base.oracle.accuracy import Accuracy
+from op_test_base.oracle.compare import Expected
+from op_test_base.sources.classic.methods import ClassicChecks
+from op_test_base.sources.declared import defect_tests, generate
+from op_test_base.sources.declared.calls import case_of
+from op_test_base.sources.declared.description import Declared
+from op_test_base.sources.hand_written.checks import HandWritten
 
 __unittest = __tracebackhide__ = True
 
@@ -99,4 +99,4 @@ class OpTest(Declared, ClassicChecks):
 
     def skip_if_paddle_is_wrong(self, check: str) -> None:
         """Skip a test listed among Paddle's defects, if it goes wrong on the device as on the CPU."""
-        excuses.skip_if_paddle_is_wrong(self, check, self._by_hand.session)
+        defect_tests.skip_if_paddle_is_wrong(self, check, self._by_hand.session)

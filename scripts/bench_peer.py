@@ -25,7 +25,8 @@ from pathlib import Path
 from typing import Any
 
 from op_test_base import bootstrap as startup
-from op_test_base.records import results, settings
+from op_test_base.core import settings
+from op_test_base.formats import results
 
 CONV2D = """
 import numpy as np, paddle

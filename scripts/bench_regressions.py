@@ -22,8 +22,8 @@ from pathlib import Path
 
 import numpy as np
 
-from op_test_base.bench.changes import Changes
-from op_test_base.records import timings
+from op_test_base.formats import timings
+from op_test_base.tools.bench.changes import Changes
 
 _NAMES = """
     abs acos acosh asin asinh atan atanh ceil cos cosh elu erf exp expm1 floor gelu hard_shrink hardsigmoid

@@ -22,7 +22,7 @@ from typing import Any
 import psutil
 import stopwatch
 
-from op_test_base.records import results
+from op_test_base.formats import results
 
 os.environ.update(NPU_TEST_DEVICE="sim", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 

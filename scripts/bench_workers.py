@@ -15,7 +15,7 @@ import time
 
 from bench_speed import one_kernel
 
-from op_test_base.records import results
+from op_test_base.formats import results
 
 RUN = [sys.executable, "-m", "op_test_base", "run"]
 

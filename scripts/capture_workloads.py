@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from op_test_base.captured import catalogue
+from op_test_base.capture import catalogue
 
 for name in sys.argv[1:] or catalogue.workloads():
     script = catalogue.WORKLOADS / f"{name}.py"

@@ -14,7 +14,7 @@ from importlib import import_module
 from typing import Any
 
 from op_test_base import bootstrap
-from op_test_base.records import settings
+from op_test_base.core import settings
 from op_test_base.runner import targets
 from op_test_base.sim import control
 from op_test_base.sim import settings as sim_settings
@@ -23,7 +23,7 @@ from op_test_base.sim import settings as sim_settings
 def trials() -> Iterator[tuple[Any, Any]]:
     """Each entry, with each test that has its samples."""
     from op_test_base import OpTest
-    from op_test_base.declared import defects
+    from op_test_base.sources.declared import defects
 
     for target in targets.find([]):
         module = import_module(target.name.removesuffix(".py").replace("/", "."))
@@ -58,8 +58,8 @@ def fails(test: Any, fault: str) -> bool:
 def main() -> None:
     os.environ.update({settings.DEVICE: "sim", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"})
     bootstrap.load_paddle()
-    from op_test_base.device import current
-    from op_test_base.engine import probes
+    from op_test_base.backend import current
+    from op_test_base.probes import basics as probes
 
     probes.findings(current())
     found: dict[str, tuple[Any, Any]] = {}

@@ -25,8 +25,8 @@ from typing import Any
 
 import psutil
 
-from op_test_base.captured import catalogue, recorded
-from op_test_base.records import results
+from op_test_base.capture import catalogue
+from op_test_base.formats import captures, results
 
 QUALIFY = [sys.executable, "-m", "op_test_base"]
 ON_THE_SIMULATOR = (
@@ -37,8 +37,8 @@ ON_THE_SIMULATOR = (
 LAUNCH_ORDER = """
 import json, sys
 from op_test_base import OpTest, current_device
-from op_test_base.captured import sources, watcher
-from op_test_base.records.model import Job
+from op_test_base.capture import running, watcher
+from op_test_base.formats.model import Job
 
 class Log(watcher.Follower):
     def __init__(self, layer, shapes):
@@ -58,7 +58,7 @@ class Logger(watcher.Watcher):
         return function(*args, **kwargs)
 
 order = []
-assert not sources.run(Job(sys.argv[1]), Logger(current_device()))
+assert not running.run(Job(sys.argv[1]), Logger(current_device()))
 json.dump(order, open(sys.argv[2], "w"))
 """
 RESNET_STEPS = """
@@ -114,7 +114,7 @@ def reach(args: argparse.Namespace, out: Path) -> None:
         call(sys.executable, "-c", ON_THE_SIMULATOR, catalogue.source(name).path, **trace)
         launched = traced(out / "trace")
         ran = call(*QUALIFY, "run", name, "--out", out, **trace)
-        capture = recorded.read(catalogue.source(f"{name}.calls").path)
+        capture = captures.read(catalogue.source(f"{name}.calls").path)
         # The probes launch kernels too, so a kernel has to be in a captured call as well as in the trace.
         listed = {
             (kernel, dtype): each.left_out for each in capture.calls for kernel, dtype, _ in each.launches()
@@ -185,7 +185,7 @@ def lines(args: argparse.Namespace, out: Path) -> None:
     ran = call(*QUALIFY, "run", calls, "--device=sim", "--out", out, NPU_SIM_NOISE="1")
     print("tracebacks:", (captured.output + ran.output).count("Traceback"))
     reasons: Counter[str] = Counter()
-    for entry in recorded.read(calls).calls:
+    for entry in captures.read(calls).calls:
         if entry.left_out:
             reasons[entry.left_out.partition(":")[0]] += entry.count
     print("left out of the capture:", dict(reasons))

@@ -178,10 +178,10 @@ def judged(call: Any, function: Callable[..., Any]) -> Iterator[tuple[Any, np.nd
 
 def main(wanted: list[str]) -> int:
     bootstrap.load_paddle()
-    from op_test_base.checks.compare import Difference
-    from op_test_base.declared.description import Check
-    from op_test_base.declared.plan import Plan
-    from op_test_base.records.call import Form
+    from op_test_base.core.call import Form
+    from op_test_base.oracle.compare import Difference
+    from op_test_base.sources.declared.description import Check
+    from op_test_base.sources.declared.plan import Plan
 
     known = tomli.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
     counts: Counter[str] = Counter()

@@ -69,10 +69,10 @@ def enter_worker() -> None:
 
 @functools.cache
 def _start() -> None:
-    from op_test_base.declared import bodies, calls, gradients
-    from op_test_base.device import internals
-    from op_test_base.engine import reference
-    from op_test_base.modes import dygraph, static
+    from op_test_base.backend import internals
+    from op_test_base.backend.modes import dygraph, static
+    from op_test_base.engine import on_cpu
+    from op_test_base.sources.declared import bodies, calls, gradients
 
     import paddle
 
@@ -83,14 +83,14 @@ def _start() -> None:
     _stopwatch.watch(paddle, "as_strided", "seed")
     _stopwatch.watch(calls.OutputCalls, "_reference")
     _stopwatch.watch(gradients.SampleCalls, "_stated_gradient")
-    _stopwatch.watch(reference.OnCpu, "forward", "backward")
+    _stopwatch.watch(on_cpu.OnCpu, "forward", "backward")
     _stopwatch.watch(bodies, "run_hand_written")
 
 
 def share_without_logs(every: int = 40) -> float:
     """How much of the timed seconds is left without the trace. Tests take turns, so drift cancels."""
     from op_test_base import OpTest  # noqa: F401  (loads the simulator)  # isort: skip
-    from op_test_base.device.trace import Trace
+    from op_test_base.backend.trace import Trace
 
     _start()
     files: Any = unittest.defaultTestLoader.discover("npu_tests")

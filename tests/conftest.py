@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from op_test_base import bootstrap
-from op_test_base.records import settings
+from op_test_base.core import settings
 from op_test_base.sim import control
 
 for name in [name for name in os.environ if name.startswith(("NPU_TEST_", "NPU_SIM_"))]:
@@ -16,8 +16,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 with mock.patch.dict(os.environ, {settings.DEVICE: "sim"}):
     bootstrap.load_paddle()
-    from op_test_base.device import current
-    from op_test_base.engine import probes
+    from op_test_base.backend import current
+    from op_test_base.probes import basics as probes
 
     import paddle
 

@@ -16,8 +16,9 @@ COMPILING = "Compiling the simulated NPU (first use only) ...\n"
 # Tests that leave the evidence of a kernel test, without the cost of one.
 WITNESSED = """
 import ctypes, os, signal, subprocess, sys, time, unittest
-from op_test_base.records.errors import SetupError, Unsupported
-from op_test_base.records.evidence import Evidence, Subject
+from op_test_base.core.errors import SetupError, Unsupported
+from op_test_base.core.evidence import Evidence
+from op_test_base.core.subject import Subject
 
 def about(kernels, dtype=None, **more):
     def mark(method):

@@ -11,26 +11,30 @@ import pytest
 from runner_support import qualify
 
 import op_test_base
-from op_test_base.device import internals
+from op_test_base.backend import internals
 
 PACKAGE = Path(op_test_base.__file__).parent
 ROOT = PACKAGE.parent
 # Lowest first. A part imports only itself and the rows before its own.
 LAYERS = [
-    ["records"],
-    ["dtypes", "supervisor", "sim", "report"],
-    ["bootstrap", "checks", "device"],
-    ["modes"],
+    ["core"],
+    ["dtypes", "operators"],
+    ["formats"],
+    ["supervisor", "sim", "report", "oracle", "sampling"],
+    ["bootstrap", "backend"],
+    ["probes"],
     ["engine"],
-    ["declared", "classic"],
+    ["capture"],
+    ["sources"],
     ["op_test"],
-    ["ranks", "compat", "captured"],
+    ["ranks", "compat", "model"],
     ["runner"],
-    ["repro", "mutation", "bench"],
+    ["tools"],
     ["cli"],
 ]
 RANK = {part: rank for rank, parts in enumerate(LAYERS) for part in parts}
 PRIVATE = re.compile(r"paddle\.(base\b|pir\.core|pir_utils|autograd\.ir_backward|(\w+\.)*_[a-zA-Z])")
+WITHOUT_PADDLE = ("core", "operators", "formats", "oracle", "sampling", "report", "supervisor")
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")
@@ -74,15 +78,15 @@ def test_imports_point_one_way():
         if part_of(other) != part_of(module) and RANK[part_of(other)] >= RANK[part_of(module)]
     ]
     # It is what has to come first, so it brings in the trace as soon as Paddle is there.
-    assert upwards == [("op_test_base.bootstrap", "op_test_base.device.trace")]
+    assert upwards == [("op_test_base.bootstrap", "op_test_base.backend.trace")]
 
 
 def test_there_is_no_circle_even_inside_a_folder():
     graphlib.TopologicalSorter({name: modules_imported(path) for name, path in MODULES.items()}).prepare()
 
 
-def test_records_and_reports_need_no_paddle():
-    names = [name for name in MODULES if "." in name and part_of(name) in ("records", "report", "supervisor")]
+def test_data_and_reports_need_no_paddle():
+    names = [name for name in MODULES if "." in name and part_of(name) in WITHOUT_PADDLE]
     program = f"import sys, {', '.join(names)}; assert 'paddle' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
@@ -102,20 +106,21 @@ def attributes(path):
     return [node for node in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(node, ast.Attribute)]
 
 
-def test_private_names_of_paddle_sit_in_one_module():
+def test_private_names_of_paddle_sit_in_one_package():
     """The fluid layer stands apart: its job is to hand those names out."""
     for path in (ROOT / "op_test_base").rglob("*.py"):
-        if path.name != "internals.py" and "fluid" not in path.parts:
+        if not {"internals", "fluid"} & set(path.parts):
             code = [*map(ast.unparse, attributes(path)), *imports(path)]
             assert not [name for name in code if PRIVATE.match(name)], path
 
 
 def test_every_private_name_in_use_is_one_that_the_doctor_looks_for():
-    tables = [*internals._NEEDED.items(), *internals._WANTED.items()]
+    tables = [*internals.names._NEEDED.items(), *internals.names._WANTED.items()]
     listed = {word for entry in tables for word in re.findall(r"\w+", " ".join(entry))}
     used = {
         node.attr
-        for node in attributes(Path(internals.__file__))
+        for path in Path(internals.__file__).parent.glob("*.py")
+        for node in attributes(path)
         if re.match("_[^_]", node.attr)
         or PRIVATE.match(ast.unparse(node))
         or ast.unparse(node.value) in ("core", "executor", "framework", "unique_name")
@@ -128,7 +133,7 @@ def test_every_private_name_in_use_is_one_that_the_doctor_looks_for():
     ("name", "status"), [("pir_utils._switch_to_pir_", 2), ("base.core.create_or_get_global_tcp_store", 0)]
 )
 def test_the_doctor_names_what_this_paddle_lacks(tmp_path, name, status):
-    assert internals.missing() == []
+    assert internals.names.missing() == []
     # Once a worker has been forked with Paddle in it.
     remove = f"'paddle' in sys.modules and exec('import paddle; del paddle.{name}')"
     site = f"import os, sys\nos.register_at_fork(after_in_child=lambda: {remove})\n"

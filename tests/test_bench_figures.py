@@ -10,20 +10,20 @@ import numpy as np
 import pytest
 from runner_support import qualify
 
-from op_test_base.bench import work
-from op_test_base.bench.changes import Changes
-from op_test_base.bench.cliffs import cliffs
-from op_test_base.bench.plot import plots
-from op_test_base.bench.roofline import Roofline
-from op_test_base.bench.statistics import median_interval
-from op_test_base.checks.compare import Expected
-from op_test_base.checks.tolerance import Rule
-from op_test_base.records import timings
-from op_test_base.records.call import Call, Case
-from op_test_base.records.errors import SetupError
-from op_test_base.records.header import Header
-from op_test_base.records.timings import Bench, BenchHeader, Timing
-from op_test_base.records.vocabulary import Layout, Status
+from op_test_base.core.call import Call, Case
+from op_test_base.core.errors import SetupError
+from op_test_base.core.vocabulary import Layout, Status
+from op_test_base.formats import timings
+from op_test_base.formats.header import Header
+from op_test_base.formats.timings import Bench, BenchHeader, Timing
+from op_test_base.oracle.compare import Expected
+from op_test_base.oracle.tolerance import Rule
+from op_test_base.tools.bench import work
+from op_test_base.tools.bench.changes import Changes
+from op_test_base.tools.bench.cliffs import cliffs
+from op_test_base.tools.bench.plot import plots
+from op_test_base.tools.bench.roofline import Roofline
+from op_test_base.tools.bench.statistics import median_interval
 
 RELEASED = Path(__file__).parent / "released/format1"
 

@@ -10,14 +10,17 @@ from collections import Counter
 import pytest
 from runner_support import environment, problems, qualify, run_on_sim, write
 
-from op_test_base.captured import calls, catalogue, recorded, sources, suite, summary, tracer_lines
-from op_test_base.captured.capturing import Request
-from op_test_base.device import cpu
-from op_test_base.modes.guards import dygraph_on
-from op_test_base.records import settings
-from op_test_base.records.errors import SetupError
-from op_test_base.records.model import Job
+from op_test_base.backend import cpu
+from op_test_base.backend.modes.guards import dygraph_on
+from op_test_base.capture import catalogue, running, tracer_lines
+from op_test_base.capture.capturing import Request
+from op_test_base.core import settings
+from op_test_base.core.errors import SetupError
+from op_test_base.formats import captures
+from op_test_base.formats.model import Job
+from op_test_base.model import suite, summary
 from op_test_base.sim import control
+from op_test_base.sources.captured import calls
 
 TRAINING = """
 import paddle
@@ -44,9 +47,9 @@ def on_the_simulator(monkeypatch):
 def captured(folder, script, steps=None, with_data=False):
     job = Job(str(write(folder / "script.py", script, "")), steps=steps)
     with dygraph_on(cpu()):
-        capture = sources.record(Request(job, with_data=with_data))
+        capture = running.record(Request(job, with_data=with_data))
     assert not capture.error
-    recorded.write(capture, folder / "net.calls")
+    captures.write(capture, folder / "net.calls")
     return folder / "net.calls"
 
 
@@ -54,7 +57,7 @@ def of_lines(folder, text):
     captures, lines = [], list(enumerate(textwrap.dedent(text).strip().split("\n"), 1))
     with dygraph_on(cpu()):
         tracer_lines.record(Request(Job("lines.txt"), lines=lines), captures.append)
-    recorded.write(recorded.merged(captures), folder / "lines.calls")
+    captures.write(captures.merged(captures), folder / "lines.calls")
     return folder / "lines.calls"
 
 
@@ -74,7 +77,7 @@ def statuses(tests):
 
 def test_the_replay_reaches_every_kernel_that_the_model_launches(tmp_path, verdict):
     path = captured(tmp_path, TRAINING)
-    with dygraph_on(sources.device.current()), control.trace() as plain:
+    with dygraph_on(running.device.current()), control.trace() as plain:
         runpy.run_path(str(tmp_path / "script.py"))
     with control.trace() as replay:
         assert statuses(replayed(verdict, path)) == {}
@@ -84,7 +87,7 @@ def test_the_replay_reaches_every_kernel_that_the_model_launches(tmp_path, verdi
 
 
 def test_a_call_has_its_count_its_place_and_the_bounds_of_its_indices(tmp_path):
-    capture = recorded.read(captured(tmp_path, TRAINING, steps=2))
+    capture = captures.read(captured(tmp_path, TRAINING, steps=2))
     (call,) = [call for call in capture.calls if call.op == "embedding"]
     assert (capture.heading.steps, call.count, call.backward_count) == (2, 2, 2)
     assert (call.origin.where, call.tensors[0].range[:2]) == ("Sequential.0 at script.py:8", [0, 10])
@@ -134,7 +137,7 @@ def test_watching_a_model_keeps_none_of_its_tensors(tmp_path):
         sizes.append(psutil.Process().memory_info().rss)
     assert sizes[-1] - sizes[10] < 10 * 4e6, "it grows by a tensor or more in three steps"
     """
-    assert recorded.read(captured(tmp_path, script)).heading.steps == 40
+    assert captures.read(captured(tmp_path, script)).heading.steps == 40
 
 
 def test_no_value_of_the_customers_is_kept_unless_it_is_asked_for(tmp_path):
@@ -157,7 +160,7 @@ def test_mixed_precision_is_captured_on_the_cpu_as_a_device_would_run_it(tmp_pat
     scaler.update()
     """
     path = captured(tmp_path, script)
-    launches = summary.launches(recorded.read(path))
+    launches = summary.launches(captures.read(path))
     assert {("matmul", "float16"), ("matmul_grad", "float16"), ("softmax", "float32")} <= set(launches)
     assert ("check_finite_and_unscale", "float32") in launches and statuses(replayed(verdict, path)) == {}
 
@@ -183,7 +186,7 @@ def test_tracer_lines_are_replayed_or_listed_with_the_reason(tmp_path, verdict):
         paddle.abs(Tensor([2
         """,
     )
-    capture = recorded.read(path)
+    capture = captures.read(path)
     reasons = {call.origin.line[-1]: call.left_out for call in capture.calls if call.left_out}
     words = {"4": "CPU refuses", "5": "not one of", "6": "arguments", "7": "limit", "8": "not a call"}
     assert reasons.keys() == words.keys() and all(words[line] in reasons[line] for line in words)
@@ -224,7 +227,7 @@ def test_a_damaged_capture_is_refused_with_its_line(tmp_path, old, new, words):
 def test_a_capture_that_windows_has_saved_reads_the_same(tmp_path, encoding):
     path = captured(tmp_path, "import paddle\npaddle.rand([3]).exp()")
     (tmp_path / "saved.calls").write_text(path.read_text(), encoding, newline="\r\n")
-    assert recorded.read(tmp_path / "saved.calls") == recorded.read(path)
+    assert captures.read(tmp_path / "saved.calls") == captures.read(path)
 
 
 def test_ranks_write_their_own_files_which_merge_and_replay_in_half_precision(tmp_path):
@@ -241,7 +244,7 @@ def test_ranks_write_their_own_files_which_merge_and_replay_in_half_precision(tm
     assert (
         qualify(tmp_path, "capture", "job.rank0.calls", "job.rank1.calls", "--out=all.calls").returncode == 0
     )
-    counts = [(call.op, call.count) for call in recorded.read(tmp_path / "all.calls").calls]
+    counts = [(call.op, call.count) for call in captures.read(tmp_path / "all.calls").calls]
     assert counts.count(("tanh", 1)) == 2 and ("full", 2) in counts
 
     fault = {"NPU_SIM_FAULT": "tanh:last_element:float16"}

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from op_test_base import dtypes
-from op_test_base.checks import gradient
-from op_test_base.checks.compare import Difference, Expected
-from op_test_base.checks.tolerance import Rule, Sensitivity
-from op_test_base.declared.make import Make
+from op_test_base.oracle import gradient
+from op_test_base.oracle.compare import Difference, Expected
+from op_test_base.oracle.tolerance import Rule, Sensitivity
+from op_test_base.sampling.make import Make
 
 seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
 seeds = st.integers(0, 2**32)

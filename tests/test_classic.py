@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from op_test_base import CPUPlace, NPUPlace, OpTest
-from op_test_base.classic import expected
-from op_test_base.classic.description import dtype_code
+from op_test_base.backend import internals
 from op_test_base.compat.op_test import convert_float_to_uint16
-from op_test_base.device import internals
+from op_test_base.sources.classic import expected
+from op_test_base.sources.classic.description import dtype_code
 
 import paddle
 
@@ -126,7 +126,7 @@ def test_careless_bfloat16_outputs_give_way_to_a_wider_run(verdict):
 
 @pytest.mark.parametrize(("check", "kernel"), [(output(), "softmax"), (grad(), "softmax_grad")])
 def test_a_kernel_that_the_device_lacks_is_unsupported(verdict, monkeypatch, check, kernel):
-    from op_test_base.device import current
+    from op_test_base.backend import current
 
     monkeypatch.delitem(current().kernels, kernel)
     test = verdict(classic("softmax", softmax, check), "test_it")
@@ -255,7 +255,7 @@ def test_memory_that_nothing_wrote_is_wrong_whatever_earlier_tests_left_in_it(ve
         attrs = {"copy_data": copied, "dtype": dtype_code("float32")}
         return {"Input": zeros}, attrs, {"Output": zeros, "FusedOutput": np.zeros(1, "float32")}
 
-    internals.release_free_memory()
-    internals.dense_tensor(np.zeros(1 << 20, np.uint8), paddle.CustomPlace("npu", 0))
+    internals.runtime.release_free_memory()
+    internals.tensors.dense_tensor(np.zeros(1 << 20, np.uint8), paddle.CustomPlace("npu", 0))
     test = verdict(classic("coalesce_tensor", make, output(no_check_set=["FusedOutput"])), "test_it")
     assert test.status == ("pass" if copied else "fail"), test.message

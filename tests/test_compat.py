@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from op_test_base.compat.op_test import convert_float_to_uint16, convert_uint16_to_float
-from op_test_base.records import results
+from op_test_base.formats import results
 
 CLASSIC = """
 import unittest

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from op_test_base.records.errors import SetupError
+from op_test_base.core.errors import SetupError
 
 import paddle
 

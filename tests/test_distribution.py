@@ -5,8 +5,8 @@ import pytest
 from scipy.special import ndtr, ndtri
 
 from op_test_base import dtypes
-from op_test_base.checks import distribution
-from op_test_base.checks.distribution import (
+from op_test_base.oracle import distribution
+from op_test_base.oracle.distribution import (
     assert_distributed,
     assert_frequencies,
     assert_independent,

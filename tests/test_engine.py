@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from op_test_base import OpTest, Sample, Tolerance, Unspecified, device_test, dtypes, legacy_op
-from op_test_base.device import internals
-from op_test_base.modes.dygraph import handles_empty_tensors
-from op_test_base.records import settings
+from op_test_base.backend import internals
+from op_test_base.backend.modes.dygraph import handles_empty_tensors
+from op_test_base.core import settings
 from op_test_base.sim import control
 
 import paddle
@@ -213,7 +213,7 @@ def test_a_call_that_moves_to_the_cpu_is_unsupported(verdict):
 def test_a_silent_fallback_is_witnessed_in_every_mode_even_if_the_kernel_list_is_wrong():
     program = """
 import unittest, test_engine as t
-from op_test_base.device import Device
+from op_test_base.backend import Device
 Device.has = lambda *arguments: True
 result = unittest.TestResult()
 for base, mode in [(t.Tanh, "dygraph"), (t.Tanh, "static"), (t.LegacyAdd, "legacy")]:
@@ -384,6 +384,6 @@ def test_a_program_leaves_nothing_behind(verdict, fault, status):
         assert verdict(Tanh, "test_grad_float32", fault).status == status
         gc.collect()
         stacks = sum(type(thing) is traceback.StackSummary for thing in gc.get_objects())
-        return internals.allocated_bytes(0), stacks
+        return internals.runtime.allocated_bytes(0), stacks
 
     assert held_after_a_test() == held_after_a_test()

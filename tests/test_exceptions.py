@@ -11,21 +11,23 @@ from hypothesis import strategies as st
 from runner_support import environment, problems, qualify, run_on_sim, write
 
 from op_test_base import OpTest, Sample, device_test
-from op_test_base.checks.compare import Difference, Expected
-from op_test_base.checks.terms import TermCount
-from op_test_base.checks.tolerance import Rule
-from op_test_base.engine import admission, progress
-from op_test_base.records import known, results
-from op_test_base.records.attempt import Step
-from op_test_base.records.evidence import Evidence
-from op_test_base.records.header import Header
-from op_test_base.records.problem import TOO_LOOSE, Omission, Problem, call_hash, fingerprint
-from op_test_base.records.results import Result, Run
-from op_test_base.records.vocabulary import Kind, Status
+from op_test_base.core.attempt import Step
+from op_test_base.core.evidence import Evidence
+from op_test_base.core.problem import TOO_LOOSE, Omission, Problem, call_hash, fingerprint
+from op_test_base.core.result import Result
+from op_test_base.core.vocabulary import Kind, Status
+from op_test_base.engine import admission
+from op_test_base.formats import known, results
+from op_test_base.formats.header import Header
+from op_test_base.formats.results import Run
+from op_test_base.oracle.compare import Difference, Expected
+from op_test_base.oracle.terms import TermCount
+from op_test_base.oracle.tolerance import Rule
 from op_test_base.report import html
 from op_test_base.report.verdict import Verdict
-from op_test_base.runner.knowledge import Knowledge
+from op_test_base.runner.history import Knowledge
 from op_test_base.runner.recovery import finished
+from op_test_base.supervisor import progress
 
 import paddle
 

@@ -11,14 +11,14 @@ import pytest
 
 from npu_tests import test_attention, test_fused, test_llm_attention, test_llm_layers
 from op_test_base import OpTest, Sample
-from op_test_base.declared.description import function_of
-from op_test_base.declared.make import Make
-from op_test_base.declared.plan import Plan
-from op_test_base.device import cpu, internals
+from op_test_base.backend import cpu, internals
+from op_test_base.backend.modes.guards import dygraph_on
+from op_test_base.core.call import flatten
 from op_test_base.dtypes import widen
-from op_test_base.modes.guards import dygraph_on
-from op_test_base.records.call import flatten
+from op_test_base.sampling.make import Make
 from op_test_base.sim import control
+from op_test_base.sources.declared.description import function_of
+from op_test_base.sources.declared.plan import Plan
 
 import paddle
 import paddle.nn.functional as F
@@ -202,7 +202,7 @@ def test_top_p_sampling_rejects_a_wrong_draw(score, token, complaint):
 
 @pytest.mark.parametrize("is_fatal", [False, True])
 def test_a_failure_is_not_put_to_a_cpu_kernel_that_the_processor_cannot_run(verdict, monkeypatch, is_fatal):
-    monkeypatch.setattr(internals, "fatal_cpu_kernels", lambda: frozenset(["layer_norm"] * is_fatal))
+    monkeypatch.setattr(internals.registry, "fatal_cpu_kernels", lambda: frozenset(["layer_norm"] * is_fatal))
     places = set()
 
     class LayerNorm(OpTest):

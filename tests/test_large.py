@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from npu_tests.families import large
-from op_test_base.records import settings
+from op_test_base.core import settings
 
 FAMILIES = ("reductions", "indexing", "elementwise", "layers")
 

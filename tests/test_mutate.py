@@ -9,8 +9,8 @@ from fnmatch import filter as matching
 import pytest
 import tomli
 
-from op_test_base.mutation import mutants
 from op_test_base.sim import build, control, faults
+from op_test_base.tools.mutate import mutants
 
 import paddle
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from runner_support import environment, problems, qualify, run_on_sim, write
 
-from op_test_base.records import device_file, globs, known, results
-from op_test_base.records.errors import SetupError
+from op_test_base.core.errors import SetupError
+from op_test_base.formats import device_file, globs, known, results
 
 HEAD = """
 import numpy as np

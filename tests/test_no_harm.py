@@ -15,15 +15,15 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from runner_support import COMMAND, environment, qualify, run_on_sim, write
 
-from op_test_base.captured import calls
-from op_test_base.records import folder
-from op_test_base.records import settings as our_settings
-from op_test_base.records.errors import SetupError
-from op_test_base.records.problem import Problem
-from op_test_base.records.text import published
-from op_test_base.records.variant import Variant
-from op_test_base.records.vocabulary import Mode, Status
-from op_test_base.repro.script import captured_body, script
+from op_test_base.core import settings as our_settings
+from op_test_base.core.errors import SetupError
+from op_test_base.core.problem import Problem
+from op_test_base.core.variant import Variant
+from op_test_base.core.vocabulary import Mode, Status
+from op_test_base.formats import folder
+from op_test_base.formats.text import published
+from op_test_base.sources.captured import calls
+from op_test_base.tools.repro.script import captured_body, script
 
 ROOT = Path(__file__).parents[1]
 PASSING = "class T(Witnessed):\n    @about(['abs'])\n    def test_a(self): pass\n"

@@ -15,13 +15,13 @@ from test_bench_figures import bench, recorded, timing
 from test_runner_reports import MISMATCH, NASTY, SHOWN, make_run, passing, saved
 
 from op_test_base import report
-from op_test_base.bench import reports as bench_reports
-from op_test_base.bench.changes import Changes
-from op_test_base.bench.summary import Summary
 from op_test_base.cli import main as cli
-from op_test_base.records.device_file import DTYPES
-from op_test_base.records.header import Environment
-from op_test_base.records.results import Result
+from op_test_base.core.result import Result
+from op_test_base.formats.device_file import DTYPES
+from op_test_base.formats.header import Environment
+from op_test_base.tools.bench import reports as bench_reports
+from op_test_base.tools.bench.changes import Changes
+from op_test_base.tools.bench.summary import Summary
 
 FAULTS = {
     "tanh": "last_element",

@@ -13,7 +13,7 @@ import pytest
 
 from npu_tests import test_collectives, test_data_parallel
 from op_test_base import RankTest, device_test
-from op_test_base.records import settings
+from op_test_base.core import settings
 from op_test_base.sim import settings as sim_settings
 
 import paddle.distributed as dist

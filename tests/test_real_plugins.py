@@ -10,7 +10,7 @@ from test_engine import Tanh, variant
 
 from op_test_base import CPUPlace, NPUPlace
 from op_test_base.compat.op_test import OpTest as PaddleOpTest
-from op_test_base.records import settings
+from op_test_base.core import settings
 
 import paddle
 

@@ -5,8 +5,8 @@ import pytest
 
 from npu_tests import test_binary, test_conv, test_linalg, test_normalisation, test_softmax, test_unary
 from op_test_base import Sample
-from op_test_base.declared import sharing, stretch
-from op_test_base.declared.make import Make
+from op_test_base.sampling import sharing, stretch
+from op_test_base.sampling.make import Make
 
 SEVEN_BY_SEVEN = "length=7/-1/1:shorter=8/-1/1:length=7/-2/1:shorter=8/-2/1"
 

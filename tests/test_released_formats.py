@@ -5,7 +5,7 @@ from pathlib import Path
 
 from runner_support import qualify
 
-from op_test_base.records import device_file, known, model, results, timings
+from op_test_base.formats import device_file, known, model, results, timings
 
 FORMAT_1 = Path(__file__).parent / "released/format1"
 OF_A_MODEL = Path(__file__).parent / "released/format1_models_and_timings"

@@ -11,9 +11,9 @@ import pytest
 
 import npu_tests
 from op_test_base import OpTest
-from op_test_base.declared.description import function_of
-from op_test_base.records.errors import SetupError
-from op_test_base.repro.source import Source
+from op_test_base.core.errors import SetupError
+from op_test_base.sources.declared.description import function_of
+from op_test_base.tools.repro.source import Source
 
 SOURCE = """
 import numpy as np

@@ -2,9 +2,10 @@
 
 import pytest
 
-from op_test_base.records import device_file, known, settings
-from op_test_base.records.errors import SetupError
-from op_test_base.records.results import Result
+from op_test_base.core import settings
+from op_test_base.core.errors import SetupError
+from op_test_base.core.result import Result
+from op_test_base.formats import device_file, known
 
 DEVICE = """\
 format = 1

@@ -7,11 +7,12 @@ import pytest
 
 from op_test_base import report
 from op_test_base.cli import main as cli
-from op_test_base.records import folder, results
-from op_test_base.records.errors import SetupError
-from op_test_base.records.header import Environment, Header
-from op_test_base.records.problem import Mismatch
-from op_test_base.records.results import Result, Run
+from op_test_base.core.errors import SetupError
+from op_test_base.core.problem import Mismatch
+from op_test_base.core.result import Result
+from op_test_base.formats import folder, results
+from op_test_base.formats.header import Environment, Header
+from op_test_base.formats.results import Run
 from op_test_base.report.verdict import Verdict
 
 NASTY = "</script><img src=x onerror=document.title='hacked'> ]]> `a` | **b** \x1b[2J\x00\u202e\ud800 卷积"

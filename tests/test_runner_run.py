@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 from runner_support import environment, qualify, records, statuses, write
 
-from op_test_base.records import folder
-from op_test_base.records.errors import SetupError
+from op_test_base.core.errors import SetupError
+from op_test_base.formats import folder
 from op_test_base.runner import targets
 
 STATUSES = """

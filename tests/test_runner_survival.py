@@ -23,7 +23,7 @@ from runner_support import (
 )
 
 DISASTERS = """
-from op_test_base.device import current
+from op_test_base.backend import current
 
 class Test(Witnessed):
     @about(["abs"], "float16")
@@ -160,7 +160,7 @@ def test_merged_shards_give_the_verdicts_of_one_run(tmp_path):
 
 
 MEETING = """
-from op_test_base.device import current
+from op_test_base.backend import current
 
 class Test(Witnessed):
     pass

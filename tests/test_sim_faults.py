@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from op_test_base.records.errors import SetupError
+from op_test_base.core.errors import SetupError
 from op_test_base.sim import control, faults
 
 import paddle

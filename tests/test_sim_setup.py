@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 import op_test_base
-from op_test_base.records.errors import SetupError
+from op_test_base.core.errors import SetupError
 from op_test_base.runner.targets import suite_folder
 from op_test_base.sim import build, settings
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from test_sim_imitation import PROCESS_GROUP, RANK_0, run
 
-from op_test_base.records.errors import SetupError
+from op_test_base.core.errors import SetupError
 from op_test_base.sim import control, faults
 
 import paddle

@@ -13,16 +13,16 @@ import pytest
 
 import npu_tests
 from op_test_base import OpTest
-from op_test_base.checks.compare import Difference
-from op_test_base.declared.description import Check, function_of
-from op_test_base.declared.plan import Plan
-from op_test_base.device import cpu
-from op_test_base.modes.guards import dygraph_on
-from op_test_base.records import settings
-from op_test_base.records.call import flatten
+from op_test_base.backend import cpu
+from op_test_base.backend.modes.guards import dygraph_on
+from op_test_base.core import settings
+from op_test_base.core.call import flatten
+from op_test_base.oracle.compare import Difference
 from op_test_base.report.coverage import untested
 from op_test_base.sim import control
 from op_test_base.sim.settings import read_kernel_list
+from op_test_base.sources.declared.description import Check, function_of
+from op_test_base.sources.declared.plan import Plan
 
 ROOT = Path(__file__).parents[1]
 MODULES = [

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import argparse
 
-from op_test_base.bench import reports
-from op_test_base.bench.schedule import Schedule
-from op_test_base.bench.summary import Summary
 from op_test_base.cli import options, run
-from op_test_base.records import timings
-from op_test_base.records.errors import SetupError
+from op_test_base.core.errors import SetupError
+from op_test_base.formats import timings
 from op_test_base.report import terminal
 from op_test_base.runner.session import Session
+from op_test_base.tools.bench import reports
+from op_test_base.tools.bench.schedule import Schedule
+from op_test_base.tools.bench.summary import Summary
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,14 +9,16 @@ import sys
 from pathlib import Path
 
 from op_test_base import bootstrap
-from op_test_base.captured import capturing, catalogue, recorded, summary
-from op_test_base.captured.capturing import Request
-from op_test_base.captured.catalogue import SUFFIX, Form
-from op_test_base.captured.recorded import Capture
+from op_test_base.capture import capturing, catalogue
+from op_test_base.capture.capturing import Request
+from op_test_base.capture.catalogue import SUFFIX, Form
 from op_test_base.cli import options
-from op_test_base.records import files, settings
-from op_test_base.records.errors import SetupError
-from op_test_base.records.model import Job
+from op_test_base.core import settings
+from op_test_base.core.errors import SetupError
+from op_test_base.formats import captures, files
+from op_test_base.formats.captures import Capture
+from op_test_base.formats.model import Job
+from op_test_base.model import summary
 from op_test_base.report.terminal import SHOWN, say
 
 SOURCE_HELP = "a Python script, a saved inference model, a file of paddle.api_tracer lines, or a workload"
@@ -54,12 +56,12 @@ def main(args: argparse.Namespace) -> int:
         raise SetupError(f"only {SUFFIX} files can be merged; put a script's own arguments after --")
     spec = settings.DeviceSpec.parse(args.device)
     os.environ[settings.DEVICE] = str(spec)
-    captures = [_captured(Request(job, spec.name == "cpu", args.with_data)) for job in jobs]
-    capture, error = recorded.merged(captures), captures[0].error
+    parts = [_captured(Request(job, spec.name == "cpu", args.with_data)) for job in jobs]
+    capture, error = captures.merged(parts), parts[0].error
     if capture.calls:
-        if kept := files.move_aside(out.parent, [out.name, recorded.data_file(out).name]):
+        if kept := files.move_aside(out.parent, [out.name, captures.data_file(out).name]):
             say(f"The earlier {out.name} was moved to {kept}")
-        recorded.write(capture, out)
+        captures.write(capture, out)
         _say_what_it_holds(capture, out)
     if error:
         stopped = f"; {out} has its calls up to there" if capture.calls else ""
@@ -75,9 +77,9 @@ def _captured(request: Request) -> Capture:
         return capturing.captured(request, {})
     # In this process, so that the script has its terminal and starts no later than it would by itself.
     bootstrap.load_paddle()
-    from op_test_base.captured import sources
+    from op_test_base.capture import running
 
-    return sources.record(request)
+    return running.record(request)
 
 
 def _destination(args: argparse.Namespace) -> Path:

@@ -8,11 +8,12 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from op_test_base.captured import recorded, summary
-from op_test_base.captured.catalogue import SUFFIX
+from op_test_base.capture.catalogue import SUFFIX
 from op_test_base.cli.options import DEVICE_HELP
-from op_test_base.records import settings
-from op_test_base.records.errors import SetupError
+from op_test_base.core import settings
+from op_test_base.core.errors import SetupError
+from op_test_base.formats import captures
+from op_test_base.model import summary
 from op_test_base.report import coverage, model
 from op_test_base.report.terminal import say
 from op_test_base.runner import pool, targets
@@ -46,7 +47,7 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _of_captures(paths: list[Path], chosen: dict[str, str]) -> int:
-    capture = recorded.merged(list(map(recorded.read, paths)))
+    capture = captures.merged(list(map(captures.read, paths)))
     with pool.started(pool.worker_variables(**chosen)) as workers:
         device = workers.knowledge.environment
     launches = summary.launches(capture)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 import re
 
-from op_test_base.bench.changes import DEFAULT_SIZE, Changes
-from op_test_base.records import results, timings
-from op_test_base.records.errors import SetupError
+from op_test_base.core.errors import SetupError
+from op_test_base.formats import results, timings
 from op_test_base.report import terminal
 from op_test_base.report.diff import Diff
+from op_test_base.tools.bench.changes import DEFAULT_SIZE, Changes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,10 +7,10 @@ import shlex
 import textwrap
 
 from op_test_base.cli.options import DEVICE_HELP
-from op_test_base.records import settings
-from op_test_base.records.errors import SetupError
-from op_test_base.records.findings import Probe
-from op_test_base.records.header import Header
+from op_test_base.core import settings
+from op_test_base.core.errors import SetupError
+from op_test_base.core.findings import Probe
+from op_test_base.formats.header import Header
 from op_test_base.report.environment import device_warning, environment_rows
 from op_test_base.report.terminal import say
 from op_test_base.runner import pool

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from op_test_base.records import known, results
+from op_test_base.formats import known, results
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

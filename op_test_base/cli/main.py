@@ -9,8 +9,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from op_test_base.records.errors import SetupError
-from op_test_base.records.text import visible
+from op_test_base.core.errors import SetupError
+from op_test_base.formats.text import visible
 
 # name: the module with `add_arguments(parser)` and `main(args)`, and a line of help
 COMMANDS = {
@@ -85,7 +85,7 @@ def _parse(parser: argparse.ArgumentParser, arguments: list[str], command: str) 
 
 def _withdraw_reports(arguments: list[str], command: str) -> None:
     """A command that could not start leaves no older report in its place."""
-    from op_test_base.records import folder
+    from op_test_base.formats import folder
 
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument(

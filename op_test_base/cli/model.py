@@ -7,15 +7,16 @@ import os
 from dataclasses import replace
 
 from op_test_base import report
-from op_test_base.captured import capturing, recorded, summary
-from op_test_base.captured.capturing import Request
-from op_test_base.captured.catalogue import SUFFIX
-from op_test_base.captured.recorded import Capture
+from op_test_base.capture import capturing
+from op_test_base.capture.capturing import Request
+from op_test_base.capture.catalogue import SUFFIX
 from op_test_base.cli import capture, options, run
-from op_test_base.records import folder, model
-from op_test_base.records.errors import SetupError
-from op_test_base.records.header import Options
-from op_test_base.records.model import Job
+from op_test_base.core.errors import SetupError
+from op_test_base.formats import captures, folder, model
+from op_test_base.formats.captures import Capture
+from op_test_base.formats.header import Options
+from op_test_base.formats.model import Job
+from op_test_base.model import summary
 from op_test_base.report import model as model_report
 from op_test_base.report import terminal
 from op_test_base.runner import pool
@@ -37,7 +38,7 @@ def main(args: argparse.Namespace) -> int:
         if not (job := chosen.model):
             raise SetupError(f"name a model: {capture.SOURCE_HELP}")
         chosen.paths = [str(job.calls)]
-        calls = recorded.read(job.calls) if earlier else _captured(job, chosen)
+        calls = captures.read(job.calls) if earlier else _captured(job, chosen)
         with terminal.Progress() as progress:
             session = Session(chosen, args.out, earlier, progress)
             try:
@@ -75,5 +76,5 @@ def _captured(job: Job, chosen: Options) -> Capture:
         terminal.say(
             "It fails on the CPU, so it was captured on the device, and has no run to be held against."
         )
-    recorded.write(calls, job.calls)
+    captures.write(calls, job.calls)
     return calls

@@ -13,17 +13,17 @@ from pathlib import Path
 
 from op_test_base import bootstrap, compat
 from op_test_base.cli import options
-from op_test_base.mutation import mutants
-from op_test_base.mutation.journal import Journal
-from op_test_base.mutation.mutants import Exclusion, LeftOut, Mutant
-from op_test_base.mutation.score import Campaign
-from op_test_base.records import settings
-from op_test_base.records.errors import SetupError, did_you_mean
-from op_test_base.records.files import move_aside, replacing
+from op_test_base.core import settings
+from op_test_base.core.errors import SetupError, did_you_mean
+from op_test_base.formats.files import move_aside, replacing
 from op_test_base.report import coverage
 from op_test_base.runner import targets
 from op_test_base.sim import control, faults
 from op_test_base.sim import settings as sim_settings
+from op_test_base.tools.mutate import mutants
+from op_test_base.tools.mutate.journal import Journal
+from op_test_base.tools.mutate.mutants import Exclusion, LeftOut, Mutant
+from op_test_base.tools.mutate.score import Campaign
 
 _UNREACHABLE = LeftOut(Exclusion.NOT_SIMULATED, "no call reaches a working kernel; `coverage` says why")
 
@@ -59,7 +59,7 @@ def main(args: argparse.Namespace) -> int:
     kernel_list = os.environ.get(sim_settings.KERNELS)
     command = ["env", f"{sim_settings.KERNELS}={kernel_list}"] if kernel_list else []
     offered = _load_device(args)
-    from op_test_base.mutation.pool import Pool  # needs Paddle, which has to wait for the device
+    from op_test_base.tools.mutate.pool import Pool  # needs Paddle, which has to wait for the device
 
     with tempfile.TemporaryDirectory(prefix="npu-mutate-") as folder:
         journal = Journal(Path(folder, "journal"))

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from op_test_base import bootstrap
 from op_test_base.cli.options import DEVICE_HELP
-from op_test_base.records import files, settings
-from op_test_base.records.errors import SetupError
+from op_test_base.core import settings
+from op_test_base.core.errors import SetupError
+from op_test_base.formats import files
 from op_test_base.report.terminal import say
 
 
@@ -23,7 +24,7 @@ def main(args: argparse.Namespace) -> int:
     os.environ.update({settings.DEVICE: args.device} if args.device else {})
     os.environ.setdefault("GLOG_minloglevel", "1")
     bootstrap.load_paddle()
-    from op_test_base.declared.starter import starting_file
+    from op_test_base.tools.starter import starting_file
 
     name, text = starting_file(args.kernel)
     out = args.out or Path(f"test_{name}.py")

@@ -11,9 +11,10 @@ from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
-from op_test_base.records import folder, settings
-from op_test_base.records.errors import SetupError
-from op_test_base.records.header import MOST_SHARDS, Options
+from op_test_base.core import settings
+from op_test_base.core.errors import SetupError
+from op_test_base.formats import folder
+from op_test_base.formats.header import MOST_SHARDS, Options
 from op_test_base.runner import targets
 
 DEVICE_HELP = f"cpu, sim, or a plugin's device type with optional cards, as in npu:0,1 (or {settings.DEVICE})"

@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from op_test_base import report
-from op_test_base.bench import reports
-from op_test_base.bench.changes import Changes
-from op_test_base.bench.summary import Summary
 from op_test_base.cli.diff import add_slower
-from op_test_base.records import folder, results, timings
-from op_test_base.records.errors import SetupError
+from op_test_base.core.errors import SetupError
+from op_test_base.formats import folder, results, timings
 from op_test_base.report import terminal
 from op_test_base.report.diff import Diff
+from op_test_base.tools.bench import reports
+from op_test_base.tools.bench.changes import Changes
+from op_test_base.tools.bench.summary import Summary
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

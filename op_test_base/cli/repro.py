@@ -15,11 +15,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from op_test_base.cli import options
-from op_test_base.records import files, folder, results, schema, settings
-from op_test_base.records.errors import SetupError
-from op_test_base.records.findings import Probe
-from op_test_base.records.header import Header, Options
-from op_test_base.records.problem import FINGERPRINT
+from op_test_base.core import settings
+from op_test_base.core.errors import SetupError
+from op_test_base.core.findings import Probe
+from op_test_base.core.problem import FINGERPRINT
+from op_test_base.formats import files, folder, results, schema
+from op_test_base.formats.header import Header, Options
 from op_test_base.report.terminal import say
 from op_test_base.runner import pool, targets
 
@@ -116,7 +117,7 @@ def _scripts(chosen: Options, wanted: str | None) -> list[str]:
         ):
             return []
         with tempfile.TemporaryDirectory() as scratch:
-            request = "op_test_base.repro.shrink:write"
+            request = "op_test_base.tools.repro.shrink:write"
             (reply,) = workers.each(
                 lambda slot: workers.recovery(slot, test).perform(request, schema.dumps([problem, scratch]))
             )

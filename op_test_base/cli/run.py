@@ -8,12 +8,13 @@ import signal
 from collections.abc import Iterator
 
 from op_test_base import report
-from op_test_base.captured.catalogue import SUFFIX
+from op_test_base.capture.catalogue import SUFFIX
 from op_test_base.cli import options
-from op_test_base.records import folder, results
-from op_test_base.records.errors import SetupError
-from op_test_base.records.header import Options
-from op_test_base.records.results import WRONG, Run
+from op_test_base.core.errors import SetupError
+from op_test_base.core.result import WRONG
+from op_test_base.formats import folder, results
+from op_test_base.formats.header import Options
+from op_test_base.formats.results import Run
 from op_test_base.report import terminal
 from op_test_base.runner import targets
 from op_test_base.runner.session import Session

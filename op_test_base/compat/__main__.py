@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 from op_test_base import compat
-from op_test_base.records import settings
-from op_test_base.records.errors import SetupError
+from op_test_base.core import settings
+from op_test_base.core.errors import SetupError
 
 
 def main() -> None:

@@ -7,8 +7,8 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from op_test_base.device import current
-from op_test_base.modes.guards import flags
+from op_test_base.backend import current
+from op_test_base.backend.modes.guards import flags
 
 import paddle
 

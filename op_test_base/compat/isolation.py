@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
-from op_test_base.classic.methods import seed_everything
 from op_test_base.compat import modules
 from op_test_base.compat.state import State
-from op_test_base.records.packages import package_root
+from op_test_base.sources.classic.methods import seed_everything
+from op_test_base.supervisor.packages import package_root
 
 
 @dataclass

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from op_test_base.records import settings
+from op_test_base.core import settings
 
 # Files reach Paddle's test helpers at the top level or under one of these.
 _PACKAGES = ("tests", "legacy_test", "paddle.fluid.tests.unittests")

@@ -11,15 +11,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from op_test_base import op_test
-from op_test_base.classic.description import operator_of
+from op_test_base.backend import current, internals
+from op_test_base.backend.tensors import to_paddle
 from op_test_base.compat.guards import dygraph_guard, static_guard
 from op_test_base.compat.guards import get_places as get_places
 from op_test_base.compat.guards import paddle_static_guard as paddle_static_guard
 from op_test_base.compat.operator import Operator as Operator
 from op_test_base.compat.testsuite import get_numeric_gradient as get_numeric_gradient
-from op_test_base.device import current, internals
-from op_test_base.device.tensors import to_paddle
-from op_test_base.records import settings
+from op_test_base.core import settings
+from op_test_base.sources.classic.description import operator_of
 
 import paddle
 
@@ -132,7 +132,9 @@ class OpTest(op_test.OpTest):
         slots: dict[str, list[Any]] = {}
         with dygraph_guard():
             for tensor, array in zip(operator_of(self).outputs, self.calc_output(place)):
-                slots.setdefault(tensor.slot, []).append(internals.eager_tensor(array, paddle.CPUPlace()))
+                slots.setdefault(tensor.slot, []).append(
+                    internals.tensors.eager_tensor(array, paddle.CPUPlace())
+                )
         return slots
 
     def _assert_is_close(
@@ -160,7 +162,7 @@ class OpTest(op_test.OpTest):
 
     @staticmethod
     def _numpy_to_lod_tensor(np_value: np.ndarray, lod: Any, place: Any) -> Any:
-        tensor = internals.dense_tensor(np_value, place)
+        tensor = internals.tensors.dense_tensor(np_value, place)
         if lod is not None:
             tensor.set_recursive_sequence_lengths(lod)
         return tensor
@@ -178,7 +180,7 @@ class OpTestTool:
     @staticmethod
     def skip_if_not_cpu_bf16() -> Callable[[Any], Any]:
         return unittest.skipUnless(
-            current().is_cpu and internals.cpu_has_bfloat16(), "a test of the CPU's bfloat16"
+            current().is_cpu and internals.runtime.cpu_has_bfloat16(), "a test of the CPU's bfloat16"
         )
 
 
@@ -245,7 +247,7 @@ def check_out_dtype(
                 )
                 for at, (shape, *rest) in enumerate(in_specs)
             ]
-            inferred = internals.dtype_name(api_fn(*inputs, **configs).dtype)
+            inferred = internals.tensors.dtype_name(api_fn(*inputs, **configs).dtype)
         if inferred != dtype:
             raise ValueError(f"{api_fn.__name__} infers {inferred} for an input of {dtype}")
 

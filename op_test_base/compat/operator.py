@@ -5,17 +5,17 @@ from __future__ import annotations
 import unittest
 from typing import Any
 
-from op_test_base.device import internals
+from op_test_base.backend import internals
 
 import paddle
 
 
 def get_all_op_protos() -> list[Any]:
-    return internals.operator_protos()
+    return internals.legacy.operator_protos()
 
 
 def _proto(op_type: str) -> Any:
-    proto = internals.operator_proto(op_type)
+    proto = internals.legacy.operator_proto(op_type)
     if proto is None:
         raise unittest.SkipTest(f"Paddle {paddle.__version__} has no operator {op_type}")
     return proto
@@ -27,7 +27,7 @@ class OperatorFactory:
         op_type = op_type or arguments.pop("type")
         known = {*self.get_op_attr_names(op_type), *self.get_op_extra_attr_names(op_type)}
         attributes = {key: value for key, value in arguments.items() if key in known and value is not None}
-        return internals.loose_operator(op_type, arguments, attributes)
+        return internals.legacy.loose_operator(op_type, arguments, attributes)
 
     def types(self) -> list[str]:
         return [proto.type for proto in get_all_op_protos()]
@@ -48,7 +48,7 @@ class OperatorFactory:
         return [attribute.name for attribute in _proto(op_type).attrs]
 
     def get_op_extra_attr_names(self, op_type: str) -> list[str]:
-        return internals.extra_attributes(op_type)
+        return internals.legacy.extra_attributes(op_type)
 
 
 Operator = OperatorFactory()

@@ -7,7 +7,7 @@ import re
 import unittest
 from typing import Any
 
-from op_test_base.device import current, internals
+from op_test_base.backend import current, internals
 
 import paddle
 
@@ -41,4 +41,4 @@ def install() -> None:
         return name
 
     paddle.CustomPlace.__init__ = custom_place
-    internals.rename_places(chosen_name)
+    internals.runtime.rename_places(chosen_name)

@@ -60,7 +60,7 @@ def pytest_collection_finish() -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
-    from op_test_base.classic.methods import seed_everything
+    from op_test_base.sources.classic.methods import seed_everything
 
     item.config.stash[_ISOLATION].enter(item.path)
     if not _is_declared(item):

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from op_test_base.backend import internals
 from op_test_base.compat.op_test import OpTest
-from op_test_base.device import internals
 
 # Files assign to these, as in `OpTest._get_places = ...`.
 _PATCHED_CLASSES = (OpTest,)
@@ -20,7 +20,7 @@ _PATCHED_CLASSES = (OpTest,)
 class State:
     """`State()` takes a snapshot."""
 
-    paddle: internals.Globals = field(default_factory=internals.Globals)
+    paddle: internals.state.Globals = field(default_factory=internals.state.Globals)
     environment: dict[str, str] = field(default_factory=os.environ.copy)
     folder: str = field(default_factory=os.getcwd)
     numpy_errors: Any = field(default_factory=np.geterr)

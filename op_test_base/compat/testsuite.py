@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from op_test_base import dtypes
-from op_test_base.classic.description import operator_of
+from op_test_base.backend.tensors import to_host, to_paddle
 from op_test_base.compat.operator import Operator
-from op_test_base.device.tensors import to_host, to_paddle
+from op_test_base.sources.classic.description import operator_of
 
 
 def create_op(

@@ -1,1 +1,1 @@
-"""From a Call to its Outcome: variants, the true gradient, probes and blame."""
+"""From a Call to its Outcome. It knows no kernel by name."""

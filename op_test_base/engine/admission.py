@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 
-from op_test_base.engine import progress
-from op_test_base.records import device_file
-from op_test_base.records.attempt import CutOff
-from op_test_base.records.device_file import Limit
+from op_test_base.core.attempt import CutOff
+from op_test_base.formats import device_file
+from op_test_base.formats.device_file import Limit
+from op_test_base.supervisor import progress
 
 
 def limit_on(

@@ -11,22 +11,22 @@ from typing import Any
 import numpy as np
 
 from op_test_base import dtypes
-from op_test_base.checks.compare import Difference, Expected
-from op_test_base.checks.gradient import draw_cotangent
-from op_test_base.checks.tolerance import Rule
-from op_test_base.device import cpu
-from op_test_base.device.trace import Trace
-from op_test_base.engine import probes
-from op_test_base.engine.errors import missing_kernel
+from op_test_base.backend import cpu
+from op_test_base.backend.errors import missing_kernel
+from op_test_base.backend.modes import dygraph
+from op_test_base.backend.modes.guards import dygraph_on, stride_kernels
+from op_test_base.backend.modes.run import narrowed
+from op_test_base.backend.trace import Trace
+from op_test_base.core.call import Call, Case, Observation
+from op_test_base.core.variant import Variant
+from op_test_base.core.vocabulary import Kind, Layout, Mode
 from op_test_base.engine.executor import Executor, Run
-from op_test_base.engine.judge import Wrong, judge
-from op_test_base.engine.reference import in_float32, require_runnable_on_cpu
-from op_test_base.modes import dygraph
-from op_test_base.modes.guards import dygraph_on, stride_kernels
-from op_test_base.modes.run import narrowed
-from op_test_base.records.call import Call, Case, Observation
-from op_test_base.records.variant import Variant
-from op_test_base.records.vocabulary import Kind, Layout, Mode
+from op_test_base.engine.on_cpu import in_float32, require_runnable_on_cpu
+from op_test_base.oracle.compare import Difference, Expected
+from op_test_base.oracle.gradient import draw_cotangent
+from op_test_base.oracle.judge import Wrong, judge
+from op_test_base.oracle.tolerance import Rule
+from op_test_base.probes import basics as probes
 
 import paddle
 

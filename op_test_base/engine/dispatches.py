@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from op_test_base.device import Device
-from op_test_base.records.errors import Unsupported
-from op_test_base.records.evidence import Evidence
-from op_test_base.records.launches import ATTRIBUTE, CUSTOM, Launch
-from op_test_base.records.vocabulary import Mode
+from op_test_base.backend import Device
+from op_test_base.core.errors import Unsupported
+from op_test_base.core.evidence import Evidence
+from op_test_base.core.launches import ATTRIBUTE, CUSTOM, Launch
+from op_test_base.core.vocabulary import Mode
 
 __unittest = __tracebackhide__ = True
 

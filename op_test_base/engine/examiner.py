@@ -10,9 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from op_test_base.checks.gradient import NoGradient
-from op_test_base.engine import admission, diagnosis, given_forward, progress
-from op_test_base.engine.errors import (
+from op_test_base.backend.errors import (
     NO_VIEW_WITH_GAPS,
     is_unimplemented,
     misregistered,
@@ -20,16 +18,19 @@ from op_test_base.engine.errors import (
     needs_stride_kernels,
     undifferentiable,
 )
+from op_test_base.core.attempt import Step
+from op_test_base.core.call import Call, Depth, Form, Observation
+from op_test_base.core.findings import Finding, Probe
+from op_test_base.core.problem import Problem, call_hash, fingerprint
+from op_test_base.core.variant import Variant
+from op_test_base.core.vocabulary import Kind, Layout, Mode, Status, Trait
+from op_test_base.engine import admission, diagnosis, given_forward
 from op_test_base.engine.executor import Run, still_works
-from op_test_base.engine.judge import Wrong, compared, judge, under_test
 from op_test_base.engine.session import Session
 from op_test_base.engine.variants import Variants
-from op_test_base.records.attempt import Step
-from op_test_base.records.call import Call, Depth, Form, Observation
-from op_test_base.records.findings import Finding, Probe
-from op_test_base.records.problem import Problem, call_hash, fingerprint
-from op_test_base.records.variant import Variant
-from op_test_base.records.vocabulary import Kind, Layout, Mode, Status, Trait
+from op_test_base.oracle.gradient import NoGradient
+from op_test_base.oracle.judge import Wrong, compared, judge, under_test
+from op_test_base.supervisor import progress
 
 __unittest = __tracebackhide__ = True
 

@@ -9,16 +9,16 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from op_test_base.device import Device
-from op_test_base.device.trace import Trace
-from op_test_base.engine import probes
-from op_test_base.engine.reference import require_runnable_on_cpu
-from op_test_base.modes.run import run
-from op_test_base.records.call import Case, Observation
-from op_test_base.records.findings import Finding, Probe
-from op_test_base.records.launches import Launch
-from op_test_base.records.variant import Variant
-from op_test_base.records.vocabulary import Layout, Mode
+from op_test_base.backend import Device
+from op_test_base.backend.modes.run import run
+from op_test_base.backend.trace import Trace
+from op_test_base.core.call import Case, Observation
+from op_test_base.core.findings import Finding, Probe
+from op_test_base.core.launches import Launch
+from op_test_base.core.variant import Variant
+from op_test_base.core.vocabulary import Layout, Mode
+from op_test_base.engine.on_cpu import require_runnable_on_cpu
+from op_test_base.probes import basics as probes
 
 _SMALL = 1 << 14  # bytes of a run that is kept, to be tried again as a sign of life
 _last_good: dict[Device, tuple[Case, Variant, bool]] = {}

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from op_test_base import dtypes
-from op_test_base.checks.operators import PRIVATE_OUTPUTS
-from op_test_base.device import cpu
-from op_test_base.device.trace import Trace
-from op_test_base.engine.reference import in_float32, require_runnable_on_cpu
-from op_test_base.modes import dygraph, static
-from op_test_base.modes.guards import dygraph_on, stride_kernels
-from op_test_base.records import problem
-from op_test_base.records.call import Call, Depth, ForwardResults
-from op_test_base.records.vocabulary import Mode
+from op_test_base.backend import cpu
+from op_test_base.backend.modes import dygraph, static
+from op_test_base.backend.modes.guards import dygraph_on, stride_kernels
+from op_test_base.backend.trace import Trace
+from op_test_base.core import problem
+from op_test_base.core.call import Call, Depth, ForwardResults
+from op_test_base.core.vocabulary import Mode
+from op_test_base.engine.on_cpu import in_float32, require_runnable_on_cpu
+from op_test_base.operators.facts import PRIVATE_OUTPUTS
 
 
 def modes_for(call: Call, wrong_in: Mode | None) -> list[Mode]:

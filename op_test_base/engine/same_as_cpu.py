@@ -9,16 +9,16 @@ from dataclasses import replace
 import numpy as np
 
 from op_test_base import dtypes
-from op_test_base.checks.compare import Difference, Expected
-from op_test_base.checks.errors import element_errors
-from op_test_base.checks.tolerance import Rule
-from op_test_base.device import cpu
-from op_test_base.device.memory import unwritten_elements
+from op_test_base.backend import cpu
+from op_test_base.backend.memory import unwritten_elements
+from op_test_base.core.call import Call, Expectation, Observation
+from op_test_base.core.variant import Variant
 from op_test_base.engine.executor import Executor, Run
-from op_test_base.engine.judge import Wrong, judge
-from op_test_base.engine.reference import retyped
-from op_test_base.records.call import Call, Expectation, Observation
-from op_test_base.records.variant import Variant
+from op_test_base.engine.on_cpu import retyped
+from op_test_base.oracle.compare import Difference, Expected
+from op_test_base.oracle.errors import element_errors
+from op_test_base.oracle.judge import Wrong, judge
+from op_test_base.oracle.tolerance import Rule
 
 # A device may compute in a wider dtype, and the CPU has no kernel for many narrow ones.
 _WIDER = (

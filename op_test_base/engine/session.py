@@ -7,19 +7,21 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NoReturn
 
-from op_test_base.device import Device, internals
-from op_test_base.engine import probes, progress
+from op_test_base.backend import Device, internals
+from op_test_base.core.attempt import Step
+from op_test_base.core.call import Expectation
+from op_test_base.core.errors import Unsupported, did_you_mean
+from op_test_base.core.evidence import Evidence
+from op_test_base.core.findings import Finding, Probe, wrong_helpers
+from op_test_base.core.problem import TOO_LOOSE, Mismatch, Problem, call_hash, fingerprint, with_output
+from op_test_base.core.subject import Subject
+from op_test_base.core.vocabulary import Kind, Mode, Status
 from op_test_base.engine.dispatches import Dispatches
 from op_test_base.engine.executor import Executor, Run
-from op_test_base.engine.judge import Wrong
-from op_test_base.records import device_file
-from op_test_base.records.attempt import Step
-from op_test_base.records.call import Expectation
-from op_test_base.records.errors import Unsupported, did_you_mean
-from op_test_base.records.evidence import Evidence, Subject
-from op_test_base.records.findings import Finding, Probe, wrong_helpers
-from op_test_base.records.problem import TOO_LOOSE, Mismatch, Problem, call_hash, fingerprint, with_output
-from op_test_base.records.vocabulary import Kind, Mode, Status
+from op_test_base.formats import device_file
+from op_test_base.oracle.judge import Wrong
+from op_test_base.probes import basics as probes
+from op_test_base.supervisor import progress
 
 __unittest = __tracebackhide__ = True
 
@@ -68,8 +70,10 @@ class Session:
             if not self.device.has(kernel, self.dtype)
         ]
         for kernel in absent if checks_names else ():
-            if kernel not in internals.kernel_names() and not self.device.has(kernel):
-                hint = did_you_mean(kernel, {*internals.kernel_names(), *self.device.custom_operators()})
+            if kernel not in internals.registry.kernel_names() and not self.device.has(kernel):
+                hint = did_you_mean(
+                    kernel, {*internals.registry.kernel_names(), *self.device.custom_operators()}
+                )
                 self.refuse(f"`{kernel}` is no kernel of Paddle's, and no custom operator{hint}")
         if absent:
             dtype = f" for {self.dtype}" if self.dtype else ""

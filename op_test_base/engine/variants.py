@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from op_test_base.records.call import Call, Depth, Form
-from op_test_base.records.variant import Variant
-from op_test_base.records.vocabulary import Layout, Mode
+from op_test_base.core.call import Call, Depth, Form
+from op_test_base.core.variant import Variant
+from op_test_base.core.vocabulary import Layout, Mode
 
 # A kernel sees the real sizes whatever the graph declared, so a few calls with -1 are enough.
 _DYNAMIC_CALLS = 2

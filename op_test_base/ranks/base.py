@@ -8,19 +8,19 @@ import unittest
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from op_test_base.declared.bodies import open_session
-from op_test_base.device import current
-from op_test_base.engine import progress
+from op_test_base.backend import current
+from op_test_base.core.errors import Reported
+from op_test_base.core.findings import Probe
+from op_test_base.core.problem import call_hash, fingerprint
+from op_test_base.core.subject import Subject
+from op_test_base.core.vocabulary import Kind
 from op_test_base.engine.session import Session
 from op_test_base.op_test import OpTest
 from op_test_base.ranks import member
 from op_test_base.ranks.member import Reply
 from op_test_base.ranks.team import Team
-from op_test_base.records.errors import Reported
-from op_test_base.records.evidence import Subject
-from op_test_base.records.findings import Probe
-from op_test_base.records.problem import call_hash, fingerprint
-from op_test_base.records.vocabulary import Kind
+from op_test_base.sources.declared.bodies import open_session
+from op_test_base.supervisor import progress
 from op_test_base.supervisor.address import ClassAddress
 
 __unittest = __tracebackhide__ = True

@@ -6,16 +6,16 @@ import contextlib
 
 import numpy as np
 
-from op_test_base.device import Device, current
-from op_test_base.device.tensors import to_host
-from op_test_base.engine.probes import Failed, Prober
+from op_test_base.backend import Device, current
+from op_test_base.backend.tensors import to_host
+from op_test_base.core.errors import Unsupported
+from op_test_base.core.findings import Finding, Probe
+from op_test_base.core.problem import call_hash, fingerprint
+from op_test_base.core.vocabulary import Kind
+from op_test_base.probes.basics import Failed, Prober
 from op_test_base.ranks import member
 from op_test_base.ranks.member import Reply
 from op_test_base.ranks.team import Team
-from op_test_base.records.errors import Unsupported
-from op_test_base.records.findings import Finding, Probe
-from op_test_base.records.problem import call_hash, fingerprint
-from op_test_base.records.vocabulary import Kind
 
 import paddle.distributed as dist
 

@@ -10,15 +10,14 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
 
-from op_test_base.device import current, internals
-from op_test_base.engine import progress
-from op_test_base.engine.errors import missing_callback
-from op_test_base.records.attempt import Attempt
-from op_test_base.records.errors import Reported, Unsupported, explain
-from op_test_base.records.evidence import Evidence
-from op_test_base.records.problem import Problem, call_hash, fingerprint
-from op_test_base.records.vocabulary import Kind, Status
-from op_test_base.supervisor import child
+from op_test_base.backend import current, internals
+from op_test_base.backend.errors import missing_callback
+from op_test_base.core.attempt import Attempt
+from op_test_base.core.errors import Reported, Unsupported, explain
+from op_test_base.core.evidence import Evidence
+from op_test_base.core.problem import Problem, call_hash, fingerprint
+from op_test_base.core.vocabulary import Kind, Status
+from op_test_base.supervisor import child, progress
 from op_test_base.supervisor.address import ClassAddress
 
 import paddle
@@ -49,7 +48,7 @@ def serve(channel: Connection) -> None:
     rank = int(os.environ["PADDLE_TRAINER_ID"])
     try:
         paddle.set_device(current().paddle_name)
-        internals.connect_to_store()
+        internals.runtime.connect_to_store()
         paddle.distributed.init_parallel_env()
         child.die_at_once()
     except Exception as error:

@@ -7,16 +7,15 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from op_test_base.device import Device
-from op_test_base.engine import progress
+from op_test_base.backend import Device
+from op_test_base.core import settings
+from op_test_base.core.attempt import Attempt
+from op_test_base.core.errors import Unsupported
+from op_test_base.core.problem import with_output
+from op_test_base.core.vocabulary import Kind
 from op_test_base.ranks.member import Reply
 from op_test_base.ranks.store import HOST, Store
-from op_test_base.records import settings
-from op_test_base.records.attempt import Attempt
-from op_test_base.records.errors import Unsupported
-from op_test_base.records.problem import with_output
-from op_test_base.records.vocabulary import Kind
-from op_test_base.supervisor import server
+from op_test_base.supervisor import progress, server
 from op_test_base.supervisor.process import Died, ready
 
 _GRACE = 3.0  # seconds for the others to answer once a rank has dropped out

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from op_test_base.records import model as model_file
-from op_test_base.records.folder import write_reports
-from op_test_base.records.results import Run
+from op_test_base.formats import model as model_file
+from op_test_base.formats.folder import write_reports
+from op_test_base.formats.results import Run
 from op_test_base.report import html, junit, markdown, model, support
 from op_test_base.report.diff import Diff
 from op_test_base.report.verdict import Verdict

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from op_test_base.records import files
-from op_test_base.records.evidence import Subject
-from op_test_base.records.header import Environment
+from op_test_base.core.subject import Subject
+from op_test_base.formats import files
+from op_test_base.formats.header import Environment
 
 REASONS = "untested.toml"
 

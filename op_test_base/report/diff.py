@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from op_test_base.records.known import Entry
-from op_test_base.records.results import WRONG, Result, Run
-from op_test_base.records.text import visible
-from op_test_base.records.vocabulary import Status
+from op_test_base.core.result import WRONG, Result
+from op_test_base.core.vocabulary import Status
+from op_test_base.formats.known import Entry
+from op_test_base.formats.results import Run
+from op_test_base.formats.text import visible
 from op_test_base.report.environment import device_warning, setting
 
 FAILING = (*WRONG, "known")

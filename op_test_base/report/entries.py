@@ -7,8 +7,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from op_test_base.records.problem import Mismatch, Problem
-from op_test_base.records.results import Result
+from op_test_base.core.problem import Mismatch, Problem
+from op_test_base.core.result import Result
 from op_test_base.report import markup
 from op_test_base.report.kernels import BadCall, Kernel, as_problem
 from op_test_base.report.markup import Markup, anchor, joined, tag

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from op_test_base.records.header import Header
+from op_test_base.formats.header import Header
 
 
 def device_warning(header: Header) -> str | None:

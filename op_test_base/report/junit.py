@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from xml.etree.ElementTree import Element, SubElement, tostring
 from xml.sax.saxutils import quoteattr
 
-from op_test_base.records.results import Result
-from op_test_base.records.text import published
+from op_test_base.core.result import Result
+from op_test_base.formats.text import published
 from op_test_base.report.verdict import Verdict
 
 _TAGS = {"fail": "failure", "crash": "error", "timeout": "error", "pass": None}

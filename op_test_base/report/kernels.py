@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from op_test_base.records.header import Header
-from op_test_base.records.problem import Problem
-from op_test_base.records.results import Result, Run
-from op_test_base.records.vocabulary import Status, Trait, Word
+from op_test_base.core.problem import Problem
+from op_test_base.core.result import Result
+from op_test_base.core.vocabulary import Status, Trait, Word
+from op_test_base.formats.header import Header
+from op_test_base.formats.results import Run
 
 _VERBS = {
     Status.CRASH: ("crashes", "crash"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from op_test_base.records.text import published
+from op_test_base.formats.text import published
 from op_test_base.report.environment import setting
 from op_test_base.report.verdict import Verdict
 

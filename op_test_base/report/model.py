@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from op_test_base.records.model import Missing, Summary
+from op_test_base.formats.model import Missing, Summary
 from op_test_base.report import markup
 from op_test_base.report.markup import Markup, joined, section, tag
 

@@ -6,9 +6,9 @@ import csv
 import io
 from collections.abc import Iterator
 
-from op_test_base.records.device_file import DTYPES
-from op_test_base.records.text import published
-from op_test_base.records.vocabulary import ReferenceKind
+from op_test_base.core.vocabulary import ReferenceKind
+from op_test_base.formats.device_file import DTYPES
+from op_test_base.formats.text import published
 from op_test_base.report.environment import setting
 from op_test_base.report.kernels import Kernel
 from op_test_base.report.markdown import escaped

@@ -6,7 +6,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from op_test_base.records.results import STATUSES, Result
+from op_test_base.core.result import STATUSES, Result
 from op_test_base.report import markup
 from op_test_base.report.kernels import Kernel, Standing
 from op_test_base.report.markup import Markup, anchor, joined, opening, tag

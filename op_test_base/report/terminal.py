@@ -9,8 +9,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from op_test_base.records.results import WRONG, Result, Run
-from op_test_base.records.text import visible
+from op_test_base.core.result import WRONG, Result
+from op_test_base.formats.results import Run
+from op_test_base.formats.text import visible
 from op_test_base.report.environment import device_warning, setting
 from op_test_base.report.verdict import Verdict
 

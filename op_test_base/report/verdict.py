@@ -10,11 +10,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from op_test_base.records.header import SUITE
-from op_test_base.records.model import CLASS_NAME
-from op_test_base.records.problem import Problem
-from op_test_base.records.results import WRONG, Result, Run
-from op_test_base.records.vocabulary import Status, Word
+from op_test_base.core.problem import Problem
+from op_test_base.core.result import WRONG, Result
+from op_test_base.core.vocabulary import Status, Word
+from op_test_base.formats.header import SUITE
+from op_test_base.formats.model import CLASS_NAME
+from op_test_base.formats.results import Run
 from op_test_base.report.diff import Diff
 from op_test_base.report.environment import device_warning, environment_rows
 from op_test_base.report.kernels import Kernel, Standing, standings

@@ -14,12 +14,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from op_test_base.captured import catalogue, suite
-from op_test_base.classic.methods import seed_everything
+from op_test_base.capture import catalogue
 from op_test_base.compat.isolation import Isolation
-from op_test_base.records.evidence import Subject
+from op_test_base.core.subject import Subject
+from op_test_base.model import suite
 from op_test_base.runner.importing import Importer
 from op_test_base.runner.targets import Target
+from op_test_base.sources.classic.methods import seed_everything
 
 
 @dataclass(frozen=True)

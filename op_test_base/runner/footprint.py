@@ -7,7 +7,7 @@ import gc
 
 import psutil
 
-from op_test_base.device import internals
+from op_test_base.backend import internals
 
 _TESTS_BETWEEN = 200
 _UNTIDY = 1.1  # growth since the last tidying that is worth a full collection
@@ -30,7 +30,7 @@ class Footprint:
         if self._tests < _TESTS_BETWEEN and _own_memory() <= _UNTIDY * self._tidy:
             return True
         self._tests = 0
-        internals.release_executors()
+        internals.programs.release_executors()
         gc.collect()
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps what each thread freed
             trim(0)

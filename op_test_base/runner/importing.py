@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from op_test_base.records.packages import package_root
+from op_test_base.supervisor.packages import package_root
 
 
 class Importer:

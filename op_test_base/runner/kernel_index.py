@@ -16,14 +16,15 @@ from pathlib import Path
 
 import platformdirs
 
-from op_test_base.records import files, schema, settings
-from op_test_base.records.errors import SetupError
-from op_test_base.runner import sources
+from op_test_base.core import settings
+from op_test_base.core.errors import SetupError
+from op_test_base.formats import files, schema
+from op_test_base.runner import digests
 from op_test_base.runner.targets import Target
 
 
 def _digest(paths: Iterable[str], content: object) -> str:
-    digest = hashlib.sha256(json.dumps([content, sources.own_digest()]).encode())
+    digest = hashlib.sha256(json.dumps([content, digests.own_digest()]).encode())
     for path in paths:
         with contextlib.suppress(OSError):
             digest.update(os.fsencode(path) + b"\0" + Path(path).read_bytes())
@@ -58,7 +59,7 @@ class KernelIndex:
         if self.file_kernels:
             return
         paths = {target.path for target in self._targets}
-        read = sorted({*loaded, *paths, *sources.data_beside(paths, [".txt"])})
+        read = sorted({*loaded, *paths, *digests.data_beside(paths, [".txt"])})
         with contextlib.suppress(OSError):  # without a writable cache the run is only slower
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with files.replacing(self._path) as file:

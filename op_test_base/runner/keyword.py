@@ -6,7 +6,7 @@ import ast
 import re
 from collections.abc import Callable, Iterable
 
-from op_test_base.records.errors import SetupError
+from op_test_base.core.errors import SetupError
 
 _TOKEN = re.compile(r"[()]|[^\s()]+")
 _MOST_TOKENS = 1000

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from op_test_base.records.attempt import Attempt
-from op_test_base.records.evidence import Subject
-from op_test_base.records.findings import Finding, Probe
-from op_test_base.records.header import Environment
-from op_test_base.records.results import Result
+from op_test_base.core.attempt import Attempt
+from op_test_base.core.findings import Finding, Probe
+from op_test_base.core.result import Result
+from op_test_base.core.subject import Subject
+from op_test_base.formats.header import Environment
 from op_test_base.runner.targets import Target
 from op_test_base.supervisor.process import Death
 

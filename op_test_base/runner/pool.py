@@ -13,13 +13,13 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from op_test_base import bootstrap
-from op_test_base.records import settings
-from op_test_base.records.errors import SetupError
-from op_test_base.records.findings import Finding, Probe
-from op_test_base.records.header import first_difference
-from op_test_base.records.results import Result
+from op_test_base.core import settings
+from op_test_base.core.errors import SetupError
+from op_test_base.core.findings import Finding, Probe
+from op_test_base.core.result import Result
+from op_test_base.formats.header import first_difference
 from op_test_base.runner import recovery, workers
-from op_test_base.runner.knowledge import Knowledge
+from op_test_base.runner.history import Knowledge
 from op_test_base.runner.orders import IMPORT_SECONDS, Listed, Order, Selection
 from op_test_base.runner.slot import Slot
 from op_test_base.runner.targets import Target, file_of

@@ -8,8 +8,8 @@ from typing import Any
 import pytest
 
 from op_test_base import bootstrap
-from op_test_base.records import tally
-from op_test_base.records.errors import SetupError
+from op_test_base.core.errors import SetupError
+from op_test_base.sources import nothing_passed
 
 _PROPERTY = "npu-qualify"
 
@@ -32,20 +32,20 @@ class _Verdict:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         """A test's properties reach the controlling process under xdist too."""
-        tally.latest.clear()
+        nothing_passed.latest.clear()
         try:
             return (yield)
         finally:
             if hasattr(getattr(item, "cls", None), "evidence"):
-                item.user_properties += [(_PROPERTY, mark.value) for mark in tally.latest]
+                item.user_properties += [(_PROPERTY, mark.value) for mark in nothing_passed.latest]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._marks.update(str(mark) for name, mark in report.user_properties if name == _PROPERTY)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if tally.is_empty_handed(self._marks) and session.exitstatus == pytest.ExitCode.OK:
+        if nothing_passed.is_empty_handed(self._marks) and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if tally.is_empty_handed(self._marks):
-            terminalreporter.write_line(tally.NOTHING_PASSED, red=True)
+        if nothing_passed.is_empty_handed(self._marks):
+            terminalreporter.write_line(nothing_passed.NOTHING_PASSED, red=True)

@@ -7,15 +7,15 @@ import re
 from dataclasses import replace
 from functools import partial
 
-from op_test_base.records import schema
-from op_test_base.records.attempt import Attempt, Step
-from op_test_base.records.findings import wrong_helpers
-from op_test_base.records.launches import launches_in, own_kernels
-from op_test_base.records.problem import Problem, call_hash, fingerprint, summary, with_output
-from op_test_base.records.results import STATUSES, Result
-from op_test_base.records.vocabulary import Kind, Mode, Status
+from op_test_base.core.attempt import Attempt, Step
+from op_test_base.core.findings import wrong_helpers
+from op_test_base.core.launches import launches_in, own_kernels
+from op_test_base.core.problem import Problem, call_hash, fingerprint, summary, with_output
+from op_test_base.core.result import STATUSES, Result
+from op_test_base.core.vocabulary import Kind, Mode, Status
+from op_test_base.formats import schema
 from op_test_base.runner import blame
-from op_test_base.runner.knowledge import Knowledge
+from op_test_base.runner.history import Knowledge
 from op_test_base.runner.orders import Listed, Order, Reply
 from op_test_base.runner.slot import Slot
 from op_test_base.runner.targets import Target

@@ -11,15 +11,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Protocol
 
-from op_test_base.records import device_file, files, folder, globs, known
-from op_test_base.records.errors import SetupError, did_you_mean
-from op_test_base.records.findings import Probe
-from op_test_base.records.header import Header, Options
-from op_test_base.records.model import CLASS_NAME
-from op_test_base.records.problem import Problem, call_hash, fingerprint
-from op_test_base.records.results import FILE_NAME, PROBES, Result, Run
-from op_test_base.records.vocabulary import Kind, Status
-from op_test_base.runner import keyword, pool, recovery, sources, targets
+from op_test_base.core.errors import SetupError, did_you_mean
+from op_test_base.core.findings import Probe
+from op_test_base.core.problem import Problem, call_hash, fingerprint
+from op_test_base.core.result import Result
+from op_test_base.core.vocabulary import Kind, Status
+from op_test_base.formats import device_file, files, folder, globs, known
+from op_test_base.formats.header import Header, Options
+from op_test_base.formats.model import CLASS_NAME
+from op_test_base.formats.results import FILE_NAME, PROBES, Run
+from op_test_base.runner import digests, keyword, pool, recovery, targets
 from op_test_base.runner.kernel_index import KernelIndex
 from op_test_base.runner.orders import Listed, Selection
 from op_test_base.runner.pool import Collection, Pool
@@ -192,8 +193,8 @@ class Session:
             planned=planned,
             options=options,
             files={target.name: target.path for target in self._targets},
-            sources=sources.digests(self._sources(found)),
-            code_sha256=sources.own_digest(),
+            sources=digests.digests(self._sources(found)),
+            code_sha256=digests.own_digest(),
             device_file_sha256=options.device_file and files.sha256(options.device_file),
             known_failures_sha256=options.known_failures and files.sha256(options.known_failures),
             findings=workers.knowledge.findings,
@@ -208,14 +209,14 @@ class Session:
     def _sources(self, found: Collection) -> set[str]:
         tests, job = [target.path for target in self._targets], self.options.model
         script = [os.path.join(job.working_folder, job.source)] if job else []
-        return {*found.sources, *tests, *sources.data_beside(tests), *script}
+        return {*found.sources, *tests, *digests.data_beside(tests), *script}
 
     def _begin(self, header: Header) -> None:
         if self._resumed:
             if difference := self._resumed.header.difference(header):
                 raise SetupError(f"cannot resume the run in {self.out}: {difference}")
             earlier = self._resumed.header.sources
-            for path, digest in sources.digests(earlier).items():
+            for path, digest in digests.digests(earlier).items():
                 if digest != earlier[path]:
                     raise SetupError(f"cannot resume the run in {self.out}: {path} has changed")
             header.started = self._resumed.header.started

@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 
-from op_test_base.records import schema, settings
-from op_test_base.records.errors import SetupError
+from op_test_base.core import settings
+from op_test_base.core.errors import SetupError
+from op_test_base.formats import schema
 from op_test_base.runner.orders import IMPORT_SECONDS, Order, Reply, Selection
 from op_test_base.runner.workers import Workers
 from op_test_base.supervisor.server import START_SECONDS

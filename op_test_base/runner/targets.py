@@ -10,10 +10,10 @@ from fnmatch import fnmatch
 from importlib.util import find_spec
 from pathlib import Path
 
-from op_test_base.captured import catalogue
-from op_test_base.records.errors import SetupError
-from op_test_base.records.header import SUITE
-from op_test_base.records.packages import package_root
+from op_test_base.capture import catalogue
+from op_test_base.core.errors import SetupError
+from op_test_base.formats.header import SUITE
+from op_test_base.supervisor.packages import package_root
 
 
 @dataclass

@@ -10,26 +10,27 @@ import time
 from multiprocessing.connection import Connection
 from pkgutil import resolve_name
 
-from op_test_base import compat, device
-from op_test_base.device import identity, internals
-from op_test_base.engine import probes, progress
+from op_test_base import backend, compat
+from op_test_base.backend import identity, internals
+from op_test_base.backend.modes.guards import dygraph_on
+from op_test_base.core import settings
+from op_test_base.core.attempt import Attempt
+from op_test_base.core.errors import SetupError, did_you_mean, explain
+from op_test_base.core.findings import Probe
+from op_test_base.core.result import Result
+from op_test_base.core.subject import Subject
+from op_test_base.core.vocabulary import Kind
 from op_test_base.engine.executor import still_works
-from op_test_base.modes.guards import dygraph_on
+from op_test_base.formats import schema
+from op_test_base.probes import basics as probes
 from op_test_base.ranks import collectives
-from op_test_base.records import schema, settings
-from op_test_base.records.attempt import Attempt
-from op_test_base.records.errors import SetupError, did_you_mean, explain
-from op_test_base.records.evidence import Subject
-from op_test_base.records.findings import Probe
-from op_test_base.records.results import Result
-from op_test_base.records.vocabulary import Kind
-from op_test_base.runner import keyword, sources
+from op_test_base.runner import digests, keyword
 from op_test_base.runner.collector import Collector, Test
 from op_test_base.runner.footprint import Footprint
 from op_test_base.runner.orders import Listed, Order, Reply, Selection
-from op_test_base.runner.outcome import Outcome
 from op_test_base.runner.targets import Target
-from op_test_base.supervisor import child
+from op_test_base.runner.unittest_result import Outcome
+from op_test_base.supervisor import child, progress
 
 import paddle
 
@@ -52,21 +53,24 @@ def serve(channel: Connection) -> None:
                 reply = Reply(broken=f"a worker failed: {explain(error)}")
             channel.send(schema.dumps(reply))
     except EOFError:
-        internals.release_devices()
+        internals.runtime.release_devices()
 
 
 class Worker:
     def __init__(self, slot: int) -> None:
         compat.install()
         if moved := os.environ.get(settings.ON_CPU):
-            names = [os.environ.get(settings.BLACK_LIST), *internals.with_legacy_names(moved.split(","))]
+            names = [
+                os.environ.get(settings.BLACK_LIST),
+                *internals.registry.with_legacy_names(moved.split(",")),
+            ]
             os.environ[settings.BLACK_LIST] = ",".join(filter(None, names))
-        cards = device.current().cards
+        cards = backend.current().cards
         if turn := slot % max(1, len(cards)):  # tests use the first card of the list
             os.environ[settings.DEVICE] = str(
-                settings.DeviceSpec(device.current().name, cards[turn:] + cards[:turn])
+                settings.DeviceSpec(backend.current().name, cards[turn:] + cards[:turn])
             )
-        self._device = device.current()
+        self._device = backend.current()
         paddle.set_device(self._device.paddle_name)  # for plain tests, which name no place
         child.die_at_once()  # the driver may have taken the signals as it opened the card
         self._device.custom_operators()  # every worker loads them, whatever it goes on to run
@@ -112,12 +116,12 @@ class Worker:
     def _describe(self) -> Reply:
         return Reply(
             environment=identity.describe(self._device),
-            cpu_kernels={name: sorted(dtypes) for name, dtypes in device.cpu().kernels.items()},
-            kernel_names=sorted({*internals.kernel_names(), *self._device.custom_operators()}),
+            cpu_kernels={name: sorted(dtypes) for name, dtypes in backend.cpu().kernels.items()},
+            kernel_names=sorted({*internals.registry.kernel_names(), *self._device.custom_operators()}),
         )
 
     def _list(self, target: Target, tests: list[Test], selection: Selection) -> Reply:
-        reply, is_wanted = Reply(sources=sources.loaded()), keyword.matcher(selection.keyword)
+        reply, is_wanted = Reply(sources=digests.loaded()), keyword.matcher(selection.keyword)
         for name in target.only:
             if not any(test.is_named(name) for test in tests):
                 hint = did_you_mean(name, {f"{test.class_name}::{test.method}" for test in tests}, 0.8)
@@ -200,7 +204,7 @@ class Worker:
         )
 
 
-def _adds(card: device.Device) -> bool:
+def _adds(card: backend.Device) -> bool:
     """A plain test may count on what the tests before it left, so its worker is not replaced lightly."""
     with contextlib.suppress(Exception), dygraph_on(card):
         return (paddle.to_tensor([1.0]) + paddle.to_tensor([2.0])).item() == 3

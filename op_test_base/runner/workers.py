@@ -9,8 +9,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from op_test_base.records import schema
-from op_test_base.records.errors import SetupError
+from op_test_base.core.errors import SetupError
+from op_test_base.formats import schema
 from op_test_base.runner.orders import Reply
 from op_test_base.supervisor.process import Died, Process
 from op_test_base.supervisor.server import Server

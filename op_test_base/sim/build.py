@@ -15,7 +15,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from op_test_base.records.errors import SetupError
+from op_test_base.core.errors import SetupError
 
 SOURCES = Path(__file__).parent / "csrc"
 LIBRARY = "libnpu_sim.so"

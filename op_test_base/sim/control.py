@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from op_test_base.records.errors import SetupError
+from op_test_base.core.errors import SetupError
 from op_test_base.sim import build, settings
 
 _COUNTERS: list[ctypes.c_int64] = []  # the plugin holds their addresses

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from op_test_base.records.errors import SetupError
+from op_test_base.core.errors import SetupError
 from op_test_base.sim import faults
 
 KERNELS = "NPU_SIM_KERNELS"

@@ -16,7 +16,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from op_test_base.records import schema, settings
+from op_test_base.core import settings
+from op_test_base.formats import schema
 
 LOG, NOTE, DEADLINE = "output.log", "note", "deadline"
 DUMP_STACK = signal.SIGUSR2

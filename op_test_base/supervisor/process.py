@@ -19,7 +19,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-from op_test_base.records import launches, settings
+from op_test_base.core import launches, settings
 from op_test_base.supervisor import child
 
 _POLL_SECONDS = 0.2

@@ -22,7 +22,7 @@ from multiprocessing.connection import Connection
 from pkgutil import resolve_name
 from typing import Any, NoReturn
 
-from op_test_base.records.errors import SetupError
+from op_test_base.core.errors import SetupError
 from op_test_base.supervisor import child
 from op_test_base.supervisor.process import Death, Process
 

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from op_test_base.backend import current, internals
 from op_test_base.compat import operator
 from op_test_base.compat.fluid import functions, layers, optimizer
 from op_test_base.compat.fluid.append import Removed
 from op_test_base.compat.modules import make_module
 from op_test_base.compat.op_test import OpTest
-from op_test_base.device import current, internals
 
 import paddle
 from paddle import base
@@ -51,7 +51,7 @@ class NPUPlace(metaclass=_PlaceType):
 
 @functools.cache
 def install() -> None:
-    internals.use_pir(False)
+    internals.state.use_pir(False)
     functions.install()
     for home in (paddle, paddle.device, paddle.framework, base, core):
         home.NPUPlace, home.is_compiled_with_npu = NPUPlace, lambda: True

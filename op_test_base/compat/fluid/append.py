@@ -6,7 +6,7 @@ import unittest
 from collections.abc import Sequence
 from typing import Any
 
-from op_test_base.device import internals
+from op_test_base.backend import internals
 
 import paddle
 from paddle.base.data_feeder import check_variable_and_dtype
@@ -35,7 +35,7 @@ def append(
     **attributes: Any,
 ) -> Any:
     """Returns the first output. `accepts` are the dtypes that the first input may have."""
-    if internals.operator_proto(op_type) is None:
+    if internals.legacy.operator_proto(op_type) is None:
         raise Removed(op_type)
     given = {slot: value for slot, value in inputs.items() if value is not None}
     for position, (slot, value) in enumerate(given.items()):

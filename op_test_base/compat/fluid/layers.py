@@ -7,8 +7,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from op_test_base.backend import internals
 from op_test_base.compat.fluid.append import FLOATS, NUMBERS, Removed, append
-from op_test_base.device import internals
 
 import paddle
 from paddle.nn import functional
@@ -50,7 +50,7 @@ def __getattr__(name: str) -> Any:
     for home in (paddle.static.nn, paddle.tensor, paddle, functional, paddle.static, paddle.vision.ops):
         if callable(found := getattr(home, _RENAMED.get(name, name), None)):
             return _with_old_keywords(found)
-    if internals.operator_proto(op_type := _OPERATORS.get(name, name)) is None:
+    if internals.legacy.operator_proto(op_type := _OPERATORS.get(name, name)) is None:
         return functools.partial(_removed, op_type)
     raise AttributeError(f"fluid.layers.{name} is not supplied, though Paddle still has the operator")
 

@@ -1,0 +1,69 @@
+"""Cards, places and their memory."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle.base import core, framework
+
+
+def card_count(device_type: str) -> int:
+    return core.get_custom_device_count(device_type)
+
+
+def release_devices() -> None:
+    """What Paddle does as a process ends: the plugin gets to close its driver."""
+    for clear in (core.clear_executor_cache, core.clear_kernel_factory, core.clear_device_manager):
+        clear()
+
+
+def release_free_memory() -> None:
+    if hasattr(core, "device_empty_cache"):  # not in Paddle 3.0
+        core.device_empty_cache()
+
+
+def connect_to_store() -> None:
+    """Join the store at PADDLE_MASTER. Rank 0 would open one itself, so it poses as another meanwhile."""
+    rank = os.environ["PADDLE_TRAINER_ID"]
+    os.environ["PADDLE_TRAINER_ID"] = "1"
+    try:
+        core.create_or_get_global_tcp_store()
+    finally:
+        os.environ["PADDLE_TRAINER_ID"] = rank
+
+
+def allocated_bytes(card: int) -> int:
+    """What live tensors hold on a card. `paddle.device.memory_allocated` came after Paddle 3.0."""
+    return core.device_memory_stat_current_value("Allocated", card)
+
+
+def reset_peak_bytes(card: int) -> bool:
+    """Whether this Paddle can."""
+    if reset := getattr(core, "device_memory_stat_reset_peak_value", None):
+        reset("Allocated", card)
+    return bool(reset)
+
+
+def peak_bytes(card: int) -> int:
+    return core.device_memory_stat_peak_value("Allocated", card)
+
+
+def cpu_has_bfloat16() -> bool:
+    return core.supports_bfloat16()
+
+
+def rename_places(rename: Callable[[Any], Any]) -> None:
+    """Pass through `rename` every device name that Paddle is given from now on."""
+    parse = paddle.device._convert_to_place
+    paddle.device._convert_to_place = lambda name: parse(rename(name))
+
+
+def is_place(value: Any) -> bool:
+    return isinstance(value, (core.Place, paddle.CPUPlace, paddle.CustomPlace))
+
+
+def current_place() -> Any:
+    return framework._current_expected_place_()

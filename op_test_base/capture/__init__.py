@@ -1,0 +1,1 @@
+"""Watch a running model, and record its calls."""

@@ -1,0 +1,117 @@
+"""How far a run on a device has moved from the same run on the CPU, by a sample of every result."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from op_test_base import dtypes
+from op_test_base.backend.tensors import to_host
+from op_test_base.capture import signatures
+from op_test_base.capture.invocation import Unwritable, dtype_name
+from op_test_base.core.problem import Origin
+from op_test_base.formats import files
+
+_SAMPLED = 61
+_LOSS = "loss"
+
+
+class Names:
+    """Names for the calls of a step that hold in another run, even where that takes a detour."""
+
+    def __init__(self) -> None:
+        self._step, self._counts = 0, Counter[str]()
+
+    def next(self, origin: Origin, op: str) -> str:
+        if origin.step != self._step:
+            self._step, self._counts = origin.step, Counter()
+        self._counts[name := f"{op} {origin.where}"] += 1
+        return f"{name} {self._counts[name]}"
+
+
+class Trail:
+    """Writes the samples of the run on the CPU."""
+
+    def __init__(self, path: Path) -> None:
+        self._file, self._names = path.open("w", encoding="utf-8"), Names()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def note(self, origin: Origin, op: str, outputs: Sequence[Any]) -> str:
+        name = self._names.next(origin, op)
+        if not signatures.refusal(op):  # the results of `empty`, say, are never alike
+            self._write(origin.step, name, next(iter(outputs), None))
+        return name
+
+    def note_upstream(self, step: int, name: str, upstream: Any) -> None:
+        self._write(step, f"{name} backward", upstream)
+
+    def note_loss(self, step: int, loss: float) -> None:
+        print(json.dumps([step, _LOSS, str(loss)]), file=self._file)
+
+    def _write(self, step: int, name: str, tensor: Any) -> None:
+        with contextlib.suppress(Unwritable):
+            if tensor is not None and tensor.is_dense() and dtype_name(tensor.dtype) in dtypes.FLOATS:
+                packed = base64.b64encode(_sample(to_host(tensor)).tobytes()).decode()
+                print(json.dumps([step, name, packed]), file=self._file)
+
+
+class Tracker:
+    """Reads them back a step at a time, as the run on the device reaches it."""
+
+    def __init__(self, path: Path) -> None:
+        self.names = Names()
+        self._losses: list[str] = []
+        self._lines: Iterator[Any] = iter(())
+        if path.exists():
+            self._lines = (line for _, line in files.json_lines(path, may_be_cut=True))
+        self._ahead = next(self._lines, None)
+        self._step, self._samples = 0, dict[str, str]()
+
+    def drift(self, step: int, name: str, array: np.ndarray | None) -> float | None:
+        """The distance from the CPU's result, relative to its size."""
+        self._reach(step)
+        if array is None or name not in self._samples or array.dtype.name not in dtypes.FLOATS:
+            return None
+        theirs, ours = np.frombuffer(base64.b64decode(self._samples[name])), _sample(array)
+        return distance(ours, theirs) if ours.shape == theirs.shape else None
+
+    def loss(self, step: int) -> str:
+        """The next one of this step."""
+        self._reach(step)
+        return self._losses.pop(0) if self._losses else ""
+
+    def _reach(self, step: int) -> None:
+        if step != self._step:
+            self._step, self._samples, self._losses = step, {}, []
+        while self._ahead and self._ahead[0] <= step:
+            taken, name, held = self._ahead
+            if taken == step and name == _LOSS:
+                self._losses.append(held)
+            elif taken == step:
+                self._samples[name] = held
+            self._ahead = next(self._lines, None)
+
+
+def distance(got: np.ndarray, wanted: np.ndarray) -> float:
+    """The norm of the difference over the norm of what was wanted. A NaN in the wrong place counts as 1."""
+    with np.errstate(all="ignore"):
+        got, wanted = (dtypes.widen(array).reshape(-1) + 0.0 for array in (got, wanted))
+        differs = (got != wanted) & ~(np.isnan(got) & np.isnan(wanted))
+        size = float(np.linalg.norm(wanted[np.isfinite(wanted)]))
+        ratio = float(np.linalg.norm(got[differs] - wanted[differs])) / size if size else float(differs.any())
+    return ratio if math.isfinite(ratio) else 1.0
+
+
+def _sample(array: np.ndarray) -> np.ndarray:
+    picked = np.arange(_SAMPLED) * 2654435761 % array.size if array.size > _SAMPLED else slice(None)
+    return array.flat[picked].astype(np.float64)

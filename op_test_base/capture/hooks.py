@@ -1,0 +1,183 @@
+"""Put a watcher between a model and Paddle, without a change to either."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from op_test_base.backend import internals
+from op_test_base.capture import signatures
+from op_test_base.capture.watcher import Watcher
+
+import paddle
+
+Function = Callable[..., Any]
+
+
+@contextlib.contextmanager
+def installed(watcher: Watcher) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        hooks = _Hooks(watcher, stack)
+        hooks.operators()
+        hooks.layers()
+        hooks.training()
+        hooks.device()
+        yield
+
+
+class _States(list[Any]):
+    """A device's draws are replaced by the CPU's, so both generators are wound back together."""
+
+    of_the_cpu: Any
+
+
+def _get_states(get: Function, args: Any, kwargs: Any) -> _States:
+    states = _States(get(*args, **kwargs))
+    states.of_the_cpu = get("cpu")
+    return states
+
+
+def _set_states(put: Function, args: Any, kwargs: Any) -> None:
+    put(*args, **kwargs)
+    if args and isinstance(args[0], _States):
+        put(args[0].of_the_cpu, "cpu")
+
+
+class _Hooks:
+    def __init__(self, watcher: Watcher, stack: contextlib.ExitStack) -> None:
+        self._watcher, self._stack = watcher, stack
+        self._home = os.getpid(), threading.get_ident()
+
+    def operators(self) -> None:
+        watcher, table = self._watcher, internals.registry.operator_table()
+        stand_ins = {}
+        for op in internals.registry.operator_names():
+            function = getattr(table, op)
+            stand_ins[id(function)] = self._watched(function, functools.partial(watcher.call, op))
+        # Many of Paddle's modules have taken an operator out of the table, under a name of their own.
+        for name, module in list(sys.modules.items()):
+            if name.partition(".")[0] == "paddle" and "libpaddle" not in name and "_pir_ops" not in name:
+                for key, value in list(getattr(module, "__dict__", {}).items()):
+                    if id(value) in stand_ins:
+                        self._set(module, key, stand_ins[id(value)])
+        for op in signatures.METHODS:
+            self._wrap(paddle.Tensor, op.removeprefix("Tensor."), functools.partial(watcher.call, op))
+        for owner, name, what in internals.registry.opaque_entries():
+            self._wrap(owner, name, functools.partial(self._opaque, name, f"it is {what}"))
+
+    def layers(self) -> None:
+        position = self._watcher.position
+
+        def call(function: Function, args: Any, kwargs: Any) -> Any:
+            position.enter(args[0])
+            try:
+                return function(*args, **kwargs)
+            finally:
+                position.layers.pop()
+
+        def eagerly(_: Function, args: Any, kwargs: Any) -> Any:
+            was_static, position.is_static = position.is_static, True
+            try:
+                return call_eagerly(*args, **kwargs)
+            finally:
+                position.is_static = was_static
+
+        def program(function: Function, args: Any, kwargs: Any) -> Any:
+            reason = "it runs a static program: save that as an inference model, and capture the file"
+            return self._watcher.opaque("program", reason, function, args, kwargs)
+
+        self._wrap(paddle.nn.Layer, "__call__", call)
+        static_function, call_eagerly = internals.programs.static_function()
+        self._wrap(static_function, "__call__", eagerly)
+        self._wrap(paddle.jit.TranslatedLayer, "__call__", program)
+        self._wrap(paddle.static.Executor, "run", program, is_eager=False)
+
+    def training(self) -> None:
+        watcher, position, depth = self._watcher, self._watcher.position, [0]
+
+        def step(function: Function, args: Any, kwargs: Any) -> Any:
+            depth[0] += 1
+            try:
+                result = function(*args, **kwargs)
+            finally:
+                depth[0] -= 1
+            if not depth[0]:
+                position.end_step()
+            return result
+
+        def made(function: Function, args: Any, kwargs: Any) -> Any:
+            position.has_optimizer = True
+            return function(*args, **kwargs)
+
+        def then(notice: Function) -> Function:
+            def act(function: Function, args: Any, kwargs: Any) -> Any:
+                result = function(*args, **kwargs)
+                notice(args, result)
+                return result
+
+            return act
+
+        kinds = [paddle.optimizer.Optimizer]
+        for kind in kinds:
+            kinds += [each for each in kind.__subclasses__() if each not in kinds]
+        for kind in [*kinds, paddle.amp.AmpScaler, paddle.amp.GradScaler]:
+            for name, act in (("step", step), ("minimize", step), ("__init__", made)):
+                if name in vars(kind):
+                    self._wrap(kind, name, act)
+        for (owner, name), is_whole in zip(internals.autograd.backward_entries(), (True, False)):
+            self._wrap(owner, name, functools.partial(watcher.backward, is_whole))
+        self._wrap(paddle.amp.AmpScaler, "scale", then(lambda args, result: watcher.scaled(args[-1], result)))
+        self._wrap(paddle.Tensor, "register_hook", then(lambda args, _: watcher.hooked(args[0])))
+        self._wrap(paddle.Tensor, "clear_gradient", then(lambda args, _: watcher.cleared(args[0])))
+
+    def device(self) -> None:
+        """The model runs where it is told to, whichever device it asks for."""
+        device, choose = self._watcher.device, paddle.set_device
+        choose(device.paddle_name)
+        for owner in (paddle, paddle.device):
+            self._wrap(owner, "set_device", lambda *_: choose(device.paddle_name), is_eager=False)
+        for entry in internals.amp.amp_on_the_cpu() if device.is_cpu else ():
+            self._set(*entry)
+        if not device.is_cpu:
+            self._wrap(paddle, "get_rng_state", _get_states)
+            self._wrap(paddle, "set_rng_state", _set_states)
+
+    def _opaque(self, name: str, reason: str, function: Function, args: Any, kwargs: Any) -> Any:
+        if (
+            name == "check_finite_and_unscale"
+        ):  # the loss scaler's; it has a newer form, which can be replayed
+            gradients, scale, _, found = args
+            found.copy_(
+                internals.registry.operator_table().check_finite_and_unscale_(gradients, scale)[1], True
+            )
+            return gradients, found
+        name = args[0] if args and isinstance(args[0], str) and "custom" in name else name
+        return self._watcher.opaque(name, reason, function, args, kwargs)
+
+    def _wrap(self, owner: Any, name: str, act: Function, is_eager: bool = True) -> None:
+        if function := getattr(owner, name, None):
+            self._set(owner, name, self._watched(function, act, is_eager))
+
+    def _watched(self, function: Function, act: Function, is_eager: bool = True) -> Function:
+        """A data loader's threads and processes are no part of the model."""
+        watcher, home = self._watcher, self._home
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            is_elsewhere = watcher.is_busy or (os.getpid(), threading.get_ident()) != home
+            if is_elsewhere or (is_eager and not paddle.in_dynamic_mode()):
+                return function(*args, **kwargs)
+            return act(function, args, kwargs)
+
+        return functools.update_wrapper(watched, function)
+
+    def _set(self, owner: Any, name: str, value: Any) -> None:
+        if name in vars(owner):
+            self._stack.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            self._stack.callback(delattr, owner, name)
+        setattr(owner, name, value)

@@ -1,0 +1,174 @@
+"""The operators that a capture may name, and what has to be known about some of them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from op_test_base.backend import internals
+
+import paddle
+
+# The methods of a tensor that launch kernels without going through an operator's function.
+METHODS = {
+    "Tensor.clone": "assign",
+    "Tensor.contiguous": "contiguous",
+    "Tensor.__getitem__": "slice",
+    "Tensor.__setitem__": "set_value",
+    **{
+        f"Tensor.__{side}{method}__": kernel
+        for method, kernel in {
+            "add": "add",
+            "sub": "subtract",
+            "mul": "multiply",
+            "div": "divide",
+            "truediv": "divide",
+            "floordiv": "floor_divide",
+            "mod": "remainder",
+            "pow": "pow",
+            "matmul": "matmul",
+        }.items()
+        for side in ("", "r")
+    },
+    "Tensor.__lt__": "less_than",
+    "Tensor.__le__": "less_equal",
+    "Tensor.__gt__": "greater_than",
+    "Tensor.__ge__": "greater_equal",
+    "Tensor.__eq__": "equal",
+    "Tensor.__ne__": "not_equal",
+}
+SETITEM, CONTIGUOUS = "Tensor.__setitem__", "Tensor.contiguous"
+# Whatever the dtype of their first operand, their parameters and statistics stay in float32.
+NORMS = ("batch_norm", "sync_batch_norm", "instance_norm", "layer_norm")
+SORTING = ("argsort", "topk", "kthvalue", "mode")  # of equal elements, any may come first
+_REFUSED = {
+    "it reads or writes outside its tensors": r"(save|load)(_combine)?|read_file|print|assert|check_numerics"
+    r"|accuracy_check|pyramid_hash|run_program|get_core_ops\w+|\w+_check_model_nan_inf|data|feed|fetch\w*|ap_\w+",
+    "it needs the other ranks": r"c_\w+|all_\w+|p_(send|recv)\w*|partial_(send|recv|allgather)|(send|recv)_v2"
+    r"|barrier|broadcast|reduce|reduce_scatter|global_\w+|mp_allreduce\w*|dist_concat|sync_\w+|comm_\w+|dgc\w*",
+    "its result has no defined values": r"empty(_like)?|coalesce_tensor",
+    "it has no single right result": r"qr|eig|eigvals",
+    "it reinterprets bytes, which a wider reference cannot": r"view_dtype",
+    "its tensors are not dense": r"sparse_\w+|strings_\w+",
+}
+_RANDOM = re.compile(
+    r"uniform\w*|gaussian\w*|truncated_gaussian_random|rand(int|perm|om)|bernoulli|binomial|multinomial|poisson"
+    r"|exponential|dirichlet|standard_gamma|gumbel_softmax|top_p_sampling|shuffle_batch|class_center_sample"
+    r"|\w+_sample_neighbors|graph_khop_sampler|nce"
+)
+_RATES = ("p", "dropout", "dropout_prob", "dropout_rate", "upper")
+_ATTRIBUTE_TYPE = re.compile(r"IntArray|Scalar|^(const std::vector<)?(int|float|bool|double)")
+_ATTRIBUTE_NAME = re.compile(
+    r"(\w+_)?(shape|size|sizes|offsets?|repeats|num|lod|seqlens\w*)(_tensor)?|start|stop|end|step|number|scale_tensor"
+)
+
+
+def stem(op: str) -> str:
+    """The likely name of its kernel."""
+    return METHODS.get(op) or op.rstrip("_")
+
+
+def refusal(op: str) -> str | None:
+    """Why a call of it is not replayed, if it is not."""
+    if op not in METHODS and op not in internals.registry.operator_names():
+        return f"it is no operator of Paddle {paddle.__version__}"
+    return next((reason for reason, names in _REFUSED.items() if re.fullmatch(names, stem(op))), None)
+
+
+def function(op: str) -> Callable[..., Any]:
+    if reason := refusal(op):
+        raise ValueError(f"{op} cannot be replayed: {reason}")
+    if op in METHODS:
+        return lambda tensor, *args: getattr(tensor, op.removeprefix("Tensor."))(*args)
+    return getattr(internals.registry.operator_table(), op)
+
+
+def parameters(op: str) -> dict[str, str]:
+    """The C++ type of each parameter by its name, in order, as far as Paddle's headers say."""
+    return _parameters(op) or _parameters(op.rstrip("_")) or _parameters(f"{op}_")
+
+
+def named(op: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {**dict(zip(parameters(op), args)), **kwargs}
+
+
+@cache
+def attribute_positions(op: str) -> frozenset[int | str]:
+    """The arguments in which a tensor stands for a shape or an attribute: only its own values are valid."""
+    return frozenset(
+        key
+        for position, (name, kind) in enumerate(parameters(op).items())
+        if _ATTRIBUTE_TYPE.search(kind) or _ATTRIBUTE_NAME.fullmatch(name)
+        for key in (position, name)
+    )
+
+
+@cache
+def data_positions(op: str) -> frozenset[int | str]:
+    """The arguments in which a list of numbers is the model's data, as a tensor is."""
+    if op in ("Tensor.__getitem__", SETITEM):
+        return frozenset({1, 2})
+    names = list(parameters(op))
+    return frozenset({names.index("values"), "values"} if "values" in names else ())
+
+
+def is_random(op: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    if (always := _randomness(op)) is not None:
+        return always
+    given = named(op, args, kwargs)
+    if given.get("num_layers") == 1:  # dropout comes only between layers
+        return False
+    return not given.get("is_test") and any(given.get(name) not in (None, 0) for name in _RATES)
+
+
+def defines_empty(op: str) -> bool:
+    """Whether it has one right result for an input without elements, such as 0 for a sum."""
+    return bool(
+        re.fullmatch(r"sum|mean\w*|prod|any|all|matmul|bmm|dot|\w*norm|concat|numel|shape\w*", stem(op))
+    )
+
+
+def is_update(op: str) -> bool:
+    """An optimizer's step, or a part of loss scaling."""
+    return "learning_rate" in parameters(op) or stem(op) in (
+        "check_finite_and_unscale",
+        "update_loss_scaling",
+    )
+
+
+@cache
+def takes_no_list(node: str) -> bool:
+    """Whether that is known of the operator behind a backward node, such as `Conv2dGradNode`."""
+    name = node.partition("GradNode")[0].lower()
+    ops = [op for op in _declarations() if op.replace("_", "") == name]
+    return bool(ops) and not any("vector<Tensor>" in kind for op in ops for kind in _parameters(op).values())
+
+
+@cache
+def _randomness(op: str) -> bool | None:
+    """None where it depends on the call."""
+    if _RANDOM.fullmatch(stem(op)):
+        return True
+    return None if "is_test" in parameters(op) and set(_RATES) & set(parameters(op)) else False
+
+
+@cache
+def _parameters(op: str) -> dict[str, str]:
+    found = {}
+    for parameter in re.sub(r"\{[^}]*\}|\"[^\"]*\"", "", _declarations().get(op, "")).split(", "):
+        if "predefined_out" in parameter or "std::tuple" in parameter:
+            break
+        kind, _, name = parameter.partition(" =")[0].rpartition(" ")
+        found[name] = kind
+    found.pop("", None)
+    return found
+
+
+@cache
+def _declarations() -> dict[str, str]:
+    folder = Path(paddle.__file__).parent / "include/paddle/phi/api/include"
+    text = "".join(path.read_text("utf-8") for name in ("api.h", "fused_api.h") for path in folder.glob(name))
+    return dict(re.findall(r"^PADDLE_API [^(]* (\w+)\((.*)\);$", text, re.MULTILINE))

@@ -1,1 +1,0 @@
-"""Capture the operator calls of a model, turn them into Calls, and check the model as it runs."""

@@ -1,1 +1,0 @@
-"""Judge arrays: outputs, gradients and distributions."""

@@ -1,0 +1,1 @@
+"""The nouns, as plain data. Nothing here imports Paddle or touches a file."""

@@ -1,0 +1,61 @@
+"""What the runner and a running test tell each other, so that a crash or a hang costs one call."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from op_test_base.core.findings import Finding
+from op_test_base.core.problem import Origin, Problem
+from op_test_base.core.variant import Variant
+from op_test_base.core.vocabulary import Trait
+
+
+@dataclass(frozen=True)
+class CutOff:
+    """Calls that are no longer run, since too many like them have ended the process."""
+
+    kernel: str
+    kind: str  # crash or timeout
+    trait: Trait | None = None  # None: every call in the dtype
+    dtype: str | None = None
+
+    def __str__(self) -> str:
+        ending = "crashed" if self.kind == "crash" else "hung"
+        cause = f"three times on `{self.trait}`" if self.trait else f"on every call so far in {self.dtype}"
+        return f"{self.kernel} has {ending} {cause}"
+
+
+@dataclass
+class Attempt:
+    """How to run a test, after what the runner has seen of it and of the device."""
+
+    findings: list[Finding] | None = None  # None: nobody has probed the device yet
+    fatal: list[Problem] = field(default_factory=list)  # calls that have ended an earlier attempt
+    cut_offs: list[CutOff] = field(default_factory=list)
+    singly: bool = False  # a program for each call, and every run traced
+    only: int | None = None  # the one call to run
+    variant: Variant | None = None  # the one in which that call went wrong
+    stops_early: bool = False  # at the first problem
+    isolating: bool = False  # some kernels were sent to the CPU on purpose
+    slowest: float = 0.0  # seconds that a run on this device has needed
+    hung: list[str] = field(default_factory=list)  # kernels
+    harmful: list[str] = field(default_factory=list)  # kernels that were seen to spoil memory
+    is_tainted: bool = False  # set by the test: one of those has run in this process
+
+
+@dataclass
+class Step:
+    """What a test is about to do. If the process dies, the last one says in what."""
+
+    kernels: list[str]  # those under test first
+    dtype: str | None
+    sample: str
+    hash: str  # the call's, as in its fingerprint
+    traits: list[str] = field(default_factory=list)
+    variant: Variant | None = None  # None: the reference, on the CPU
+    call: int | None = None  # None: the test cannot go on without this step
+    callbacks: list[str] = field(default_factory=list)  # those that answer for all that happens in it
+    shared: bool = False  # a program of several calls
+    elements: int = 0
+    seconds: float | None = None  # its deadline; None leaves the test's own
+    origin: Origin | None = None

@@ -1,0 +1,1 @@
+"""Each stored file, read and written. Nothing here imports Paddle."""

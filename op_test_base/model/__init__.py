@@ -1,0 +1,1 @@
+"""Check a whole model on a device."""

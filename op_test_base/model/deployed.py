@@ -1,0 +1,134 @@
+"""The test that runs a saved model as it is deployed: whole, rewritten by passes, in `paddle.inference`."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+import unittest
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from op_test_base import dtypes
+from op_test_base.backend import cpu
+from op_test_base.backend.modes import inference
+from op_test_base.backend.modes.guards import dygraph_on
+from op_test_base.backend.tensors import to_host, to_paddle
+from op_test_base.backend.trace import Trace
+from op_test_base.capture import catalogue, hooks, saved
+from op_test_base.capture.recorder import Recorder
+from op_test_base.core.attempt import Step
+from op_test_base.core.call import Observation, flatten
+from op_test_base.core.launches import Launch
+from op_test_base.core.problem import Origin, call_hash
+from op_test_base.core.subject import Subject
+from op_test_base.core.variant import Variant
+from op_test_base.core.vocabulary import Kind, Mode, ReferenceKind
+from op_test_base.engine.session import Session
+from op_test_base.formats.model import Job
+from op_test_base.oracle.accuracy import Accuracy
+from op_test_base.oracle.compare import Expected
+from op_test_base.oracle.judge import Wrong, compare
+from op_test_base.oracle.tolerance import UNITS, Sensitivity
+from op_test_base.sources.captured import calls
+from op_test_base.sources.device_test_case import DeviceTestCase
+from op_test_base.supervisor import progress
+
+__unittest = __tracebackhide__ = True
+
+
+def run(test: DeviceTestCase, subject: Subject, job: Job) -> None:
+    with test._reporting():
+        session, evidence = test._open(subject), test.evidence
+        session.require_kernels()
+        if fatal := progress.attempt().fatal:
+            return evidence.add(fatal[0])
+        model = saved.load(catalogue.source(job.source, job.working_folder), job.shapes)
+        mode = Mode.LEGACY if model.is_legacy else Mode.STATIC
+        evidence.reference, evidence.modes = ReferenceKind.PADDLE_CPU, [mode.value]
+        shown = ", ".join(f"{name}={array.dtype}{list(array.shape)}" for name, array in model.feed.items())
+        origin = Origin(line=f"{model.source.path.name}, in paddle.inference")
+        name = call_hash(session.name, "")
+        step = Step([], None, f"paddle.inference({shown})", name, [], Variant(mode), 0, origin=origin)
+        with progress.taking(step, None), Trace() as trace:
+            seen = _predicted(model, session, trace, mode)
+        kernels = session.device.own_kernels(trace.launches())
+        try:
+            if isinstance(seen, Exception):
+                raise Wrong.raised(seen)
+            _judge(model, seen, trace.launches(), session)
+        except Wrong as wrong:
+            evidence.add(
+                problem := session.problem(
+                    step, wrong, kernels, trace.output() if wrong.kind is Kind.RAISED else ""
+                )
+            )
+            problem.blamed, problem.suspects = [], kernels  # a pass may be what is wrong
+        if not (kernels or evidence.problems or progress.attempt().isolating):
+            raise unittest.SkipTest("paddle.inference launched no kernel of the device")
+
+
+def _predicted(model: saved.Model, session: Session, trace: Trace, mode: Mode) -> Observation | Exception:
+    with tempfile.NamedTemporaryFile() as no_weights:
+        weights = model.source.weights if model.source.weights.exists() else Path(no_weights.name)
+        try:
+            config = inference.configured(model.source.path, weights, session.device)
+            return inference.predict(
+                config, {name: to_paddle(each) for name, each in model.feed.items()}, trace, mode
+            )
+        except Exception as error:
+            return error
+
+
+def _judge(model: saved.Model, seen: Observation, launches: list[Launch], session: Session) -> None:
+    """Roundings add up like a random walk: N calls are allowed the root of N times the error of one."""
+    inputs = list(map(dtypes.widen, model.feed.values()))
+    right = _on_cpu(model, inputs)
+    if len(seen.outputs) != len(right):
+        raise Wrong(Kind.MISSING, f"returned {len(seen.outputs)} tensors, expected {len(right)}")
+    coarsest = calls.coarsest([*model.feed.values(), *model.weights.values(), *right])
+    accuracy = Accuracy([each.kernel for each in launches], coarsest)
+    session.evidence.note_relaxed(accuracy.reasons)
+    rule = accuracy.rule(np.dtype(coarsest))
+    growth = math.sqrt(sum(not each.is_plumbing for each in launches) or 1)
+    wide = list(map(dtypes.widen, right))
+
+    def compute(arrays: list[np.ndarray]) -> list[np.ndarray]:
+        return list(map(dtypes.widen, _on_cpu(model, arrays)))
+
+    def undecided(at: int) -> np.ndarray:
+        """The choices, such as the best class, that go another way when the inputs move by the tolerance."""
+        rng, reach = np.random.default_rng(0), UNITS * growth * rule.eps
+        found = np.zeros(wide[at].shape, bool)
+        for _ in range(4):
+            moved = [
+                each * rng.uniform(1 - reach, 1 + reach, each.shape) if each.dtype.kind == "f" else each
+                for each in inputs
+            ]
+            other = compute(moved)[at]
+            found |= other != wide[at] if other.shape == found.shape else False
+        return found
+
+    moved = Sensitivity(compute, inputs, wide, rule.eps)
+    errors, count = [], 0
+    for at, (got, array) in enumerate(zip(seen.outputs, right)):
+        expected = Expected(array.shape, array.dtype, wide[at], find_kinks=partial(undecided, at))
+        if dtypes.is_inexact(array.dtype):
+            expected = Expected(
+                array.shape,
+                array.dtype,
+                wide[at],
+                rule.loosened(rule.allowed * growth),
+                partial(moved.spread, at),
+            )
+        errors.append(compare(expected, got, f"output {at}", is_forward=True))
+        count += expected.compared
+    session.credit(count, errors)
+
+
+def _on_cpu(model: saved.Model, arrays: list[np.ndarray]) -> list[np.ndarray]:
+    feed = {name: dtypes.narrow(array, like.dtype) for (name, like), array in zip(model.feed.items(), arrays)}
+    # Under a watcher, the CPU imitates the kernels in half precision that it lacks.
+    with dygraph_on(cpu()), hooks.installed(Recorder(cpu())):
+        return list(map(to_host, flatten(saved.evaluate(model, feed))))

@@ -1,0 +1,1 @@
+"""The expected result and the allowed error, as pure functions over arrays."""

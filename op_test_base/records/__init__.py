@@ -1,1 +1,0 @@
-"""Plain data and its files. Nothing here imports Paddle."""

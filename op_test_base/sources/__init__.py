@@ -1,0 +1,1 @@
+"""Where Calls come from: declared classes, classic classes and captures."""

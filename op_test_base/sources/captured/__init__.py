@@ -1,0 +1,1 @@
+"""Turn the calls of a capture into Calls."""

@@ -1,0 +1,176 @@
+"""Give a declared class its test methods: a check and a dtype each, under names that never change."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from op_test_base import dtypes
+from op_test_base.backend import internals
+from op_test_base.core import settings
+from op_test_base.core.errors import did_you_mean
+from op_test_base.core.subject import Subject
+from op_test_base.sources.declared import bodies, defect_tests, defects
+from op_test_base.sources.declared.description import Check, Declared, kernels_of
+
+_DECLARATION = "test_declaration"
+_MODES = ("dygraph", "static", "dynamic", "legacy")
+
+
+@dataclass(frozen=True)
+class _HandWritten:
+    body: Callable[..., None]
+    subject: Subject
+    dtypes: Sequence[Any]
+
+
+def device_test(
+    kernels: Sequence[str],
+    dtypes: Sequence[Any] = ("float32",),
+    *,
+    large: bool = False,
+    seconds: float | None = None,
+    quick: bool = True,
+    callbacks: Sequence[str] = (),
+    needs: Sequence[str] = (),
+) -> Callable[[Callable[..., None]], Any]:
+    """Make `def test_x(self, make)` a test of these kernels, one for each dtype: `test_x_float32`.
+
+    It is unsupported if the device lacks one of them, and cannot pass unless each is seen to run there,
+    inside `self.on_device()` or `self.observe()`. Without `quick`, the level of that name leaves it out.
+    A test of the runtime names its `callbacks`, and under `needs` the kernels that it only uses.
+    """
+    dtypes = dtypes if quick or settings.level() != "quick" else ()
+    subject = Subject(_names(kernels), None, large, seconds, _names(callbacks), _names(needs))
+    return lambda body: _HandWritten(body, subject, dtypes)
+
+
+def _names(given: Sequence[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
+
+
+def add_tests(test_class: type[Declared]) -> None:
+    for base in test_class.__mro__[1:]:
+        if _DECLARATION in vars(base):  # it has a subclass, so it holds the samples of a family
+            delattr(base, _DECLARATION)
+    members = {name: value for base in reversed(test_class.__mro__) for name, value in vars(base).items()}
+    for name, member in members.items():
+        if hasattr(member, "body") and hasattr(member, "arguments"):
+            setattr(test_class, name, None)  # its parent's dtypes and kernels need not be this class's
+    for name, written in members.items():
+        if isinstance(written, _HandWritten):
+            for dtype in _spelled_out(written.dtypes, written.subject.kernels):
+                subject = replace(written.subject, dtype=dtype, ranks=getattr(test_class, "ranks", 0))
+                _add(test_class, f"{name}_{dtype}", subject, bodies.run_hand_written, written.body, subject)
+    if test_class.api is not None and test_class.kernels:
+        _add_declared(test_class)
+    elif not any(name.startswith("test") and member for name, member in members.items()) and (
+        mistake := _mistake_in(test_class)
+    ):
+        _add(test_class, _DECLARATION, Subject(_names(test_class.kernels)), bodies.run_declaration, mistake)
+
+
+def _mistake_in(test_class: type[Declared]) -> str:
+    """Why a class that was meant to have tests has none."""
+    absent = [name for name in ("api", "kernels") if not getattr(test_class, name)]
+    is_complete = test_class.samples is not Declared.samples and test_class.__name__.startswith("Test")
+    for name in absent:
+        hint = bodies.misspelling(test_class, name)
+        if (hint and (len(absent) == 1 or is_complete)) or (is_complete and len(absent) == 1):
+            return f"it sets no `{name}`{hint or '.'}"
+    return ""
+
+
+def _add_declared(test_class: type[Declared]) -> None:
+    test_class.kernels, test_class.passes = _names(test_class.kernels), _names(test_class.passes)
+    for mode in set(test_class.modes).difference(_MODES):
+        raise TypeError(f"{test_class.__name__}: {mode!r} is not a mode{did_you_mean(mode, _MODES)}")
+    checked, is_quick = _dtypes_by_check(test_class), settings.level() == "quick"
+    covered: set[tuple[str, ...]] = set()
+    for check, names in checked.items():
+        kernels = kernels_of(test_class, check)
+        for dtype in () if is_quick and kernels in covered else names:
+            _add(test_class, f"test_{check}_{dtype}", Subject(kernels, dtype), bodies.run_check, check, dtype)
+        covered.add(kernels)
+    if is_quick:
+        return  # the tests below reach no further kernel
+    if test_class.invalid_samples is not None:
+        dtype = "float32" if "float32" in checked[Check.OUTPUT] else checked[Check.OUTPUT][0]
+        _add(
+            test_class,
+            "test_invalid",
+            Subject(kernels_of(test_class, Check.OUTPUT), dtype),
+            bodies.run_invalid,
+            dtype,
+        )
+    for defect in defects.of_class(test_class):
+        pairs = [
+            (check, dtype)
+            for check, names in checked.items()
+            for dtype in names
+            if defect.concerns(check, dtype)
+        ]
+        kernels = tuple(
+            dict.fromkeys(kernel for check, _ in pairs for kernel in kernels_of(test_class, check))
+        )
+        if pairs and not defect.stays:
+            name = "test_paddle_defect_" + re.sub(r"\W", "_", defect.name)
+            _add(test_class, name, Subject(kernels), defect_tests.run_defect, defect, pairs)
+
+
+def _dtypes_by_check(test_class: type[Declared]) -> dict[Check, Sequence[str]]:
+    first, second = kernels_of(test_class, Check.GRAD), kernels_of(test_class, Check.SECOND_GRAD)
+    follows_device = not test_class.dtypes or ... in test_class.dtypes
+    forward = _spelled_out(test_class.dtypes or [...], kernels_of(test_class, Check.OUTPUT))
+    if unknown := {*forward, *(test_class.grad_dtypes or ())}.difference(dtypes.ALL):
+        raise TypeError(f"{test_class.__name__}: {sorted(unknown)} are not among the dtypes {dtypes.ALL}")
+    backward = test_class.grad_dtypes
+    if backward is None:
+        usual = _registered_dtypes(first or second) if follows_device else dtypes.FLOATS + dtypes.COMPLEX
+        backward = [dtype for dtype in forward if dtype in usual]
+    twice = _registered_dtypes(second) if follows_device and second != first else ("float32", "float64")
+    checked = {
+        Check.OUTPUT: forward,
+        Check.IN_PLACE: forward if test_class.inplace_api is not None else (),
+        Check.GRAD: backward,
+        Check.SECOND_GRAD: [dtype for dtype in backward if dtype in twice],
+    }
+    left_out = test_class.except_dtypes
+    return {
+        check: [name for name in names if name not in (*left_out.get("all", ()), *left_out.get(check, ()))]
+        for check, names in checked.items()
+        if kernels_of(test_class, check)
+    }
+
+
+def _spelled_out(names: Sequence[Any], kernels: Sequence[str]) -> list[str]:
+    """`...` among the names stands for the registered dtypes."""
+    parts = [_registered_dtypes(kernels) if name is ... else [name] for name in names]
+    return list(dict.fromkeys(name for part in parts for name in part))
+
+
+def _registered_dtypes(kernels: Sequence[str]) -> list[str]:
+    """What the CPU or a plugin has, and the half types, which plugins add."""
+    found = {
+        dtype
+        for kernel in kernels
+        for backend, layout, dtype in internals.registry.registered_kernels().get(kernel, ())
+        if backend not in ("ONEDNN", "CUSTOM") and (layout != "STRIDED" or kernel == "as_strided")
+    } or {"float32"}
+    return [
+        dtype for dtype in dtypes.ALL if dtype in found or (dtype in dtypes.HALVES and "float32" in found)
+    ]
+
+
+def _add(test_class: type, name: str, subject: Subject, body: Callable[..., None], *args: Any) -> None:
+    if vars(test_class).get(name) is not None:
+        return  # the class spells this test out itself
+
+    def method(self: Declared) -> None:
+        body(self, *args)
+
+    method.__name__, method.__qualname__ = name, f"{test_class.__qualname__}.{name}"
+    vars(method).update(subject=subject, body=body, arguments=args)
+    setattr(test_class, name, method)

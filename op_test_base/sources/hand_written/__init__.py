@@ -1,0 +1,1 @@
+"""Tests whose own code makes the calls, and says what is right."""

@@ -1,0 +1,1 @@
+"""The commands that build on a run: `new`, `repro`, `bench` and `mutate`."""
