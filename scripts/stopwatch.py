@@ -83,7 +83,7 @@ def _start() -> None:
     _stopwatch.watch(paddle, "as_strided", "seed")
     _stopwatch.watch(calls.OutputCalls, "_reference")
     _stopwatch.watch(gradients.SampleCalls, "_stated_gradient")
-    _stopwatch.watch(on_cpu.OnCpu, "forward", "backward")
+    _stopwatch.watch(on_cpu.CpuFunction, "forward", "backward")
     _stopwatch.watch(bodies, "run_hand_written")
 
 

@@ -25,7 +25,7 @@ from op_test_base.oracle.terms import TermCount
 from op_test_base.oracle.tolerance import Rule
 from op_test_base.report import html
 from op_test_base.report.verdict import Verdict
-from op_test_base.runner.history import Knowledge
+from op_test_base.runner.history import DeviceHistory
 from op_test_base.runner.recovery import finished
 from op_test_base.supervisor import progress
 
@@ -256,23 +256,23 @@ TESTS = st.tuples(st.sampled_from(["abs", "exp"]), st.lists(CALLS, min_size=1, m
 def verdict_on(tests):
     """Each test has a kernel, calls that end in a stated way, and perhaps a line among the known failures."""
     lines = [known.Entry(f"a.py::T::t{at}", "r", True, at) for at, (_, _, is_known) in tests if is_known]
-    knowledge, found = Knowledge(known=known.KnownFailures(lines)), []
+    history, found = DeviceHistory(known=known.KnownFailures(lines)), []
     for number, (kernel, calls, _) in tests:
         name, evidence = f"a.py::T::t{number}", Evidence([kernel], "float32")
         for at, (kind, trait) in enumerate(calls):
             step = Step([kernel], "float32", "call", call_hash(name, str(at)), [trait] * bool(trait), call=at)
-            with progress.attempting(knowledge.attempt()):
+            with progress.attempting(history.attempt()):
                 cut = admission.cut_off(step.traits, [kernel], "float32")
             if cut:
                 evidence.omit(Status.SKIPPED, str(cut))
             elif kind:
                 problem = Problem(kind.status, "call", step.traits, blamed=[kernel])
                 problem.fingerprint = fingerprint([kernel], step.hash, kind)
-                knowledge.count_death(name, step, problem, evidence.problems)
+                history.count_death(name, step, problem, evidence.problems)
                 evidence.add(problem)
         result = Result(name, "skipped" if evidence.omitted else "pass")
         result.adopt(evidence)
-        knowledge.known.apply(finished(result, "npu"))
+        history.known.apply(finished(result, "npu"))
         found.append(result)
     return Verdict(Run(Header(planned=len(found)), found))
 

@@ -37,7 +37,7 @@ class Names:
         return f"{name} {self._counts[name]}"
 
 
-class Trail:
+class SampleWriter:
     """Writes the samples of the run on the CPU."""
 
     def __init__(self, path: Path) -> None:
@@ -65,7 +65,7 @@ class Trail:
                 print(json.dumps([step, name, packed]), file=self._file)
 
 
-class Tracker:
+class SampleReader:
     """Reads them back a step at a time, as the run on the device reaches it."""
 
     def __init__(self, path: Path) -> None:

@@ -18,7 +18,7 @@ import paddle
 _PACKAGE = Path(__file__).parents[1]
 
 
-class Enough(BaseException):
+class StopModel(BaseException):
     """The model has done as many steps as were asked for. No `except Exception` of its own can stop this."""
 
 
@@ -61,7 +61,7 @@ class Position:
         self._on_step()
         self.step, self._is_used = self.step + 1, False
         if self._most is not None and self.step > self._most:
-            raise Enough
+            raise StopModel
 
     def origin(self, tensors: Sequence[Any] = ()) -> Origin:
         """Outside any layer, a call belongs to the layer whose parameter it works on."""

@@ -17,9 +17,9 @@ from op_test_base import dtypes
 from op_test_base.backend import Device, cpu, internals
 from op_test_base.backend.tensors import to_host
 from op_test_base.capture import precision, signatures, values
-from op_test_base.capture.drift import Trail
+from op_test_base.capture.drift import SampleWriter
 from op_test_base.capture.invocation import Unwritable, dtype_name
-from op_test_base.capture.watcher import Follower, Function, Made, Watcher
+from op_test_base.capture.watcher import BackwardObserver, Function, ModelCall, Watcher
 from op_test_base.core.call import flatten
 from op_test_base.core.launches import Launch
 from op_test_base.core.problem import Origin
@@ -36,17 +36,17 @@ _GRADIENT_RANGE = [-3.0, 3.0, 0.0, 1.0]
 
 
 class Recorder(Watcher):
-    """`trail` takes a sample of every result, for a later run on a device to be held against."""
+    """`samples` takes a sample of every result, for a later run on a device to be held against."""
 
     def __init__(
         self,
         device: Device,
         most_steps: int | None = None,
         with_data: bool = False,
-        trail: Trail | None = None,
+        samples: SampleWriter | None = None,
     ) -> None:
         super().__init__(device, most_steps)
-        self.trail, self.traces_backward = trail, False
+        self.samples, self.traces_backward = samples, False
         self.scattering: set[int] = set()  # the calls whose gradient Paddle copies into a view
         self._with_data = with_data
         self._calls: dict[Any, Recorded] = {}
@@ -71,7 +71,7 @@ class Recorder(Watcher):
         for table in (self._calls, self._data, self._variants, self._blank, self._reached, self.scattering):
             table.clear()
 
-    def forward(self, made: Made) -> None:
+    def forward(self, made: ModelCall) -> None:
         call = self._known(key := _key(made))
         is_new = call is None
         if call is None:
@@ -91,12 +91,14 @@ class Recorder(Watcher):
         if call.op != signatures.CONTIGUOUS:
             self._imply_gathering(call, made)
         name = (
-            self.trail.note(self.position.origin(made.tensors), call.op, made.outputs) if self.trail else None
+            self.samples.note(self.position.origin(made.tensors), call.op, made.outputs)
+            if self.samples
+            else None
         )
         if made.sources:
             in_full = not call.backward_count
-            follower = _Counting(self, call, made, name)
-            self.traces_backward |= self.follow(made, follower, in_full) and in_full
+            observer = _Counting(self, call, made, name)
+            self.traces_backward |= self.follow(made, observer, in_full) and in_full
 
     def opaque(self, name: str, reason: str, function: Function, args: Any, kwargs: Any) -> Any:
         launches: list[Launch] = []
@@ -115,8 +117,8 @@ class Recorder(Watcher):
         self._calls.setdefault((name, reason), call).count += 1
 
     def backward_began(self, roots: Sequence[Any], loss: float | None) -> None:
-        if self.trail and loss is not None:
-            self.trail.note_loss(self.position.step, loss)
+        if self.samples and loss is not None:
+            self.samples.note_loss(self.position.step, loss)
         for root in roots:
             self._imply_full(root, 1.0, self.position.origin())
 
@@ -170,7 +172,7 @@ class Recorder(Watcher):
                 "full", [result.shape, value, {"dtype": result.dtype}, {"place": True}], [], result, origin
             )
 
-    def _imply_gathering(self, call: Recorded, made: Made) -> None:
+    def _imply_gathering(self, call: Recorded, made: ModelCall) -> None:
         """Paddle closes the gaps of a view before any kernel sees it, and not always says so."""
         for operand in call.tensors:
             if operand.strides and all(each is None or each.is_contiguous() for each in made.outputs):
@@ -183,7 +185,7 @@ class Recorder(Watcher):
         variants = self._variants.get(_blurred(key), [])
         return variants[-1] if len(variants) >= _MOST_VARIANTS else None
 
-    def _describe(self, made: Made) -> Recorded:
+    def _describe(self, made: ModelCall) -> Recorded:
         invocation = made.invocation
         call = Recorded(invocation.op, 0, 0, invocation.args, invocation.kwargs)
         call.origin, call.left_out = self.position.origin(made.tensors), signatures.refusal(call.op) or ""
@@ -197,7 +199,7 @@ class Recorder(Watcher):
             self._blank[id(call)] = self.position.step
         return call
 
-    def _summarise(self, call: Recorded, made: Made) -> None:
+    def _summarise(self, call: Recorded, made: ModelCall) -> None:
         arrays = [*map(to_host, made.tensors), *made.invocation.constants]
         for at, (operand, array) in enumerate(zip([*call.tensors, *call.constants], arrays)):
             if at in made.attributes and array.dtype.kind != "c" and np.isfinite(array).all():
@@ -209,7 +211,7 @@ class Recorder(Watcher):
             if operand.values is None:
                 values.summarise(operand, array)
 
-    def _complete(self, call: Recorded, made: Made) -> None:
+    def _complete(self, call: Recorded, made: ModelCall) -> None:
         for at in made.updated():
             call.tensors[at].updated = True
         call.outputs = [None if each is None else _result(each) for each in made.outputs]
@@ -218,8 +220,8 @@ class Recorder(Watcher):
             call.kernels = [f"contiguous {call.tensors[0].dtype}"]
 
 
-class _Counting(Follower):
-    def __init__(self, recorder: Recorder, call: Recorded, made: Made, name: str | None) -> None:
+class _Counting(BackwardObserver):
+    def __init__(self, recorder: Recorder, call: Recorded, made: ModelCall, name: str | None) -> None:
         self._recorder, self._call, self._name, self._half = recorder, call, name, _imitated(made)
         # An address alone may be used again by another tensor; a parameter is known in every backward pass.
         self._targets = {
@@ -245,8 +247,8 @@ class _Counting(Follower):
             recorder.reach(target, call.tensors[at], replace(call.origin, is_backward=True))
         if not self._is_first:
             self._imply_scattering()
-        if recorder.trail and self._name:
-            recorder.trail.note_upstream(recorder.position.step, self._name, upstream)
+        if recorder.samples and self._name:
+            recorder.samples.note_upstream(recorder.position.step, self._name, upstream)
 
     def launched(self, launches: list[Launch]) -> None:
         if self._is_first:
@@ -289,7 +291,7 @@ def _result(tensor: Any) -> Operand | None:
         return None
 
 
-def _imitated(made: Made) -> str | None:
+def _imitated(made: ModelCall) -> str | None:
     """The dtype of the kernel that a device would have run, where the CPU has widened the call."""
     return made.half and ("float32" if precision.is_promoted(made.invocation, made.tensors) else made.half)
 
@@ -304,7 +306,7 @@ def _names(launches: Sequence[Launch], half: str | None = None) -> list[str]:
     ]
 
 
-def _key(made: Made) -> tuple[Any, ...]:
+def _key(made: ModelCall) -> tuple[Any, ...]:
     invocation = made.invocation
     layouts = [
         (each.dtype, *each.shape, each.is_contiguous() or str(each.strides), at in made.sources)

@@ -17,8 +17,8 @@ from op_test_base import backend
 from op_test_base.capture import catalogue, hooks, saved, tracer_lines
 from op_test_base.capture.capturing import Request
 from op_test_base.capture.catalogue import Form
-from op_test_base.capture.drift import Trail
-from op_test_base.capture.position import Enough
+from op_test_base.capture.drift import SampleWriter
+from op_test_base.capture.position import StopModel
 from op_test_base.capture.recorder import Recorder
 from op_test_base.capture.watcher import Watcher
 from op_test_base.core import settings
@@ -42,7 +42,7 @@ def run(job: Job, watcher: Watcher) -> BaseException | None:
             else:
                 sys.path.insert(0, str(source.path.resolve().parent))
                 runpy.run_path(str(source.path), run_name="__main__")
-    except Enough:
+    except StopModel:
         pass
     except SystemExit as error:
         return error if error.code else None
@@ -56,11 +56,11 @@ def run(job: Job, watcher: Watcher) -> BaseException | None:
 def record(request: Request) -> Capture:
     job = request.job
     with contextlib.ExitStack() as stack:
-        trail = None
+        samples = None
         if job.out and request.on_cpu:
-            trail = stack.enter_context(contextlib.closing(Trail(job.cpu_samples)))
+            samples = stack.enter_context(contextlib.closing(SampleWriter(job.cpu_samples)))
         place = backend.cpu() if request.on_cpu else backend.current()
-        recorder = Recorder(place, job.steps, request.with_data, trail)
+        recorder = Recorder(place, job.steps, request.with_data, samples)
         error = run(job, recorder)
     capture = recorder.capture(os.path.basename(job.source.rstrip("/")))
     capture.error = explain(error) if error else ""

@@ -25,7 +25,7 @@ _MOST_NODES = 64  # that one call adds to the backward graph
 
 
 @dataclass
-class Made:
+class ModelCall:
     """A call that the model is making."""
 
     invocation: Invocation
@@ -55,7 +55,7 @@ class Made:
         )
 
 
-class Follower:
+class BackwardObserver:
     """Is told of one call's part in each backward pass. It must hold no tensor: the graph holds it."""
 
     def receive(self, output: int, upstream: Any) -> None:
@@ -76,11 +76,11 @@ class Watcher:
         self._tracing: contextlib.ExitStack | None = None
         self._trace = Trace(is_on=False)
         self._depth = 0
-        self._follower: Follower | None = None
+        self._observer: BackwardObserver | None = None
         self._hooked: set[int] = set()
         self._unscaled: tuple[int, Any] = 0, None
 
-    def forward(self, made: Made) -> None:
+    def forward(self, made: ModelCall) -> None:
         """Must `run` the call."""
         raise NotImplementedError
 
@@ -109,9 +109,9 @@ class Watcher:
             args[0]
         ):  # how Paddle sets a new parameter to a constant
             function, op, args = partial(function, args[0]), "full", args[1:]
-        if self._follower:  # the model's own code runs inside the backward pass, as under `recompute`
+        if self._observer:  # the model's own code runs inside the backward pass, as under `recompute`
             self._cut(is_open=True)
-            self._follower = None
+            self._observer = None
         if op == "linear" and len(args) == 3:  # Paddle makes two calls of it, each under its own rule of AMP
             product = paddle.matmul(args[0], args[1])
             return product if args[2] is None else internals.registry.operator_table().add(product, args[2])
@@ -125,7 +125,7 @@ class Watcher:
                 paddle.cast(each, casts[at]) if at in casts else each for at, each in enumerate(tensors)
             ]
             args, kwargs = parts.invocation.arguments(tensors)
-        made = Made(parts.invocation, function, args, kwargs, tensors, parts.attributes)
+        made = ModelCall(parts.invocation, function, args, kwargs, tensors, parts.attributes)
         if paddle.is_grad_enabled():
             made.sources = {
                 at: _address(internals.autograd.backward_node(each))
@@ -144,7 +144,7 @@ class Watcher:
             self.is_busy = False
         return made.result
 
-    def run(self, made: Made, is_traced: bool, instead: Callable[[], Any] | None = None) -> None:
+    def run(self, made: ModelCall, is_traced: bool, instead: Callable[[], Any] | None = None) -> None:
         if instead is None and made.half:
             instead = partial(precision.in_single, made.invocation, made.function, made.tensors, made.half)
         act = instead or partial(made.function, *made.args, **made.kwargs)
@@ -169,7 +169,7 @@ class Watcher:
         finally:
             launches += trace.launches()
 
-    def follow(self, made: Made, follower: Follower, in_full: bool = True) -> bool:
+    def follow(self, made: ModelCall, observer: BackwardObserver, in_full: bool = True) -> bool:
         """Whether the call has a part in the backward graph. Without `in_full`, only `receive` is called."""
         heads = [
             (at, output, node)
@@ -181,7 +181,7 @@ class Watcher:
         ]
         for at, output, _ in heads:
             internals.autograd.before_gradient(
-                output, partial(self._before, follower if in_full else None, follower, at)
+                output, partial(self._before, observer if in_full else None, observer, at)
             )
         if heads and in_full:
             nodes = _nodes([node for _, _, node in heads], set(made.sources.values()))
@@ -195,7 +195,7 @@ class Watcher:
             for node in filter(lambda each: signatures.takes_no_list(each.name()), nodes):
                 inputs = tuple(made.sources) if is_plain else None
                 internals.autograd.after_gradient(
-                    node, partial(self._after, follower, _address(node), inputs)
+                    node, partial(self._after, observer, _address(node), inputs)
                 )
         return bool(heads)
 
@@ -217,7 +217,7 @@ class Watcher:
         finally:
             self._depth -= 1
             self._cut(is_open=failure is None)
-            self._follower = None
+            self._observer = None
             if is_outermost:
                 self._hooked.clear()
                 with self.busy():
@@ -239,19 +239,23 @@ class Watcher:
         is_scalar = root is not None and root.is_dense() and set(root.shape) <= {1} and not root.is_complex()
         return float(root.item()) if is_scalar else None  # type: ignore[union-attr]
 
-    def _before(self, owner: Follower | None, follower: Follower, output: int, upstream: Any) -> None:
+    def _before(
+        self, owner: BackwardObserver | None, observer: BackwardObserver, output: int, upstream: Any
+    ) -> None:
         if self._depth and not self.is_busy:
-            self._cut(is_open=self._follower is not owner)
-            self._follower = owner
+            self._cut(is_open=self._observer is not owner)
+            self._observer = owner
             with self.busy():
-                follower.receive(output, upstream)
+                observer.receive(output, upstream)
 
-    def _after(self, follower: Follower, node: int, inputs: tuple[int, ...] | None, gradients: Any) -> None:
+    def _after(
+        self, observer: BackwardObserver, node: int, inputs: tuple[int, ...] | None, gradients: Any
+    ) -> None:
         if not self._depth or self.is_busy:
             return
-        is_inner, self._follower = self._follower is not follower, follower
+        is_inner, self._observer = self._observer is not observer, observer
         self._cut(is_inner)
-        self._follower = None
+        self._observer = None
         found = [each for each in gradients if each is not None and internals.tensors.has_memory(each)]
         if (
             inputs
@@ -260,7 +264,7 @@ class Watcher:
             and all(each.is_dense() for each in found)
         ):
             with self.busy():
-                follower.returned(dict(zip(inputs, found)))
+                observer.returned(dict(zip(inputs, found)))
 
     def _cut(self, has_sums: bool = False, is_open: bool = False) -> None:
         """End a stretch of the backward pass's trace, and begin the next.
@@ -271,13 +275,13 @@ class Watcher:
         if self._tracing:
             self._tracing.close()
             self._tracing = None
-            if self._follower:
+            if self._observer:
                 launches = self._trace.launches()
                 while has_sums and launches and launches[0].kernel in _SUMMING:
                     del launches[0]
                 while is_open and launches and launches[-1].kernel in _SUMMING:
                     del launches[-1]
-                self._follower.launched(launches)
+                self._observer.launched(launches)
         if self._depth and self.traces_backward:
             self._tracing, self._trace = contextlib.ExitStack(), Trace()
             self._tracing.enter_context(self._trace)

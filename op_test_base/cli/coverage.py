@@ -41,7 +41,7 @@ def main(args: argparse.Namespace) -> int:
         if result.status != "skipped":
             raise SetupError(f"{result.id}: {result.message}")
     subjects = [test.subject for test in found.tests.values()]
-    for line in coverage.lines(workers.knowledge.environment, subjects, targets.suite_folder()):
+    for line in coverage.lines(workers.history.environment, subjects, targets.suite_folder()):
         say(line)
     return 0
 
@@ -49,7 +49,7 @@ def main(args: argparse.Namespace) -> int:
 def _of_captures(paths: list[Path], chosen: dict[str, str]) -> int:
     capture = captures.merged(list(map(captures.read, paths)))
     with pool.started(pool.worker_variables(**chosen)) as workers:
-        device = workers.knowledge.environment
+        device = workers.history.environment
     launches = summary.launches(capture)
     missing = summary.missing(launches, device)
     for line in (

@@ -27,7 +27,7 @@ def main(args: argparse.Namespace) -> int:
         pool.worker_variables(**{settings.DEVICE: args.device} if args.device else {})
     ) as workers:
         workers.probe(Probe)
-    environment, findings = workers.knowledge.environment, workers.knowledge.findings
+    environment, findings = workers.history.environment, workers.history.findings
     header = Header(device=str(settings.device() or environment.device), environment=environment)
     try:
         compiler = shlex.join(build.compiler())

@@ -116,7 +116,7 @@ class Call:
     find_gradients: Callable[[], dict[int, Any]] = dict
     depth: Depth = Depth.EACH_MODE
     dynamic: bool = False  # also run with a -1 in the first input's shape
-    decoy: Case | None = None  # the same call with other values; run first, it fills a stale cache
+    warm_up: Case | None = None  # the same call with other values; run first, it fills a stale cache
     verify: Callable[[Observation], None] | None = None  # asserts what values cannot say
     output_names: Sequence[str] = ()
     sample: Sample | None = None

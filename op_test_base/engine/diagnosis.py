@@ -20,18 +20,18 @@ from op_test_base.backend.trace import Trace
 from op_test_base.core.call import Call, Case, Observation
 from op_test_base.core.variant import Variant
 from op_test_base.core.vocabulary import Kind, Layout, Mode
-from op_test_base.engine.executor import Executor, Run
+from op_test_base.engine.executor import Execution, Executor
 from op_test_base.engine.on_cpu import in_float32, require_runnable_on_cpu
 from op_test_base.oracle.compare import Difference, Expected
 from op_test_base.oracle.gradient import draw_cotangent
-from op_test_base.oracle.judge import Wrong, judge
+from op_test_base.oracle.judge import Failure, judge
 from op_test_base.oracle.tolerance import Rule
 from op_test_base.probes import basics as probes
 
 import paddle
 
 
-def on_cpu(case: Case, variant: Variant, kernels: list[str]) -> Run:
+def on_cpu(case: Case, variant: Variant, kernels: list[str]) -> Execution:
     """The same run on Paddle's CPU, which has few kernels in half precision."""
     return Executor(cpu(), kernels).run([(in_float32(case), variant)])
 
@@ -63,7 +63,7 @@ def passes_on_cpu(call: Call, variant: Variant, kernels: list[str], like: Observ
     gradients = {at: rounded(array, call.case.inputs[at]) for at, array in seen.gradients.items()}
     try:
         judge(call, replace(seen, outputs=outputs, gradients=gradients), may_omit=True)
-    except Wrong:
+    except Failure:
         return False
     return True
 
@@ -104,7 +104,7 @@ def wrong_carriers(call: Call, variant: Variant, executor: Executor) -> list[str
 
 
 def candidates(
-    call: Call, variant: Variant, run: Run, wrong: Wrong, executor: Executor, tested: list[str]
+    call: Call, variant: Variant, run: Execution, wrong: Failure, executor: Executor, tested: list[str]
 ) -> list[str]:
     """The kernels that may have made a run go wrong. Of a gradient's, the forward ones are tried alone."""
     device = executor.device
@@ -125,7 +125,7 @@ def candidates(
     try:
         if forward.error or not _forward_is_right(call, variant, forward.seen[0], executor, tested):
             return launched
-    except Wrong:  # the forward pass overwrites its input, say
+    except Failure:  # the forward pass overwrites its input, say
         return in_forward or launched
     # Of a program that several calls shared, only the names can be compared.
     later = (
@@ -160,11 +160,11 @@ def _after_trying_the_sum(
     return [kernel for kernel in kernels if (kernel in adders) == is_wrong] or kernels
 
 
-def _fails(call: Call, run: Run) -> bool:
+def _fails(call: Call, run: Execution) -> bool:
     try:
         if not run.error:
             judge(call, run.seen[0])
-    except Wrong:
+    except Failure:
         return True
     return bool(run.error)
 
@@ -172,14 +172,14 @@ def _fails(call: Call, run: Run) -> bool:
 def _forward_is_right(
     call: Call, variant: Variant, seen: Observation, executor: Executor, tested: list[str]
 ) -> bool:
-    """Also in what only the backward pass reads, such as a saved mean. Raises Wrong if it is plainly not."""
+    """Also in what only the backward pass reads, such as a saved mean. Raises Failure if plainly not."""
     forward = replace(call, case=replace(call.case, wrt=(), cotangents=()))
     judge(forward, seen)
     if call.case.operator:  # a classic test states no outputs beside its gradients
         others = on_cpu(forward.case, replace(variant, alone=None), tested).seen
         difference = _difference(seen.outputs, others[0].outputs) if others else Kind.MISSING
         if difference in (Kind.VALUES, Kind.ONE_ELEMENT):
-            raise Wrong(difference, "differs from the CPU's", is_forward=True)
+            raise Failure(difference, "differs from the CPU's", is_forward=True)
         return difference is None
     if Mode.DYGRAPH not in call.modes:
         return True

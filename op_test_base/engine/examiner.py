@@ -25,11 +25,11 @@ from op_test_base.core.problem import Problem, call_hash, fingerprint
 from op_test_base.core.variant import Variant
 from op_test_base.core.vocabulary import Kind, Layout, Mode, Status, Trait
 from op_test_base.engine import admission, diagnosis, given_forward
-from op_test_base.engine.executor import Run, still_works
+from op_test_base.engine.executor import Execution, still_works
 from op_test_base.engine.session import Session
 from op_test_base.engine.variants import Variants
 from op_test_base.oracle.gradient import NoGradient
-from op_test_base.oracle.judge import Wrong, compared, judge, under_test
+from op_test_base.oracle.judge import Failure, compared, judge, under_test
 from op_test_base.supervisor import progress
 
 __unittest = __tracebackhide__ = True
@@ -60,7 +60,7 @@ class Pending:
 class Job:
     pending: Pending
     variant: Variant
-    is_decoy: bool = False
+    is_warm_up: bool = False
 
 
 # The defect of Paddle's that accounts for the way in which a run has ended, if one does.
@@ -91,7 +91,7 @@ class Examiner:
             is_apart = case.operator or case.passes or pending.call.form is Form.INVALID
             for mode, group in itertools.groupby(self._jobs(pending, variants), lambda job: job.variant.mode):
                 jobs = list(group)
-                if mode is Mode.DYGRAPH or (progress.attempt().singly and not jobs[0].is_decoy):
+                if mode is Mode.DYGRAPH or (progress.attempt().singly and not jobs[0].is_warm_up):
                     for job in jobs:
                         self._run([job])
                 elif is_apart or progress.attempt().singly:
@@ -232,7 +232,7 @@ class Examiner:
             under_test(pending.call)
         except NoGradient as doubt:
             pending.ending = self._problem(
-                pending, None, Wrong(Kind.ERROR, f"this call proves nothing: {doubt}"), []
+                pending, None, Failure(Kind.ERROR, f"this call proves nothing: {doubt}"), []
             )
 
     def _jobs(self, pending: Pending, variants: list[Variant]) -> Iterator[Job]:
@@ -246,8 +246,8 @@ class Examiner:
             if obstacle := executor.obstacle(call.case, variant):
                 self._lose(pending, obstacle)
             elif executor.takes(variant.layout, self._session.dtype):
-                if call.decoy and variant == Variant(variant.mode) and variant.mode in repeated:
-                    yield Job(pending, variant, is_decoy=True)
+                if call.warm_up and variant == Variant(variant.mode) and variant.mode in repeated:
+                    yield Job(pending, variant, is_warm_up=True)
                 yield Job(pending, variant)
 
     def _lose(self, pending: Pending, finding: Finding) -> None:
@@ -276,17 +276,17 @@ class Examiner:
         session, (first, *others) = self._session, jobs
         calls = [job.pending.call for job in jobs]
         cases = [
-            (call.decoy if job.is_decoy and call.decoy else call.case, job.variant)
+            (call.warm_up if job.is_warm_up and call.warm_up else call.case, job.variant)
             for job, call in zip(jobs, calls)
         ]
-        is_first = first.variant == Variant(Mode.DYGRAPH) and not first.is_decoy
+        is_first = first.variant == Variant(Mode.DYGRAPH) and not first.is_warm_up
         is_guarded = is_first or first.variant.mode is not Mode.DYGRAPH
         watched = [call for call in calls if call.depth in (Depth.GUARDED, Depth.EVERY_VARIANT)]
         sizes = [size for call in watched for size in call.result_sizes()]
         # The same kernels run again; a failure is traced then.
         is_traced = progress.attempt().singly or not (
             first.variant.layout is Layout.OFFSET
-            or (not is_guarded and (first.is_decoy or first.variant.repeated))
+            or (not is_guarded and (first.is_warm_up or first.variant.repeated))
         )
         step = replace(self._step(first.pending, first.variant), shared=bool(others))
         with progress.taking(step, sum(job.pending.effort for job in jobs)):
@@ -309,28 +309,28 @@ class Examiner:
             is_telling = any(call.verify or any(each.compared for each in under_test(call)) for call in calls)
             session.record(first.variant.mode, run, counts=is_telling and not run.error)
         if run.error:
-            return self._fail(first, run, Wrong.raised(run.error))
+            return self._fail(first, run, Failure.raised(run.error))
         for job, seen in zip(jobs, run.seen):
-            if not job.is_decoy and self._is_due(job):
+            if not job.is_warm_up and self._is_due(job):
                 self._judge(job, run, seen)
 
-    def _is_rewritten(self, job: Job, run: Run) -> bool:
+    def _is_rewritten(self, job: Job, run: Execution) -> bool:
         ran = dict.fromkeys(launch.kernel for launch in run.launches if not launch.is_plumbing)
         if absent := [kernel for kernel in self._session.tested if kernel not in ran]:
             passes = ", ".join(job.pending.call.case.passes)
             text = f"{passes} did not bring in {', '.join(absent)}. These ran: {', '.join(ran) or 'none'}"
-            self._end(job.pending, self._problem(job.pending, job.variant, Wrong(Kind.MISSING, text), []))
+            self._end(job.pending, self._problem(job.pending, job.variant, Failure(Kind.MISSING, text), []))
         return not absent
 
-    def _judge(self, job: Job, run: Run, seen: Observation) -> None:
+    def _judge(self, job: Job, run: Execution, seen: Observation) -> None:
         pending, call, session = job.pending, job.pending.call, self._session
         try:
             pending.errors += judge(call, seen, job.variant.mode in call.unconfirmed)
             if seen.aliases and self._asks_cpu:
                 with progress.taking(self._step(pending, None)):
                     if not diagnosis.aliases_by_design(call, job.variant, session.kernels):
-                        raise Wrong(Kind.ALIASED, seen.aliases[0])
-        except Wrong as wrong:
+                        raise Failure(Kind.ALIASED, seen.aliases[0])
+        except Failure as wrong:
             return self._fail(job, run, wrong, seen)
         if pending.compared is None:
             pending.compared, pending.seen = compared(call, seen), seen if call.case.operator else None
@@ -339,7 +339,7 @@ class Examiner:
         ):
             session.record(job.variant.mode, run)
 
-    def _expect_error(self, job: Job, run: Run) -> None:
+    def _expect_error(self, job: Job, run: Execution) -> None:
         pending, sample = job.pending, job.pending.call.sample
         if run.error is None:
             text = "accepted invalid arguments"
@@ -350,13 +350,13 @@ class Examiner:
             pending.compared = 0
             return
         kernels = self._session.device.own_kernels(run.launches, self._session.tested)
-        pending.ending = self._problem(pending, job.variant, Wrong(Kind.ACCEPTED, text), kernels)
+        pending.ending = self._problem(pending, job.variant, Failure(Kind.ACCEPTED, text), kernels)
 
-    def _fail(self, job: Job, run: Run, wrong: Wrong, seen: Observation | None = None) -> None:
+    def _fail(self, job: Job, run: Execution, wrong: Failure, seen: Observation | None = None) -> None:
         pending, variant, call, session = job.pending, job.variant, job.pending.call, self._session
-        if job.is_decoy:
-            assert call.decoy
-            call = replace(call, case=call.decoy, outputs=[None] * len(call.outputs), verify=None)
+        if job.is_warm_up:
+            assert call.warm_up
+            call = replace(call, case=call.warm_up, outputs=[None] * len(call.outputs), verify=None)
             if not self._asks_cpu or diagnosis.on_cpu(call.case, variant, session.kernels).error:
                 return  # the other values may not suit the call
         if run.error and (last := undifferentiable(run.error)):
@@ -417,7 +417,7 @@ class Examiner:
                 pending, given_forward.modes_for(call, variant.mode if has_results else None)
             )
 
-    def _fault_of_the_variant(self, job: Job, run: Run, wrong: Wrong) -> str | None:
+    def _fault_of_the_variant(self, job: Job, run: Execution, wrong: Failure) -> str | None:
         """Why a failure says nothing of the device, where the call is described anew for its variant."""
         call, variant, kernels = job.pending.call, job.variant, self._session.kernels
         may_run = self._asks_cpu and run.launches
@@ -469,7 +469,7 @@ class Examiner:
         self,
         pending: Pending,
         variant: Variant | None,
-        wrong: Wrong,
+        wrong: Failure,
         kernels: Sequence[str],
         output: str = "",
     ) -> Problem:

@@ -25,7 +25,7 @@ _last_good: dict[Device, tuple[Case, Variant, bool]] = {}
 
 
 @dataclass
-class Run:
+class Execution:
     seen: list[Observation] = field(default_factory=list)
     error: Exception | None = None
     launches: list[Launch] = field(default_factory=list)
@@ -68,12 +68,12 @@ class Executor:
 
     def run(
         self, jobs: Sequence[tuple[Case, Variant]], result_sizes: Sequence[int] = (), is_traced: bool = True
-    ) -> Run:
+    ) -> Execution:
         case, variant = jobs[0]
         views = not case.operator and self.makes_views([array.dtype.name for array in case.inputs])
         if case.keeps_layout and not views:
             jobs = [(replace(each, keeps_layout=False), how) for each, how in jobs]
-        outcome = Run()
+        outcome = Execution()
         with Trace(is_traced) as trace:
             try:
                 if self.device.is_cpu:

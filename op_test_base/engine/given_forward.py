@@ -54,6 +54,6 @@ def with_right_forward(call: Call, mode: Mode, forward: Sequence[str]) -> Call:
         outputs=[None] * len(call.outputs),
         find_gradients=lambda: call.gradients,
         depth=Depth.GUARDED,
-        decoy=None,
+        warm_up=None,
         verify=None,
     )

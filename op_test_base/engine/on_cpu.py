@@ -26,7 +26,7 @@ def require_runnable_on_cpu(kernels: Iterable[str]) -> None:
         raise RuntimeError(f"Paddle's CPU kernel of {min(fatal)} needs AVX-512, which this processor lacks")
 
 
-class OnCpu:
+class CpuFunction:
     """A Case as a function of float64 arrays: Paddle's own kernels, in the widest dtype that they take."""
 
     def __init__(self, case: Case, modes: Sequence[Mode], kernels: Sequence[str]) -> None:

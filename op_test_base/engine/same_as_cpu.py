@@ -13,11 +13,11 @@ from op_test_base.backend import cpu
 from op_test_base.backend.memory import unwritten_elements
 from op_test_base.core.call import Call, Expectation, Observation
 from op_test_base.core.variant import Variant
-from op_test_base.engine.executor import Executor, Run
+from op_test_base.engine.executor import Execution, Executor
 from op_test_base.engine.on_cpu import retyped
 from op_test_base.oracle.compare import Difference, Expected
 from op_test_base.oracle.errors import element_errors
-from op_test_base.oracle.judge import Wrong, judge
+from op_test_base.oracle.judge import Failure, judge
 from op_test_base.oracle.tolerance import Rule
 
 # A device may compute in a wider dtype, and the CPU has no kernel for many narrow ones.
@@ -57,14 +57,14 @@ def with_unwritten_filled(call: Call, seen: Observation) -> Observation:
 def is_right(call: Call, seen: Observation) -> bool:
     try:
         judge(call, seen)
-    except Wrong:
+    except Failure:
         return False
     return True
 
 
 def runs_on_cpu(
     call: Call, variant: Variant, kernels: Sequence[str], in_halves: bool = False
-) -> Iterator[tuple[Run, dict[str, str]]]:
+) -> Iterator[tuple[Execution, dict[str, str]]]:
     """In the call's own dtypes and in wider ones. The CPU's few half kernels have defects of their own."""
     given = {array.dtype.name for array in call.case.inputs}
     as_given: list[dict[str, str]] = [{}] if in_halves or given.isdisjoint(dtypes.HALVES) else []

@@ -17,9 +17,9 @@ from op_test_base.core.problem import TOO_LOOSE, Mismatch, Problem, call_hash, f
 from op_test_base.core.subject import Subject
 from op_test_base.core.vocabulary import Kind, Mode, Status
 from op_test_base.engine.dispatches import Dispatches
-from op_test_base.engine.executor import Executor, Run
+from op_test_base.engine.executor import Execution, Executor
 from op_test_base.formats import device_file
-from op_test_base.oracle.judge import Wrong
+from op_test_base.oracle.judge import Failure
 from op_test_base.probes import basics as probes
 from op_test_base.supervisor import progress
 
@@ -111,7 +111,7 @@ class Session:
         )
         raise Stop
 
-    def record(self, mode: Mode, run: Run, counts: bool = True) -> None:
+    def record(self, mode: Mode, run: Execution, counts: bool = True) -> None:
         """Note where the run's kernels ran. Only the trace can say which ones a legacy operator chose."""
         attempt = progress.attempt()
         attempt.is_tainted |= bool(
@@ -158,7 +158,7 @@ class Session:
         """A call has gone wrong just as it does on Paddle's CPU."""
         self.evidence.excuse(reason, self.tested, self.dtype, call)
 
-    def problem(self, step: Step, wrong: Wrong, kernels: Sequence[str], output: str = "") -> Problem:
+    def problem(self, step: Step, wrong: Failure, kernels: Sequence[str], output: str = "") -> Problem:
         own = self.forward if wrong.is_forward and self.forward else step.kernels
         problem = Problem(
             wrong.kind.status,

@@ -38,7 +38,7 @@ class Variants:
                 yield Variant(mode, dynamic=True)
         if call.depth is not Depth.EVERY_VARIANT:
             return
-        if call.decoy and Mode.DYGRAPH not in call.modes and self._repeated < _REPEATED_CALLS:
+        if call.warm_up and Mode.DYGRAPH not in call.modes and self._repeated < _REPEATED_CALLS:
             self._repeated += 1
             yield Variant(mode, repeated=True)
         if mode is Mode.STATIC and not self._alone:

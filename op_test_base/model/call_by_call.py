@@ -14,7 +14,7 @@ from op_test_base.core.subject import Subject
 from op_test_base.core.vocabulary import Kind, Mode, ReferenceKind, Status
 from op_test_base.engine.session import Session
 from op_test_base.formats.model import Job
-from op_test_base.model.live import Live
+from op_test_base.model.live import LiveCheck
 from op_test_base.sources.device_test_case import DeviceTestCase
 from op_test_base.supervisor import progress
 
@@ -46,6 +46,6 @@ def _run(session: Session, job: Job) -> BaseException | None:
         if session.executor.spoiled(Probe.VIEWS, Probe.CONTIGUOUS, dtypes=["float32"]):
             stack.enter_context(flags(**{STRIDE_KERNELS: False}))
         points = None if progress.attempt().isolating else stack.enter_context(job.points.open("w"))
-        live = stack.enter_context(contextlib.closing(Live(session, job, points)))
+        live = stack.enter_context(contextlib.closing(LiveCheck(session, job, points)))
         error = running.run(job, live)
         return None if live.was_stopped else error

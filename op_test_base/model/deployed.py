@@ -29,7 +29,7 @@ from op_test_base.engine.session import Session
 from op_test_base.formats.model import Job
 from op_test_base.oracle.accuracy import Accuracy
 from op_test_base.oracle.compare import Expected
-from op_test_base.oracle.judge import Wrong, compare
+from op_test_base.oracle.judge import Failure, compare
 from op_test_base.oracle.tolerance import UNITS, Sensitivity
 from op_test_base.sources.captured import calls
 from op_test_base.sources.device_test_case import DeviceTestCase
@@ -56,9 +56,9 @@ def run(test: DeviceTestCase, subject: Subject, job: Job) -> None:
         kernels = session.device.own_kernels(trace.launches())
         try:
             if isinstance(seen, Exception):
-                raise Wrong.raised(seen)
+                raise Failure.raised(seen)
             _judge(model, seen, trace.launches(), session)
-        except Wrong as wrong:
+        except Failure as wrong:
             evidence.add(
                 problem := session.problem(
                     step, wrong, kernels, trace.output() if wrong.kind is Kind.RAISED else ""
@@ -86,7 +86,7 @@ def _judge(model: saved.Model, seen: Observation, launches: list[Launch], sessio
     inputs = list(map(dtypes.widen, model.feed.values()))
     right = _on_cpu(model, inputs)
     if len(seen.outputs) != len(right):
-        raise Wrong(Kind.MISSING, f"returned {len(seen.outputs)} tensors, expected {len(right)}")
+        raise Failure(Kind.MISSING, f"returned {len(seen.outputs)} tensors, expected {len(right)}")
     coarsest = calls.coarsest([*model.feed.values(), *model.weights.values(), *right])
     accuracy = Accuracy([each.kernel for each in launches], coarsest)
     session.evidence.note_relaxed(accuracy.reasons)

@@ -21,8 +21,8 @@ from op_test_base.backend.tensors import to_host
 from op_test_base.backend.trace import Trace
 from op_test_base.capture import drift, signatures
 from op_test_base.capture.invocation import Invocation, Unwritable, dtype_name
-from op_test_base.capture.position import Enough
-from op_test_base.capture.watcher import Follower, Function, Made, Watcher
+from op_test_base.capture.position import StopModel
+from op_test_base.capture.watcher import BackwardObserver, Function, ModelCall, Watcher
 from op_test_base.core.attempt import Step
 from op_test_base.core.call import Call, Observation
 from op_test_base.core.errors import first_line
@@ -41,9 +41,9 @@ from op_test_base.formats.model import Job, Point
 from op_test_base.model import random_draws
 from op_test_base.operators.facts import PRIVATE_OUTPUTS
 from op_test_base.oracle.accuracy import Accuracy
-from op_test_base.oracle.judge import Wrong, compared, judge
+from op_test_base.oracle.judge import Failure, compared, judge
 from op_test_base.sources.captured import calls, random_operators
-from op_test_base.sources.captured.reference import Truth
+from op_test_base.sources.captured.reference import CpuReference
 from op_test_base.supervisor import child, progress
 
 import paddle
@@ -75,13 +75,13 @@ class _Pass:
     drift: float | None = None
 
 
-class Live(Watcher):
+class LiveCheck(Watcher):
     """`points` is None where the runner repeats the model only to find whom one call's failure is due to."""
 
     def __init__(self, session: Session, job: Job, points: IO[str] | None) -> None:
         super().__init__(session.device, job.steps)
         self._session, self._evidence, self._points = session, session.evidence, points
-        self._cpu_run = drift.Tracker(job.cpu_samples)
+        self._cpu_run = drift.SampleReader(job.cpu_samples)
         self._watchdog = contextlib.ExitStack()
         self._count = self._uncollected = 0
         self.was_stopped = False  # in a backward pass, Paddle turns that into an error of its own
@@ -90,7 +90,7 @@ class Live(Watcher):
     def close(self) -> None:
         self._watchdog.close()
 
-    def forward(self, made: Made) -> None:
+    def forward(self, made: ModelCall) -> None:
         self.turn_to(None)
         invocation, origin = made.invocation, self.position.origin(made.tensors)
         this = _Pass(invocation, origin, self._cpu_run.names.next(origin, invocation.op), [])
@@ -258,7 +258,7 @@ class Live(Watcher):
             progress.taking(self._step(this, None)),
             random_draws.cpu_generator_kept(this.invocation.is_random),
         ):
-            truth = Truth(this.invocation, case, accuracy)
+            truth = CpuReference(this.invocation, case, accuracy)
         return calls.call_of(this.invocation, case, truth, this.stated, this.origin)
 
     def _judge(self, this: _Pass, seen: Observation | None, masks: random_draws.Masks | None = None) -> Point:
@@ -297,7 +297,7 @@ class Live(Watcher):
         try:
             with _differentiable():
                 errors = judge(shown, seen)
-        except Wrong as wrong:
+        except Failure as wrong:
             # The engine tells a gradient kernel's fault from that of a forward one, if it shows again.
             problem = self._examined(this, call)[0] or self._session.problem(self._step(this), wrong, kernels)
             return problem, wrong.units[0] if wrong.units else None
@@ -326,7 +326,7 @@ class Live(Watcher):
         except Exception:
             return
         kernels = self.device.own_kernels(this.launches)[::-1]
-        self._report(this, self._session.problem(self._step(this), Wrong.raised(error), kernels))
+        self._report(this, self._session.problem(self._step(this), Failure.raised(error), kernels))
         self._write(replace(self._point(this), wrong=True))
 
     def _report(self, this: _Pass, problem: Problem | None) -> bool:
@@ -344,15 +344,15 @@ class Live(Watcher):
 
     def _stop(self) -> NoReturn:
         self.was_stopped = True
-        raise Enough
+        raise StopModel
 
     def _write(self, point: Point) -> None:
         if self._points:
             print(schema.dumps(point), file=self._points, flush=True)
 
 
-class _Backward(Follower):
-    def __init__(self, live: Live, forward: _Pass, masks: random_draws.Masks | None) -> None:
+class _Backward(BackwardObserver):
+    def __init__(self, live: LiveCheck, forward: _Pass, masks: random_draws.Masks | None) -> None:
         self._live, self.masks, self._is_open = live, masks, False
         self.is_judged = bool(forward.wrt) and not signatures.refusal(forward.invocation.op)
         origin = replace(forward.origin, is_backward=True)
@@ -401,7 +401,7 @@ def _array(tensor: Any) -> np.ndarray | None:
         return None
 
 
-def _overwritten(made: Made, this: _Pass) -> list[str]:
+def _overwritten(made: ModelCall, this: _Pass) -> list[str]:
     """A gradient kernel that reads such an input later would be blamed for it."""
     if this.updated or not this.launches:
         return []

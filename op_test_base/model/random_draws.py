@@ -15,7 +15,7 @@ from op_test_base.backend.modes.guards import dygraph_on
 from op_test_base.backend.tensors import overwrite, to_device, to_host
 from op_test_base.capture import precision, signatures
 from op_test_base.capture.invocation import Invocation
-from op_test_base.capture.watcher import Made
+from op_test_base.capture.watcher import ModelCall
 from op_test_base.core.call import Call, flatten
 from op_test_base.oracle.compare import Expected
 from op_test_base.sources.captured.random_operators import rate_and_scale
@@ -55,7 +55,7 @@ class Masks:
         overwrite(gradient, dtypes.narrow(dtypes.widen(upstream) * self.scale * self.on_cpu, upstream.dtype))
 
 
-def follow_the_cpu(made: Made, arrays: Sequence[np.ndarray], got: Sequence[Any]) -> Masks | None:
+def follow_the_cpu(made: ModelCall, arrays: Sequence[np.ndarray], got: Sequence[Any]) -> Masks | None:
     """Put the CPU's draw in the place of the device's, so that the two runs of a model stay comparable."""
     invocation, is_dropout = made.invocation, signatures.stem(made.invocation.op) == "dropout"
     # Of a dropout, only a result for ones shows the whole mask.

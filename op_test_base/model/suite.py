@@ -23,7 +23,7 @@ from op_test_base.formats.captures import Recorded
 from op_test_base.formats.model import CLASS_NAME, Job
 from op_test_base.model import call_by_call, deployed
 from op_test_base.sources.captured import calls
-from op_test_base.sources.captured.calls import Replay, Unfit
+from op_test_base.sources.captured.calls import NotReplayable, Replay
 from op_test_base.sources.device_test_case import DeviceTestCase
 from op_test_base.supervisor import progress
 
@@ -110,11 +110,11 @@ def built(replays: Sequence[Replay], unfit: Callable[[str], None]) -> Iterator[t
         step = Step([], None, replay.call.op, call_hash(replay.call.identity, ""), call=-1 - number)
         try:
             if any(problem.call == step.call for problem in progress.attempt().fatal):
-                raise Unfit("the inputs that were drawn for it kill Paddle's CPU")
+                raise NotReplayable("the inputs that were drawn for it kill Paddle's CPU")
             with progress.taking(step):
                 call = replay.build()
             yield replay, call
-        except Unfit as reason:
+        except NotReplayable as reason:
             unfit(f"a call of {replay.call.op} was not replayed, since {reason}")
 
 

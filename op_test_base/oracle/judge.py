@@ -15,7 +15,7 @@ _MOST_MESSAGE = 1500
 
 
 @dataclass
-class Wrong(Exception):
+class Failure(Exception):
     """What is wrong with a run, before anything is known of whose fault it is."""
 
     kind: Kind
@@ -26,19 +26,19 @@ class Wrong(Exception):
     details: dict[str, Any] = field(default_factory=dict)  # fields of a Mismatch
 
     @classmethod
-    def raised(cls, error: BaseException) -> Wrong:
+    def raised(cls, error: BaseException) -> Failure:
         text = str(error).strip().removeprefix("In user code:").strip()  # a program's stack, which is empty
         return cls(Kind.RAISED, f"raised {type(error).__name__}: {text[-_MOST_MESSAGE:]}")
 
 
 def judge(call: Call, seen: Observation, may_omit: bool = False) -> list[tuple[float, float]]:
-    """The error and the error allowed, in units, of each tensor under test. Raises Wrong.
+    """The error and the error allowed, in units, of each tensor under test. Raises Failure.
 
     With `may_omit`, absent outputs are not judged: a function may return fewer than its operator.
     """
     count, expected_count = len(seen.outputs), len(call.outputs)
     if count < expected_count or (count > expected_count and not call.verify):
-        raise Wrong(Kind.MISSING, f"returned {count} tensors, expected {expected_count}", True)
+        raise Failure(Kind.MISSING, f"returned {count} tensors, expected {expected_count}", True)
     names = call.output_names or range(expected_count)
     errors = [
         compare(expected, got, f"output {name}", is_forward=True)
@@ -49,7 +49,7 @@ def judge(call: Call, seen: Observation, may_omit: bool = False) -> list[tuple[f
         try:
             call.verify(seen)
         except AssertionError as error:
-            raise Wrong(Kind.INVALID, f"is not a valid result: {str(error).strip()}", True) from None
+            raise Failure(Kind.INVALID, f"is not a valid result: {str(error).strip()}", True) from None
     if call.case.wrt:
         errors = [
             compare(expected, got, f"the gradient of input {call.case.names[position]}")
@@ -57,7 +57,7 @@ def judge(call: Call, seen: Observation, may_omit: bool = False) -> list[tuple[f
             if (expected := call.gradients.get(position)) and not _is_left_out(expected, got)
         ]
     if seen.damaged:
-        raise Wrong(Kind.OVERWROTE, f"overwrote {seen.damaged[0]}")
+        raise Failure(Kind.OVERWROTE, f"overwrote {seen.damaged[0]}")
     return errors
 
 
@@ -68,7 +68,7 @@ def compare(
         return expected.judge(got), expected.allowed
     except Difference as difference:
         units = None if difference.units is None else (difference.units, expected.allowed)
-        raise Wrong(
+        raise Failure(
             difference.kind, f"{name} {difference}", is_forward, name, units, difference.details
         ) from None
 

@@ -24,7 +24,7 @@ from op_test_base.core.findings import Finding, Probe
 from op_test_base.core.problem import Problem, call_hash, fingerprint, with_output
 from op_test_base.core.variant import Variant
 from op_test_base.core.vocabulary import Kind, Layout, Mode
-from op_test_base.oracle.judge import Wrong
+from op_test_base.oracle.judge import Failure
 from op_test_base.probes.streams import Recipes
 from op_test_base.supervisor import progress
 
@@ -67,11 +67,11 @@ class Prober:
             except Exception as error:
                 if absent := missing_callback(error) or missing_kernel(error):
                     raise Failed(Finding(self.probe, f"the plugin has no {absent}")) from None
-                wrong = Wrong.raised(error)
+                wrong = Failure.raised(error)
             else:
                 if got.shape == expected.shape and got.tobytes() == expected.tobytes():
                     return
-                wrong = Wrong(Kind.VALUES, f"{what} gave other values than were put in")
+                wrong = Failure(Kind.VALUES, f"{what} gave other values than were put in")
         problem = Problem(wrong.kind.status, sample, message=with_output(wrong.text, trace.output()))
         problem.accuse(names)
         problem.fingerprint = fingerprint(names, step.hash, wrong.kind)

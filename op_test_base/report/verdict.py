@@ -25,7 +25,7 @@ _NAMED = 8
 _FLAG = re.compile(r"(FLAGS|NPU|CUSTOM_DEVICE)_(?!selected_)\w+")
 
 
-class Outcome(Word):
+class Conclusion(Word):
     PASSED = "PASSED"
     FAILED = "FAILED"
     INCOMPLETE = "INCOMPLETE"
@@ -57,12 +57,12 @@ class Verdict:
         self.kernels = standings(run)
         self.device_warning = device_warning(run.header)
         self.outcome, self.sentence = self._judge()
-        self.exit_status = 0 if self.outcome is Outcome.PASSED else 1
+        self.exit_status = 0 if self.outcome is Conclusion.PASSED else 1
 
     @property
     def word(self) -> str:
         """The outcome, with all that keeps a pass from being a whole one."""
-        header, is_pass = self.header, self.outcome is Outcome.PASSED
+        header, is_pass = self.header, self.outcome is Conclusion.PASSED
         qualifiers = {
             "partial": self.selection,
             "level quick": is_pass and header.level == "quick",
@@ -100,23 +100,23 @@ class Verdict:
         counts = Counter(kernel.standing for kernel in self.kernels.values() if not kernel.is_callback)
         return {each: counts[each] for each in _STANDINGS if counts[each] or each not in _RARE}
 
-    def _judge(self) -> tuple[Outcome, str]:
+    def _judge(self) -> tuple[Conclusion, str]:
         total, gaps = len(self.run.results), self._gaps()
         if self.wrong:
             where = f", in {some_of(kernel.name for kernel in self.broken)}" if self.broken else ""
-            return Outcome.FAILED, "; ".join(
+            return Conclusion.FAILED, "; ".join(
                 [f"{len(self.wrong)} of {total} tests went wrong{where}", *gaps]
             ) + "."
         if gaps:
-            return Outcome.INCOMPLETE, "; ".join(gaps) + "."
+            return Conclusion.INCOMPLETE, "; ".join(gaps) + "."
         if self.counts["pass"]:
             passed = f"{self.counts['pass']} of {self.counts.total()} kernel tests passed"
-            return Outcome.PASSED, f"{passed} and none went wrong."
+            return Conclusion.PASSED, f"{passed} and none went wrong."
         # Plain tests prove no kernel, so they cannot make up for kernel tests that did not pass.
         attempted = self.counts["unsupported"] or any(result.kernels for result in self.run.results)
         if self.plain_counts["pass"] and not attempted:
-            return Outcome.PASSED, f"{self.plain_counts['pass']} plain tests passed; no kernel was judged."
-        return Outcome.NOTHING_PASSED, "no kernel test passed." if total else "no test was selected."
+            return Conclusion.PASSED, f"{self.plain_counts['pass']} plain tests passed; no kernel was judged."
+        return Conclusion.NOTHING_PASSED, "no kernel test passed." if total else "no test was selected."
 
     def _gaps(self) -> list[str]:
         header, gaps = self.header, list(self.header.gaps)

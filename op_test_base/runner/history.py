@@ -18,7 +18,7 @@ _HALVES = ("float16", "bfloat16")
 
 
 @dataclass
-class Knowledge:
+class DeviceHistory:
     environment: Environment = field(default_factory=Environment)
     cpu_kernels: dict[str, list[str]] = field(default_factory=dict)
     kernel_names: list[str] = field(default_factory=list)

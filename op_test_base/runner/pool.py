@@ -19,7 +19,7 @@ from op_test_base.core.findings import Finding, Probe
 from op_test_base.core.result import Result
 from op_test_base.formats.header import first_difference
 from op_test_base.runner import recovery, workers
-from op_test_base.runner.history import Knowledge
+from op_test_base.runner.history import DeviceHistory
 from op_test_base.runner.orders import IMPORT_SECONDS, Listed, Order, Selection
 from op_test_base.runner.slot import Slot
 from op_test_base.runner.targets import Target, file_of
@@ -95,7 +95,7 @@ class Pool:
         replies = dict(self.each(lambda slot: (slot, slot.describe())))
         first = replies[slots[0]]
         assert first.environment
-        self.knowledge = Knowledge(first.environment, first.cpu_kernels, first.kernel_names)
+        self.history = DeviceHistory(first.environment, first.cpu_kernels, first.kernel_names)
         for other in filter(None, (reply.environment for reply in replies.values())):
             if difference := first_difference(first.environment.identity(), other.identity()):
                 raise SetupError(
@@ -128,11 +128,11 @@ class Pool:
             waiting.clear()
 
     def probe(self, which: Iterable[Probe]) -> None:
-        findings, slot = self.knowledge.findings, self._slots[0]
+        findings, slot = self.history.findings, self._slots[0]
         for probe in which:
             if probe.can_run_after(findings):
                 reply = slot.ask(
-                    Order(probe=probe, attempt=self.knowledge.attempt()),
+                    Order(probe=probe, attempt=self.history.attempt()),
                     _PROBE_SECONDS if probe is Probe.COLLECTIVES else IMPORT_SECONDS,
                 )
                 findings.append(reply.finding or self._fatal_finding(probe, reply.death))
@@ -140,7 +140,7 @@ class Pool:
     def _fatal_finding(self, probe: Probe, death: Any) -> Finding:
         if not (step := recovery.step_of(death)):
             raise SetupError(f"a worker {death.how} in the probe of {probe.title.lower()}:\n{death.output}")
-        return Finding(probe, problem=recovery.casualty(step, death, self.knowledge))
+        return Finding(probe, problem=recovery.casualty(step, death, self.history))
 
     def collect(self, targets: Sequence[Target], selection: Selection | None = None) -> Collection:
         def ask(slot: Slot, target: Target) -> Iterator[Any]:
@@ -162,7 +162,7 @@ class Pool:
                     Result(name, status, message=text, signal=death.signal, output=death.output)
                 )
             elif reply.result:
-                found.unloadable.append(recovery.finished(reply.result, self.knowledge.environment.device))
+                found.unloadable.append(recovery.finished(reply.result, self.history.environment.device))
         return found
 
     def run(self, tests: Sequence[Listed]) -> Iterator[Result]:
@@ -180,7 +180,7 @@ class Pool:
             yield from self.share(large, work, alone=True)
 
     def recovery(self, slot: Slot, test: Listed, body: str | None = None) -> recovery.Recovery:
-        return recovery.Recovery(slot, self.knowledge, self._targets[file_of(test.id)], test, body)
+        return recovery.Recovery(slot, self.history, self._targets[file_of(test.id)], test, body)
 
 
 def _batches(tests: Sequence[Listed], slots: int) -> Iterator[list[Listed]]:

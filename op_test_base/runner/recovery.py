@@ -15,7 +15,7 @@ from op_test_base.core.result import STATUSES, Result
 from op_test_base.core.vocabulary import Kind, Mode, Status
 from op_test_base.formats import schema
 from op_test_base.runner import blame
-from op_test_base.runner.history import Knowledge
+from op_test_base.runner.history import DeviceHistory
 from op_test_base.runner.orders import Listed, Order, Reply
 from op_test_base.runner.slot import Slot
 from op_test_base.runner.targets import Target
@@ -30,10 +30,10 @@ class Recovery:
     """`body` stands in for the test's own, as in an Order; `answer` is what it gave."""
 
     def __init__(
-        self, slot: Slot, knowledge: Knowledge, target: Target, test: Listed, body: str | None = None
+        self, slot: Slot, history: DeviceHistory, target: Target, test: Listed, body: str | None = None
     ) -> None:
         self._body, self.answer = body, ""
-        self._slot, self._knowledge, self._target, self._test = slot, knowledge, target, test
+        self._slot, self._history, self._target, self._test = slot, history, target, test
         self._fatal: list[Problem] = []
         self._unexplained: dict[int | None, Problem] = {}  # deaths that have not happened again, by call
         self._hung: list[str] = []
@@ -47,8 +47,8 @@ class Recovery:
             reply = self._ask(attempt, following)
             result = self._after(reply.death) if reply.death else reply.result
             self.answer = reply.answer
-            self._knowledge.slowest = max(self._knowledge.slowest, reply.slowest)
-        self._slot.history += [*result.kernels, *result.callbacks]
+            self._history.slowest = max(self._history.slowest, reply.slowest)
+        self._slot.tested_kernels += [*result.kernels, *result.callbacks]
         result.id, result.card, result.machine = self._test.id, self._slot.card, self._slot.machine
         if not any(problem.status is not Status.FAIL for problem in result.problems):
             for problem in self._unexplained.values():
@@ -60,7 +60,7 @@ class Recovery:
         result.problems = _distinct(result.problems)
         if self._deaths and result.problems:
             result.signal, result.output = self._deaths[-1].signal, self._deaths[-1].output
-        return finished(result, self._knowledge.environment.device)
+        return finished(result, self._history.environment.device)
 
     def perform(self, task: str, argument: str) -> Reply:
         order = Order(
@@ -70,10 +70,10 @@ class Recovery:
 
     def casualty(self, death: Death) -> Problem:
         """Of a task that ended the worker."""
-        return casualty(step_of(death) or self._whole_test(), death, self._knowledge)
+        return casualty(step_of(death) or self._whole_test(), death, self._history)
 
     def _attempt(self, **fields: object) -> Attempt:
-        attempt = self._knowledge.attempt()
+        attempt = self._history.attempt()
         return replace(attempt, hung=attempt.hung + self._hung, **fields)  # type: ignore[arg-type]
 
     def _ask(self, attempt: Attempt, following: str | None = None, on_cpu: list[str] | None = None) -> Reply:
@@ -92,15 +92,15 @@ class Recovery:
         budget = max(self._slot.timeout, self._test.subject.seconds or 0)
         if death.hung is not None and death.hung < min(budget / 2, (step.seconds or budget) * 0.9):
             death.hung, step = budget, self._whole_test()  # no call hung: they were too slow together
-        problem, recent = casualty(step, death, self._knowledge), self._slot.history[::-1][:_RECENT]
+        problem, recent = casualty(step, death, self._history), self._slot.tested_kernels[::-1][:_RECENT]
         self._hung += step.kernels if problem.status is Status.TIMEOUT else []
-        wrong = wrong_helpers(self._knowledge.findings)
+        wrong = wrong_helpers(self._history.findings)
         # One that has killed this test before may also have spoiled the heap in a call that survived.
         mode = step.variant and step.variant.mode
         earlier = [each.blamed for each in self._fatal if each.run and mode in (None, each.run.mode)]
         named = itertools.chain(problem.blamed, problem.suspects, *earlier)
         helpers = [name for name in named if name in wrong and name not in step.kernels]
-        # Run singly, a call shares its program only with its own decoy.
+        # Run singly, a call shares its program only with its own warm-up call.
         is_of_one_call = not step.shared or self._is_singly or bool(self._unexplained)
         if helpers and is_of_one_call:  # a probe has reported it, so this only costs the variant
             problem.accuse(helpers[:1])
@@ -120,10 +120,10 @@ class Recovery:
             self._unexplained[step.call] = problem
             return None
         self._isolate(problem, step.dtype)
-        self._knowledge.harmful.update(
+        self._history.harmful.update(
             problem.blamed if death.signal == "SIGABRT" else ()
         )  # glibc found the heap spoiled
-        self._knowledge.count_death(self._test.id, step, problem, self._fatal)
+        self._history.count_death(self._test.id, step, problem, self._fatal)
         self._fatal.append(problem)
         if step.call is not None:
             return None
@@ -136,7 +136,7 @@ class Recovery:
 
     def _is_confirmed(self, problem: Problem, step: Step) -> bool:
         """A kernel that spoils the heap kills a later one, so a crash counts only once it is repeated."""
-        is_known = len(problem.blamed) == 1 and self._knowledge.has_died(problem.blamed[0], step.traits)
+        is_known = len(problem.blamed) == 1 and self._history.has_died(problem.blamed[0], step.traits)
         is_again = step.call in self._unexplained or None in self._unexplained
         if (
             is_known
@@ -151,20 +151,20 @@ class Recovery:
         alone = step.variant if step.variant and step.variant.given_forward else None
         death = self._ask(self._attempt(only=step.call, variant=alone, singly=True, isolating=True)).death
         if death and (again := step_of(death)) and again.variant:
-            problem.accuse(candidates(again, death, self._knowledge))
+            problem.accuse(candidates(again, death, self._history))
         return death is not None
 
     def _isolate(self, problem: Problem, dtype: str | None) -> None:
-        knowledge = self._knowledge
+        history = self._history
         # Two of the suspects may each have a fault of their own, so only a like failure shares the answer.
         error = re.sub(r"\d+", "", problem.message.partition("\n")[0]) if problem.kind == Kind.RAISED else ""
         way = problem.run and (problem.run.mode, problem.run.given_forward)
         key = frozenset(problem.suspects), dtype, f"{problem.kind} {way} {error}"
         if len(problem.suspects) == 1:  # there is no other kernel to clear
             return
-        if problem.suspects and key not in knowledge.verdicts:
-            suspects = sorted(problem.suspects, key=lambda name: name not in knowledge.blamed)
-            movable = [name for name in suspects if knowledge.can_move(name, dtype)]
+        if problem.suspects and key not in history.verdicts:
+            suspects = sorted(problem.suspects, key=lambda name: name not in history.blamed)
+            movable = [name for name in suspects if history.can_move(name, dtype)]
             rerun = partial(self._rerun, problem)
             # In a program, the kernels after one on the CPU follow it there, so none can be tried alone.
             raiser = [name for name in _RAISER.findall(problem.message)[:1] if name in movable]
@@ -172,10 +172,10 @@ class Recovery:
             left = raiser if is_raiser else blame.isolate(suspects, movable, rerun)
             is_found = len(left) == 1
             more = blame.others(left[0], movable, rerun) if is_found and left[0] in movable else []
-            knowledge.verdicts[key] = ([*left, *more], []) if is_found else ([], left)
+            history.verdicts[key] = ([*left, *more], []) if is_found else ([], left)
         if problem.suspects:
-            problem.blamed, problem.suspects = map(list, knowledge.verdicts[key])
-        knowledge.blamed.update(problem.blamed)
+            problem.blamed, problem.suspects = map(list, history.verdicts[key])
+        history.blamed.update(problem.blamed)
 
     def _rerun(self, problem: Problem, on_cpu: list[str]) -> blame.Rerun:
         # A spoiled heap may kill the process in a later mode, so a crash needs all of them.
@@ -187,7 +187,7 @@ class Recovery:
         attempt = self._attempt(only=problem.call, variant=variant, singly=True, isolating=True, cut_offs=[])
         reply = self._ask(attempt, on_cpu=on_cpu)
         if death := reply.death:
-            if _TRANSFER in wrong_helpers(self._knowledge.findings) and problem.kind != Kind.CRASH:
+            if _TRANSFER in wrong_helpers(self._history.findings) and problem.kind != Kind.CRASH:
                 return blame.Rerun.UNJUDGED  # every kernel on the CPU needs it
             kind = (
                 Kind.RAISED
@@ -232,24 +232,24 @@ def step_of(death: Death) -> Step | None:
     return schema.load(Step, death.note["step"]) if death.note and "step" in death.note else None
 
 
-def candidates(step: Step, death: Death, knowledge: Knowledge) -> list[str]:
+def candidates(step: Step, death: Death, history: DeviceHistory) -> list[str]:
     """The kernels that a dead process had launched in its last step, the last one first."""
     if step.variant is None:
         return []
     if step.callbacks:
         return step.callbacks
-    offered, launches = knowledge.environment.kernels, launches_in(death.trace, Mode)
+    offered, launches = history.environment.kernels, launches_in(death.trace, Mode)
     if not launches:  # the run was not traced, or died before its first kernel
         return [name for name in step.kernels if name in offered]
     # A legacy executor does not say when it fetches an operand for a kernel that falls back to the CPU.
     has_transfer = step.variant.mode is Mode.LEGACY and any(each.backend == "CPU" for each in launches)
-    transfers = [_TRANSFER] * (has_transfer and knowledge.backend != "CPU" and _TRANSFER in offered)
+    transfers = [_TRANSFER] * (has_transfer and history.backend != "CPU" and _TRANSFER in offered)
     return list(
-        dict.fromkeys(own_kernels(launches, knowledge.backend, offered, step.kernels)[::-1] + transfers)
+        dict.fromkeys(own_kernels(launches, history.backend, offered, step.kernels)[::-1] + transfers)
     )
 
 
-def casualty(step: Step, death: Death, knowledge: Knowledge) -> Problem:
+def casualty(step: Step, death: Death, history: DeviceHistory) -> Problem:
     kind = Kind.CRASH if death.hung is None else Kind.TIMEOUT
     where = (
         ""
@@ -271,7 +271,7 @@ def casualty(step: Step, death: Death, knowledge: Knowledge) -> Problem:
         origin=step.origin,
         dtype=step.dtype,
     )
-    problem.accuse(candidates(step, death, knowledge))
+    problem.accuse(candidates(step, death, history))
     return problem
 
 

@@ -59,11 +59,11 @@ class Session:
         # A file that crashes on import has no tests to list, so its own name can be barred.
         barred = {entry.pattern: entry for entry in self._known.entries if not entry.run}
         with pool.started(self._variables, options.workers, options.machines, options.timeout) as workers:
-            workers.knowledge.known = self._known
+            workers.history.known = self._known
             found = workers.collect(
                 [t for t in wanted if t.name not in barred], Selection(options.kernels, options.keyword)
             )
-            self._device_file.check_names({*workers.knowledge.kernel_names, *self._tested_kernels(found)})
+            self._device_file.check_names({*workers.history.kernel_names, *self._tested_kernels(found)})
             self._require_tests_of_kernels(found, workers)
             tests = [test for test in self.choose(list(found.tests.values())) if self._selects(test.id)]
             has_ranks = any(test.subject.ranks for test in tests)
@@ -124,28 +124,28 @@ class Session:
         # A classic file whose set-up failed may test anything, and so may one that could not be imported.
         is_known = not found.unloadable and all(test.declared for test in found.tests.values())
         for name in self.options.kernels:
-            if name not in tested and (is_known or name not in workers.knowledge.kernel_names):
-                real = name in workers.knowledge.kernel_names
+            if name not in tested and (is_known or name not in workers.history.kernel_names):
+                real = name in workers.history.kernel_names
                 raise SetupError(
                     f"no test judges `{name}`"
                     + (
                         ""
                         if real
-                        else did_you_mean(name, tested) or did_you_mean(name, workers.knowledge.kernel_names)
+                        else did_you_mean(name, tested) or did_you_mean(name, workers.history.kernel_names)
                     )
                 )
 
     def _wrong_probes(self, workers: Pool) -> Iterator[Result]:
-        for finding in workers.knowledge.findings:
+        for finding in workers.history.findings:
             if problem := finding.problem:
                 result = Result(
                     f"{PROBES}::{finding.probe}", "fail", problems=[problem], calls={problem.status: 1}
                 )
-                yield recovery.finished(result, workers.knowledge.environment.device)
+                yield recovery.finished(result, workers.history.environment.device)
 
     def _broken_promises(self, found: Collection, workers: Pool) -> Iterator[Result]:
         """The tests of a promised kernel fail if it is missing. These are the ones that have no test."""
-        environment, promised = workers.knowledge.environment, self._device_file.promised
+        environment, promised = workers.history.environment, self._device_file.promised
         offered = environment.kernels
         tested = {name for test in found.tests.values() for name in test.subject.kernels}
         for name in () if self.options.restrictions() else promised:
@@ -166,7 +166,7 @@ class Session:
                 )
 
     def _header(self, found: Collection, workers: Pool, planned: int) -> Header:
-        options, environment = self.options, workers.knowledge.environment
+        options, environment = self.options, workers.history.environment
         part, parts = options.shard or (0, 0)
         listed = [
             *found.tests,
@@ -197,7 +197,7 @@ class Session:
             code_sha256=digests.own_digest(),
             device_file_sha256=options.device_file and files.sha256(options.device_file),
             known_failures_sha256=options.known_failures and files.sha256(options.known_failures),
-            findings=workers.knowledge.findings,
+            findings=workers.history.findings,
             relaxations=list(map(str, self._device_file.relax)),
             limits=list(map(str, self._device_file.limits)),
             notes=[f"Promised, but not registered by the device: {', '.join(absent)}."] if absent else [],

@@ -22,7 +22,7 @@ class Slot:
     ) -> None:
         self.machine, self.timeout = machine, timeout
         self.card: int | None = None
-        self.history: list[str] = []  # the kernels that the worker has tested
+        self.tested_kernels: list[str] = []  # since the worker started
         self._workers, self._number, self._variables = workers, number, variables
         self._loaded: dict[str, set[str]] = {}  # the files that each running process has imported
 
@@ -54,7 +54,7 @@ class Slot:
             self._workers.dismiss(name)
 
     def _open(self, name: str, variables: Mapping[str, str], order: Order, tries: int) -> Reply:
-        self.history = [] if name == _MAIN else self.history
+        self.tested_kernels = [] if name == _MAIN else self.tested_kernels
         for _ in range(tries):
             self._loaded[name] = set()
             if not (death := (reply := self._send(name, order, START_SECONDS, variables)).death):

@@ -14,7 +14,7 @@ from op_test_base.core.vocabulary import Kind, Status
 from op_test_base.runner.orders import Listed
 
 
-class Outcome(unittest.TestResult):
+class UnittestResult(unittest.TestResult):
     """Keeps only text, since an exception holds its frames, and they hold the test's tensors."""
 
     def __init__(self) -> None:

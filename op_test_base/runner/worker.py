@@ -29,7 +29,7 @@ from op_test_base.runner.collector import Collector, Test
 from op_test_base.runner.footprint import Footprint
 from op_test_base.runner.orders import Listed, Order, Reply, Selection
 from op_test_base.runner.targets import Target
-from op_test_base.runner.unittest_result import Outcome
+from op_test_base.runner.unittest_result import UnittestResult
 from op_test_base.supervisor import child, progress
 
 import paddle
@@ -93,7 +93,7 @@ class Worker:
             return self._describe() if order.selection else Reply()
         if not os.path.exists(order.target.path):
             raise SetupError(f"{order.target.path} is not on {platform.node()}")
-        outcome = Outcome()
+        outcome = UnittestResult()
         try:
             tests = self._collector.tests(order.target)
         except BaseException as error:  # sys.exit() too
@@ -157,7 +157,7 @@ class Worker:
             and following.test_class is not test.test_class
         ):
             following = None
-        outcome, started = Outcome(), time.perf_counter()
+        outcome, started = UnittestResult(), time.perf_counter()
         child.take_output()
         with progress.attempting(attempt):
             try:

@@ -29,7 +29,7 @@ from op_test_base.operators.facts import PRIVATE_OUTPUTS
 from op_test_base.oracle.accuracy import Accuracy
 from op_test_base.oracle.gradient import draw_cotangent
 from op_test_base.sources.captured import random_operators
-from op_test_base.sources.captured.reference import Truth
+from op_test_base.sources.captured.reference import CpuReference
 
 _HELPERS = ("cast", "full", "full_like")  # an operator launches them on the way to its own kernel
 _DRAWS = 3  # of inputs, until the CPU takes them
@@ -37,7 +37,7 @@ _TELLING_DRAWS = 1 << 16
 _BYTES_PER_ELEMENT = 80  # the float64 reference and its sensitivity hold some ten copies of each
 
 
-class Unfit(Exception):
+class NotReplayable(Exception):
     """A call that says nothing of a device, and why."""
 
 
@@ -75,7 +75,7 @@ class Replay:
         if sum(
             each.extent + each.size for each in (*call.tensors, *call.constants, *call.outputs) if each
         ) > (psutil.virtual_memory().total // _BYTES_PER_ELEMENT * 2):
-            raise Unfit("its reference needs more memory than this machine has")
+            raise NotReplayable("its reference needs more memory than this machine has")
         rng = self._rng(attempt)
         constants = [values.draw(each, rng, self.data) for each in call.constants]
         arrays = [values.draw(each, rng, self.data) for each in call.tensors]
@@ -86,15 +86,15 @@ class Replay:
         return Invocation(call.op, call.args, call.kwargs, constants), arrays
 
     def build(self) -> Call:
-        """Raises Unfit."""
+        """Raises NotReplayable."""
         for attempt in range(_DRAWS):
             try:
                 return self.on(*self.draw(attempt))
-            except Unfit:
+            except NotReplayable:
                 raise
             except Exception as error:
                 reason = f"Paddle's CPU refuses it: {first_line(error)}"
-        raise Unfit(reason)
+        raise NotReplayable(reason)
 
     def on(self, invocation: Invocation, arrays: Sequence[np.ndarray]) -> Call:
         """The Call for these inputs, which need not have the recorded shapes."""
@@ -103,7 +103,7 @@ class Replay:
         stated = [each.dtype if each else None for each in call.outputs]
         is_from_nothing = arrays and not arrays[0].size and any(each and each.size for each in call.outputs)
         if is_from_nothing and not signatures.defines_empty(call.op):
-            raise Unfit("Paddle may leave its result unwritten when its input has no elements")
+            raise NotReplayable("Paddle may leave its result unwritten when its input has no elements")
         case = case_of(invocation, arrays, updated)
         if self.is_backward:
             shapes: list[Any] = [each and each.shape for each in call.outputs]
@@ -111,7 +111,7 @@ class Replay:
             if not is_recorded or any(
                 array.dtype.kind in "biu" for array in arrays
             ):  # values may set a shape
-                shapes = [np.shape(each) for each in Truth(invocation, case, self.accuracy()).values]  # type: ignore[arg-type]
+                shapes = [np.shape(each) for each in CpuReference(invocation, case, self.accuracy()).values]  # type: ignore[arg-type]
             private = PRIVATE_OUTPUTS.get(signatures.stem(call.op), ())
             upstream = [
                 _upstream(shape, np.dtype(each.dtype), rng)
@@ -125,13 +125,13 @@ class Replay:
                 at for at, each in enumerate(call.tensors) if each.grad and arrays[at].dtype.kind in kinds
             )
             if not wrt or all(each is None for each in upstream):
-                raise Unfit("it has no gradient with a single right value")
+                raise NotReplayable("it has no gradient with a single right value")
             case = case_of(invocation, arrays, updated, wrt, upstream)
         origin = replace(call.origin, is_backward=call.origin.is_backward or self.is_backward)
-        built = call_of(invocation, case, Truth(invocation, case, self.accuracy()), stated, origin)
+        built = call_of(invocation, case, CpuReference(invocation, case, self.accuracy()), stated, origin)
         if invocation.is_random:
             if (loose := random_operators.loosened(built, invocation)) is None:
-                raise Unfit("its gradient depends on a random draw that it does not return")
+                raise NotReplayable("its gradient depends on a random draw that it does not return")
             return loose
         if call.static and not updated:
             return replace(
@@ -203,7 +203,7 @@ def case_of(
 
 
 def call_of(
-    invocation: Invocation, case: Case, truth: Truth, stated: Sequence[str | None], origin: Origin
+    invocation: Invocation, case: Case, truth: CpuReference, stated: Sequence[str | None], origin: Origin
 ) -> Call:
     description = invocation.describe(case.inputs)
     return Call(

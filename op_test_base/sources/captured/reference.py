@@ -21,7 +21,7 @@ from op_test_base.capture import signatures
 from op_test_base.capture.invocation import Invocation, dtype_name
 from op_test_base.core.call import Case, Observation
 from op_test_base.core.vocabulary import Mode
-from op_test_base.engine.on_cpu import OnCpu, retyped
+from op_test_base.engine.on_cpu import CpuFunction, retyped
 from op_test_base.operators.facts import PRIVATE_OUTPUTS
 from op_test_base.oracle.accuracy import Accuracy
 from op_test_base.oracle.compare import Difference, Expected
@@ -126,7 +126,7 @@ def _within(got: np.ndarray, values: np.ndarray, rule: Rule, more: Any = 0.0) ->
     return worst
 
 
-class Truth:
+class CpuReference:
     """The reference of one Case, whose function is the invocation's. Raises what the CPU raises."""
 
     def __init__(self, invocation: Invocation, case: Case, accuracy: Accuracy) -> None:
@@ -134,12 +134,14 @@ class Truth:
         self._heads = [at for at, array in enumerate(case.cotangents) if array is not None]
         self._output_eps, self._rng = 0.0, np.random.default_rng(0)
         kernels = [signatures.stem(invocation.op)]
-        self._in_double = OnCpu(replace(case, function=self._widened), [Mode.DYGRAPH], kernels)
+        self._in_double = CpuFunction(replace(case, function=self._widened), [Mode.DYGRAPH], kernels)
         self._moved = cache(
             lambda eps: Sensitivity(partial(self._compute, eps=eps), self._wide, self._precise, eps)
         )
         single = retyped(case, _SINGLE)
-        on_cpu = OnCpu(replace(single, function=partial(self._retyped, _SINGLE)), [Mode.DYGRAPH], kernels)
+        on_cpu = CpuFunction(
+            replace(single, function=partial(self._retyped, _SINGLE)), [Mode.DYGRAPH], kernels
+        )
         try:
             self._plain = self._flat(on_cpu.observe(single.inputs, single.cotangents))
         except Exception:  # it may have this call in float64 alone

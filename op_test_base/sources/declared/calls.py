@@ -13,7 +13,7 @@ from op_test_base import dtypes
 from op_test_base.core.call import Call, Case, Depth, Form, Observation, flatten
 from op_test_base.core.sample import Sample, Unspecified
 from op_test_base.core.vocabulary import Mode
-from op_test_base.engine.on_cpu import OnCpu
+from op_test_base.engine.on_cpu import CpuFunction
 from op_test_base.oracle import gradient
 from op_test_base.oracle.accuracy import Accuracy
 from op_test_base.oracle.compare import Expected
@@ -48,7 +48,7 @@ class OutputCalls:
     rng: np.random.Generator
     mode_names: Sequence[str]
     depth: Depth = Depth.EVERY_VARIANT
-    decoy: Sample | None = None
+    warm_up: Sample | None = None
     may_crash_cpu: bool = False  # as some of its gradient kernels do, if a gradient is not asked for
 
     def __post_init__(self) -> None:
@@ -103,7 +103,7 @@ class OutputCalls:
         return [dtypes.widen(array) for array in self._inputs]
 
     def _call(self, case: Case, form: Form = Form.PLAIN) -> Call:
-        others = self._decoy_inputs
+        others = self._warm_up_inputs
         upstream = [
             None if array is None else gradient.draw_cotangent(array.shape, array.dtype, self.rng)
             for array in (case.cotangents if others else ())
@@ -116,7 +116,7 @@ class OutputCalls:
             self._outputs[:1] if in_place else self._outputs,
             depth=self.depth,
             dynamic=_DYNAMIC in self.mode_names and self.depth is Depth.EVERY_VARIANT,
-            decoy=replace(case, inputs=others, cotangents=upstream) if others else None,
+            warm_up=replace(case, inputs=others, cotangents=upstream) if others else None,
             verify=self.test.verify and self._verify,
             sample=self.sample,
             form=form,
@@ -127,11 +127,11 @@ class OutputCalls:
         self.sample.call(partial(self.test.verify, outputs), self._wide)
 
     @cached_property
-    def _decoy_inputs(self) -> list[np.ndarray]:
+    def _warm_up_inputs(self) -> list[np.ndarray]:
         """Its indices and bounds are valid for this call only if all else about the two is the same."""
-        if self.decoy is None or repr(self.decoy) != self._signature:
+        if self.warm_up is None or repr(self.warm_up) != self._signature:
             return []
-        return [array for _, _, array in self.decoy.arrays()]
+        return [array for _, _, array in self.warm_up.arrays()]
 
     def _fits_in_place(self) -> bool:
         if (
@@ -147,12 +147,12 @@ class OutputCalls:
         return bool(result and (result.shape, result.dtype) == (self._inputs[0].shape, self._inputs[0].dtype))
 
     @cached_property
-    def _on_cpu(self) -> OnCpu:
+    def _on_cpu(self) -> CpuFunction:
         return self._as_on_cpu(self._case("api"))
 
-    def _as_on_cpu(self, case: Case) -> OnCpu:
+    def _as_on_cpu(self, case: Case) -> CpuFunction:
         # Without its passes, a function does not launch the kernels that they bring in.
-        return OnCpu(case, self._modes, () if self.test.passes else self.test.kernels)
+        return CpuFunction(case, self._modes, () if self.test.passes else self.test.kernels)
 
     def _reference(self, arrays: gradient.Arrays) -> list[Any]:
         if self.test.reference is None:

@@ -21,7 +21,7 @@ from op_test_base.engine import same_as_cpu
 from op_test_base.engine.examiner import Examiner
 from op_test_base.engine.session import Session, Stop
 from op_test_base.formats import schema
-from op_test_base.oracle.judge import Wrong
+from op_test_base.oracle.judge import Failure
 from op_test_base.sources.declared.description import Check, forward_kernels, kernels_of
 from op_test_base.sources.declared.plan import Plan
 from op_test_base.supervisor import progress, server
@@ -75,7 +75,7 @@ class FatalSamples:
                 launched = session.device.own_kernels(launches_in(death.trace, Mode), session.tested)
                 kernels = launched[-1:] or session.tested
                 text = f"the process {death.how}; on the CPU it {theirs.how if theirs else 'survives'}"
-            wrong = Wrong(Kind.CRASH if death.hung is None else Kind.TIMEOUT, text)
+            wrong = Failure(Kind.CRASH if death.hung is None else Kind.TIMEOUT, text)
             return session.evidence.add(
                 session.problem(replace(step, call=None), wrong, kernels, death.output)
             )

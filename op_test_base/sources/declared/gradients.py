@@ -102,7 +102,7 @@ class SampleCalls(OutputCalls):
     ) -> Call:
         call = self._call(replace(self._differentiated, cotangents=cotangents), Form.EXTREME_UPSTREAM)
         description = f"{call.description} with {what}"
-        return replace(call, description=description, find_gradients=lambda: gradients, decoy=None)
+        return replace(call, description=description, find_gradients=lambda: gradients, warm_up=None)
 
     def second_grad(self) -> Iterator[Call]:
         """The gradient is itself an operator, of the inputs and the cotangents, and is checked like one."""

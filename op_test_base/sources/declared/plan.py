@@ -28,6 +28,7 @@ _RANDOM_SAMPLES = 3
 _ALWAYS_AT_REAL_SIZE = ("float32", *dtypes.HALVES)
 _TURNS = 6  # any other dtype gets its real sizes under one seed in so many
 _PLANS_KEPT = 12
+_WARM_UP_STREAM, _SWAPPED_STREAM = "decoys", "decoy"  # they seed values, and so may not change
 
 _kept: list[dict[object, tuple[Iterator[Call], Accuracy]]] = []
 
@@ -95,12 +96,12 @@ class Plan:
             yield from SampleCalls(self._test, sample, self._dtype, self.accuracy, rng, modes).invalid()
 
     def builder(
-        self, sample: Sample, stream: str, depth: Depth, decoy: Sample | None = None
+        self, sample: Sample, stream: str, depth: Depth, warm_up: Sample | None = None
     ) -> SampleCalls | None:
         """Each sample draws from a stream of its own, so that leaving one out changes no other."""
         modes = [mode for mode in sample.modes or self._test.modes if self._is_wanted(sample.label, mode)]
         rng = np.random.default_rng(class_seed(self._class, self._check, self._dtype, "cotangents", stream))
-        builder = SampleCalls(self._test, sample, self._dtype, self.accuracy, rng, modes, depth, decoy)
+        builder = SampleCalls(self._test, sample, self._dtype, self.accuracy, rng, modes, depth, warm_up)
         builder.may_crash_cpu = any(each.crashes and each.name == self._defect for each in self._listed)
         if modes and not handles_empty_tensors() and builder.has_empty_tensor():
             self.has_refused = True
@@ -136,18 +137,20 @@ class Plan:
                 yield call
 
     def _usual_builders(self) -> Iterator[SampleCalls]:
-        """A decoy's run is not judged, so the first sample has none: a kernel's first launch must count."""
-        decoys = itertools.chain(() if self._is_quick else self._samples("decoys"), itertools.repeat(None))
+        """A warm-up call is not judged, so the first sample has none: a kernel's first launch must count."""
+        warm_ups = itertools.chain(
+            () if self._is_quick else self._samples(_WARM_UP_STREAM), itertools.repeat(None)
+        )
         pairs: list[tuple[Sample, Sample]] = []
-        for number, (sample, decoy) in enumerate(zip(self._samples(), decoys)):
+        for number, (sample, warm_up) in enumerate(zip(self._samples(), warm_ups)):
             depth = Depth.EACH_MODE if self._is_quick or sample.is_once else Depth.EVERY_VARIANT
-            decoy = None if sample.is_once else decoy
-            if builder := self.builder(sample, str(number), depth, decoy if pairs else None):
-                pairs += [(sample, decoy)] if decoy and len(pairs) < 2 else []
+            warm_up = None if sample.is_once else warm_up
+            if builder := self.builder(sample, str(number), depth, warm_up if pairs else None):
+                pairs += [(sample, warm_up)] if warm_up and len(pairs) < 2 else []
                 yield builder
         if len(pairs) == 1:  # no other sample would show a stale cache
-            sample, decoy = pairs[0]
-            yield from filter(None, [self.builder(decoy, "decoy", Depth.EVERY_VARIANT, sample)])
+            sample, warm_up = pairs[0]
+            yield from filter(None, [self.builder(warm_up, _SWAPPED_STREAM, Depth.EVERY_VARIANT, sample)])
 
     def _make(self, stream: str) -> Make:
         seed = class_seed(self._class, self._check, self._dtype, stream)

@@ -29,9 +29,9 @@ from op_test_base.core.traits import traits_of
 from op_test_base.core.variant import Variant
 from op_test_base.core.vocabulary import Kind, Mode, Status, Trait
 from op_test_base.engine import admission
-from op_test_base.engine.executor import Run
+from op_test_base.engine.executor import Execution
 from op_test_base.engine.session import Session, Stop
-from op_test_base.oracle.judge import Wrong, compare
+from op_test_base.oracle.judge import Failure, compare
 from op_test_base.sources.hand_written.assertions import AssertionWatch
 from op_test_base.sources.hand_written.rounding import Rounding
 from op_test_base.supervisor import progress
@@ -64,7 +64,7 @@ class HandWritten:
         except (unittest.SkipTest, Stop, Reported):
             raise
         except AssertionError as error:
-            self._fail(Wrong(Kind.INVALID, explain(error)))
+            self._fail(Failure(Kind.INVALID, explain(error)))
         except Exception as error:
             identity, blamed = self._escaped
             self._fail_on(error, blamed, on_device=identity == id(error))
@@ -103,7 +103,7 @@ class HandWritten:
         finally:
             self._traces.remove(trace)
             self._output = trace.output()
-            session.record(mode, Run(launches=trace.launches()))
+            session.record(mode, Execution(launches=trace.launches()))
         session.next_index()
 
     def observe(self, case: Case, mode: Mode, description: str) -> Observation:
@@ -119,7 +119,7 @@ class HandWritten:
         if run.error:
             self._fail_on(run.error)
         if run.seen[0].damaged:
-            self._fail(Wrong(Kind.OVERWROTE, f"overwrote {run.seen[0].damaged[0]}"))
+            self._fail(Failure(Kind.OVERWROTE, f"overwrote {run.seen[0].damaged[0]}"))
         session.next_index()
         self.rounding.note_call(case, mode, run.seen[0])
         return run.seen[0]
@@ -129,7 +129,7 @@ class HandWritten:
     ) -> None:
         try:
             self._errors.append(compare(expected, got, name))
-        except Wrong as wrong:
+        except Failure as wrong:
             self._fail(wrong, blamed)
         if expected.is_too_loose():
             return self.session.discount()
@@ -168,10 +168,10 @@ class HandWritten:
         if callback := missing_callback(error):
             session.lack(blamed or [callback], f"the plugin's runtime has no {callback}")
         if on_device and may_be_a_kernels(error):
-            self._fail(Wrong.raised(error), blamed)
-        self._fail(Wrong(Kind.ERROR, explain(error)))
+            self._fail(Failure.raised(error), blamed)
+        self._fail(Failure(Kind.ERROR, explain(error)))
 
-    def _fail(self, wrong: Wrong, blamed: Sequence[str] = ()) -> NoReturn:
+    def _fail(self, wrong: Failure, blamed: Sequence[str] = ()) -> NoReturn:
         session = self.session
         inside = session.device.own_kernels(
             [each for trace in self._traces for each in trace.launches()], session.tested

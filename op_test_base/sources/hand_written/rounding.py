@@ -13,7 +13,7 @@ import numpy as np
 from op_test_base import dtypes
 from op_test_base.core.call import Case, Observation
 from op_test_base.core.vocabulary import Mode
-from op_test_base.engine.on_cpu import OnCpu
+from op_test_base.engine.on_cpu import CpuFunction
 from op_test_base.operators.facts import SUMS_OVER_AXES
 from op_test_base.oracle.compare import DRAWS_BEFORE_BLAME, Expected
 from op_test_base.oracle.terms import TermCount
@@ -34,7 +34,7 @@ class Rounding:
         self._shapes.update(array.shape for array in arrays)
 
     def note_call(self, case: Case, mode: Mode, seen: Observation) -> None:
-        self._calls.append(_ObservedCall(case, OnCpu(case, [mode], self._kernels), seen))
+        self._calls.append(_ObservedCall(case, CpuFunction(case, [mode], self._kernels), seen))
 
     def allowed_in(self, expected: Expected, got: object) -> Expected:
         for call in self._calls:
@@ -49,7 +49,7 @@ class Rounding:
 
 
 class _ObservedCall:
-    def __init__(self, case: Case, on_cpu: OnCpu, seen: Observation) -> None:
+    def __init__(self, case: Case, on_cpu: CpuFunction, seen: Observation) -> None:
         self._case, self._on_cpu = case, on_cpu
         self.results = [*seen.outputs, *seen.gradients.values()]
 

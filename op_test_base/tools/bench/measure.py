@@ -84,7 +84,7 @@ def _allowed(case: Case, makes_views: bool) -> Case:
 def _eager(source: Source) -> Iterator[tuple[Call, int]]:
     for call, count in source.calls:
         if Mode.DYGRAPH in call.modes:
-            yield replace(call, modes=(Mode.DYGRAPH,), decoy=None), count
+            yield replace(call, modes=(Mode.DYGRAPH,), warm_up=None), count
 
 
 @dataclass

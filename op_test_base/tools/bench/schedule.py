@@ -92,7 +92,7 @@ class Schedule:
         offered = header.run.kernels
 
         def measured(task: str, argument: str) -> float | None:
-            order = Order(task=task, argument=argument, attempt=self._pool.knowledge.attempt())
+            order = Order(task=task, argument=argument, attempt=self._pool.history.attempt())
             (reply,) = self._pool.share([order], lambda slot, each: [slot.ask(each)], alone=True)
             return float(reply.answer) if reply.answer else None
 
@@ -142,7 +142,7 @@ class Schedule:
             problem = test.worker.casualty(reply.death)
             problem.call = None  # it passed its check, so only `bench` shows this again
             test.result.problems.append(problem)
-            recovery.finished(test.result, self._pool.knowledge.environment.device)
+            recovery.finished(test.result, self._pool.history.environment.device)
             for at in lost:
                 test.calls[at].timing.status, test.calls[at].timing.first_seconds = problem.status, None
 

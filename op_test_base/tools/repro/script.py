@@ -61,7 +61,7 @@ def script(
         view_step=list(Layout).index(variant.layout),
         stride_kernels=Executor(device, kernels).makes_views([array.dtype.name for array in case.inputs]),
         inputs=_lines(map(_array, case.inputs)),
-        earlier=_lines(map(_array, (call.decoy or case).inputs)),
+        earlier=_lines(map(_array, (call.warm_up or case).inputs)),
         views=_views(case),
         updated=sorted(case.updated),
         wrt=wrt,

@@ -79,7 +79,7 @@ class Shrinker(ABC):
         return "pass"
 
     @abstractmethod
-    def _like(self, model: Call, sample: Sample, decoy: Sample | None) -> Call: ...
+    def _like(self, model: Call, sample: Sample, warm_up: Sample | None) -> Call: ...
 
     def smaller(self, call: Call) -> Iterator[tuple[Call, Problem]]:
         """Ever smaller calls that fail as this one does."""
@@ -92,10 +92,10 @@ class Shrinker(ABC):
             yield found
 
     def _fails_alike(
-        self, sample: Sample, decoy: Sample | None, model: Call, original: Problem
+        self, sample: Sample, warm_up: Sample | None, model: Call, original: Problem
     ) -> tuple[Call, Problem] | None:
         try:
-            call = self._like(model, sample, decoy)
+            call = self._like(model, sample, warm_up)
             found = self._problem(call, current())
         except Exception:  # the cut arguments no longer fit together
             return None
@@ -135,8 +135,8 @@ class _Declared(Shrinker):
     def verify(self, call: Call, source: Source) -> str:
         return declared_verify(self._test, call, source)
 
-    def _like(self, model: Call, sample: Sample, decoy: Sample | None) -> Call:
-        builder = self._plan.builder(sample, "smaller", model.depth, decoy)
+    def _like(self, model: Call, sample: Sample, warm_up: Sample | None) -> Call:
+        builder = self._plan.builder(sample, "smaller", model.depth, warm_up)
         assert builder
         built = (
             builder.extreme_upstreams() if model.form is Form.EXTREME_UPSTREAM else builder.of(self._check)
@@ -157,7 +157,7 @@ class _Captured(Shrinker):
     def body(self, call: Call, source: Source) -> str:
         return captured_body(self._invocation, self._replay.updated, call, source)
 
-    def _like(self, model: Call, sample: Sample, decoy: Sample | None) -> Call:
+    def _like(self, model: Call, sample: Sample, warm_up: Sample | None) -> Call:
         return self._replay.on(self._invocation, sample.args)
 
 
@@ -180,7 +180,7 @@ def _cuts(call: Call) -> Iterator[tuple[Sample, Sample | None]]:
     assert call.sample
     sample = call.sample
     arrays = [array for _, _, array in sample.arrays()]
-    others = list(call.decoy.inputs[: len(arrays)]) if call.decoy else []
+    others = list(call.warm_up.inputs[: len(arrays)]) if call.warm_up else []
     axes = [(index, axis) for index, array in enumerate(arrays) for axis in range(array.ndim)]
     for length in sorted({size for array in arrays for size in array.shape if size > 1}, reverse=True):
         alike = [(index, axis) for index, axis in axes if arrays[index].shape[axis] == length]
