@@ -17,8 +17,8 @@ PACKAGE = Path(op_test_base.__file__).parent
 ROOT = PACKAGE.parent
 # Lowest first. A part imports only itself and the rows before its own.
 LAYERS = [
-    ["core"],
     ["dtypes", "operators"],
+    ["core"],
     ["formats"],
     ["supervisor", "sim", "report", "oracle", "sampling"],
     ["bootstrap", "backend"],

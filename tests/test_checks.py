@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from op_test_base import dtypes
 from op_test_base.oracle import gradient
 from op_test_base.oracle.compare import Difference, Expected
-from op_test_base.oracle.tolerance import Rule, Sensitivity
+from op_test_base.oracle.rounding import Rounding
+from op_test_base.oracle.tolerance import Rule
 from op_test_base.sampling.make import Make
 
 seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
@@ -39,8 +40,8 @@ def test_the_rounded_reference_passes_and_one_flipped_element_fails(seed, dtype,
 def test_cancellation_is_allowed_for_but_a_small_scale_error_is_not(seed):
     terms = Make("float32", seed)(1000)
     wide = [terms.astype(float)]
-    sensitivity = Sensitivity(lambda arrays: [arrays[0].sum()], wide, [wide[0].sum()], 2.0**-23)
-    expected = expect(wide[0].sum(), spread=lambda draws: sensitivity.spread(0, draws))
+    rounding = Rounding(lambda arrays: [arrays[0].sum()], wide, [wide[0].sum()])
+    expected = expect(wide[0].sum(), spread=lambda draws: rounding.spread(0, 2.0**-23, draws))
     assert expected.judge(np.asarray(terms.cumsum()[-1])) <= 32
     with pytest.raises(Difference):
         expected.judge(np.asarray(terms.sum() + np.float32(0.01)))

@@ -85,7 +85,7 @@ def test_every_cut_of_the_last_line_loses_only_that_line(tmp_path):
         ('{"format": 1}\n{"id": "a", "status": "great"}', "line 2: not a test result"),
         (
             '{"format": 1}\n{"id": "a", "status": "pass", "kernels": "abs"}',
-            "kernels has .* where it needs a list",
+            "Expected `array`, got `str` - at `..kernels`",
         ),
     ],
 )

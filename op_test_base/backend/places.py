@@ -15,6 +15,7 @@ from op_test_base.backend import internals
 from op_test_base.core import settings
 from op_test_base.core.errors import SetupError
 from op_test_base.core.launches import Launch, own_kernels
+from op_test_base.operators import facts
 
 import paddle
 
@@ -96,7 +97,9 @@ class Device:
         """Whether it is one that runs only while Paddle makes strided views."""
         keys = internals.registry.registered_kernels().get(kernel, ())
         is_strided = any(backend == self.backend and layout == "STRIDED" for backend, layout, _ in keys)
-        return kernel in ("contiguous", "strided_copy") or (is_strided and not self.is_hidden_by_view(kernel))
+        return kernel in (facts.GATHERS_VIEWS, facts.WRITES_INTO_VIEWS) or (
+            is_strided and not self.is_hidden_by_view(kernel)
+        )
 
 
 @cache

@@ -14,6 +14,7 @@ from op_test_base import dtypes
 from op_test_base.backend import internals
 from op_test_base.capture import master_weights, signatures
 from op_test_base.core.call import flatten
+from op_test_base.operators import facts
 
 import paddle
 
@@ -195,7 +196,7 @@ class Encoder:
 def outputs_of(op: str, args: Sequence[Any], result: Any) -> list[Any]:
     """The tensors that a call gives, with None in the place of anything else."""
     results = flatten(args[0] if op == signatures.SETITEM else result)
-    results = results[:1] if op == "einsum" else results  # the rest is a cache for its gradient kernel
+    results = results[:1] if op in facts.RETURNS_A_CACHE else results
     return [each if isinstance(each, (paddle.Tensor, paddle.pir.Value)) else None for each in results]
 
 

@@ -10,36 +10,22 @@ from op_test_base import dtypes
 from op_test_base.backend import Device, cpu, internals
 from op_test_base.capture import master_weights, signatures
 from op_test_base.capture.invocation import Invocation, dtype_name, outputs_of
+from op_test_base.operators import facts
 
 import paddle
 
 _CASTABLE = ("float32", *dtypes.HALVES)
-_NEVER_CAST = ("cast", "assign", "contiguous", "set_value", "slice")
-_ONLY_FIRST_CAST = ("batch_norm", "sync_batch_norm", "layer_norm", "weight_only_linear")
-# They do no arithmetic, and the CPU has them for half precision. Widening would cut a view from its buffer.
-_NATIVE = (
-    "as_strided",
-    *_NEVER_CAST,
-    "reshape",
-    "squeeze",
-    "unsqueeze",
-    "flatten",
-    "full",
-    "full_like",
-    "fill",
-    "assign_out",
-)
 
 
 def amp_casts(op: str, tensors: Sequence[Any], device: Device) -> dict[int, str]:
     """The dtype to which `auto_cast` would turn each input that it touches."""
     state, stem = internals.amp.amp_state(), signatures.stem(op)
     is_in_place = op.endswith("_") and op not in signatures.METHODS
-    if state is None or is_in_place or stem in _NEVER_CAST:
+    if state is None or is_in_place or stem in facts.AMP_NEVER_CASTS:
         return {}
     level, half, promotes = state
     given = {at: name for at, each in enumerate(tensors) if (name := dtype_name(each.dtype)) in _CASTABLE}
-    first = {at: name for at, name in given.items() if at == 0 or stem not in _ONLY_FIRST_CAST}
+    first = {at: name for at, name in given.items() if at == 0 or stem not in facts.AMP_CASTS_ONLY_FIRST}
     allowed, blocked = (_kernels(frozenset(names)) for names in internals.amp.amp_lists())
     if stem in allowed:
         wanted = half
@@ -64,7 +50,9 @@ def imitated_half(invocation: Invocation, tensors: Sequence[Any]) -> str | None:
     names = [*(dtype_name(tensor.dtype) for tensor in tensors), *invocation.dtype_attributes]
     half, stem = next((name for name in names if name in dtypes.HALVES), None), signatures.stem(invocation.op)
     return (
-        None if half is None or (stem in _NATIVE and (cpu().has(stem, half) or not cpu().has(stem))) else half
+        None
+        if half is None or (stem in facts.NO_ARITHMETIC and (cpu().has(stem, half) or not cpu().has(stem)))
+        else half
     )
 
 
@@ -103,7 +91,7 @@ def in_single(invocation: Invocation, function: Callable[..., Any], tensors: Seq
                 with paddle.set_grad_enabled(paddle.is_grad_enabled() and not signatures.is_update(op)):
                     table.assign_out_(table.cast(value, owner.dtype), owner)
             return owner
-        is_statistic = signatures.stem(op) in signatures.NORMS and value is not first
+        is_statistic = signatures.stem(op) in facts.FLOAT32_PARAMETERS and value is not first
         return value if stays_single or is_statistic else table.cast(value, getattr(paddle, half))
 
     if op == signatures.SETITEM:

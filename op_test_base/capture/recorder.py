@@ -25,6 +25,7 @@ from op_test_base.core.launches import Launch
 from op_test_base.core.problem import Origin
 from op_test_base.core.vocabulary import Mode
 from op_test_base.formats.captures import ANY_DTYPE, Capture, Heading, Operand, Recorded, distinct
+from op_test_base.operators import facts
 
 import paddle
 
@@ -269,10 +270,7 @@ class _Counting(BackwardObserver):
 
 
 def scatters(launch: Launch) -> bool:
-    """Whether it is the gradient of a partial view: Paddle fills a tensor with zeros, and copies into it."""
-    return launch.view and bool(
-        re.search(r"(slice|select\w*|strided|diagonal|unfold|real|imag)_grad", launch.kernel)
-    )
+    return launch.view and launch.kernel in facts.PARTIAL_VIEW_GRADIENTS
 
 
 def layout_of(tensor: Any) -> Operand:

@@ -1,4 +1,4 @@
-"""The operators that a capture may name, and what has to be known about some of them."""
+"""The operators that a capture may name, and their parameters as Paddle's headers declare them."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from op_test_base.backend import internals
+from op_test_base.operators import facts
 
 import paddle
 
@@ -41,24 +42,6 @@ METHODS = {
     "Tensor.__ne__": "not_equal",
 }
 SETITEM, CONTIGUOUS = "Tensor.__setitem__", "Tensor.contiguous"
-# Whatever the dtype of their first operand, their parameters and statistics stay in float32.
-NORMS = ("batch_norm", "sync_batch_norm", "instance_norm", "layer_norm")
-SORTING = ("argsort", "topk", "kthvalue", "mode")  # of equal elements, any may come first
-_REFUSED = {
-    "it reads or writes outside its tensors": r"(save|load)(_combine)?|read_file|print|assert|check_numerics"
-    r"|accuracy_check|pyramid_hash|run_program|get_core_ops\w+|\w+_check_model_nan_inf|data|feed|fetch\w*|ap_\w+",
-    "it needs the other ranks": r"c_\w+|all_\w+|p_(send|recv)\w*|partial_(send|recv|allgather)|(send|recv)_v2"
-    r"|barrier|broadcast|reduce|reduce_scatter|global_\w+|mp_allreduce\w*|dist_concat|sync_\w+|comm_\w+|dgc\w*",
-    "its result has no defined values": r"empty(_like)?|coalesce_tensor",
-    "it has no single right result": r"qr|eig|eigvals",
-    "it reinterprets bytes, which a wider reference cannot": r"view_dtype",
-    "its tensors are not dense": r"sparse_\w+|strings_\w+",
-}
-_RANDOM = re.compile(
-    r"uniform\w*|gaussian\w*|truncated_gaussian_random|rand(int|perm|om)|bernoulli|binomial|multinomial|poisson"
-    r"|exponential|dirichlet|standard_gamma|gumbel_softmax|top_p_sampling|shuffle_batch|class_center_sample"
-    r"|\w+_sample_neighbors|graph_khop_sampler|nce"
-)
 _RATES = ("p", "dropout", "dropout_prob", "dropout_rate", "upper")
 _ATTRIBUTE_TYPE = re.compile(r"IntArray|Scalar|^(const std::vector<)?(int|float|bool|double)")
 _ATTRIBUTE_NAME = re.compile(
@@ -75,7 +58,7 @@ def refusal(op: str) -> str | None:
     """Why a call of it is not replayed, if it is not."""
     if op not in METHODS and op not in internals.registry.operator_names():
         return f"it is no operator of Paddle {paddle.__version__}"
-    return next((reason for reason, names in _REFUSED.items() if re.fullmatch(names, stem(op))), None)
+    return next((reason for reason, names in facts.NOT_REPLAYED.items() if stem(op) in names), None)
 
 
 def function(op: str) -> Callable[..., Any]:
@@ -124,19 +107,9 @@ def is_random(op: str, args: Any, kwargs: dict[str, Any]) -> bool:
     return not given.get("is_test") and any(given.get(name) not in (None, 0) for name in _RATES)
 
 
-def defines_empty(op: str) -> bool:
-    """Whether it has one right result for an input without elements, such as 0 for a sum."""
-    return bool(
-        re.fullmatch(r"sum|mean\w*|prod|any|all|matmul|bmm|dot|\w*norm|concat|numel|shape\w*", stem(op))
-    )
-
-
 def is_update(op: str) -> bool:
     """An optimizer's step, or a part of loss scaling."""
-    return "learning_rate" in parameters(op) or stem(op) in (
-        "check_finite_and_unscale",
-        "update_loss_scaling",
-    )
+    return "learning_rate" in parameters(op) or stem(op) in facts.LOSS_SCALING
 
 
 @cache
@@ -150,7 +123,7 @@ def takes_no_list(node: str) -> bool:
 @cache
 def _randomness(op: str) -> bool | None:
     """None where it depends on the call."""
-    if _RANDOM.fullmatch(stem(op)):
+    if stem(op) in facts.RANDOM:
         return True
     return None if "is_test" in parameters(op) and set(_RATES) & set(parameters(op)) else False
 

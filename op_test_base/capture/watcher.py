@@ -16,11 +16,11 @@ from op_test_base.capture.invocation import Encoder, Invocation, Unwritable, out
 from op_test_base.capture.position import Position
 from op_test_base.core.launches import Launch
 from op_test_base.core.vocabulary import Mode
+from op_test_base.operators import facts
 
 import paddle
 
 Function = Callable[..., Any]
-_SUMMING = ("add", "contiguous")
 _MOST_NODES = 64  # that one call adds to the backward graph
 
 
@@ -277,9 +277,9 @@ class Watcher:
             self._tracing = None
             if self._observer:
                 launches = self._trace.launches()
-                while has_sums and launches and launches[0].kernel in _SUMMING:
+                while has_sums and launches and launches[0].kernel in facts.SUMS_GRADIENTS:
                     del launches[0]
-                while is_open and launches and launches[-1].kernel in _SUMMING:
+                while is_open and launches and launches[-1].kernel in facts.SUMS_GRADIENTS:
                     del launches[-1]
                 self._observer.launched(launches)
         if self._depth and self.traces_backward:

@@ -7,6 +7,7 @@ from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 from op_test_base.core.vocabulary import Mode
+from op_test_base.operators import facts
 
 
 class Launch(NamedTuple):
@@ -21,13 +22,11 @@ class Launch(NamedTuple):
 
     @property
     def is_plumbing(self) -> bool:
-        """What Paddle puts around every program."""
-        return bool(_PLUMBING.fullmatch(self.kernel))
+        return self.kernel in facts.PLUMBING
 
 
 ATTRIBUTE = "attribute"  # the `op` of a kernel that only turns an attribute into a tensor on the host
 CUSTOM = "custom"  # the `op` of a custom operator: one function of the vendor's, for any place and dtype
-_PLUMBING = re.compile(r"data|feed|fetch(_v2)?|shadow_\w+|memcpy\w*|full_int_array|shape(64)?")
 _DYGRAPH = re.compile(
     r"API (?:dist branch: )?kernel key: \[(\w+), [^\n]*, (\w+)\]\n((?:[^\n]*\n){0,4}?)"
     r"[^\n]*\] (\w+) (?:API )?kernel: \{([^}]*)\}"

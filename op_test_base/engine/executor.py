@@ -18,6 +18,7 @@ from op_test_base.core.launches import Launch
 from op_test_base.core.variant import Variant
 from op_test_base.core.vocabulary import Layout, Mode
 from op_test_base.engine.on_cpu import require_runnable_on_cpu
+from op_test_base.operators import facts
 from op_test_base.probes import basics as probes
 
 _SMALL = 1 << 14  # bytes of a run that is kept, to be tried again as a sign of life
@@ -57,7 +58,7 @@ class Executor:
     def takes(self, layout: Layout, dtype: str | None) -> bool:
         """Whether inputs can lie so. A plugin's own `as_strided` runs only where Paddle makes no views."""
         if layout is Layout.OFFSET:
-            return not (self._shuns_views and "as_strided" in self._kernels)
+            return not (self._shuns_views and facts.MAKES_VIEWS in self._kernels)
         return layout is Layout.DENSE or self.makes_views([dtype or ""])
 
     def makes_views(self, dtypes: Sequence[str]) -> bool:

@@ -15,7 +15,7 @@ from op_test_base.core import problem
 from op_test_base.core.call import Call, Depth, ForwardResults
 from op_test_base.core.vocabulary import Mode
 from op_test_base.engine.on_cpu import in_float32, require_runnable_on_cpu
-from op_test_base.operators.facts import PRIVATE_OUTPUTS
+from op_test_base.operators import facts
 
 
 def modes_for(call: Call, wrong_in: Mode | None) -> list[Mode]:
@@ -39,7 +39,7 @@ def with_right_forward(call: Call, mode: Mode, forward: Sequence[str]) -> Call:
     ]
     saved = None
     # Some of the CPU's kernels take minutes at real sizes, and the small calls show the same faults.
-    if not (PRIVATE_OUTPUTS.keys() & forward or (call.sample and call.sample.is_real_size)):
+    if not (facts.FREE_OUTPUTS.keys() & forward or (call.sample and call.sample.is_real_size)):
         # The CPU may lack the kernel. The device's own results then stay, and its kernel stays a suspect.
         with contextlib.suppress(Exception), Trace(is_on=False), stride_kernels(False):
             require_runnable_on_cpu(forward)

@@ -37,12 +37,14 @@ class Operand:
     offset: int = 0
     grad: bool = False  # its gradient is computed
     updated: bool = False  # the operator overwrites it
-    range: list[float] | None = None  # least, greatest, mean and deviation of the values not in `shares`
+    range: list[int | float] | None = (
+        None  # least, greatest, mean and deviation of the values not in `shares`
+    )
     shares: dict[str, float] = field(default_factory=dict)  # of zeros, infinities and the values of a mask
     whole: bool = False
     distinct: bool = False
     sorted: bool = False
-    values: list[float] | None = None  # of a tensor that stands for a shape or an attribute
+    values: list[int | float] | None = None  # of a tensor that stands for a shape or an attribute
     data: str = ""  # the name of its real values in the data file
 
     def __post_init__(self) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import itertools
 import json
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -48,6 +49,17 @@ def parse_toml(text: str, path: str | Path) -> dict[str, Any]:
         raise SetupError(f"{path}: not valid TOML: {error}") from None
 
 
+def parse_json(text: str | bytes) -> Any:
+    """Raises ValueError, also for the numbers that Python takes and JSON does not have."""
+    return json.loads(text, parse_float=_finite, parse_constant=_finite)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text[:40]} is not a finite number")
+    return number
+
+
 def json_lines(path: str | Path, may_be_cut: bool = False) -> Iterator[tuple[int, Any]]:
     """The number and value of each line. With `may_be_cut`, a last line that is not whole is dropped."""
     with _reading(path) as file:
@@ -58,7 +70,7 @@ def json_lines(path: str | Path, may_be_cut: bool = False) -> Iterator[tuple[int
             if not line.strip():
                 continue
             try:
-                value = json.loads(line)
+                value = parse_json(line)
                 if line.count(b"[") + line.count(b"{") > MOST_NESTING:
                     _shallow(value)
             except RecursionError:

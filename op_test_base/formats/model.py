@@ -36,7 +36,7 @@ class Job:
     @classmethod
     def current(cls) -> Job | None:
         text = os.environ.get(settings.MODEL)
-        return schema.load(cls, json.loads(text)) if text else None
+        return schema.loads(cls, text) if text else None
 
     @property
     def name(self) -> str:
@@ -163,7 +163,7 @@ def read(folder: Path) -> Summary | None:
     if not (path := folder / FILE_NAME).exists():
         return None
     try:
-        summary = schema.load(Summary, json.loads(files.read_text(path, 16 * files.MOST_TEXT)))
+        summary = schema.load(Summary, files.parse_json(files.read_text(path, 16 * files.MOST_TEXT)))
     except (ValueError, RecursionError) as error:
         raise SetupError(f"{path} is not what `model` wrote: {error}") from None
     if summary.format != FORMAT:

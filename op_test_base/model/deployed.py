@@ -30,7 +30,8 @@ from op_test_base.formats.model import Job
 from op_test_base.oracle.accuracy import Accuracy
 from op_test_base.oracle.compare import Expected
 from op_test_base.oracle.judge import Failure, compare
-from op_test_base.oracle.tolerance import UNITS, Sensitivity
+from op_test_base.oracle.rounding import Rounding
+from op_test_base.oracle.tolerance import UNITS
 from op_test_base.sources.captured import calls
 from op_test_base.sources.device_test_case import DeviceTestCase
 from op_test_base.supervisor import progress
@@ -110,7 +111,7 @@ def _judge(model: saved.Model, seen: Observation, launches: list[Launch], sessio
             found |= other != wide[at] if other.shape == found.shape else False
         return found
 
-    moved = Sensitivity(compute, inputs, wide, rule.eps)
+    rounding = Rounding(compute, inputs, wide)
     errors, count = [], 0
     for at, (got, array) in enumerate(zip(seen.outputs, right)):
         expected = Expected(array.shape, array.dtype, wide[at], find_kinks=partial(undecided, at))
@@ -120,7 +121,7 @@ def _judge(model: saved.Model, seen: Observation, launches: list[Launch], sessio
                 array.dtype,
                 wide[at],
                 rule.loosened(rule.allowed * growth),
-                partial(moved.spread, at),
+                partial(rounding.spread, at, rule.eps),
             )
         errors.append(compare(expected, got, f"output {at}", is_forward=True))
         count += expected.compared

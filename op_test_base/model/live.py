@@ -39,7 +39,7 @@ from op_test_base.engine.session import Session, Stop
 from op_test_base.formats import device_file, schema
 from op_test_base.formats.model import Job, Point
 from op_test_base.model import random_draws
-from op_test_base.operators.facts import PRIVATE_OUTPUTS
+from op_test_base.operators import facts
 from op_test_base.oracle.accuracy import Accuracy
 from op_test_base.oracle.judge import Failure, compared, judge
 from op_test_base.sources.captured import calls, random_operators
@@ -266,7 +266,7 @@ class LiveCheck(Watcher):
         # What Paddle did on the CPU, or by strides alone, says nothing of the device.
         if not (kernels := self.device.own_kernels(this.launches)) and not progress.attempt().isolating:
             return point
-        private = PRIVATE_OUTPUTS.get(signatures.stem(this.invocation.op), ())
+        private = facts.FREE_OUTPUTS.get(signatures.stem(this.invocation.op), ())
         if any(each is not None for at, each in enumerate(this.upstream) if at in private):
             self._evidence.lose(f"the gradient of {this.invocation.op} has no single right value")
             return point

@@ -22,6 +22,7 @@ from op_test_base.engine.examiner import Examiner
 from op_test_base.formats.captures import Recorded
 from op_test_base.formats.model import CLASS_NAME, Job
 from op_test_base.model import call_by_call, deployed
+from op_test_base.operators import facts
 from op_test_base.sources.captured import calls
 from op_test_base.sources.captured.calls import NotReplayable, Replay
 from op_test_base.sources.device_test_case import DeviceTestCase
@@ -128,7 +129,7 @@ def replay_all(test: Captured, subject: Subject, replays: Sequence[Replay]) -> N
             paddle.seed(settings.seed())
             Examiner(session).examine(call for _, call in built(replays, evidence.lose))
         # Paddle does not log a gathering that is asked for. It raises rather than fall back.
-        is_gathering = subject.kernels == ("contiguous",)
+        is_gathering = subject.kernels == (facts.GATHERS_VIEWS,)
         doubt = None if is_gathering else session.dispatches.doubt(subject.kernels, subject.dtype)
         if is_gathering and not session.executor.makes_views([subject.dtype or ""]):
             doubt = "Paddle makes no views with gaps on this device"

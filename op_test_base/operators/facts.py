@@ -1,12 +1,106 @@
-"""What the checks have to know about single operators."""
+"""The table of operator facts. Ask `"dropout" in facts.RANDOM`; a name has no `_` of an in-place form."""
 
 from __future__ import annotations
 
 import re
 
-# The outputs that each back end fills in its own way, for its own gradient kernel.
-PRIVATE_OUTPUTS = {"batch_norm": (3, 4, 5), "sync_batch_norm": (3, 4, 5), "rnn": (1,), "dropout": (1,)}
-# And the vectors of a decomposition, whose signs are free.
-PRIVATE_OUTPUTS |= {"svd": (0, 2), "eigh": (1,), "eigvalsh": (1,)}
+
+class Names:
+    """Names of operators or kernels. Each word is a regular expression."""
+
+    def __init__(self, words: str) -> None:
+        self._pattern = re.compile("|".join(words.split()))
+
+    def __contains__(self, name: str) -> bool:
+        return bool(self._pattern.fullmatch(name))
+
+
+# What is right
+
+RANDOM = Names(
+    r"""uniform\w* gaussian\w* truncated_gaussian_random rand(int|perm|om) bernoulli binomial multinomial
+    poisson exponential dirichlet standard_gamma gumbel_softmax top_p_sampling shuffle_batch
+    class_center_sample \w+_sample_neighbors graph_khop_sampler nce"""
+)
 # The axes that their result lacks are those that they sum over.
-SUMS_OVER_AXES = re.compile(r"(nan)?sum|mean|logsumexp|\w+_norm|dot|mv|bmm|addmm|matmul|einsum")
+SUMS_OVER_AXES = Names(r"(nan)?sum mean logsumexp \w+_norm dot mv bmm addmm matmul einsum")
+# Of equal elements, any may come first.
+SORTING = Names("argsort topk kthvalue mode")
+# They have one right result for an input without elements, such as 0 for a sum.
+DEFINED_ON_EMPTY = Names(r"sum mean\w* prod any all matmul bmm dot \w*norm concat numel shape\w*")
+# The outputs that have no single right value.
+FREE_OUTPUTS = {
+    # Each back end fills these in its own way, for its own gradient kernel.
+    "batch_norm": (3, 4, 5),
+    "sync_batch_norm": (3, 4, 5),
+    "rnn": (1,),
+    "dropout": (1,),
+    # The vectors of a decomposition may have either sign.
+    "svd": (0, 2),
+    "eigh": (1,),
+    "eigvalsh": (1,),
+}
+# All that they return after the first tensor is a cache for the gradient kernel.
+RETURNS_A_CACHE = Names("einsum")
+# The operators of a model that are not replayed, by the reason.
+NOT_REPLAYED = {
+    "it reads or writes outside its tensors": Names(
+        r"""(save|load)(_combine)? read_file print assert check_numerics accuracy_check pyramid_hash
+        run_program get_core_ops\w+ \w+_check_model_nan_inf data feed fetch\w* ap_\w+"""
+    ),
+    "it needs the other ranks": Names(
+        r"""c_\w+ all_\w+ p_(send|recv)\w* partial_(send|recv|allgather) (send|recv)_v2 barrier broadcast
+        reduce reduce_scatter global_\w+ mp_allreduce\w* dist_concat sync_\w+ comm_\w+ dgc\w*"""
+    ),
+    "its result has no defined values": Names("empty(_like)? coalesce_tensor"),
+    "it has no single right result": Names("qr eig eigvals"),
+    "it reinterprets bytes, which a wider reference cannot": Names("view_dtype"),
+    "its tensors are not dense": Names(r"sparse_\w+ strings_\w+"),
+}
+
+# Dtypes
+
+# Their dtype attribute says what they do, and so does not follow their operands to a wider dtype.
+CONVERTS_DTYPE = Names("cast view_dtype")
+# Whatever the dtype of their first operand, their parameters and statistics stay in float32.
+FLOAT32_PARAMETERS = Names("batch_norm sync_batch_norm instance_norm layer_norm")
+LOSS_SCALING = Names("check_finite_and_unscale update_loss_scaling")
+AMP_NEVER_CASTS = Names("cast assign contiguous set_value slice")
+AMP_CASTS_ONLY_FIRST = Names("batch_norm sync_batch_norm layer_norm weight_only_linear")
+# They do no arithmetic, and the CPU has them for half precision. Widening would cut a view from its buffer.
+NO_ARITHMETIC = Names(
+    """as_strided cast assign contiguous set_value slice reshape squeeze unsqueeze flatten full full_like
+    fill assign_out"""
+)
+
+# Kernels that Paddle launches by itself
+
+# Around every program.
+PLUMBING = Names(r"data feed fetch(_v2)? shadow_\w+ memcpy\w* full_int_array shape(64)?")
+# On the way to an operator's own kernel.
+PREPARES_OPERANDS = Names("cast full full_like")
+# Between the nodes of a backward pass.
+SUMS_GRADIENTS = Names("add contiguous")
+PROMOTES = "cast"
+MAKES_VIEWS, GATHERS_VIEWS, WRITES_INTO_VIEWS = "as_strided", "contiguous", "strided_copy"
+TO_HOST, TO_DEVICE = "memcpy_d2h", "memcpy_h2d"
+# Paddle never runs them on another device than their tensor's.
+VIEW_HELPERS = Names(f"{MAKES_VIEWS} {GATHERS_VIEWS} {WRITES_INTO_VIEWS}")
+# They carry a call's tensors to its kernel and back.
+CARRIERS = Names(f"{MAKES_VIEWS} {GATHERS_VIEWS} {WRITES_INTO_VIEWS} {TO_HOST}")
+# Without views, square brackets become gather_nd and index_put.
+CHOSEN_ONLY_WITH_VIEWS = Names(r"index_elementwise_\w*")
+# For the gradient of a partial view, Paddle fills a tensor with zeros and copies into it.
+PARTIAL_VIEW_GRADIENTS = Names(r"\w*(slice|select\w*|strided|diagonal|unfold|real|imag)_grad\w*")
+
+# The least work of a call
+
+# They read only as much of their first input as they return.
+SELECTING = Names(
+    """embedding c_embedding gather gather_nd index_select index_sample take_along_axis slice strided_slice
+    crop diagonal masked_select"""
+)
+MATRIX_PRODUCTS = Names("matmul bmm mv dot linear_v2 addmm baddbmm")
+# Their factors come after the tensor that they add to.
+ADDS_TO_A_PRODUCT = Names("addmm baddbmm")
+CONVOLUTIONS = Names("conv2d conv3d depthwise_conv2d")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
 
 import numpy as np
 
@@ -13,8 +12,8 @@ from op_test_base.core.call import Case
 from op_test_base.oracle import gradient
 from op_test_base.oracle.compare import Expected
 from op_test_base.oracle.gradient import Arrays, Cotangents, NoGradient, Precision, TrueGradient
-from op_test_base.oracle.terms import TermCount
-from op_test_base.oracle.tolerance import Rule, Sensitivity
+from op_test_base.oracle.rounding import Rounding
+from op_test_base.oracle.tolerance import Rule
 
 
 @dataclass
@@ -55,8 +54,7 @@ def expected_gradients(
         return backward(arrays[:count], [upstream.get(head) for head in range(len(case.cotangents))])
 
     held = frozenset(range(count) if is_selection else ())
-    moved = cache(lambda eps: Sensitivity(recompute, everything, truth.values, eps, held))
-    terms = TermCount(recompute, everything, truth.values, is_coarse=bool(truth.eps))
+    rounding = Rounding(recompute, everything, truth.values, bool(truth.eps), held)
     gradients = {}
     for index, position in enumerate(case.wrt):
         dtype, values = case.inputs[position].dtype, truth.values[index]
@@ -64,11 +62,8 @@ def expected_gradients(
         if not dtypes.is_inexact(dtype):
             values = np.trunc(np.round(values, 4))
         undecided = truth.undecided[index] if truth.undecided else None
-        spread = partial(moved(rule.eps).spread, index) if backward else None
-        count_terms = partial(terms.of, index) if backward else float
-        gradients[position] = Expected(
-            values.shape, dtype, values, rule, spread, undecided, terms=count_terms
-        )
+        expected = Expected(values.shape, dtype, values, rule, undecided=undecided)
+        gradients[position] = rounding.allowed_in(expected, index) if backward else expected
     return gradients
 
 

@@ -19,6 +19,25 @@ _COUNTS = 2.0 ** np.arange(8, 32, 0.125)
 Function = Callable[[list[np.ndarray]], Sequence["np.ndarray | None"]]
 
 
+def changes(
+    function: Function, moved: list[np.ndarray], results: Sequence[np.ndarray | None]
+) -> dict[int, np.ndarray]:
+    """By how much each floating result changes for these inputs."""
+    with np.errstate(all="ignore"):
+        try:
+            others = function(moved)
+        except (ValueError, ArithmeticError):  # moved out of the operator's domain
+            others = results
+        return {
+            index: after - before
+            for index, (before, after) in enumerate(zip(results, others))
+            if before is not None
+            and after is not None
+            and before.dtype.kind in "fc"
+            and after.shape == before.shape
+        }
+
+
 def _whole_axes(estimate: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """Most sums run over whole axes of an input, so an estimate just short of such a count is that count."""
     counts = {1}
@@ -63,18 +82,18 @@ class TermCount:
         shape, rng = self._inputs[position].shape, np.random.default_rng(0)
         shares, screening = (_ROUGH_SHARES, 1) if is_rough else (_SHARES, _SCREENING)
         shares = shares[shares * math.prod(shape) > 0.25]
-        changes: dict[int, np.ndarray] = {}
+        hits: dict[int, np.ndarray] = {}
         for draw, share in enumerate(shares, 1):
             changed = self._changed(position, rng.random(shape) < share)
-            changes = {index: changes.get(index, 0) + each.astype(int) for index, each in changed.items()}
+            hits = {index: hits.get(index, 0) + each.astype(int) for index, each in changed.items()}
             # The operands of one long sum give the same count, and each draw costs a reference.
             if draw == screening and all(
                 ((each < max(1, screening - 1)) | (known.get(index, 0) >= LONG_SUM / 2)).all()
-                for index, each in changes.items()
+                for index, each in hits.items()
             ):
                 return {}
         usual = (-np.expm1(-np.outer(_COUNTS, shares))).sum(1)  # how often a sum of so many terms changes
-        estimates = {index: np.interp(each, usual, _COUNTS) for index, each in changes.items()}
+        estimates = {index: np.interp(each, usual, _COUNTS) for index, each in hits.items()}
         if is_rough:
             return {
                 index: np.minimum(each, min(_MOST_ROUGH, math.prod(shape))) / 2
@@ -85,16 +104,9 @@ class TermCount:
     def _changed(self, position: int, moved: np.ndarray) -> dict[int, np.ndarray]:
         inputs = list(self._inputs)
         inputs[position] = np.where(moved, inputs[position] * self._factor, inputs[position])
+        found = changes(self._function, inputs, self._results)
         with np.errstate(all="ignore"):
-            try:
-                results = self._function(inputs)
-            except (ValueError, ArithmeticError):  # moved out of the operator's domain
-                results = self._results
             return {
-                index: np.asarray(np.abs(after - before) > _NOISE * np.abs(before))
-                for index, (before, after) in enumerate(zip(self._results, results))
-                if before is not None
-                and after is not None
-                and before.dtype.kind in "fc"
-                and after.shape == before.shape
+                index: np.asarray(np.abs(change) > _NOISE * np.abs(self._results[index]))  # type: ignore[arg-type]
+                for index, change in found.items()
             }

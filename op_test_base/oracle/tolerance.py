@@ -5,7 +5,7 @@ One unit is  eps * |ref|  +  eps * rms(ref)  +  how far ref moves when the input
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -76,56 +76,3 @@ def rms(size: np.ndarray) -> float:
         return 0.0
     scaled = (size / largest).ravel()  # squares of large float64 values would overflow
     return float(largest * np.sqrt(scaled.dot(scaled) / scaled.size))
-
-
-class Sensitivity:
-    """How far each result of a function moves when its inputs move by eps. Drawn only when needed."""
-
-    def __init__(
-        self,
-        function: Callable[[list[np.ndarray]], Sequence[np.ndarray | None]],
-        inputs: Sequence[np.ndarray],
-        results: Sequence[np.ndarray | None],
-        eps: float,
-        held: frozenset[int] = frozenset(),
-    ) -> None:
-        self._function, self._inputs, self._results, self._eps, self._held = (
-            function,
-            inputs,
-            results,
-            eps,
-            held,
-        )
-        self._largest: dict[int, list[np.ndarray]] = {0: [np.zeros(()) for _ in results]}
-
-    def spread(self, result: int, draws: int) -> np.ndarray:
-        if draws not in self._largest:
-            done = max(count for count in self._largest if count < draws)
-            largest = list(self._largest[done])
-            for draw in range(done, draws):
-                for index, change in self._draw(np.random.default_rng(draw)).items():
-                    largest[index] = np.maximum(largest[index], change)
-            self._largest[draws] = largest
-        return self._largest[draws][result]
-
-    def _draw(self, rng: np.random.Generator) -> dict[int, np.ndarray]:
-        factors = np.array([1 - self._eps, 1 + self._eps])
-        with np.errstate(all="ignore"):
-            moved = [
-                np.asarray(array * factors[rng.integers(0, 2, array.shape)])
-                if array.dtype.kind in "fc" and position not in self._held
-                else array
-                for position, array in enumerate(self._inputs)
-            ]
-            try:
-                results = self._function(moved)
-            except (ValueError, ArithmeticError):  # moved out of the operator's domain
-                return {}
-            return {
-                index: finite_size(after - before)
-                for index, (before, after) in enumerate(zip(self._results, results))
-                if before is not None
-                and after is not None
-                and before.dtype.kind in "fc"
-                and after.shape == before.shape
-            }

@@ -11,9 +11,9 @@ from op_test_base.core.problem import Problem
 from op_test_base.core.vocabulary import Status, Trait
 from op_test_base.formats.header import Environment
 from op_test_base.formats.known import KnownFailures
+from op_test_base.operators import facts
 
 _DEATHS = 3  # of one kernel on one trait, after which its calls with that trait are not run
-_IMMOVABLE = ("contiguous", "strided_copy", "as_strided")  # Paddle never runs them on another device
 _HALVES = ("float16", "bfloat16")
 
 
@@ -52,7 +52,9 @@ class DeviceHistory:
     def can_move(self, kernel: str, dtype: str | None) -> bool:
         """Whether Paddle can run the kernel on the CPU instead."""
         dtypes = (
-            self.cpu_kernels.get(kernel, []) if self.backend != "CPU" and kernel not in _IMMOVABLE else []
+            self.cpu_kernels.get(kernel, [])
+            if self.backend != "CPU" and kernel not in facts.VIEW_HELPERS
+            else []
         )
         return dtype in dtypes or (bool(dtypes) and dtype not in _HALVES)
 

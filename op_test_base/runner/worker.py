@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import platform
 import time
@@ -41,7 +40,7 @@ def serve(channel: Connection) -> None:
     worker = None
     try:
         while True:
-            order = schema.load(Order, json.loads(channel.recv()))
+            order = schema.loads(Order, channel.recv())
             child.note(None)
             child.allow(None)
             try:

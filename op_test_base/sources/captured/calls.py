@@ -25,13 +25,12 @@ from op_test_base.core.subject import Subject
 from op_test_base.core.vocabulary import Mode
 from op_test_base.formats import captures
 from op_test_base.formats.captures import Capture, Recorded
-from op_test_base.operators.facts import PRIVATE_OUTPUTS
+from op_test_base.operators import facts
 from op_test_base.oracle.accuracy import Accuracy
 from op_test_base.oracle.gradient import draw_cotangent
 from op_test_base.sources.captured import random_operators
 from op_test_base.sources.captured.reference import CpuReference
 
-_HELPERS = ("cast", "full", "full_like")  # an operator launches them on the way to its own kernel
 _DRAWS = 3  # of inputs, until the CPU takes them
 _TELLING_DRAWS = 1 << 16
 _BYTES_PER_ELEMENT = 80  # the float64 reference and its sensitivity hold some ten copies of each
@@ -102,7 +101,7 @@ class Replay:
         updated = self.updated
         stated = [each.dtype if each else None for each in call.outputs]
         is_from_nothing = arrays and not arrays[0].size and any(each and each.size for each in call.outputs)
-        if is_from_nothing and not signatures.defines_empty(call.op):
+        if is_from_nothing and signatures.stem(call.op) not in facts.DEFINED_ON_EMPTY:
             raise NotReplayable("Paddle may leave its result unwritten when its input has no elements")
         case = case_of(invocation, arrays, updated)
         if self.is_backward:
@@ -112,7 +111,7 @@ class Replay:
                 array.dtype.kind in "biu" for array in arrays
             ):  # values may set a shape
                 shapes = [np.shape(each) for each in CpuReference(invocation, case, self.accuracy()).values]  # type: ignore[arg-type]
-            private = PRIVATE_OUTPUTS.get(signatures.stem(call.op), ())
+            private = facts.FREE_OUTPUTS.get(signatures.stem(call.op), ())
             upstream = [
                 _upstream(shape, np.dtype(each.dtype), rng)
                 if each and each.grad and at not in private
@@ -231,7 +230,7 @@ def coarsest(operands: Sequence[Any]) -> str:
 def subject_of(launches: Sequence[str]) -> Subject:
     """A test has one dtype: that of the operator's own kernel."""
     pairs = [launch.split() for launch in launches]
-    own = [pair for pair in pairs if pair[0] not in _HELPERS] or pairs
+    own = [pair for pair in pairs if pair[0] not in facts.PREPARES_OPERANDS] or pairs
     # To test a view's kernel the engine turns views off, and Paddle would then index by other kernels.
     own = [pair for pair in own if not _makes_view(pair[0])] or own
     if not own:
@@ -274,7 +273,7 @@ def _retyped(call: Recorded, dtype: str) -> Recorded:
     is_half = dtype in dtypes.HALVES
     if is_half and signatures.is_update(call.op):
         return call
-    kept = 1 if is_half and signatures.stem(call.op) in signatures.NORMS else None
+    kept = 1 if is_half and signatures.stem(call.op) in facts.FLOAT32_PARAMETERS else None
 
     def operands(given: list[Any]) -> list[Any]:
         changed = [

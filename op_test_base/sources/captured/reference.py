@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,18 +22,17 @@ from op_test_base.capture.invocation import Invocation, dtype_name
 from op_test_base.core.call import Case, Observation
 from op_test_base.core.vocabulary import Mode
 from op_test_base.engine.on_cpu import CpuFunction, retyped
-from op_test_base.operators.facts import PRIVATE_OUTPUTS
+from op_test_base.operators import facts
 from op_test_base.oracle.accuracy import Accuracy
 from op_test_base.oracle.compare import Difference, Expected
-from op_test_base.oracle.terms import TermCount
-from op_test_base.oracle.tolerance import Rule, Sensitivity, finite_size, rms
+from op_test_base.oracle.rounding import Rounding
+from op_test_base.oracle.tolerance import Rule, finite_size, rms
 
 _BLOCK = 1 << 15  # elements that stay in the processor's cache
 _SINGLE_EPS = float(np.finfo(np.float32).eps)
 _JUMP = 0.01  # of a result's size: no rounding moves it so far
 _CPU_ERRORS = 4  # a device may be off by so many times what Paddle's CPU is off by in the same precision
 _SINGLE = dict.fromkeys(dtypes.HALVES, "float32")
-_KEEP_DTYPE = ("cast", "view_dtype")
 
 Results = list[np.ndarray | None]
 
@@ -135,9 +134,6 @@ class CpuReference:
         self._output_eps, self._rng = 0.0, np.random.default_rng(0)
         kernels = [signatures.stem(invocation.op)]
         self._in_double = CpuFunction(replace(case, function=self._widened), [Mode.DYGRAPH], kernels)
-        self._moved = cache(
-            lambda eps: Sensitivity(partial(self._compute, eps=eps), self._wide, self._precise, eps)
-        )
         single = retyped(case, _SINGLE)
         on_cpu = CpuFunction(
             replace(single, function=partial(self._retyped, _SINGLE)), [Mode.DYGRAPH], kernels
@@ -154,7 +150,7 @@ class CpuReference:
 
     def outputs(self, stated: Sequence[str | None]) -> list[Expected | None]:
         """`stated` are the dtypes that the outputs should have; None leaves one unchecked."""
-        private = PRIVATE_OUTPUTS.get(signatures.stem(self._invocation.op), ())
+        private = facts.FREE_OUTPUTS.get(signatures.stem(self._invocation.op), ())
         return [
             self._expected(at, np.dtype(name)) if name and values is not None and at not in private else None
             for at, (values, name) in enumerate(zip(self.values, [*stated, *[None] * len(self.values)]))
@@ -171,19 +167,13 @@ class CpuReference:
         assert values is not None
         rule = self._accuracy.rule(dtype, is_gradient=is_gradient, eps=self._eps)
         rule = rule if dtypes.is_inexact(values.dtype) else Rule()
-        is_sorting = signatures.stem(self._invocation.op) in signatures.SORTING and (index or is_gradient)
+        is_sorting = signatures.stem(self._invocation.op) in facts.SORTING and (index or is_gradient)
 
         def precise() -> Expected:
             wide = self._precise[index]
-            return Expected(
-                np.shape(wide),  # type: ignore[arg-type]
-                dtype,
-                wide,
-                rule,
-                lambda draws: self._moved(rule.eps).spread(index, draws),
-                find_kinks=partial(self._ties, index) if is_sorting else None,
-                terms=lambda is_rough: self._terms.of(index, is_rough),
-            )
+            ties = partial(self._ties, index) if is_sorting else None
+            expected = Expected(np.shape(wide), dtype, wide, rule, find_kinks=ties)  # type: ignore[arg-type]
+            return self._rounding.allowed_in(expected, index)
 
         return RealSize(values.shape, dtype, values, rule, precise=precise)
 
@@ -198,8 +188,14 @@ class CpuReference:
         return self._compute(self._wide)
 
     @cached_property
-    def _terms(self) -> TermCount:
-        return TermCount(self._compute, self._wide, self._precise, self._in_double.is_single)
+    def _rounding(self) -> Rounding:
+        return Rounding(
+            self._compute,
+            self._wide,
+            self._precise,
+            self._in_double.is_single,
+            rounded_function=lambda eps: partial(self._compute, eps=eps),
+        )
 
     def _widened(self, tensors: Sequence[Any]) -> list[Any]:
         is_double = any(dtype_name(tensor.dtype) in ("float64", "complex128") for tensor in tensors)
@@ -215,7 +211,9 @@ class CpuReference:
     def _retyped(self, types: dict[str, str], tensors: Sequence[Any]) -> list[Any]:
         """A dtype among the attributes follows that of the operands."""
         function: Callable[..., list[Any]] = self._case.function
-        outputs = function(tensors, None if signatures.stem(self._invocation.op) in _KEEP_DTYPE else types)
+        outputs = function(
+            tensors, None if signatures.stem(self._invocation.op) in facts.CONVERTS_DTYPE else types
+        )
         # An output of another dtype than its upstream gradient would not be differentiated.
         for at in self._heads:
             if (name := dtype_name(outputs[at].dtype)) != types.get(name, name):

@@ -18,8 +18,8 @@ from op_test_base.oracle import gradient
 from op_test_base.oracle.accuracy import Accuracy
 from op_test_base.oracle.compare import Difference, Expected
 from op_test_base.oracle.expected_gradients import as_real, expected_gradients, true_gradient
-from op_test_base.oracle.terms import TermCount
-from op_test_base.oracle.tolerance import Rule, Sensitivity, finite_size, rms
+from op_test_base.oracle.rounding import Rounding
+from op_test_base.oracle.tolerance import Rule, finite_size, rms
 from op_test_base.sources.classic.description import float_attributes, half_of
 from op_test_base.sources.classic.reference import WiderOperator
 
@@ -145,17 +145,17 @@ class StatedOutputs:
         """Where terms cancel or are many, a tolerance that held on one device need not on another."""
         wider, rule = self._wider, Rule.of(expected.dtype)
         assert wider
-        moved = Sensitivity(wider.forward, wider.inputs, wider.outputs, rule.eps)
+        rounding = Rounding(wider.forward, wider.inputs, wider.outputs, wider.is_single(position))
         # A result that jumps, as floor's does, is not rounded: only small movements count.
         sizes = [_size(array).max(initial=0.0) for array in (*wider.inputs, np.asarray(expected.values))]
         limit = rule.allowed * rule.eps * max(sizes)
-        terms = TermCount(wider.forward, wider.inputs, wider.outputs, wider.is_single(position))
-        growth = rule.growth(partial(terms.of, position))
+        growth = rule.growth(partial(rounding.terms, position))
         of_sum = np.where(growth > 1, rule.allowed * growth * rule.unit(np.asarray(expected.values)), 0.0)
         return replace(
             expected,
             spread=lambda draws: (
-                (np.minimum(rule.allowed * moved.spread(position, draws), limit) + of_sum) / expected.allowed
+                (np.minimum(rule.allowed * rounding.spread(position, rule.eps, draws), limit) + of_sum)
+                / expected.allowed
             ),
         )
 

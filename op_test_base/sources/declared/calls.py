@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,8 @@ from op_test_base.engine.on_cpu import CpuFunction
 from op_test_base.oracle import gradient
 from op_test_base.oracle.accuracy import Accuracy
 from op_test_base.oracle.compare import Expected
-from op_test_base.oracle.terms import TermCount
-from op_test_base.oracle.tolerance import Rule, Sensitivity
+from op_test_base.oracle.rounding import Rounding
+from op_test_base.oracle.tolerance import Rule
 from op_test_base.sources.declared.description import Declared, function_of
 
 _DYNAMIC = "dynamic"  # in `modes`: static, with a -1
@@ -179,8 +179,7 @@ class OutputCalls:
         values = [dtypes.widen(item) if isinstance(item, np.ndarray) else None for item in results]
         stated = (*self.sample.output_dtypes, *[None] * len(results))
         is_single = self.test.reference is None and self._on_cpu.is_single
-        moved = cache(partial(Sensitivity, self._forward, self._wide, values))
-        terms = TermCount(self._forward, self._wide, values, is_single)
+        rounding = Rounding(self._forward, self._wide, values, is_single)
         outputs: list[Expected | None] = []
         for position, result in enumerate(results):
             if result is None:
@@ -191,9 +190,8 @@ class OutputCalls:
                 dtype = np.dtype(stated[position] or self._usual_dtype(result.dtype))
                 rule = self._rule(dtype, float(np.finfo(np.float32).eps) * is_single)
                 rule = replace(rule, signed_zeros=self.sample.has_signed_zeros)
-                spread = None if self.sample.has_exact_inputs else partial(moved(rule.eps).spread, position)
-                count = partial(terms.of, position)
-                outputs.append(Expected(result.shape, dtype, values[position], rule, spread, terms=count))
+                expected = Expected(result.shape, dtype, values[position], rule)
+                outputs.append(rounding.allowed_in(expected, position, self.sample.has_exact_inputs))
         return outputs
 
     def _usual_dtype(self, computed: np.dtype) -> np.dtype:

@@ -12,6 +12,7 @@ from op_test_base.backend import internals
 from op_test_base.core import settings
 from op_test_base.core.errors import did_you_mean
 from op_test_base.core.subject import Subject
+from op_test_base.operators import facts
 from op_test_base.sources.declared import bodies, defect_tests, defects
 from op_test_base.sources.declared.description import Check, Declared, kernels_of
 
@@ -157,7 +158,7 @@ def _registered_dtypes(kernels: Sequence[str]) -> list[str]:
         dtype
         for kernel in kernels
         for backend, layout, dtype in internals.registry.registered_kernels().get(kernel, ())
-        if backend not in ("ONEDNN", "CUSTOM") and (layout != "STRIDED" or kernel == "as_strided")
+        if backend not in ("ONEDNN", "CUSTOM") and (layout != "STRIDED" or kernel == facts.MAKES_VIEWS)
     } or {"float32"}
     return [
         dtype for dtype in dtypes.ALL if dtype in found or (dtype in dtypes.HALVES and "float32" in found)

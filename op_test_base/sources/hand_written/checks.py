@@ -33,7 +33,7 @@ from op_test_base.engine.executor import Execution
 from op_test_base.engine.session import Session, Stop
 from op_test_base.oracle.judge import Failure, compare
 from op_test_base.sources.hand_written.assertions import AssertionWatch
-from op_test_base.sources.hand_written.rounding import Rounding
+from op_test_base.sources.hand_written.rounding import Allowances
 from op_test_base.supervisor import progress
 
 __unittest = __tracebackhide__ = True
@@ -53,7 +53,7 @@ class HandWritten:
         self._compared, self._has_asserted = 0, False
         self._errors: list[tuple[float, float]] = []
         self._results: list[Expectation] = []
-        self.rounding = Rounding(session.tested)
+        self.rounding = Allowances(session.tested)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

@@ -14,15 +14,14 @@ from op_test_base import dtypes
 from op_test_base.core.call import Case, Observation
 from op_test_base.core.vocabulary import Mode
 from op_test_base.engine.on_cpu import CpuFunction
-from op_test_base.operators.facts import SUMS_OVER_AXES
+from op_test_base.operators import facts
 from op_test_base.oracle.compare import DRAWS_BEFORE_BLAME, Expected
-from op_test_base.oracle.terms import TermCount
-from op_test_base.oracle.tolerance import Sensitivity
+from op_test_base.oracle.rounding import Rounding
 
 _CALLS_KEPT = 4
 
 
-class Rounding:
+class Allowances:
     """A result of `observe` has a call, which can be repeated on the CPU. Of others only shapes are known."""
 
     def __init__(self, kernels: Sequence[str]) -> None:
@@ -41,7 +40,7 @@ class Rounding:
             for position, result in enumerate(call.results):
                 if result is got:
                     return call.allowed_in(expected, position)
-        if not any(map(SUMS_OVER_AXES.fullmatch, self._kernels)):
+        if not any(kernel in facts.SUMS_OVER_AXES for kernel in self._kernels):
             return expected
         gone = (Counter(shape) - Counter(expected.shape) for shape in self._shapes)
         terms = max((math.prod(lengths.elements()) for lengths in gone), default=0)
@@ -57,11 +56,10 @@ class _ObservedCall:
         def spread(draws: int) -> np.ndarray:
             if draws < DRAWS_BEFORE_BLAME or not self._is_known(position):
                 return np.zeros(())
-            moved = Sensitivity(self._compute, self._arrays, self._reference, expected.rule.eps)
-            return moved.spread(position, draws)
+            return self._rounding.spread(position, expected.rule.eps, draws)
 
         def terms(is_rough: bool) -> np.ndarray | float:
-            return self._terms.of(position, is_rough) if self._is_known(position) else 0.0
+            return self._rounding.terms(position, is_rough) if self._is_known(position) else 0.0
 
         return replace(expected, spread=spread, terms=terms)
 
@@ -75,8 +73,8 @@ class _ObservedCall:
         return [dtypes.widen(array) for array in arrays if array is not None]
 
     @cached_property
-    def _terms(self) -> TermCount:
-        return TermCount(self._compute, self._arrays, self._reference, self._on_cpu.is_single)
+    def _rounding(self) -> Rounding:
+        return Rounding(self._compute, self._arrays, self._reference, self._on_cpu.is_single)
 
     @cached_property
     def _reference(self) -> list[np.ndarray | None]:

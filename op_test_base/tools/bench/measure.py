@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import time
 import unittest
 from collections import Counter
@@ -24,6 +23,7 @@ from op_test_base.engine.executor import Executor
 from op_test_base.engine.session import Session
 from op_test_base.formats import schema
 from op_test_base.formats.timings import Timing
+from op_test_base.operators import facts
 from op_test_base.supervisor import progress
 from op_test_base.tools.bench import clock, work
 from op_test_base.tools.bench.calls import Source, source_of
@@ -51,7 +51,7 @@ def check(test: Any) -> str:
 
 def time_round(test: Any, request: str) -> str:
     """The answer has a Reading for each Checked of the request. An empty request ends the test's rounds."""
-    wanted, device, rounds = schema.load(list[Checked], json.loads(request)), current(), []
+    wanted, device, rounds = schema.loads(list[Checked], request), current(), []
     if not wanted:
         _cases.pop(_key(test), None)
     with dygraph_on(device):
@@ -122,7 +122,7 @@ class _Checker:
         fallbacks, evidence.fallbacks = evidence.fallbacks, []
         examiner.examine([call.at_depth(depth)])
         timing.on_cpu, evidence.fallbacks = evidence.fallbacks, sorted({*fallbacks, *evidence.fallbacks})
-        timing.launched = [name for name in session.dispatches.launched if name != "contiguous"]
+        timing.launched = [name for name in session.dispatches.launched if name != facts.GATHERS_VIEWS]
         endings = list(map(Status, Counter(evidence.calls) - before))
         timing.status = Status.PASS if Status.PASS in endings else endings[-1]
         if timing.status is not Status.PASS:

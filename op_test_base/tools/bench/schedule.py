@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 import re
 import statistics
 import time
@@ -121,7 +120,7 @@ class Schedule:
         for listed in waiting:
             worker = self._pool.recovery(slot, listed, orders.CHECK)
             result = worker.result()
-            calls = schema.load(list[Checked], json.loads(worker.answer or "[]")) or [_unrun(result)]
+            calls = schema.loads(list[Checked], worker.answer or "[]") or [_unrun(result)]
             for each in calls:
                 each.timing.test = result.id
             group.append(_Test(result, worker, calls))
@@ -134,7 +133,7 @@ class Schedule:
         while due := test.due():
             reply = test.worker.perform(orders.TIME_ROUND, schema.dumps([test.calls[at] for at in due]))
             if not reply.death:
-                for at, each in zip(due, schema.load(list[Reading], json.loads(reply.answer))):
+                for at, each in zip(due, schema.loads(list[Reading], reply.answer)):
                     test.rounds[at].append(each)
                 return
             step = recovery.step_of(reply.death)

@@ -6,16 +6,9 @@ import math
 from collections.abc import Sequence
 
 from op_test_base.core.call import Call
+from op_test_base.operators import facts
 
 Shape = Sequence[int]
-
-# They read only as much of their first input as they return.
-_SELECTING = (
-    *("embedding", "c_embedding", "gather", "gather_nd", "index_select", "index_sample", "take_along_axis"),
-    *("slice", "strided_slice", "crop", "diagonal", "masked_select"),
-)
-_PRODUCTS = ("matmul", "bmm", "mv", "dot", "linear_v2", "addmm", "baddbmm")
-_CONVOLUTIONS = ("conv2d", "conv3d", "depthwise_conv2d")
 
 
 def bytes_of(call: Call, kernel: str) -> int:
@@ -25,7 +18,7 @@ def bytes_of(call: Call, kernel: str) -> int:
         upstream = sum(array.nbytes for array in case.cotangents if array is not None)
         return upstream + sum(case.inputs[position].nbytes for position in case.wrt)
     read, written = [array.nbytes for array in case.inputs], sum(call.result_sizes())
-    if kernel in _SELECTING and read:
+    if kernel in facts.SELECTING and read:
         read[read.index(max(read))] = min(max(read), written)
     return sum(read) + written
 
@@ -33,7 +26,7 @@ def bytes_of(call: Call, kernel: str) -> int:
 def operations_of(call: Call, kernel: str) -> int | None:
     """Defined for matrix products and convolutions. The gradient of each factor costs as much again."""
     name, inputs = kernel.removesuffix("_grad"), [array.shape for array in call.case.inputs]
-    factors = (1, 2) if name in ("addmm", "baddbmm") else (0, 1)
+    factors = (1, 2) if name in facts.ADDS_TO_A_PRODUCT else (0, 1)
     if len(inputs) <= factors[1] or not call.outputs or not call.outputs[0]:
         return None
     products = _products(name, inputs[factors[0]], inputs[factors[1]], call.outputs[0].shape)
@@ -44,11 +37,11 @@ def operations_of(call: Call, kernel: str) -> int | None:
 def _products(name: str, left: Shape, right: Shape, result: Shape) -> int:
     if not all((math.prod(left), math.prod(right), left, right)):
         return 0
-    if name in _CONVOLUTIONS:
+    if name in facts.CONVOLUTIONS:
         return math.prod(result) * math.prod(right[1:])
-    if name.removesuffix("_transpose") in _CONVOLUTIONS:
+    if name.removesuffix("_transpose") in facts.CONVOLUTIONS:
         return math.prod(left) * math.prod(right[1:])
-    if name not in _PRODUCTS:
+    if name not in facts.MATRIX_PRODUCTS:
         return 0
     if name == "dot" or len(left) == 1:
         return math.prod(result) * left[-1]
