@@ -13,6 +13,7 @@ from op_test_base import dtypes as known_dtypes
 from op_test_base.backend import current
 from op_test_base.backend.tensors import to_device, to_host
 from op_test_base.core.call import Observation
+from op_test_base.core.outcome import Outcome
 from op_test_base.core.sample import Sample, Tolerance
 from op_test_base.core.vocabulary import Mode
 from op_test_base.oracle.accuracy import Accuracy
@@ -32,7 +33,7 @@ class OpTest(Declared, ClassicChecks):
     The methods here are for tests written by hand, under `device_test`.
     """
 
-    _by_hand: HandWritten
+    _hand_written: HandWritten
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -46,8 +47,8 @@ class OpTest(Declared, ClassicChecks):
 
     def tensor(self, array: np.ndarray, requires_grad: bool = False) -> Any:
         """A copy of the array on the device."""
-        if hasattr(self, "_by_hand"):
-            self._by_hand.admit([np.asarray(array)])
+        if hasattr(self, "_hand_written"):
+            self._hand_written.admit([np.asarray(array)])
         tensor = to_device(array, current().place)
         tensor.stop_gradient = not requires_grad
         return tensor
@@ -59,7 +60,7 @@ class OpTest(Declared, ClassicChecks):
 
         `blamed` names the callbacks that answer for an error or a crash in it.
         """
-        return self._by_hand.on_device(Mode(mode), blamed)
+        return self._hand_written.on_device(Mode(mode), blamed)
 
     def observe(
         self, api: Any, sample: Sample, mode: str = "dygraph", upstream: Sequence[np.ndarray | None] = ()
@@ -71,7 +72,7 @@ class OpTest(Declared, ClassicChecks):
         )
         case = replace(case_of(sample, api), wrt=wrt, cotangents=upstream)
         how = Mode.STATIC if mode == "dynamic" else Mode(mode)
-        return self._by_hand.observe(case, how, f"{getattr(api, '__name__', 'api')}{sample!r}")
+        return self._hand_written.observe(case, how, f"{getattr(api, '__name__', 'api')}{sample!r}")
 
     def assert_close(
         self,
@@ -92,11 +93,11 @@ class OpTest(Declared, ClassicChecks):
         result = np.dtype(dtype or (subject.dtype if stands_in else values.dtype))
         accuracy = Accuracy([*subject.kernels, *subject.needs], subject.dtype)
         rule = accuracy.rule(result, exact, [tolerance], bool(tolerance and tolerance.gradient))
-        self.evidence.note_relaxed(accuracy.reasons)
+        self._tally.add(Outcome(relaxed=tuple(accuracy.reasons)))
         wanted = Expected(values.shape, result, known_dtypes.widen(values), rule)
-        wanted = self._by_hand.rounding.allowed_in(wanted, got)
-        self._by_hand.compare(wanted, None if got is None else to_host(got), name, blamed)
+        wanted = self._hand_written.allowances.allowed_in(wanted, got)
+        self._hand_written.compare(wanted, None if got is None else to_host(got), name, blamed)
 
     def skip_if_paddle_is_wrong(self, check: str) -> None:
         """Skip a test listed among Paddle's defects, if it goes wrong on the device as on the CPU."""
-        defect_tests.skip_if_paddle_is_wrong(self, check, self._by_hand.session)
+        defect_tests.skip_if_paddle_is_wrong(self, check, self._hand_written.checker)

@@ -50,7 +50,7 @@ def fails(test: Any, fault: str) -> bool:
         os.environ[sim_settings.FAULT] = planted  # for the processes that the test starts
         with control.planted(planted):
             test.run(unittest.TestResult())
-        named = {name for problem in test.evidence.problems for name in problem.blamed or problem.suspects}
+        named = {name for problem in test._tally.result.problems for name in problem.named}
         os._exit(bool(named.intersection(kernels)))
     return os.waitpid(pid, 0)[1] != 0
 
@@ -59,9 +59,9 @@ def main() -> None:
     os.environ.update({settings.DEVICE: "sim", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"})
     bootstrap.load_paddle()
     from op_test_base.backend import current
-    from op_test_base.probes import basics as probes
+    from op_test_base.probes.health import health_of
 
-    probes.findings(current())
+    health_of(current()).findings()
     found: dict[str, tuple[Any, Any]] = {}
     for defect, test in trials():
         found.setdefault(defect.name, (defect, test))

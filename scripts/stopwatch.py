@@ -72,19 +72,21 @@ def _start() -> None:
     from op_test_base.backend import internals
     from op_test_base.backend.modes import dygraph, static
     from op_test_base.engine import on_cpu
-    from op_test_base.sources.declared import bodies, calls, gradients
+    from op_test_base.sources.declared import calls, generate, gradients
 
     import paddle
 
     _stopwatch.watch(dygraph, "call", "_read")
-    _stopwatch.watch(internals, "eager_tensor", "execute", "fetch")
+    _stopwatch.watch(internals.tensors, "eager_tensor")
+    _stopwatch.watch(internals.legacy, "execute")
+    _stopwatch.watch(internals.programs, "fetch")
     _stopwatch.watch(static._Program, "add", "differentiate")
     _stopwatch.watch(paddle.static.Executor, "__init__", "run")
     _stopwatch.watch(paddle, "as_strided", "seed")
     _stopwatch.watch(calls.OutputCalls, "_reference")
     _stopwatch.watch(gradients.SampleCalls, "_stated_gradient")
     _stopwatch.watch(on_cpu.CpuFunction, "forward", "backward")
-    _stopwatch.watch(bodies, "run_hand_written")
+    _stopwatch.watch(generate, "_run_hand_written")
 
 
 def share_without_logs(every: int = 40) -> float:

@@ -1,5 +1,6 @@
 """This process has the simulated NPU loaded. Its environment does not show it, so children start clean."""
 
+import copy
 import os
 import unittest
 from unittest import mock
@@ -17,7 +18,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 with mock.patch.dict(os.environ, {settings.DEVICE: "sim"}):
     bootstrap.load_paddle()
     from op_test_base.backend import current
-    from op_test_base.probes import basics as probes
+    from op_test_base.probes.health import health_of
 
     import paddle
 
@@ -36,9 +37,9 @@ def on_the_npu():
 
 @pytest.fixture
 def verdict(monkeypatch):
-    """Run one test method on the simulated NPU, with a fault planted: its status, message and evidence."""
+    """Run one test method on the simulated NPU, with a fault planted: its status, message and result."""
     monkeypatch.setenv(settings.DEVICE, "sim")
-    probes.findings(current())  # once, and with no fault planted
+    health_of(current()).findings()  # once, and with no fault planted
 
     def run(test_class, method, fault=""):
         test, result = test_class(method), unittest.TestResult()
@@ -53,7 +54,8 @@ def verdict(monkeypatch):
             if entries:
                 test.message = "\n".join(text for _, text in entries)
                 test.status = "unsupported" if test.message.startswith("unsupported") else status
-        test.named = [name for each in test.evidence.problems for name in each.blamed or each.suspects]
+        test.result = copy.copy(test._tally.result).finish("npu")
+        test.named = [name for each in test.result.problems for name in each.named]
         return test
 
     return run

@@ -13,11 +13,13 @@ from types import SimpleNamespace
 COMMAND = [sys.executable, "-m", "op_test_base"]
 COMPILING = "Compiling the simulated NPU (first use only) ...\n"
 
-# Tests that leave the evidence of a kernel test, without the cost of one.
+# Tests that leave the result of a kernel test, without the cost of one.
 WITNESSED = """
 import ctypes, os, signal, subprocess, sys, time, unittest
 from op_test_base.core.errors import SetupError, Unsupported
-from op_test_base.core.evidence import Evidence
+from op_test_base.core.outcome import Ending, Outcome
+from op_test_base.core.tally import Tally
+from op_test_base.core.vocabulary import Status
 from op_test_base.core.subject import Subject
 
 def about(kernels, dtype=None, **more):
@@ -29,7 +31,14 @@ def about(kernels, dtype=None, **more):
 class Witnessed(unittest.TestCase):
     def setUp(self):
         subject = getattr(self, self._testMethodName).subject
-        self.evidence = Evidence(list(subject.kernels), subject.dtype, samples=1, compared=1)
+        self._tally = Tally()
+        self._tally.begin(subject)
+        self.result = self._tally.result
+        self.result.samples = self.result.compared = 1
+
+    def lack(self, reason):
+        self._tally.add(Outcome(ending=Ending(Status.UNSUPPORTED, reason)))
+        raise Unsupported(reason)
 """
 
 

@@ -47,14 +47,14 @@ def square():
 
 def test_a_pass_names_the_kernel_that_the_operator_chose(verdict):
     test = verdict(classic("matmul_v2", matmul, output()), "test_it")
-    assert (test.status, test.evidence.kernels, test.evidence.dtype) == ("pass", ["matmul"], "float32")
+    assert (test.status, test.result.kernels, test.result.dtype) == ("pass", ["matmul"], "float32")
     test = verdict(classic("matmul_v2", matmul, grad("X", "Y")), "test_it")
-    assert (test.status, test.evidence.kernels) == ("pass", ["matmul_grad"])
+    assert (test.status, test.result.kernels) == ("pass", ["matmul_grad"])
 
 
 def test_a_wrong_element_is_located(verdict):
     test = verdict(classic("matmul_v2", matmul, output()), "test_it", "matmul:last_element")
-    assert test.status == "fail" and test.evidence.blamed == ["matmul"]
+    assert test.status == "fail" and test.result.blamed == ["matmul"]
     assert "output Out is wrong in 1 of 15 elements; the worst is [4, 2]" in test.message
 
 
@@ -63,12 +63,12 @@ def test_a_softmax_gradient_of_zeros_is_caught(verdict, dtype):
     test_class = classic("softmax", lambda: softmax(dtype), grad())
     assert verdict(test_class, "test_it").status == "pass"
     test = verdict(test_class, "test_it", "softmax_grad:zeros")
-    assert test.status == "fail" and test.evidence.blamed == ["softmax_grad"]
+    assert test.status == "fail" and test.result.blamed == ["softmax_grad"]
 
 
 def test_a_wrong_forward_kernel_is_not_blamed_on_the_backward_one(verdict):
     test = verdict(classic("softmax", softmax, grad()), "test_it", "softmax:zeros")
-    assert test.status == "fail" and test.evidence.blamed == ["softmax"]
+    assert test.status == "fail" and test.result.blamed == ["softmax"]
 
 
 def test_the_command_to_rerun_a_file_of_the_fluid_era_asks_for_that_layer(verdict, monkeypatch):
@@ -120,7 +120,7 @@ def test_careless_bfloat16_outputs_give_way_to_a_wider_run(verdict):
         return {"X": x}, {}, {"Out": x}
 
     test = verdict(classic("square", make, output()), "test_it")
-    assert (test.status, test.evidence.relaxed) == ("pass", [expected.HALF_REFERENCE])
+    assert (test.status, test.result.relaxed) == ("pass", [expected.HALF_REFERENCE])
     assert verdict(classic("square", make, output()), "test_it", "square:last_element").status == "fail"
 
 
@@ -137,7 +137,7 @@ def test_a_check_of_the_cpu_alone_is_no_pass(verdict):
     test = verdict(
         classic("softmax", softmax, lambda self: self.check_output_with_place(CPUPlace())), "test_it"
     )
-    assert test.status == "skipped" and "only CPUPlace" in test.message and not test.evidence.kernels
+    assert test.status == "skipped" and "only CPUPlace" in test.message and not test.result.kernels
 
 
 def test_a_check_without_a_place_runs_on_the_device(verdict):
@@ -149,15 +149,15 @@ def test_a_check_without_a_place_runs_on_the_device(verdict):
 def test_python_api_adds_dygraph_and_pir(verdict, check):
     test_class = classic("softmax", softmax, check, python_api=staticmethod(paddle.nn.functional.softmax))
     test = verdict(test_class, "test_it")
-    assert (test.status, test.evidence.modes) == ("pass", ["legacy", "dygraph", "static"])
-    test = verdict(test_class, "test_it", f"{test.evidence.kernels[0]}:zeros:dygraph")
+    assert (test.status, test.result.modes) == ("pass", ["legacy", "dygraph", "static"])
+    test = verdict(test_class, "test_it", f"{test.result.kernels[0]}:zeros:dygraph")
     assert test.status == "fail" and "dygraph:" in test.message
 
 
 def test_a_python_api_that_is_another_function_is_not_the_kernels_fault(verdict):
     test = verdict(classic("softmax", softmax, output(), python_api=staticmethod(paddle.tan)), "test_it")
-    assert (test.status, test.evidence.modes) == ("pass", ["legacy"])
-    assert "python_api was left out" in test.evidence.lost[0]
+    assert (test.status, test.result.modes) == ("pass", ["legacy"])
+    assert "python_api was left out" in test.result.lost[0]
 
 
 def test_user_defined_grads_are_those_of_the_mean(verdict):
@@ -185,7 +185,7 @@ def test_kinks_and_ties_are_not_blamed_and_the_rest_is_still_checked(verdict, op
 
     test = verdict(classic(op_type, make, grad()), "test_it")
     assert test.status == "pass"
-    assert verdict(type(test), "test_it", f"{test.evidence.kernels[0]}:last_element").status == "fail"
+    assert verdict(type(test), "test_it", f"{test.result.kernels[0]}:last_element").status == "fail"
 
 
 def test_lists_of_named_tensors(verdict):
@@ -221,7 +221,7 @@ def test_a_customized_checker_judges_the_devices_outputs(verdict):
         self.check_output_customized(lambda outputs: np.testing.assert_allclose(outputs[0].sum(1), 1, 1e-5))
 
     assert verdict(classic("softmax", softmax, check), "test_it").status == "pass"
-    assert verdict(classic("softmax", softmax, check), "test_it", "softmax:zeros").evidence.blamed == [
+    assert verdict(classic("softmax", softmax, check), "test_it", "softmax:zeros").result.blamed == [
         "softmax"
     ]
 
@@ -259,3 +259,30 @@ def test_memory_that_nothing_wrote_is_wrong_whatever_earlier_tests_left_in_it(ve
     internals.tensors.dense_tensor(np.zeros(1 << 20, np.uint8), paddle.CustomPlace("npu", 0))
     test = verdict(classic("coalesce_tensor", make, output(no_check_set=["FusedOutput"])), "test_it")
     assert test.status == ("pass" if copied else "fail"), test.message
+
+
+@pytest.mark.parametrize("python_api", [None, staticmethod(paddle.matmul)])
+@pytest.mark.parametrize(("check", "kernel"), [(output(), "matmul"), (grad("X", "Y"), "matmul_grad")])
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [("offset_ignored", "views at an offset"), ("race", "is wrong in 1 of"), ("overrun", "overwrote")],
+)
+def test_views_repeats_and_guard_bands_reach_a_classic_test(verdict, python_api, check, kernel, fault, words):
+    test_class = classic("matmul_v2", matmul, check, python_api=python_api)
+    assert verdict(test_class, "test_it").status == "pass"
+    wrong = verdict(test_class, "test_it", f"{kernel}:{fault}")
+    assert (wrong.status, set(wrong.named)) == ("fail", {kernel}) and words in wrong.message
+
+
+def test_python_api_gets_strided_views(verdict):
+    test_class = classic("matmul_v2", matmul, output(), python_api=staticmethod(paddle.matmul))
+    wrong = verdict(test_class, "test_it", "contiguous:strides_ignored")
+    assert wrong.status == "fail" and "strided views" in wrong.message and "contiguous" in wrong.named
+
+
+def test_a_call_too_large_for_a_minus_one_is_still_repeated(verdict):
+    def large():
+        x = np.random.rand(300, 300).astype("float32")
+        return {"X": x}, {}, {"Out": x * x}
+
+    assert verdict(classic("square", large, output()), "test_it", "square:race").named == ["square"]

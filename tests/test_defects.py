@@ -89,7 +89,7 @@ def test_a_device_that_is_wrong_in_another_way_than_the_cpu_is_not_excused(
 ):
     test_class = load(ENTRY.format("three") + more)
     assert verdict(test_class, method).status == "skipped"
-    assert verdict(test_class, method, f"abs:{fault}:shape=3").evidence.blamed == ["abs"]
+    assert verdict(test_class, method, f"abs:{fault}:shape=3").result.blamed == ["abs"]
 
 
 def test_a_crash_of_the_device_alone_is_not_excused(verdict, load, monkeypatch):

@@ -102,7 +102,7 @@ def test_a_sound_device_passes_every_generated_test(verdict, test_class):
     for name in names:
         test = verdict(test_class, name)
         assert test.status == "pass", test.message
-        assert test.evidence.samples and "dygraph" in test.evidence.modes
+        assert test.result.samples and "dygraph" in test.result.modes
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ def test_a_fault_is_caught_and_blamed_on_its_kernel(verdict, test_class, method,
     test = verdict(test_class, method, fault)
     assert test.status == "fail", test.message
     assert words in test.message
-    first = test.evidence.problems[0]
+    first = test.result.problems[0]
     assert (first.blamed or first.suspects)[0] == fault.partition(":")[0]
     assert first.blamed or "second" in method  # that pass runs the first-order kernel too
 
@@ -179,18 +179,16 @@ def test_a_failure_says_where_and_how_to_rerun(verdict):
         r"--device sim --level full --seed 0",
         test.message,
     )
-    assert np.argwhere(test.evidence.mismatch.error_map).tolist() == [[2, 16]]
+    assert np.argwhere(test.result.mismatch.error_map).tolist() == [[2, 16]]
 
 
 def test_a_wrong_forward_kernel_is_not_blamed_on_the_gradient(verdict):
-    assert verdict(Tanh, "test_grad_float32", "tanh:scaled").evidence.blamed == ["tanh"]
+    assert verdict(Tanh, "test_grad_float32", "tanh:scaled").result.blamed == ["tanh"]
 
 
 def test_a_wrong_contiguous_kernel_is_not_blamed_on_others(verdict):
-    assert verdict(Tanh, "test_output_float32", "contiguous:garbage").evidence.blamed == ["contiguous"]
-    assert verdict(Multiply, "test_inplace_float32", "strided_copy:garbage").evidence.blamed == [
-        "strided_copy"
-    ]
+    assert verdict(Tanh, "test_output_float32", "contiguous:garbage").result.blamed == ["contiguous"]
+    assert verdict(Multiply, "test_inplace_float32", "strided_copy:garbage").result.blamed == ["strided_copy"]
 
 
 def test_a_declared_kernel_that_does_not_run_cannot_pass(verdict):
@@ -258,7 +256,7 @@ def test_a_subclass_keeps_none_of_its_parents_dtypes():
 
 def test_samples_depend_on_the_seed_and_the_name_alone(verdict, monkeypatch):
     def worst(test_class):
-        return verdict(test_class, "test_output_float32", "tanh:zeros").evidence.mismatch.worst
+        return verdict(test_class, "test_output_float32", "tanh:zeros").result.mismatch.worst
 
     first = worst(Tanh)
     np.random.seed(5)
@@ -296,7 +294,7 @@ def test_a_wrong_reference_grad_is_not_believed(verdict):
 def test_a_hand_set_tolerance_applies_where_it_says_and_is_reported(verdict):
     loose = variant(Tanh, tolerance=Tolerance(units=1e5, reason="a table look-up", gradient=False))
     test = verdict(loose, "test_output_float32", "tanh:scaled")
-    assert test.status == "pass" and test.evidence.relaxed == ["set by the test: a table look-up"]
+    assert test.status == "pass" and test.result.relaxed == ["set by the test: a table look-up"]
     assert verdict(loose, "test_grad_float32", "tanh_grad:scaled").status == "fail"
 
 
@@ -328,15 +326,15 @@ def test_inexact_hardware_passes_only_as_its_device_file_declares(
     monkeypatch.setenv(settings.DEVICE_FILE, str(tmp_path / "device.toml"))
     test = verdict(Matmul, f"test_output_{dtype}", f"matmul:{hardware}")
     assert test.status == "pass", test.message
-    assert "by design" in test.evidence.relaxed[0]
+    assert "by design" in test.result.relaxed[0]
     assert verdict(Matmul, f"test_output_{dtype}", "matmul:zeros").status == "fail"
-    assert not verdict(Tanh, f"test_output_{dtype}").evidence.relaxed
+    assert not verdict(Tanh, f"test_output_{dtype}").result.relaxed
 
 
 def test_honest_rounding_noise_is_cleared(verdict):
     with control.noise(3):
         test = verdict(Tanh, "test_grad_float32")
-    assert test.status == "pass" and 0 < test.evidence.units < test.evidence.allowed_units
+    assert test.status == "pass" and 0 < test.result.units < test.result.allowed_units
 
 
 class ByHand(OpTest):

@@ -11,12 +11,16 @@ from hypothesis import strategies as st
 from runner_support import environment, problems, qualify, run_on_sim, write
 
 from op_test_base import OpTest, Sample, device_test
+from op_test_base.backend import cpu
 from op_test_base.core.attempt import Step
-from op_test_base.core.evidence import Evidence
-from op_test_base.core.problem import TOO_LOOSE, Omission, Problem, call_hash, fingerprint
+from op_test_base.core.outcome import Outcome
+from op_test_base.core.problem import TOO_LOOSE, Omission, Problem, call_hash
 from op_test_base.core.result import Result
+from op_test_base.core.subject import Subject
+from op_test_base.core.tally import Tally
 from op_test_base.core.vocabulary import Kind, Status
 from op_test_base.engine import admission
+from op_test_base.engine.context import Context
 from op_test_base.formats import known, results
 from op_test_base.formats.header import Header
 from op_test_base.formats.results import Run
@@ -26,8 +30,7 @@ from op_test_base.oracle.tolerance import Rule
 from op_test_base.report import html
 from op_test_base.report.verdict import Verdict
 from op_test_base.runner.history import DeviceHistory
-from op_test_base.runner.recovery import finished
-from op_test_base.supervisor import progress
+from op_test_base.supervisor.watchdog import Watchdog
 
 import paddle
 
@@ -175,7 +178,7 @@ Scaled.__test__ = Summed.__test__ = False
 
 @pytest.mark.parametrize("method", ["test_output", "test_observed", "test_on_device"])
 def test_a_long_axis_that_is_not_summed_allows_no_more_error(verdict, method):
-    assert verdict(Scaled, f"{method}_float32").evidence.blamed == ["scale"]
+    assert verdict(Scaled, f"{method}_float32").result.blamed == ["scale"]
 
 
 @pytest.mark.parametrize("method", ["test_output", "test_by_hand"])
@@ -231,7 +234,7 @@ def test_the_example_of_a_kernel_shows_no_other_calls_crash_log():
     wrong = Problem(Status.FAIL, "equal(a)", blamed=["equal"], message="is wrong", call=0)
     crashed = Problem(Status.CRASH, "equal(b)", ["empty"], blamed=["equal"], message="killed", call=1)
     result = Result("a.py::T::t", "crash", kernels=["equal"], problems=[wrong, crashed], output="Fatal log")
-    page = "".join(html.render(Verdict(Run(Header(), [finished(result, "npu")]))))
+    page = "".join(html.render(Verdict(Run(Header(), [result.finish("npu")]))))
     assert "is wrong" in page and "Fatal log" not in page
 
 
@@ -258,21 +261,20 @@ def verdict_on(tests):
     lines = [known.Entry(f"a.py::T::t{at}", "r", True, at) for at, (_, _, is_known) in tests if is_known]
     history, found = DeviceHistory(known=known.KnownFailures(lines)), []
     for number, (kernel, calls, _) in tests:
-        name, evidence = f"a.py::T::t{number}", Evidence([kernel], "float32")
+        name, subject, tally = f"a.py::T::t{number}", Subject((kernel,), "float32"), Tally()
+        tally.begin(subject)
         for at, (kind, trait) in enumerate(calls):
             step = Step([kernel], "float32", "call", call_hash(name, str(at)), [trait] * bool(trait), call=at)
-            with progress.attempting(history.attempt()):
-                cut = admission.cut_off(step.traits, [kernel], "float32")
-            if cut:
-                evidence.omit(Status.SKIPPED, str(cut))
+            context = Context(cpu(), subject, name, Watchdog(history.attempt()))
+            if refused := admission.refusal(context, step.traits, step.hash):
+                tally.add(refused)
             elif kind:
-                problem = Problem(kind.status, "call", step.traits, blamed=[kernel])
-                problem.fingerprint = fingerprint([kernel], step.hash, kind)
-                history.count_death(name, step, problem, evidence.problems)
-                evidence.add(problem)
-        result = Result(name, "skipped" if evidence.omitted else "pass")
-        result.adopt(evidence)
-        history.known.apply(finished(result, "npu"))
+                problem = step.problem(kind, "", [kernel])
+                history.count_death(name, step, problem, tally.result.problems)
+                tally.add(Outcome.of_problem(problem))
+        result = tally.result
+        result.id, result.status = name, Status.SKIPPED if result.omitted else Status.PASS
+        history.known.apply(result.finish("npu"))
         found.append(result)
     return Verdict(Run(Header(planned=len(found)), found))
 

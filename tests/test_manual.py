@@ -30,7 +30,7 @@ def test_an_example_passes_on_the_simulated_npu(code, verdict, monkeypatch):
     assert tests
     for test in tests:
         outcome = verdict(type(test), test._testMethodName)
-        assert outcome.status == "pass" and outcome.evidence.samples, outcome.message
+        assert outcome.status == "pass" and outcome.result.samples, outcome.message
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

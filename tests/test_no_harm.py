@@ -23,7 +23,8 @@ from op_test_base.core.vocabulary import Mode, Status
 from op_test_base.formats import folder
 from op_test_base.formats.text import published
 from op_test_base.sources.captured import calls
-from op_test_base.tools.repro.script import captured_body, script
+from op_test_base.sources.captured.source import CapturedRecipe
+from op_test_base.tools.repro.script import script
 
 ROOT = Path(__file__).parents[1]
 PASSING = "class T(Witnessed):\n    @about(['abs'])\n    def test_a(self): pass\n"
@@ -270,10 +271,7 @@ def test_no_text_of_a_capture_becomes_code_in_a_reproducer(tmp_path, monkeypatch
                 Status.FAIL, invocation.describe(arrays), message=text, origin=replay.call.origin
             )
             message = problem.describe("sim", None)
-            body = partial(captured_body, invocation, (), call)
-            source = script(
-                body, lambda _: "pass", replay.subject.kernels, call, message, Variant(Mode.DYGRAPH), ""
-            )
+            source = script(CapturedRecipe(replay, call), call, message, Variant(Mode.DYGRAPH), None)
             nodes = list(ast.walk(ast.parse(source.encode())))
             assert not [
                 node for node in nodes if "injected" in (getattr(node, "id", ""), getattr(node, "attr", ""))

@@ -78,9 +78,7 @@ def rank_processes():
 def test_outcomes_come_back_from_shared_ranks(run, monkeypatch):
     monkeypatch.setenv(settings.DEVICE, "sim:1,0")
     right = run(Bodies, "test_right_float32")
-    assert (right.status, right.evidence.kernels, right.evidence.samples) == ("pass", ["add"], 2), (
-        right.message
-    )
+    assert (right.status, right.result.kernels, right.result.samples) == ("pass", ["add"], 2), right.message
     ranks = rank_processes()
     assert len(ranks) == 2
     sockets = [held for process in [psutil.Process(), *ranks] for held in process.net_connections()]
@@ -91,7 +89,7 @@ def test_outcomes_come_back_from_shared_ranks(run, monkeypatch):
     wrong = run(Bodies, "test_wrong_on_one_rank_float32")
     assert wrong.status == "fail"
     assert "add on sim, float32, dygraph: rank 1: " in wrong.message and "rank 0" not in wrong.message
-    assert wrong.evidence.mismatch.worst[0]["expected"] == "5.0"
+    assert wrong.result.mismatch.worst[0]["expected"] == "5.0"
     assert rank_processes() == ranks
 
     died = run(Bodies, "test_dies")

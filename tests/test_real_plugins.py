@@ -289,21 +289,21 @@ def test_a_variant_that_paddle_cannot_build_is_left_out_with_the_reason(verdict)
         return paddle.tanh(x)
 
     test = verdict(variant(Tanh, api=api), "test_output_float32")
-    assert test.status == "pass" and "cannot build the operator with a -1" in test.evidence.lost[0]
+    assert test.status == "pass" and "cannot build the operator with a -1" in test.result.lost[0]
 
 
 def test_a_classic_test_does_not_forgive_half_precision_in_dygraph(verdict):
     api = staticmethod(paddle.nn.functional.softmax)
     test_class = classic("softmax", lambda: softmax("float16"), output(), python_api=api)
-    assert verdict(test_class, "test_it").evidence.modes == ["legacy", "dygraph", "static"]
-    assert verdict(test_class, "test_it", "softmax:zeros:dygraph").evidence.blamed == ["softmax"]
+    assert verdict(test_class, "test_it").result.modes == ["legacy", "dygraph", "static"]
+    assert verdict(test_class, "test_it", "softmax:zeros:dygraph").result.blamed == ["softmax"]
 
 
 def test_a_python_api_that_promotes_its_operands_is_not_held_against_a_kernel(verdict):
     x = np.linspace(1, 2, 6, dtype="float16")
     described = {"X": x, "FactorTensor": np.array([3], "float32")}, {}, {"Out": x**3}
     test = verdict(classic("pow", lambda: described, grad(), python_api=staticmethod(paddle.pow)), "test_it")
-    assert test.status == "pass" and "python_api was left out" in test.evidence.lost[0], test.message
+    assert test.status == "pass" and "python_api was left out" in test.result.lost[0], test.message
 
 
 @pytest.mark.parametrize("check", [output(), grad(max_relative_error=1e-6)])
@@ -315,7 +315,7 @@ def test_a_classic_test_obeys_the_device_file(verdict, tmp_path, monkeypatch, ch
     )
     monkeypatch.setenv(settings.DEVICE_FILE, str(tmp_path / "device.toml"))
     test = verdict(test_class, "test_it", "softmax:tf32")
-    assert test.status == "pass" and "TF32" in test.evidence.relaxed[0]
+    assert test.status == "pass" and "TF32" in test.result.relaxed[0]
     assert verdict(test_class, "test_it", "softmax:zeros").status == "fail"
 
 
@@ -356,5 +356,5 @@ def test_a_classic_test_obeys_the_device_file(verdict, tmp_path, monkeypatch, ch
 def test_the_signatures_of_paddle_2_and_3_are_taken(verdict, check):
     test_class = type("Classic", (PaddleOpTest,), dict(vars(classic("softmax", softmax, check))))
     sound = verdict(test_class, "test_it")
-    assert sound.status == "pass" and sound.evidence.compared, sound.message
+    assert sound.status == "pass" and sound.result.compared, sound.message
     assert verdict(test_class, "test_it", "softmax:zeros").status == "fail"

@@ -26,11 +26,11 @@ SEVEN_BY_SEVEN = "length=7/-1/1:shorter=8/-1/1:length=7/-2/1:shorter=8/-2/1"
 )
 def test_the_fault_is_caught_and_blamed_on_its_kernel_alone(verdict, test_class, check, fault):
     test = verdict(test_class, f"test_{check}_float32", fault)
-    assert (test.status, test.evidence.blamed) == ("fail", [fault.partition(":")[0]]), test.message
+    assert (test.status, test.result.blamed) == ("fail", [fault.partition(":")[0]]), test.message
 
 
 def test_a_wrong_sum_of_two_gradients_is_not_blamed_on_the_gradient_kernel(verdict):
-    assert verdict(test_binary.TestMultiply, "test_grad_float32", "add:garbage").evidence.blamed == ["add"]
+    assert verdict(test_binary.TestMultiply, "test_grad_float32", "add:garbage").result.blamed == ["add"]
 
 
 def test_each_axis_is_long_in_turn_and_indices_stay_within_theirs():

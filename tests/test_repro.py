@@ -13,7 +13,7 @@ import npu_tests
 from op_test_base import OpTest
 from op_test_base.core.errors import SetupError
 from op_test_base.sources.declared.description import function_of
-from op_test_base.tools.repro.source import Source
+from op_test_base.sources.python_writer import PythonWriter
 
 SOURCE = """
 import numpy as np
@@ -85,7 +85,7 @@ def test_every_call_of_the_shipped_suite_can_be_written_out():
     for module in pkgutil.iter_modules(npu_tests.__path__, "npu_tests."):
         for value in vars(importlib.import_module(module.name)).values():
             if isinstance(value, type) and issubclass(value, OpTest) and value.api and value.kernels:
-                source, names = Source(), {}
+                source, names = PythonWriter(), {}
                 try:
                     expression = source.expression(function_of(value(), "api"))
                 except SetupError as error:
@@ -109,7 +109,7 @@ class DoublingAndOne(Doubling):
 
 
 def test_a_method_that_calls_its_parents_is_written_out_with_it():
-    source, names = Source(), {}
+    source, names = PythonWriter(), {}
     expression = source.expression(DoublingAndOne().api)
     exec(source.text(), names)
     assert eval(expression, names)(5) == 11

@@ -20,12 +20,12 @@ import sibling
 class TestKernels(Witnessed):
     @about(["abs"], "float32")
     def test_right(self):
-        self.evidence.units, self.evidence.relaxed = 1.5, ["abs: 20 units (a reason)"]
+        self.result.units, self.result.relaxed = 1.5, ["abs: 20 units (a reason)"]
 
     @about(["abs", "abs_grad"], "float32")
     def test_wrong(self):
         ctypes.CDLL(None).printf(b"driver says no")
-        self.evidence.units = float("nan")
+        self.result.units = float("nan")
         self.fail("off by one")
 
     @about(["abs"], "float32")
@@ -40,11 +40,11 @@ class TestKernels(Witnessed):
 
     @about(["lacking"], "float32")
     def test_unsupported(self):
-        raise Unsupported("no kernel lacking")
+        self.lack("no kernel lacking")
 
     @about(["abs", "abs_lacking"], "float32")
     def test_only_the_other_is_promised(self):
-        raise Unsupported("no kernel abs_lacking")
+        self.lack("no kernel abs_lacking")
 
     @about(["abs"], "float32")
     def test_skipped(self):
@@ -57,7 +57,7 @@ class TestKernels(Witnessed):
 
     @about(["abs"], "float32")
     def test_no_sample(self):
-        self.evidence.compared = 0
+        self.result.compared = 0
 
     @about(["abs"], "float32")
     def test_listed(self):

@@ -72,7 +72,7 @@ def add(number):
             os.rename("pids.new", "pids")
             ctypes.PyDLL(None).sleep(600)
         if number % 5 == 1:
-            raise Unsupported("no kernel")
+            self.lack("no kernel")
         assert number % 5
     setattr(Test, f"test_{number:02}", test)
 
@@ -172,7 +172,7 @@ def add(number):
         open(f"{MEETING}/{os.getpid()}", "w").close()
         while len(os.listdir(MEETING)) < 2:
             time.sleep(0.05)
-        self.evidence.modes = [str(current().place)]
+        self.result.modes = [str(current().place)]
     setattr(Test, f"test_meet_{number}", test)
 
 for number in range(4):
@@ -197,7 +197,7 @@ def test_large_tests_run_last_each_in_a_fresh_process(tmp_path):
     tests = """
         class Test(Witnessed):
             def tearDown(self):
-                self.evidence.modes = [str(os.getpid())]
+                self.result.modes = [str(os.getpid())]
             @about(["abs"], large=True)
             def test_a(self): pass
             @about(["abs"], large=True)

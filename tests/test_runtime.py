@@ -29,14 +29,14 @@ from npu_tests import test_runtime as suite
 )
 def test_fault_is_caught_and_blamed(verdict, test_class, method, fault):
     honest = verdict(getattr(suite, test_class), method)
-    assert (honest.status, honest.evidence.samples > 0) == ("pass", True), honest.message
+    assert (honest.status, honest.result.samples > 0) == ("pass", True), honest.message
     faulty = verdict(getattr(suite, test_class), method, fault)
     assert faulty.status == "fail", faulty.message
     assert fault.partition(":")[0] in faulty.named
 
 
 def test_wrong_kernel_is_not_blamed_on_the_runtime(verdict):
-    assert verdict(suite.TestCopies, "test_between_cards_float32", "add:garbage").evidence.blamed == ["add"]
+    assert verdict(suite.TestCopies, "test_between_cards_float32", "add:garbage").result.blamed == ["add"]
 
 
 @pytest.mark.parametrize("callback", ["reduce", "reduce_scatter", "all_to_all", "send"])

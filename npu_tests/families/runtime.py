@@ -27,6 +27,6 @@ def computed(test, array):
 @contextlib.contextmanager
 def callbacks(test):
     """Run a block on the device, with an exact `assert_close`. The test's callbacks answer for all of it."""
-    names = test.evidence.callbacks
+    names = getattr(test, test._testMethodName).subject.callbacks
     with test.on_device(blamed=names):
         yield functools.partial(test.assert_close, blamed=names, exact=True)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import traceback
+from types import TracebackType
 
 _MISSING_KERNEL = re.compile(
     r"kernel `(\w+)` is not registered|not found kernel for \[(\w+)\]|\((\w+)\) does not have kernel for"
@@ -19,7 +21,37 @@ _MISSING_CALLBACK = re.compile(
 _NO_GRADIENT = re.compile(r"The Op (\w+) doesn't have any grad op")
 _MISREGISTERED = re.compile(r"op \[pd_op\.(\w+?)_?\] kernel (?:in|out)put args")
 NO_VIEW_WITH_GAPS = "Paddle allows no view with gaps while it runs the plugin's own kernel"
+# Native code has no frame, so its errors seem to come from its caller. It raises none of these.
+_NEVER_NATIVE = (NameError, AttributeError, KeyError, ImportError, AssertionError, ZeroDivisionError)
 _OF_PYTHON = (NameError, TypeError, AttributeError, KeyError, ImportError, SyntaxError)
+
+
+class Caught:
+    """Around code of Paddle's, a plugin's or the user's that may raise: keeps its error, and goes on.
+
+    A slip in our own code is not caught, lest it pass for a call that Paddle refuses.
+    """
+
+    error: Exception | None = None
+
+    def __enter__(self) -> Caught:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, frames: TracebackType | None) -> bool:
+        if isinstance(error, Exception) and not _is_ours(error, frames):
+            self.error = error
+        return self.error is not None
+
+
+def _is_ours(error: Exception, frames: TracebackType | None) -> bool:
+    innermost, _ = list(traceback.walk_tb(frames))[-1]
+    is_in_our_code = innermost.f_globals.get("__name__", "").startswith("op_test_base.")
+    return is_in_our_code and isinstance(error, _NEVER_NATIVE)
+
+
+def is_native(message: str) -> bool:
+    """Whether the text of an error names a place in C++ code."""
+    return ".cc:" in message or ".h:" in message
 
 
 def missing_kernel(error: BaseException) -> str | None:

@@ -160,3 +160,11 @@ def NPUPlace(index: int = 0) -> Any:
     if not 0 <= index < len(device.cards):
         raise ValueError(f"NPUPlace({index}): only {len(device.cards)} card(s) are in use")
     return paddle.CustomPlace(device.device_type, device.cards[index])
+
+
+def require_runnable_on_cpu(kernels: Iterable[str]) -> None:
+    """Raises, as for a missing kernel, where the run would end in an illegal instruction."""
+    if fatal := internals.registry.fatal_cpu_kernels().intersection(
+        name.removesuffix("_grad") for name in kernels
+    ):
+        raise RuntimeError(f"Paddle's CPU kernel of {min(fatal)} needs AVX-512, which this processor lacks")

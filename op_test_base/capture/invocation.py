@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -14,6 +14,7 @@ from op_test_base import dtypes
 from op_test_base.backend import internals
 from op_test_base.capture import master_weights, signatures
 from op_test_base.core.call import flatten
+from op_test_base.core.spelling import Code, shown, signature
 from op_test_base.operators import facts
 
 import paddle
@@ -80,11 +81,11 @@ class Invocation:
 
     def describe(self, operands: Sequence[Any]) -> str:
         """`operands` have a dtype and a shape."""
-        shown = [_Shown(f"{each.dtype}{list(each.shape)}") for each in operands]
-        constants: list[Any] = [_Shown(f"array {each.dtype}{list(each.shape)}") for each in self.constants]
-        args, kwargs = Invocation(self.op, self.args, self.kwargs, constants).arguments(shown, spelled=_shown)
-        words = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
-        return f"{self.op}({', '.join(words)})"
+        constants: list[Any] = [Code(f"array {shown(each)}") for each in self.constants]
+        args, kwargs = replace(self, constants=constants).arguments(
+            list(map(shown, operands)), spelled=_brief
+        )
+        return f"{self.op}({signature(*args, **kwargs)})"
 
     @property
     def is_random(self) -> bool:
@@ -96,16 +97,8 @@ class Invocation:
         return [value["dtype"] for value in given if type(value) is dict and "dtype" in value]
 
 
-class _Shown(str):
-    def __repr__(self) -> str:
-        return str(self)
-
-    def tolist(self) -> _Shown:
-        return self
-
-
-def _shown(source: str) -> _Shown:
-    return _Shown("place" if "DEVICE" in source else source.rpartition(".")[2].lower())
+def _brief(source: str) -> Code:
+    return Code("place" if "DEVICE" in source else source.rpartition(".")[2].lower())
 
 
 def _dtype(name: str, spelled: Callable[[str], Any] | None) -> Any:

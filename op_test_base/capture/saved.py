@@ -46,7 +46,7 @@ def load(source: Source, shapes: Mapping[str, Sequence[int]]) -> Model:
             program = internals.programs.saved_program(
                 source.path, source.weights, paddle.static.Executor(cpu().place)
             )
-        except Exception as error:
+        except Exception as error:  # of Paddle, on the user's file
             raise SetupError(f"{source.path} is not a saved inference model: {first_line(error)}") from None
         ops = program.global_block().ops
         names = [op.attrs()["parameter_name"] for op in ops if op.name() == "builtin.parameter"]

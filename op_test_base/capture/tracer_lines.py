@@ -7,7 +7,6 @@ values are tried until Paddle takes one.
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
 import itertools
 import math
@@ -22,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from op_test_base import backend, dtypes
+from op_test_base.backend.errors import Caught
 from op_test_base.backend.modes.guards import static_on
 from op_test_base.backend.tensors import to_device
 from op_test_base.capture import hooks, signatures
@@ -132,17 +132,16 @@ def _make(line: _Line, recorder: Recorder) -> None:
     with recorder.busy():
         _refuse_huge_results(function, line)
     for kind in _Values:
-        try:
+        with Caught() as caught:
             # The CPU imitates half precision in float32, where it would take a mix that no kernel takes.
             if is_mixed:
                 _attempt(function, replace(line, types=_ONE_STEP_WIDER), kind, recorder)
             if _attempt(function, line, kind, recorder):
                 return
             taken.append(kind)
-        except Unusable:
-            raise
-        except Exception as error:
-            refusal = refusal or error
+        if isinstance(caught.error, Unusable):
+            raise caught.error
+        refusal = refusal or caught.error
     if not taken:
         raise Unusable(f"Paddle's CPU refuses it: {first_line(refusal)}")  # type: ignore[arg-type]
     _attempt(function, line, taken[0], recorder)
@@ -160,7 +159,7 @@ def _refuse_huge_results(function: Callable[..., Any], line: _Line) -> None:
         return paddle.static.data(next(names), operand.shape, operand.dtype)
 
     # Some functions work only on real tensors; their results are measured after they have run.
-    with contextlib.suppress(Exception), static_on(backend.cpu()), paddle.static.program_guard(program):
+    with Caught(), static_on(backend.cpu()), paddle.static.program_guard(program):
         args, kwargs = _arguments(line.call, placeholder)
         function(*args, **kwargs)
     for operator in program.global_block().ops:
@@ -199,13 +198,13 @@ def _attempt(function: Callable[..., Any], line: _Line, kind: _Values, recorder:
 
     outputs = results(True)
     if heads := [each for each in outputs if not each.stop_gradient and each.grad_fn]:
-        try:
+        with Caught() as caught:
             with recorder.busy():
                 ones = [to_device(np.ones(each.shape, _dtype(str(each.dtype))), each.place) for each in heads]
             paddle.grad(heads, leaves, ones, allow_unused=True)
-        except Exception:  # it has no gradient, or none on the CPU
+        if caught.error:  # it has no gradient, or none on the CPU
             outputs = results(False)
-    with recorder.busy(), contextlib.suppress(Exception):
+    with recorder.busy(), Caught():
         return all(np.isfinite(each.numpy()).all() for each in outputs)
     return True
 

@@ -12,6 +12,7 @@ from op_test_base.capture.catalogue import SUFFIX
 from op_test_base.cli.options import DEVICE_HELP
 from op_test_base.core import settings
 from op_test_base.core.errors import SetupError
+from op_test_base.core.vocabulary import Status
 from op_test_base.formats import captures
 from op_test_base.model import summary
 from op_test_base.report import coverage, model
@@ -38,7 +39,7 @@ def main(args: argparse.Namespace) -> int:
     with pool.started(pool.worker_variables(**chosen)) as workers:
         found = workers.collect(files)
     for result in found.unloadable:
-        if result.status != "skipped":
+        if result.status is not Status.SKIPPED:
             raise SetupError(f"{result.id}: {result.message}")
     subjects = [test.subject for test in found.tests.values()]
     for line in coverage.lines(workers.history.environment, subjects, targets.suite_folder()):

@@ -6,24 +6,23 @@ import argparse
 import json
 import os
 import random
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from op_test_base import bootstrap, compat
+from op_test_base import bootstrap
 from op_test_base.cli import options
 from op_test_base.core import settings
 from op_test_base.core.errors import SetupError, did_you_mean
 from op_test_base.formats.files import move_aside, replacing
 from op_test_base.report import coverage
-from op_test_base.runner import targets
+from op_test_base.runner import pool, targets
 from op_test_base.sim import control, faults
 from op_test_base.sim import settings as sim_settings
 from op_test_base.tools.mutate import mutants
-from op_test_base.tools.mutate.journal import Journal
+from op_test_base.tools.mutate.campaign import Campaign
 from op_test_base.tools.mutate.mutants import Exclusion, LeftOut, Mutant
-from op_test_base.tools.mutate.score import Campaign
+from op_test_base.tools.mutate.score import Score
 
 _UNREACHABLE = LeftOut(Exclusion.NOT_SIMULATED, "no call reaches a working kernel; `coverage` says why")
 
@@ -58,54 +57,45 @@ def main(args: argparse.Namespace) -> int:
         raise SetupError(f"no test*.py file in {', '.join(args.paths)}")
     kernel_list = os.environ.get(sim_settings.KERNELS)
     command = ["env", f"{sim_settings.KERNELS}={kernel_list}"] if kernel_list else []
-    offered = _load_device(args)
-    from op_test_base.tools.mutate.pool import Pool  # needs Paddle, which has to wait for the device
-
-    with tempfile.TemporaryDirectory(prefix="npu-mutate-") as folder:
-        journal = Journal(Path(folder, "journal"))
-        pool = Pool(journal, args.workers or len(os.sched_getaffinity(0)), args.timeout)
-        pool.run(files, lambda run: run.survey(), "reading tests")
-        claimed = {
-            file: {kernel for test in tests.values() if test.passed is not False for kernel in test.kernels}
-            for file, tests in journal.tests.items()
-        }
+    variables, offered = _load_device(args)
+    with pool.started(
+        variables, args.workers or len(os.sched_getaffinity(0)), timeout=args.timeout
+    ) as workers:
+        campaign = Campaign(workers, files)
+        tested = campaign.survey()
         # The shipped suite answers for every kernel of the device; other files for those that they test.
-        names = args.kernel or [
-            k for k in offered if not args.paths or any(k in own for own in claimed.values())
-        ]
+        names = args.kernel or [name for name in offered if not args.paths or name in tested]
         chosen, left_out = _choose([offered[name] for name in dict.fromkeys(names)], args)
         if not chosen:
-            raise SetupError(_why_nothing(left_out, journal))
-        kernels = {mutant.kernel for mutant in chosen}
-        files.sort(key=lambda file: -len(claimed.get(file.name, set()) & kernels))
-        files = [file for file in files if claimed.get(file.name, set()) & kernels]
-        pool.run(files, lambda run: run.mutate(chosen), "caught", len(chosen))
+            raise SetupError(_why_nothing(left_out, campaign))
+        campaign.mutate(chosen)
+
     command += ["npu-qualify", "mutate", *args.paths, *["--keep-base-class"] * args.keep_base_class]
-    campaign = Campaign(chosen, left_out, journal, command)
+    score = Score(chosen, left_out, campaign, command)
     if args.out:
         if kept := move_aside(args.out.parent, [args.out.name]):
             print(f"The earlier {args.out.name} was moved to {kept}")
         with replacing(args.out) as file:
-            file.write(json.dumps(campaign.to_dict(), indent=1) + "\n")
-    print(*campaign.lines(), sep="\n")
-    return 1 if campaign.missed() else 0
+            file.write(json.dumps(score.to_dict(), indent=1) + "\n")
+    print(*score.lines(), sep="\n")
+    return 1 if score.missed() else 0
 
 
-def _load_device(args: argparse.Namespace) -> dict[str, control.Kernel]:
+def _load_device(args: argparse.Namespace) -> tuple[dict[str, str], dict[str, control.Kernel]]:
+    """The variables of the workers, and the kernels that the simulator offers."""
     if os.environ.get(sim_settings.FAULT):
         raise SetupError(f"mutate plants the faults itself: unset {sim_settings.FAULT}")
-    # A pool of OpenMP threads does not survive a fork.
-    os.environ.update({settings.DEVICE: "sim", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"})
+    # A fatal fault is tried in a fork, which a pool of threads does not survive.
+    chosen = {settings.DEVICE: "sim", **dict.fromkeys(pool.THREAD_VARIABLES, "1")}
+    variables = pool.worker_variables(**chosen, **{settings.KEEP_BASE_CLASS: "1" * args.keep_base_class})
     os.environ.setdefault("GLOG_minloglevel", "1")
     bootstrap.load_paddle()
-    if not args.keep_base_class:
-        compat.install()
     offered = control.kernels()
     if unknown := [name for name in args.kernel if name not in offered]:
         raise SetupError(
             f"the simulated NPU has no kernel {', '.join(unknown)}{did_you_mean(unknown[0], offered)}"
         )
-    return offered
+    return variables, offered
 
 
 def _choose(kernels: Sequence[control.Kernel], args: argparse.Namespace) -> tuple[list[Mutant], list[Mutant]]:
@@ -137,8 +127,8 @@ def _is_group(fault: str) -> bool:
     return fault in (*faults.ROWS, mutants.FIELD) or fault.endswith(" only")
 
 
-def _why_nothing(left_out: Sequence[Mutant], journal: Journal) -> str:
+def _why_nothing(left_out: Sequence[Mutant], campaign: Campaign) -> str:
     if left_out and left_out[0].left_out:
         return f"no such mutant can be planted: {left_out[0].left_out.reason}"
-    broken = [f"; {file} could not be imported: {reason}" for file, reason in journal.broken.items()]
+    broken = [f"; {file}: {reason}" for file, reason in campaign.broken.items()]
     return "no passing test runs a kernel of the simulated NPU" + "".join(broken)

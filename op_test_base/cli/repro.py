@@ -19,6 +19,7 @@ from op_test_base.core import settings
 from op_test_base.core.errors import SetupError
 from op_test_base.core.findings import Probe
 from op_test_base.core.problem import FINGERPRINT
+from op_test_base.core.vocabulary import Status
 from op_test_base.formats import files, folder, results, schema
 from op_test_base.formats.header import Header, Options
 from op_test_base.report.terminal import say
@@ -110,7 +111,7 @@ def _scripts(chosen: Options, wanted: str | None) -> list[str]:
         workers.probe(probe for probe in Probe if probe is not Probe.COLLECTIVES)
         (test,) = found.tests.values()
         (result,) = workers.run([test])
-        if result.status == "unsupported":
+        if result.status is Status.UNSUPPORTED:
             raise SetupError(f"unsupported: {result.message}")
         if not (
             problem := next((each for each in result.problems if wanted in (None, each.fingerprint)), None)

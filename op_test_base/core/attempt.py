@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from op_test_base.core.findings import Finding
-from op_test_base.core.problem import Origin, Problem
+from op_test_base.core.problem import Origin, Problem, fingerprint, with_output
 from op_test_base.core.variant import Variant
-from op_test_base.core.vocabulary import Trait
+from op_test_base.core.vocabulary import Kind, Trait
 
 
 @dataclass(frozen=True)
@@ -15,17 +16,17 @@ class CutOff:
     """Calls that are no longer run, since too many like them have ended the process."""
 
     kernel: str
-    kind: str  # crash or timeout
+    kind: Kind  # crash or timeout
     trait: Trait | None = None  # None: every call in the dtype
     dtype: str | None = None
 
     def __str__(self) -> str:
-        ending = "crashed" if self.kind == "crash" else "hung"
+        ending = "crashed" if self.kind is Kind.CRASH else "hung"
         cause = f"three times on `{self.trait}`" if self.trait else f"on every call so far in {self.dtype}"
         return f"{self.kernel} has {ending} {cause}"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Attempt:
     """How to run a test, after what the runner has seen of it and of the device."""
 
@@ -40,10 +41,10 @@ class Attempt:
     slowest: float = 0.0  # seconds that a run on this device has needed
     hung: list[str] = field(default_factory=list)  # kernels
     harmful: list[str] = field(default_factory=list)  # kernels that were seen to spoil memory
-    is_tainted: bool = False  # set by the test: one of those has run in this process
+    ignores_defects: bool = False  # it is run to learn how it goes wrong
 
 
-@dataclass
+@dataclass(frozen=True)
 class Step:
     """What a test is about to do. If the process dies, the last one says in what."""
 
@@ -59,3 +60,28 @@ class Step:
     elements: int = 0
     seconds: float | None = None  # its deadline; None leaves the test's own
     origin: Origin | None = None
+
+    def problem(self, kind: Kind, text: str, candidates: Sequence[str], output: str = "") -> Problem:
+        """`output` is what the process wrote meanwhile."""
+        return Problem(
+            kind.status,
+            self.sample,
+            self.traits,
+            str(self.variant or ""),
+            fingerprint=fingerprint(self.kernels, self.hash, kind, self.variant),
+            message=with_output(text, output),
+            call=self.call,
+            run=self.variant,
+            elements=self.elements,
+            origin=self.origin,
+            dtype=self.dtype,
+            kind=kind,
+        ).accusing(candidates)
+
+
+@dataclass(frozen=True)
+class Note:
+    """What a process leaves for the case that it dies."""
+
+    step: Step | None = None
+    problem: Problem | None = None  # one that it has found, and after which it may not live

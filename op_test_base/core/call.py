@@ -47,7 +47,7 @@ class ForwardResults:
     outputs: Sequence[np.ndarray | None]
     saved: Sequence[np.ndarray | None] | None  # all that it reads, in the mode's order; None if unknown
 
-    def fitting(self, shapes: Sequence[Sequence[int]]) -> Sequence[np.ndarray | None]:
+    def fitting(self, shapes: Sequence[Sequence[int]]) -> Sequence[np.ndarray | None] | None:
         """The saved values, if they are those of tensors of these shapes."""
         fits = (
             self.saved is not None
@@ -57,7 +57,7 @@ class ForwardResults:
                 for array, shape in zip(self.saved, shapes)
             )
         )
-        return self.saved if fits and self.saved else [None] * len(shapes)
+        return self.saved if fits else None
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,7 @@ class Observation:
     damaged: list[str] = field(default_factory=list)  # memory that the call changed and does not own
     aliases: list[str] = field(default_factory=list)  # results that live in an input's memory
     lods: list[Any] = field(default_factory=list)  # of the outputs of a legacy operator
+    is_forward_replaced: bool = False  # the backward pass read only what `Case.forward` gives
 
 
 class Form(Enum):
@@ -106,7 +107,7 @@ class Depth(Enum):
     EVERY_VARIANT = auto()
 
 
-@dataclass
+@dataclass(frozen=True)
 class Call:
     case: Case
     description: str  # the operator, with dtypes, shapes and attributes
@@ -124,6 +125,11 @@ class Call:
     # The modes in which the call may be described wrongly: a failure there counts only if the CPU passes.
     unconfirmed: tuple[Mode, ...] = ()
     origin: Origin | None = None  # of a captured call
+    count: int = 1  # how often a model made it
+
+    def with_case(self, case: Case, **changes: Any) -> Call:
+        """Another way to make the call, which shares its true gradients."""
+        return replace(self, case=case, find_gradients=lambda: self.gradients, **changes)
 
     def at_depth(self, depth: Depth) -> Call:
         return replace(self, depth=depth, dynamic=self.dynamic and depth is Depth.EVERY_VARIANT)
@@ -152,6 +158,14 @@ class Call:
             *(self.case.inputs[position] for position in self.case.wrt),
         ]
         return [math.prod(result.shape) * result.dtype.itemsize for result in results]
+
+
+@dataclass(frozen=True, eq=False)
+class NumberedCall:
+    call: Call
+    index: int  # its place among the calls of its test
+    hash: str  # its name in a fingerprint
+    effort: float = 0.0  # seconds that its reference took
 
 
 def flatten(result: Any) -> list[Any]:

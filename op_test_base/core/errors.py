@@ -29,14 +29,17 @@ class SetupError(Exception):
 class Unsupported(unittest.SkipTest):
     """The device has no such kernel, so Paddle would use the CPU. A skip to unittest and pytest."""
 
-    PREFIX = "unsupported: "
-
     def __init__(self, reason: str) -> None:
-        super().__init__(self.PREFIX + reason.removeprefix(self.PREFIX))
+        super().__init__(f"unsupported: {reason}")
+        self.reason = reason
+
+
+class StopTest(Exception):
+    """The test cannot go on. Its problems say why."""
 
 
 class Reported(AssertionError):
-    """A failure that the test's evidence already holds as a Problem."""
+    """A failure that the test's result already holds as a Problem."""
 
 
 def did_you_mean(name: str, choices: Iterable[str], cutoff: float = 0.6) -> str:

@@ -40,6 +40,7 @@ _LEGACY_KERNEL = re.compile(r"Kernel Signature - name: (\w+);")
 _LEGACY_CHOICE = re.compile(
     r"\] (\w+) : finally selected kernel_key: \{data_type\[(.+?)\]; .*?place\[Place\((\w+)"
 )
+_RAISER = re.compile(r"pd_op\.(\w+?)_? raises")
 _CPP_DTYPES = {
     "float": "float32",
     "double": "float64",
@@ -74,6 +75,12 @@ def own_kernels(
         or not (launch.view or launch.is_plumbing)
     ]
     return list(dict.fromkeys(reversed(names)))[::-1]
+
+
+def raising_kernel(log: str) -> str | None:
+    """The one in which an error came, where an executor has logged that."""
+    match = _RAISER.search(log)
+    return match[1] if match else None
 
 
 def other_output(log: str) -> str:

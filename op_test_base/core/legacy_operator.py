@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from op_test_base.core.spelling import shown
+
 
 @dataclass(frozen=True)
 class Named:
@@ -21,7 +23,7 @@ class Named:
 
     def __str__(self) -> str:
         lod = f" with LoD {self.lod}" if self.lod else ""
-        return f"{self.name}: {self.array.dtype}{list(self.array.shape)}{lod}"
+        return f"{self.name}: {shown(self.array)}{lod}"
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import hashlib
 import re
 import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from op_test_base.core.variant import Variant
@@ -50,7 +50,7 @@ class Origin:
         return ", ".join(filter(None, [f"step {self.step}", "backward" * self.is_backward, self.where]))
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Problem:
     """docs/results.md describes the fields."""
 
@@ -70,21 +70,29 @@ class Problem:
     mismatch: Mismatch | None = None
     origin: Origin | None = None
     dtype: str | None = None
+    kind: Kind | None = None
 
-    @property
-    def kind(self) -> str:
-        match = FINGERPRINT.fullmatch(self.fingerprint)
-        return match["kind"] if match else ""
+    @classmethod
+    def of_test(cls, kind: Kind, kernels: Sequence[str], call: str, message: str) -> Problem:
+        """One that is in no single call. `kernels` and the hash `call` only make its fingerprint."""
+        return cls(kind.status, fingerprint=fingerprint(kernels, call, kind), message=message, kind=kind)
 
     @property
     def size(self) -> tuple[int, int]:
         """Traits come first: an empty call that fails like all the others would mislead as an example."""
         return len(self.traits), self.elements
 
-    def accuse(self, candidates: Sequence[str]) -> None:
+    @property
+    def named(self) -> list[str]:
+        return [*self.blamed, *self.suspects]
+
+    def accusing(self, candidates: Sequence[str]) -> Problem:
         """One kernel that ran alone is at fault. Of several, none is known to be."""
         names = list(dict.fromkeys(candidates))
-        self.blamed, self.suspects = (names, []) if len(names) == 1 else ([], names)
+        return replace(self, blamed=names, suspects=[]) if len(names) == 1 else self.suspecting(names)
+
+    def suspecting(self, candidates: Sequence[str]) -> Problem:
+        return replace(self, blamed=[], suspects=list(dict.fromkeys(candidates)))
 
     def describe(self, device: str, dtype: str | None) -> str:
         if not self.sample:
@@ -109,7 +117,8 @@ class Omission:
     fingerprints: list[str] = field(default_factory=list)  # of the crashes that were expected of the calls
     kernels: list[str] = field(default_factory=list)  # where they are not all of the test's
     dtype: str | None = None
-    calls: list[str] = field(default_factory=list)  # those that were excused
+    calls: list[str] = field(default_factory=list)  # those that failed as expected
+    fatal_kernel: str = ""  # the one whose crashes kept the calls from being run
 
 
 def call_hash(test: str, call: str, is_random: bool = False) -> str:

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
-from op_test_base.core.evidence import Evidence
-from op_test_base.core.problem import Mismatch, Omission, Problem
+from op_test_base.core.problem import Mismatch, Omission, Problem, summary
 from op_test_base.core.vocabulary import Status
 
 # Worst first: where several results share a place in a report, the earliest of these shows.
-STATUSES = ("crash", "timeout", "fail", "known", "unsupported", "pass", "skipped")
-WRONG = ("crash", "timeout", "fail")
+STATUSES = (
+    Status.CRASH,
+    Status.TIMEOUT,
+    Status.FAIL,
+    Status.KNOWN,
+    Status.UNSUPPORTED,
+    Status.PASS,
+    Status.SKIPPED,
+)
+WRONG = (Status.CRASH, Status.TIMEOUT, Status.FAIL)
 
 
 @dataclass(slots=True)
@@ -21,7 +28,7 @@ class Result:
     REQUIRED: ClassVar[int] = 5
 
     id: str
-    status: str
+    status: Status
     dtype: str | None = None
     kernels: list[str] = field(default_factory=list)
     message: str = ""
@@ -49,7 +56,7 @@ class Result:
     signal: str | None = None
     output: str = ""
     known: str | None = None
-    was: str | None = None
+    was: Status | None = None
 
     @property
     def is_wrong(self) -> bool:
@@ -78,11 +85,19 @@ class Result:
     def headline(self) -> str:
         return self.message.strip().partition("\n")[0]
 
-    def adopt(self, evidence: Evidence) -> None:
-        for name, value in vars(evidence).items():
-            setattr(self, name, value)
-
-    def derive_blame(self) -> None:
-        self.blamed = list(dict.fromkeys(name for problem in self.problems for name in problem.blamed))
-        suspects = dict.fromkeys(name for problem in self.problems for name in problem.suspects)
+    def finish(self, device: str) -> Result:
+        """Derive from its problems its status, message and blame. Only the smallest keeps its map."""
+        if not (problems := self.problems):
+            return self
+        self.status = min((problem.status for problem in problems), key=STATUSES.index)
+        self.message = summary(problems, device, self.dtype)
+        self.blamed = list(dict.fromkeys(name for problem in problems for name in problem.blamed))
+        suspects = dict.fromkeys(name for problem in problems for name in problem.suspects)
         self.suspects = [name for name in suspects if name not in self.blamed]
+        mapped = [(each, each.mismatch) for each in problems if each.mismatch]
+        self.mismatch = mapped[0][1] if mapped else None
+        kept, _ = min(mapped, key=lambda pair: (not pair[1].wrong, pair[0].size), default=(None, None))
+        self.problems = [each if each is kept else replace(each, mismatch=None) for each in problems]
+        if self.units is not None and self.units <= (self.allowed_units or 0):
+            self.units = self.allowed_units = None  # they are of the calls that passed
+        return self

@@ -5,10 +5,11 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
+
+from op_test_base.core.spelling import shown, signature
 
 Argument = int | str  # a position or a keyword
 
@@ -147,23 +148,9 @@ class Sample:
         return other
 
     def __repr__(self) -> str:
-        def signature(*args: Any, **kwargs: Any) -> str:
-            return ", ".join([*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())])
-
-        shown = self.call(signature, [_Shown(array) for _, _, array in self.arrays()])
+        arguments = self.call(signature, [shown(array) for _, _, array in self.arrays()])
         notes = "; ".join(filter(None, ("" if self.is_stretched else self.label, self.remark)))
-        return f"({shown})" + (f" [{notes}]" if notes else "")
-
-
-_dtype_name = cache(str)  # NumPy works it out anew each time
-
-
-class _Shown:
-    def __init__(self, array: np.ndarray) -> None:
-        self.array = array
-
-    def __repr__(self) -> str:
-        return f"{_dtype_name(self.array.dtype)}{list(self.array.shape)}"
+        return f"({arguments})" + (f" [{notes}]" if notes else "")
 
 
 def _arrays(value: Any) -> Iterator[tuple[str, np.ndarray]]:

@@ -15,6 +15,7 @@ DEVICE_FILE = "NPU_TEST_DEVICE_FILE"
 FLUID = "NPU_TEST_FLUID"
 REPLAY_DTYPE = "NPU_TEST_REPLAY_DTYPE"
 MODEL = "NPU_TEST_MODEL"
+KEEP_BASE_CLASS = "NPU_TEST_KEEP_BASE_CLASS"  # under `mutate`: `import op_test` finds the files' own
 ON_CPU = "NPU_TEST_ON_CPU"  # the kernels that a worker has Paddle run on the CPU, to find whom to blame
 BLACK_LIST = "CUSTOM_DEVICE_BLACK_LIST"  # Paddle's own variable for that
 PROCESS_FOLDER = "NPU_TEST_PROCESS_FOLDER"  # of a supervised process, for what must outlive it

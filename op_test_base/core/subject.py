@@ -16,3 +16,15 @@ class Subject:
     callbacks: tuple[str, ...] = ()  # of the plugin's runtime
     needs: tuple[str, ...] = ()  # kernels that it uses and does not judge
     ranks: int = 0
+    forward: tuple[str, ...] = ()  # the kernels that a test of gradients runs first
+    is_guess: bool = False  # only the dispatch trace can say which kernel a legacy operator chooses
+    ends_worker: bool = False  # the test may leave the process in any state
+
+    @property
+    def all_kernels(self) -> list[str]:
+        return list(dict.fromkeys([*self.kernels, *self.forward, *self.needs]))
+
+    @property
+    def kernels_to_see(self) -> list[str]:
+        """A pass needs each of these in the dispatch trace."""
+        return [*self.kernels, *self.needs]

@@ -13,7 +13,7 @@ class Word(str, Enum):
 
 
 class Status(Word):
-    """How a call ended."""
+    """How a call or a test ended."""
 
     PASS = "pass"
     FAIL = "fail"
@@ -21,9 +21,10 @@ class Status(Word):
     TIMEOUT = "timeout"
     UNSUPPORTED = "unsupported"
     LIMITED = "limited"
-    EXCUSED = "excused"  # wrong just as on Paddle's CPU, where that is a listed defect
+    EXCUSED = "excused"  # an expected failure: just as on Paddle's CPU, where that is a listed defect
     TOO_LOOSE = "too_loose"  # it passed, and so would a grossly wrong result
     SKIPPED = "skipped"  # meant to be judged, and was not
+    KNOWN = "known"  # of a test: it went wrong as the known-failures file says
 
 
 class Trait(Word):

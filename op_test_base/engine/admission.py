@@ -4,10 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 
-from op_test_base.core.attempt import CutOff
+from op_test_base.core.outcome import Outcome
+from op_test_base.core.problem import Problem
+from op_test_base.core.vocabulary import Status
+from op_test_base.engine.context import Context
 from op_test_base.formats import device_file
 from op_test_base.formats.device_file import Limit
-from op_test_base.supervisor import progress
+
+
+def refusal(
+    context: Context, traits: Collection[str], call: str, helpers: Callable[[], Sequence[str]] = tuple
+) -> Outcome | None:
+    """The outcome of a call with these traits and this hash, if it is not to be run."""
+    kernels, dtype = context.subject.all_kernels, context.subject.dtype
+    if limit := limit_on(traits, kernels, dtype, helpers):
+        return Outcome(Status.LIMITED, str(limit))
+    for cut in context.attempt.cut_offs:
+        if cut.kernel in kernels and (cut.trait in traits if cut.trait else cut.dtype == dtype):
+            feared = Problem.of_test(cut.kind, kernels, call, "").accusing([cut.kernel])
+            return Outcome(Status.SKIPPED, str(cut), feared=feared)
+    return None
 
 
 def limit_on(
@@ -22,10 +38,3 @@ def limit_on(
         return direct
     launched = helpers() if limits else ()
     return next((limit for limit in limits if limit.covers(launched, dtype)), None)
-
-
-def cut_off(traits: Collection[str], kernels: Sequence[str], dtype: str | None) -> CutOff | None:
-    for entry in progress.attempt().cut_offs:
-        if entry.kernel in kernels and (entry.trait in traits if entry.trait else entry.dtype == dtype):
-            return entry
-    return None

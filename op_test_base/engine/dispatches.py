@@ -1,64 +1,49 @@
-"""Keep account of where a test's kernels ran."""
+"""Read from the dispatch trace where a run's kernels went. One under test may never run on the CPU."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from op_test_base.backend import Device
-from op_test_base.core.errors import Unsupported
-from op_test_base.core.evidence import Evidence
-from op_test_base.core.launches import ATTRIBUTE, CUSTOM, Launch
+from op_test_base.core.launches import ATTRIBUTE, CUSTOM
+from op_test_base.core.outcome import Dispatch, Outcome
 from op_test_base.core.vocabulary import Mode
+from op_test_base.engine import endings
+from op_test_base.engine.context import Context
+from op_test_base.engine.executor import Execution
 
-__unittest = __tracebackhide__ = True
 
-
-class Dispatches:
-    """A test passes only if each of its kernels was seen on the device, and none of them on the CPU."""
-
-    def __init__(self, device: Device, evidence: Evidence) -> None:
-        self._device, self._evidence = device, evidence
-        self._seen: dict[Mode, set[str]] = {}
-        self.launched: dict[str, None] = {}  # every kernel of the plugin's that has run, in order
-
-    def record(
-        self,
-        mode: Mode,
-        launches: Iterable[Launch],
-        kernels: Sequence[str],
-        dtype: str | None,
-        counts: bool = True,
-    ) -> None:
-        """Raises Unsupported if one of `kernels` ran on the CPU. `counts`: the run compares something."""
-        device, evidence = self._device, self._evidence
-        seen = self._seen.setdefault(mode, set()) if counts else set()
-        evidence.modes += [mode.value] * (mode not in evidence.modes)
-        distinct = list(dict.fromkeys(launches))
-        self.launched.update(dict.fromkeys(device.own_kernels(distinct, kernels)))
-        for launch in distinct:
-            on_device = launch.is_on(device.backend) or device.is_cpu
-            if launch.op == ATTRIBUTE and not device.is_cpu:
-                continue
-            if launch.kernel in kernels and (dtype in (None, launch.dtype) or launch.op == CUSTOM):
-                if not on_device:
-                    raise Unsupported(
-                        f"Paddle ran {launch.kernel} for {launch.dtype} on the CPU in {mode} mode"
-                    )
-                if not (launch.view and device.is_hidden_by_view(launch.kernel)):
-                    seen.add(launch.kernel)
-            elif not (
-                on_device or launch.view or launch.is_plumbing or device.has(launch.kernel, launch.dtype)
-            ):
-                evidence.fallbacks += [launch.kernel] * (launch.kernel not in evidence.fallbacks)
-
-    def doubt(self, kernels: Sequence[str], dtype: str | None) -> str | None:
-        """Why the trace does not show that these kernels were tested, if it does not."""
-        idle = [mode for mode, seen in self._seen.items() if not seen]
-        unseen = [kernel for kernel in kernels if not any(kernel in seen for seen in self._seen.values())]
-        if not kernels or not (idle or unseen):
-            return None
-        where = f" in {' and '.join(idle)} mode" if idle else ""
-        return (
-            f"it declares {', '.join(kernels if idle else unseen)} for {dtype or 'any dtype'}, which did not "
-            f"run{where}. These ran instead: {', '.join(sorted(set(self.launched) - set(kernels))) or 'none'}"
+def dispatched(context: Context, mode: Mode, run: Execution, compares: bool = True) -> Outcome:
+    if context.attempt.isolating:  # some kernels are on the CPU on purpose
+        return Outcome()
+    operators, subject = run.trace.operators, context.subject
+    if own := [launch for launch in run.launches if launch.op in operators]:
+        kernels = tuple(dict.fromkeys(launch.kernel for launch in own))
+        context = context.about(replace(subject, kernels=kernels, dtype=own[-1].dtype, is_guess=False))
+        return replace(
+            endings.unavailable(context) or _places(context, mode, run, compares), subject=context.subject
         )
+    if operators and not run.error:
+        reason = f"Paddle runs {', '.join(sorted(operators))} without a kernel of the device"
+        return endings.unsupported(context, subject.kernels, reason)
+    return _places(context, mode, run, compares)
+
+
+def _places(context: Context, mode: Mode, run: Execution, compares: bool) -> Outcome:
+    device, subject, kernels = context.device, context.subject, context.subject.kernels_to_see
+    launches, confirmed, fallbacks, outcome = list(dict.fromkeys(run.launches)), set(), [], Outcome()
+    for launch in launches:
+        on_device = launch.is_on(device.backend) or device.is_cpu
+        if launch.op == ATTRIBUTE and not device.is_cpu:
+            continue
+        if launch.kernel in kernels and (subject.dtype in (None, launch.dtype) or launch.op == CUSTOM):
+            if not on_device:
+                reason = f"Paddle ran {launch.kernel} for {launch.dtype} on the CPU in {mode} mode"
+                outcome = endings.unsupported(context, subject.kernels, reason)
+                break
+            if not (launch.view and device.is_hidden_by_view(launch.kernel)):
+                confirmed.add(launch.kernel)
+        elif not (on_device or launch.view or launch.is_plumbing or device.has(launch.kernel, launch.dtype)):
+            fallbacks.append(launch.kernel)
+    launched = tuple(device.own_kernels(launches, kernels))
+    dispatch = Dispatch(mode, launched, frozenset(confirmed) if compares else None, tuple(fallbacks))
+    return replace(outcome, dispatches=(dispatch,))

@@ -2,30 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-
-import numpy as np
 
 from op_test_base.backend import Device
 from op_test_base.backend.modes.run import run
+from op_test_base.backend.places import require_runnable_on_cpu
 from op_test_base.backend.trace import Trace
 from op_test_base.core.call import Case, Observation
-from op_test_base.core.findings import Finding, Probe
+from op_test_base.core.findings import Finding, Probe, wrong_helpers
 from op_test_base.core.launches import Launch
 from op_test_base.core.variant import Variant
 from op_test_base.core.vocabulary import Layout, Mode
-from op_test_base.engine.on_cpu import require_runnable_on_cpu
 from op_test_base.operators import facts
-from op_test_base.probes import basics as probes
-
-_SMALL = 1 << 14  # bytes of a run that is kept, to be tried again as a sign of life
-_last_good: dict[Device, tuple[Case, Variant, bool]] = {}
+from op_test_base.probes.health import health_of
 
 
-@dataclass
+@dataclass(frozen=True)
 class Execution:
     seen: list[Observation] = field(default_factory=list)
     error: Exception | None = None
@@ -36,18 +30,25 @@ class Execution:
 class Executor:
     def __init__(self, device: Device, kernels: Sequence[str]) -> None:
         self.device, self._kernels = device, kernels
-        self._findings = probes.findings(device)
+        self.health = health_of(device)
         self._needs_views = any(map(device.works_on_views, kernels))
         self._shuns_views = any(map(device.is_hidden_by_view, kernels)) and not self._needs_views
 
     def spoiled(self, *which: Probe, dtypes: Sequence[str] = ()) -> Finding | None:
-        return next((each for each in self._findings for one in which if each.spoils(one, dtypes)), None)
+        return next(
+            (each for each in self.health.findings() for one in which if each.spoils(one, dtypes)), None
+        )
+
+    def wrong_helper(self, kernels: Iterable[str]) -> Finding | None:
+        """A kernel among these that a probe has reported already, unless it is the one under test."""
+        wrong = wrong_helpers(self.health.findings())
+        return next((wrong[name] for name in kernels if name in wrong and name not in self._kernels), None)
 
     def obstacle(self, case: Case, variant: Variant) -> Finding | None:
         """What keeps this variant from being run, if anything."""
         dtypes = [array.dtype.name for array in case.inputs] if variant.layout is Layout.STRIDED else []
-        if variant.mode is not Mode.DYGRAPH:
-            return None if case.operator else self.spoiled(Probe.PROGRAMS)
+        if variant.mode is not Mode.DYGRAPH and not case.operator:
+            return self.spoiled(Probe.PROGRAMS)
         if variant.layout is Layout.DENSE:
             return None
         if variant.layout is Layout.OFFSET:
@@ -71,32 +72,20 @@ class Executor:
         self, jobs: Sequence[tuple[Case, Variant]], result_sizes: Sequence[int] = (), is_traced: bool = True
     ) -> Execution:
         case, variant = jobs[0]
-        views = not case.operator and self.makes_views([array.dtype.name for array in case.inputs])
+        may_make_views = not case.operator or variant.layout is Layout.STRIDED
+        views = may_make_views and self.makes_views([array.dtype.name for array in case.inputs])
         if case.keeps_layout and not views:
             jobs = [(replace(each, keeps_layout=False), how) for each, how in jobs]
-        outcome = Execution()
+        seen, raised = [], None
         with Trace(is_traced) as trace:
             try:
                 if self.device.is_cpu:
                     require_runnable_on_cpu(self._kernels)
-                outcome.seen = run(jobs, self.device, trace, result_sizes=result_sizes, views=views)
-            except Exception as error:
+                seen = run(jobs, self.device, trace, result_sizes=result_sizes, views=views)
+            except Exception as error:  # the plugin's or the test's; triage tells which
                 traceback.clear_frames(error.__traceback__)  # they hold the call's tensors
-                outcome.error = error
-        outcome.launches, outcome.trace = trace.launches(), trace
-        is_small = sum(array.nbytes for array in case.inputs) < _SMALL
-        if not outcome.error and len(jobs) == 1 and is_small and outcome.launches:
-            _last_good[self.device] = (*jobs[0], views)
-        return outcome
-
-
-def still_works(device: Device) -> bool | None:
-    """After an error: whether the last run that raised none still raises none. None if there was none."""
-    array = np.arange(8, dtype=np.float32)
-    with contextlib.suppress(Exception), Trace(is_on=False) as trace:
-        probes.carried([array], Variant(Mode.DYGRAPH), device)
-        if device not in _last_good:
-            return None
-        case, variant, views = _last_good[device]
-        return bool(run([(case, variant)], device, trace, views=views))
-    return False
+                raised = error
+        launches = trace.launches()
+        if not raised and len(jobs) == 1 and launches:
+            self.health.note_good_run(*jobs[0], views)
+        return Execution(seen, raised, launches, trace)

@@ -2,32 +2,36 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
 from op_test_base import dtypes
-from op_test_base.backend import cpu
 from op_test_base.backend.modes import dygraph, static
-from op_test_base.backend.modes.guards import dygraph_on, stride_kernels
-from op_test_base.backend.trace import Trace
-from op_test_base.core import problem
-from op_test_base.core.call import Call, Depth, ForwardResults
-from op_test_base.core.vocabulary import Mode
-from op_test_base.engine.on_cpu import in_float32, require_runnable_on_cpu
+from op_test_base.core.call import Call, Depth, ForwardResults, Observation
+from op_test_base.core.problem import Problem
+from op_test_base.core.subject import Subject
+from op_test_base.core.vocabulary import Kind, Mode
+from op_test_base.engine.on_cpu import saved_on_cpu
 from op_test_base.operators import facts
+from op_test_base.oracle.judge import Failure
 
 
-def modes_for(call: Call, wrong_in: Mode | None) -> list[Mode]:
+def mode_for(call: Call, wrong_in: Mode | None) -> Mode | None:
     """`wrong_in` is None for a forward kernel that gives no results, which only a program can do without."""
     mode = wrong_in or Mode.STATIC
     is_possible = call.case.wrt and mode in call.modes and mode is not Mode.LEGACY
-    return [mode] if is_possible and not (call.case.operator or call.case.passes) else []
+    return mode if is_possible and not (call.case.operator or call.case.passes) else None
 
 
-def call_hash(usual: str) -> str:
-    """Not the usual call's: a crash has no variant in its fingerprint, and the forward one may be known."""
-    return problem.call_hash(usual, "given forward", usual.startswith("r"))
+def mode_after(
+    problem: Problem, failure: Failure, seen: Observation | None, call: Call, subject: Subject
+) -> Mode | None:
+    """The one in which to judge the gradient kernel alone, if a wrong forward kernel may hide its faults."""
+    if not (failure.is_forward or set(problem.named) & set(subject.forward) - set(subject.kernels)):
+        return None
+    is_harmless = seen and not (seen.damaged or seen.aliases)
+    has_results = is_harmless and failure.kind not in (Kind.SHAPE, Kind.DTYPE, Kind.MISSING)
+    return mode_for(call, problem.run.mode if has_results and problem.run else None)
 
 
 def with_right_forward(call: Call, mode: Mode, forward: Sequence[str]) -> Call:
@@ -41,18 +45,11 @@ def with_right_forward(call: Call, mode: Mode, forward: Sequence[str]) -> Call:
     # Some of the CPU's kernels take minutes at real sizes, and the small calls show the same faults.
     if not (facts.FREE_OUTPUTS.keys() & forward or (call.sample and call.sample.is_real_size)):
         # The CPU may lack the kernel. The device's own results then stay, and its kernel stays a suspect.
-        with contextlib.suppress(Exception), Trace(is_on=False), stride_kernels(False):
-            require_runnable_on_cpu(forward)
-            if mode is Mode.STATIC:
-                saved = static.saved_for_backward(in_float32(case), cpu())
-            else:
-                with dygraph_on(cpu()):
-                    saved = dygraph.saved_for_backward(in_float32(case), cpu())
-    return replace(
-        call,
-        case=replace(case, forward=ForwardResults(outputs, saved)),
+        save = static.saved_for_backward if mode is Mode.STATIC else dygraph.saved_for_backward
+        saved = saved_on_cpu(save, case, forward)
+    return call.with_case(
+        replace(case, forward=ForwardResults(outputs, saved)),
         outputs=[None] * len(call.outputs),
-        find_gradients=lambda: call.gradients,
         depth=Depth.GUARDED,
         warm_up=None,
         verify=None,

@@ -1,29 +1,28 @@
-"""What a call should give, from a function that computes it in float64."""
+"""Run a call on Paddle's CPU: as a reference in float64, or as a second opinion on a failure."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from op_test_base import dtypes
-from op_test_base.backend import cpu, internals
-from op_test_base.backend.errors import missing_kernel
+from op_test_base.backend import Device, cpu
+from op_test_base.backend.errors import Caught, missing_kernel
 from op_test_base.backend.modes import dygraph, static
 from op_test_base.backend.modes.guards import dygraph_on, stride_kernels
+from op_test_base.backend.places import require_runnable_on_cpu
 from op_test_base.backend.trace import Trace
-from op_test_base.core.call import Case, Observation
+from op_test_base.core.call import Call, Case, Observation
+from op_test_base.core.variant import Variant
 from op_test_base.core.vocabulary import Mode
+from op_test_base.engine.executor import Execution, Executor
 from op_test_base.oracle.gradient import Arrays, Cotangents
+from op_test_base.oracle.judge import is_right
 
-
-def require_runnable_on_cpu(kernels: Iterable[str]) -> None:
-    """Raises, as for a missing kernel, where the run would end in an illegal instruction."""
-    if fatal := internals.registry.fatal_cpu_kernels().intersection(
-        name.removesuffix("_grad") for name in kernels
-    ):
-        raise RuntimeError(f"Paddle's CPU kernel of {min(fatal)} needs AVX-512, which this processor lacks")
+SINGLE_FOR_HALVES = dict.fromkeys(dtypes.HALVES, "float32")  # the CPU has few kernels in half precision
 
 
 class CpuFunction:
@@ -54,10 +53,10 @@ class CpuFunction:
         require_runnable_on_cpu(self._kernels)
         first: Exception | None = None
         for retype in self._retypings:
-            try:
+            with Caught() as caught:  # no kernel for this dtype, or it insists on float32 somewhere
                 seen = self._evaluate(retype(case))
-            except Exception as error:  # no kernel for this dtype, or it insists on float32 somewhere
-                first = error if first is None or missing_kernel(first) else first
+            if caught.error:
+                first = caught.error if first is None or missing_kernel(first) else first
                 continue
             self._retypings, self.is_single = [retype], retype in (_single, self._as_sampled)
             return seen
@@ -75,7 +74,7 @@ class CpuFunction:
         return replace(_single(case), inputs=inputs)
 
 
-def retyped(case: Case, types: dict[str, str]) -> Case:
+def retyped(case: Case, types: Mapping[str, str]) -> Case:
     def convert(array: np.ndarray) -> np.ndarray:
         return array.astype(types[array.dtype.name]) if array.dtype.name in types else array
 
@@ -84,8 +83,54 @@ def retyped(case: Case, types: dict[str, str]) -> Case:
 
 
 def in_float32(case: Case) -> Case:
-    """Paddle's CPU has few kernels in half precision."""
-    return retyped(case, dict.fromkeys(dtypes.HALVES, "float32"))
+    return retyped(case, SINGLE_FOR_HALVES)
+
+
+def run_on_cpu(
+    case: Case, variant: Variant, kernels: Sequence[str], types: Mapping[str, str] = SINGLE_FOR_HALVES
+) -> Execution:
+    """The same run as on the device, with these dtypes in the place of others."""
+    return Executor(cpu(), kernels).run([(retyped(case, types), variant)])
+
+
+def raises_on_cpu(call: Call, variant: Variant, kernels: Sequence[str]) -> bool:
+    error = run_on_cpu(call.case, variant, kernels).error
+    return error is not None and not missing_kernel(error)
+
+
+def passes_on_cpu(call: Call, variant: Variant, kernels: Sequence[str], like: Observation | None) -> bool:
+    """`like` is the device's own result, whose dtypes the wider run is rounded to."""
+    run = run_on_cpu(call.case, variant, kernels)
+    if run.error:
+        return False
+    half = next((array.dtype for array in call.case.inputs if array.dtype.name in dtypes.HALVES), None)
+
+    def rounded(array: np.ndarray | None, model: np.ndarray | None) -> np.ndarray | None:
+        if half is None or array is None or array.dtype != "float32":
+            return array
+        is_modelled = model is not None and dtypes.is_inexact(model.dtype)
+        return dtypes.narrow(array, model.dtype if model is not None and is_modelled else half)
+
+    seen, models = run.seen[0], itertools.chain(like.outputs if like else (), itertools.repeat(None))
+    outputs = list(map(rounded, seen.outputs, models))
+    gradients = {at: rounded(array, call.case.inputs[at]) for at, array in seen.gradients.items()}
+    return is_right(call, replace(seen, outputs=outputs, gradients=gradients), may_omit=True)
+
+
+def aliases_on_cpu(call: Call, variant: Variant, kernels: Sequence[str]) -> bool:
+    """Views and no-ops return their input's memory there as well."""
+    seen = run_on_cpu(call.case, variant, kernels, {}).seen or run_on_cpu(call.case, variant, kernels).seen
+    return bool(seen and seen[0].aliases)
+
+
+def saved_on_cpu(
+    save: Callable[[Case, Device], list[np.ndarray | None]], case: Case, kernels: Sequence[str]
+) -> list[np.ndarray | None] | None:
+    """What `save` takes from a forward pass. None if the CPU cannot make the call."""
+    with Caught(), Trace(is_on=False), stride_kernels(False), dygraph_on(cpu()):
+        require_runnable_on_cpu(kernels)
+        return save(in_float32(case), cpu())
+    return None
 
 
 def _as_given(case: Case) -> Case:

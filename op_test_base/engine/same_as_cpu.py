@@ -1,4 +1,4 @@
-"""Whether a run that went wrong did just what Paddle's CPU does. Only then does a defect excuse it."""
+"""Whether a run that went wrong did just what Paddle's CPU does. Only then is it an expected failure."""
 
 from __future__ import annotations
 
@@ -9,20 +9,19 @@ from dataclasses import replace
 import numpy as np
 
 from op_test_base import dtypes
-from op_test_base.backend import cpu
 from op_test_base.backend.memory import unwritten_elements
 from op_test_base.core.call import Call, Expectation, Observation
 from op_test_base.core.variant import Variant
-from op_test_base.engine.executor import Execution, Executor
-from op_test_base.engine.on_cpu import retyped
+from op_test_base.engine.executor import Execution
+from op_test_base.engine.on_cpu import SINGLE_FOR_HALVES, run_on_cpu
 from op_test_base.oracle.compare import Difference, Expected
 from op_test_base.oracle.errors import element_errors
-from op_test_base.oracle.judge import Failure, judge
+from op_test_base.oracle.judge import is_right
 from op_test_base.oracle.tolerance import Rule
 
 # A device may compute in a wider dtype, and the CPU has no kernel for many narrow ones.
 _WIDER = (
-    dict.fromkeys(dtypes.HALVES, "float32"),
+    SINGLE_FOR_HALVES,
     dict.fromkeys(("uint8", "int8", "int16"), "int32"),
     dict.fromkeys(("uint8", "int8", "int16", "int32"), "int64"),
 )
@@ -54,14 +53,6 @@ def with_unwritten_filled(call: Call, seen: Observation) -> Observation:
     return replace(seen, outputs=outputs, gradients=gradients)
 
 
-def is_right(call: Call, seen: Observation) -> bool:
-    try:
-        judge(call, seen)
-    except Failure:
-        return False
-    return True
-
-
 def runs_on_cpu(
     call: Call, variant: Variant, kernels: Sequence[str], in_halves: bool = False
 ) -> Iterator[tuple[Execution, dict[str, str]]]:
@@ -69,7 +60,7 @@ def runs_on_cpu(
     given = {array.dtype.name for array in call.case.inputs}
     as_given: list[dict[str, str]] = [{}] if in_halves or given.isdisjoint(dtypes.HALVES) else []
     for types in (*(each for each in _WIDER if given & each.keys()), *as_given):
-        yield Executor(cpu(), kernels).run([(retyped(call.case, types), variant)]), types
+        yield run_on_cpu(call.case, variant, kernels, types), types
 
 
 def _gist(error: Exception) -> tuple[type, list[str]]:
@@ -118,10 +109,10 @@ def _is_right_or_alike(
         return _is_alike(got, theirs)
     assert isinstance(expected, Expected)
     values, allowed = expected.bounds()
-    is_right = element_errors(dtypes.widen(got), **expected.comparison(values)) <= allowed
+    is_near = element_errors(dtypes.widen(got), **expected.comparison(values)) <= allowed
     # Each of the two has its own rounding, also where the right result would have none.
     rule = expected.rule if expected.allowed else Rule.of(expected.dtype)
-    like = replace(expected, values=dtypes.widen(theirs), undecided=is_right, find_kinks=None, _accepted=None)
+    like = replace(expected, values=dtypes.widen(theirs), undecided=is_near, find_kinks=None, _accepted=None)
     like.rule = replace(rule, allowed=2 * rule.allowed)
     return (theirs.shape, theirs.dtype) == (got.shape, got.dtype) and _accepts(like, got)
 

@@ -16,7 +16,6 @@ from op_test_base.core.vocabulary import Trait
 from op_test_base.formats import files, globs
 
 Entry = TypeVar("Entry")
-_checked: set[int] = set()
 
 FORMAT = 1
 DTYPES = (
@@ -88,11 +87,6 @@ class DeviceFile:
             globs.matches(kernel, glob) and (not dtypes or dtype is None or dtype in dtypes)
             for glob, dtypes in self.promised.items()
         )
-
-    def check_names_once(self, find_known: Callable[[], Collection[str]]) -> None:
-        if self.path and id(self) not in _checked:
-            self.check_names(find_known())
-            _checked.add(id(self))
 
     def check_names(self, known: Collection[str]) -> None:
         """A promise or a limit for a misspelt kernel would hold for nothing, in silence."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from op_test_base.core.errors import SetupError
 from op_test_base.core.problem import FINGERPRINT
 from op_test_base.core.result import WRONG, Result
-from op_test_base.core.vocabulary import Kind
+from op_test_base.core.vocabulary import Kind, Status
 from op_test_base.formats import files, globs
 from op_test_base.formats.text import visible
 
@@ -77,17 +77,17 @@ class KnownFailures:
 
     def apply(self, result: Result) -> None:
         entries = self.matches(result.id)
-        if not entries or result.status not in (*WRONG, "pass"):
+        if not entries or result.status not in (*WRONG, Status.PASS):
             return
         failures = [problem.fingerprint for problem in result.problems] or [""]
         new = [each for each in failures if not any(entry.covers(each) for entry in entries)]
-        if result.status == "pass":
+        if result.status is Status.PASS:
             result.known = entries[0].reason
         elif new:
             result.message += f"\n\nThe known-failures file lists this test, but not for {', '.join(new)}."
         else:
             result.known = next(entry.reason for entry in entries if entry.covers(failures[0]))
-            result.status, result.was = "known", result.status
+            result.status, result.was = Status.KNOWN, result.status
 
 
 def load(path: str | Path) -> KnownFailures:
@@ -127,10 +127,10 @@ def lines_for(results: Iterable[Result], listed: KnownFailures, no_run: bool) ->
     lines = []
     for result in sorted(results, key=lambda result: result.id):
         fingerprints = listed.unlisted(result)
-        is_old = result.status in (*WRONG, "known") and not result.fingerprints
+        is_old = result.status in (*WRONG, Status.KNOWN) and not result.fingerprints
         if fingerprints or (is_old and not listed.matches(result.id)):
             status = result.was or result.status
-            barred = status == "known" or no_run and status in ("crash", "timeout")
+            barred = status is Status.KNOWN or no_run and status in (Status.CRASH, Status.TIMEOUT)
             # What would not survive as text in a line stands as a wildcard for one character.
             pattern = "".join(c if c.isprintable() and c not in "#\uff03*" else "?" for c in result.id)
             pattern = re.sub(r"^\s|\s$", "?", pattern)

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from op_test_base.core.errors import SetupError
-from op_test_base.core.problem import TOO_LOOSE, Problem
+from op_test_base.core.problem import FINGERPRINT, TOO_LOOSE, Problem
 from op_test_base.core.result import STATUSES, WRONG, Result
-from op_test_base.core.vocabulary import Status
+from op_test_base.core.vocabulary import Kind, Status
 from op_test_base.formats import files, schema
 from op_test_base.formats.header import FORMAT, Header
 
 FILE_NAME = "results.jsonl"
 PROBES = "probes"  # the file part of the id under which a wrong probe is reported
 _REPEATING = (
-    *("kernels", "callbacks", "calls", "omitted", "lost", "blamed"),
+    *("dtype", "reference", "kernels", "callbacks", "calls", "omitted", "lost", "blamed"),
     *("suspects", "missing", "modes", "fallbacks", "relaxed"),
 )
+_KINDS = {kind.value: kind for kind in Kind}
 _REPEATING_IN_PROBLEMS = ("traits", "variant", "blamed", "suspects", "run")
 
 
@@ -38,7 +38,7 @@ class Run:
         judged = {
             result.id
             for result in self.results
-            if result.status in ("pass", "known", *WRONG) or Status.EXCUSED in result.calls
+            if result.status in (Status.PASS, Status.KNOWN, *WRONG) or Status.EXCUSED in result.calls
         }
         return [
             test for test in self.header.options.only or () if test not in judged and test.count("::") == 2
@@ -62,18 +62,13 @@ def _sharing(results: Iterable[Result]) -> Iterator[Result]:
     """Equal values, most of a large run's memory, are kept once. Nothing changes a finished result."""
     kept: dict[str, Any] = {}
 
-    def share(record: Result | Problem, names: Sequence[str]) -> None:
-        for name in names:
-            value = getattr(record, name)
-            setattr(record, name, kept.setdefault(repr(value), value))
+    def shared(record: Result | Problem, names: Sequence[str]) -> dict[str, Any]:
+        values = ((name, getattr(record, name)) for name in names)
+        return {name: kept.setdefault(repr(value), value) for name, value in values}
 
     for result in results:
-        share(result, _REPEATING)
-        for problem in result.problems:
-            share(problem, _REPEATING_IN_PROBLEMS)
-        if not result.problems:
-            result.problems = kept.setdefault("[]", [])
-        yield result
+        problems = [replace(each, **shared(each, _REPEATING_IN_PROBLEMS)) for each in result.problems]
+        yield replace(result, problems=problems or kept.setdefault("[]", []), **shared(result, _REPEATING))
 
 
 def _header(path: Path, fields: Any) -> Header:
@@ -97,9 +92,19 @@ def _result(where: str, fields: Any) -> Result:
             raise ValueError(f"its status must be one of {', '.join(STATUSES)}")
     except ValueError as error:
         raise SetupError(f"{where}: not a test result: {error}") from None
-    for omission in result.omitted:  # earlier versions gave such calls the status `skipped`
-        omission.status = Status.TOO_LOOSE if omission.reason == TOO_LOOSE else omission.status
+    _migrate(result)
     return result
+
+
+def _migrate(result: Result) -> None:
+    """Fill in the fields that earlier versions had only inside a text."""
+    for omission in result.omitted:
+        omission.status = Status.TOO_LOOSE if omission.reason == TOO_LOOSE else omission.status
+        if omission.fingerprints and not omission.fatal_kernel:
+            omission.fatal_kernel = omission.reason.partition(" ")[0]
+    for at, problem in enumerate(result.problems):
+        if not problem.kind and (match := FINGERPRINT.fullmatch(problem.fingerprint)):
+            result.problems[at] = replace(problem, kind=_KINDS.get(match["kind"]))
 
 
 def _distinct(results: Iterable[Result]) -> list[Result]:
@@ -129,10 +134,10 @@ def merge(runs: Sequence[Run]) -> Run:
 
     findings = {finding.loss: finding for header in headers for finding in header.findings}
     shards = sorted(union("shards"))
-    merged = dataclasses.replace(
+    merged = replace(
         first,
         planned=len(results) + sum(run.unfinished for run in runs),
-        options=dataclasses.replace(first.options, shard=None),
+        options=replace(first.options, shard=None),
         files={name: path for header in headers for name, path in header.files.items()},
         findings=list(findings.values()),
         partial=union("partial"),

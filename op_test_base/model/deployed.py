@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import tempfile
-import unittest
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from op_test_base import dtypes
-from op_test_base.backend import cpu
+from op_test_base.backend import Device, cpu
 from op_test_base.backend.modes import inference
 from op_test_base.backend.modes.guards import dygraph_on
 from op_test_base.backend.tensors import to_host, to_paddle
@@ -21,11 +21,14 @@ from op_test_base.capture.recorder import Recorder
 from op_test_base.core.attempt import Step
 from op_test_base.core.call import Observation, flatten
 from op_test_base.core.launches import Launch
+from op_test_base.core.outcome import Outcome
 from op_test_base.core.problem import Origin, call_hash
+from op_test_base.core.spelling import shown, signature
 from op_test_base.core.subject import Subject
 from op_test_base.core.variant import Variant
 from op_test_base.core.vocabulary import Kind, Mode, ReferenceKind
-from op_test_base.engine.session import Session
+from op_test_base.engine import outcomes
+from op_test_base.engine.conclusion import Unproven
 from op_test_base.formats.model import Job
 from op_test_base.oracle.accuracy import Accuracy
 from op_test_base.oracle.compare import Expected
@@ -34,55 +37,53 @@ from op_test_base.oracle.rounding import Rounding
 from op_test_base.oracle.tolerance import UNITS
 from op_test_base.sources.captured import calls
 from op_test_base.sources.device_test_case import DeviceTestCase
-from op_test_base.supervisor import progress
 
 __unittest = __tracebackhide__ = True
 
 
-def run(test: DeviceTestCase, subject: Subject, job: Job) -> None:
+def run(test: DeviceTestCase, job: Job) -> None:
     with test._reporting():
-        session, evidence = test._open(subject), test.evidence
-        session.require_kernels()
-        if fatal := progress.attempt().fatal:
-            return evidence.add(fatal[0])
+        checker, result = test._checker(Subject()), test._tally.result
+        checker.require_kernels()
+        context = checker.context
+        if context.attempt.fatal:
+            return checker.add(Outcome.of_problem(context.attempt.fatal[0]))
         model = saved.load(catalogue.source(job.source, job.working_folder), job.shapes)
         mode = Mode.LEGACY if model.is_legacy else Mode.STATIC
-        evidence.reference, evidence.modes = ReferenceKind.PADDLE_CPU, [mode.value]
-        shown = ", ".join(f"{name}={array.dtype}{list(array.shape)}" for name, array in model.feed.items())
+        result.reference, result.modes = ReferenceKind.PADDLE_CPU, [mode.value]
+        sample = f"paddle.inference({signature(**{name: shown(each) for name, each in model.feed.items()})})"
         origin = Origin(line=f"{model.source.path.name}, in paddle.inference")
-        name = call_hash(session.name, "")
-        step = Step([], None, f"paddle.inference({shown})", name, [], Variant(mode), 0, origin=origin)
-        with progress.taking(step, None), Trace() as trace:
-            seen = _predicted(model, session, trace, mode)
-        kernels = session.device.own_kernels(trace.launches())
+        step = Step([], None, sample, call_hash(context.name, ""), [], Variant(mode), 0, origin=origin)
+        with context.watchdog.taking(step, None), Trace() as trace:
+            seen = _predicted(model, context.device, trace, mode)
+        kernels = context.device.own_kernels(trace.launches())
         try:
             if isinstance(seen, Exception):
                 raise Failure.raised(seen)
-            _judge(model, seen, trace.launches(), session)
-        except Failure as wrong:
-            evidence.add(
-                problem := session.problem(
-                    step, wrong, kernels, trace.output() if wrong.kind is Kind.RAISED else ""
-                )
-            )
-            problem.blamed, problem.suspects = [], kernels  # a pass may be what is wrong
-        if not (kernels or evidence.problems or progress.attempt().isolating):
-            raise unittest.SkipTest("paddle.inference launched no kernel of the device")
+            outcome = _judge(model, seen, trace.launches())
+        except Failure as failure:
+            outcome = context.failed(step, failure, [], trace.output() if failure.kind is Kind.RAISED else "")
+            outcome = replace(
+                outcome, problems=(outcome.problems[0].suspecting(kernels),)
+            )  # or a pass is wrong
+        checker.add(outcome)
+        doubt = None if kernels else "paddle.inference launched no kernel of the device"
+        checker.conclude(Unproven.IS_SKIPPED, doubt, doubt or "its results have no elements")
 
 
-def _predicted(model: saved.Model, session: Session, trace: Trace, mode: Mode) -> Observation | Exception:
+def _predicted(model: saved.Model, device: Device, trace: Trace, mode: Mode) -> Observation | Exception:
     with tempfile.NamedTemporaryFile() as no_weights:
         weights = model.source.weights if model.source.weights.exists() else Path(no_weights.name)
         try:
-            config = inference.configured(model.source.path, weights, session.device)
+            config = inference.configured(model.source.path, weights, device)
             return inference.predict(
                 config, {name: to_paddle(each) for name, each in model.feed.items()}, trace, mode
             )
-        except Exception as error:
+        except Exception as error:  # the plugin's
             return error
 
 
-def _judge(model: saved.Model, seen: Observation, launches: list[Launch], session: Session) -> None:
+def _judge(model: saved.Model, seen: Observation, launches: list[Launch]) -> Outcome:
     """Roundings add up like a random walk: N calls are allowed the root of N times the error of one."""
     inputs = list(map(dtypes.widen, model.feed.values()))
     right = _on_cpu(model, inputs)
@@ -90,7 +91,6 @@ def _judge(model: saved.Model, seen: Observation, launches: list[Launch], sessio
         raise Failure(Kind.MISSING, f"returned {len(seen.outputs)} tensors, expected {len(right)}")
     coarsest = calls.coarsest([*model.feed.values(), *model.weights.values(), *right])
     accuracy = Accuracy([each.kernel for each in launches], coarsest)
-    session.evidence.note_relaxed(accuracy.reasons)
     rule = accuracy.rule(np.dtype(coarsest))
     growth = math.sqrt(sum(not each.is_plumbing for each in launches) or 1)
     wide = list(map(dtypes.widen, right))
@@ -125,7 +125,7 @@ def _judge(model: saved.Model, seen: Observation, launches: list[Launch], sessio
             )
         errors.append(compare(expected, got, f"output {at}", is_forward=True))
         count += expected.compared
-    session.credit(count, errors)
+    return replace(outcomes.passed(count, errors), relaxed=tuple(accuracy.reasons))
 
 
 def _on_cpu(model: saved.Model, arrays: list[np.ndarray]) -> list[np.ndarray]:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import unittest
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -23,19 +22,18 @@ from op_test_base.capture import drift, signatures
 from op_test_base.capture.invocation import Invocation, Unwritable, dtype_name
 from op_test_base.capture.position import StopModel
 from op_test_base.capture.watcher import BackwardObserver, Function, ModelCall, Watcher
-from op_test_base.core.attempt import Step
+from op_test_base.core.attempt import Note, Step
 from op_test_base.core.call import Call, Observation
-from op_test_base.core.errors import first_line
-from op_test_base.core.evidence import Evidence
+from op_test_base.core.errors import explain
 from op_test_base.core.launches import Launch
+from op_test_base.core.outcome import Outcome, nearest_to_its_limit
 from op_test_base.core.problem import Origin, Problem, call_hash
 from op_test_base.core.subject import Subject
 from op_test_base.core.traits import traits_of
 from op_test_base.core.variant import Variant
 from op_test_base.core.vocabulary import Kind, Mode, Status
-from op_test_base.engine import admission
-from op_test_base.engine.examiner import Examiner
-from op_test_base.engine.session import Session, Stop
+from op_test_base.engine import admission, outcomes
+from op_test_base.engine.judging import judge_call
 from op_test_base.formats import device_file, schema
 from op_test_base.formats.model import Job, Point
 from op_test_base.model import random_draws
@@ -43,8 +41,9 @@ from op_test_base.operators import facts
 from op_test_base.oracle.accuracy import Accuracy
 from op_test_base.oracle.judge import Failure, compared, judge
 from op_test_base.sources.captured import calls, random_operators
-from op_test_base.sources.captured.reference import CpuReference
-from op_test_base.supervisor import child, progress
+from op_test_base.sources.captured.reference import CpuReference, CpuRefusal
+from op_test_base.sources.checker import Checker
+from op_test_base.supervisor import child
 
 import paddle
 
@@ -53,8 +52,6 @@ _RAISED_IN_A_HOOK = "\nAt:\n"  # how pybind11 passes on an error of Python code
 _MOST_UNCOLLECTED = 1 << 24  # elements of inputs
 _ELEMENTS_PER_SECOND = 1e7  # of a reference, which sets the watchdog's patience
 _SECONDS_AFTER_A_PROBLEM = 120.0
-
-_Verdict = tuple[Problem | None, float | None]  # with the largest error, in units of the tolerance
 
 
 @dataclass
@@ -78,17 +75,18 @@ class _Pass:
 class LiveCheck(Watcher):
     """`points` is None where the runner repeats the model only to find whom one call's failure is due to."""
 
-    def __init__(self, session: Session, job: Job, points: IO[str] | None) -> None:
-        super().__init__(session.device, job.steps)
-        self._session, self._evidence, self._points = session, session.evidence, points
+    def __init__(self, checker: Checker, job: Job, points: IO[str] | None) -> None:
+        super().__init__(checker.context.device, job.steps)
+        self._checker, self._context, self._result = checker, checker.context, checker.tally.result
+        self._points = points
         self._cpu_run = drift.SampleReader(job.cpu_samples)
-        self._watchdog = contextlib.ExitStack()
+        self._open_step = contextlib.ExitStack()
         self._count = self._uncollected = 0
         self.was_stopped = False  # in a backward pass, Paddle turns that into an error of its own
         self._backward: _Backward | None = None  # the one that Paddle is working on
 
     def close(self) -> None:
-        self._watchdog.close()
+        self._open_step.close()
 
     def forward(self, made: ModelCall) -> None:
         self.turn_to(None)
@@ -97,12 +95,12 @@ class LiveCheck(Watcher):
         this.launches = made.launches
         is_judged = self._begin(this) and not signatures.refusal(invocation.op)
         # The backward pass may be the one call that is wanted.
-        if not self._evidence.problems:
+        if not self._result.problems:
             this.arrays = [to_host(each) for each in made.tensors]
             self._watch(this)
         try:
             with random_draws.cpu_generator_kept(invocation.is_random):
-                self.run(made, is_traced=not self._evidence.problems)
+                self.run(made, is_traced=not self._result.problems)
             outputs = [_array(each) for each in made.outputs]  # an error may show only as the device is read
         except Exception as error:
             self._raised(this, error)
@@ -114,7 +112,7 @@ class LiveCheck(Watcher):
         seen = Observation(outputs, damaged=_overwritten(made, this) if is_judged else [])
         point = self._judge(this, seen) if is_judged else self._point(this)
         masks = None
-        if invocation.is_random and not self._evidence.problems:
+        if invocation.is_random and not self._result.problems:
             masks = random_draws.follow_the_cpu(made, this.arrays, outputs)
             outputs = [_array(each) for each in made.outputs[:1]]
             point.own_draw = bool(made.sources) and not masks
@@ -124,11 +122,11 @@ class LiveCheck(Watcher):
             this.wrt = tuple(
                 at for at in made.sources if this.arrays and dtypes.is_inexact(this.arrays[at].dtype)
             )
-            self.follow(made, _Backward(self, this, masks), in_full=not self._evidence.problems)
+            self.follow(made, _Backward(self, this, masks), in_full=not self._result.problems)
         self._end()
 
     def opaque(self, name: str, reason: str, function: Function, args: Any, kwargs: Any) -> Any:
-        self._evidence.lose(f"as the model ran, {name} was not judged, since {reason}")
+        self._lose(f"as the model ran, {name} was not judged, since {reason}")
         with self.busy():
             return function(*args, **kwargs)
 
@@ -153,7 +151,7 @@ class LiveCheck(Watcher):
         self._backward = following
         if following:
             following.is_judged = self._begin(following.current) and following.is_judged
-            if not self._evidence.problems:
+            if not self._result.problems:
                 self._watch(following.current)
 
     def drift_of(self, this: _Pass, upstream: np.ndarray | None) -> float | None:
@@ -163,7 +161,7 @@ class LiveCheck(Watcher):
         """Without `gradients`, which Paddle shows only of a call with one node, the call is made again."""
         this, self._backward = backward.current, None
         point = self._point(this)
-        if backward.is_judged and not self._evidence.problems:
+        if backward.is_judged and not self._result.problems:
             seen = gradients and Observation([], {at: _array(gradients[at]) for at in this.wrt})
             with _apart():
                 point = self._judge(this, seen or None, backward.masks)
@@ -175,19 +173,19 @@ class LiveCheck(Watcher):
 
     def _begin(self, this: _Pass) -> bool:
         """Give the pass its number. Returns whether it is to be judged."""
-        only, this.index = progress.attempt().only, self._count
+        only, this.index = self._context.attempt.only, self._count
         self._count += 1
         if only is not None and this.index > only:
             self._stop()
-        if self._evidence.problems:
+        if self._result.problems:
             child.allow(_SECONDS_AFTER_A_PROBLEM)
-        return only in (None, this.index) and not self._evidence.problems
+        return only in (None, this.index) and not self._result.problems
 
     def _end(self) -> None:
         """A crash from here on is in the model's own code, and no fault of the last call."""
-        self._watchdog.close()
-        if not self._evidence.problems:
-            progress.leave_step()
+        self._open_step.close()
+        if not self._result.problems:
+            self._context.watchdog.leave_step()
         # A reference is a cycle of few objects and many bytes, which Python would not be quick to collect.
         if self._uncollected > _MOST_UNCOLLECTED:
             self._uncollected = 0
@@ -197,12 +195,16 @@ class LiveCheck(Watcher):
         step = self._step(this)
         self._uncollected += step.elements
         if device_file.current().limits:
-            step.traits = sorted(traits_of(this.arrays, [], signatures.is_update(this.invocation.op)))
+            step = replace(
+                step, traits=sorted(traits_of(this.arrays, [], signatures.is_update(this.invocation.op)))
+            )
             if limit := admission.limit_on(step.traits, step.kernels, step.dtype):
-                self._evidence.omit(Status.LIMITED, f"{this.origin} is beyond a limit: {limit}")
+                self._checker.add(Outcome(Status.LIMITED, f"{this.origin} is beyond a limit: {limit}"))
                 self._stop()
-        self._watchdog.close()
-        self._watchdog.enter_context(progress.taking(step, step.elements / _ELEMENTS_PER_SECOND))
+        self._open_step.close()
+        self._open_step.enter_context(
+            self._context.watchdog.taking(step, step.elements / _ELEMENTS_PER_SECOND)
+        )
 
     def _step(self, this: _Pass, variant: Variant | None = _EAGER) -> Step:
         """Before the call has run, its kernel is a guess from its operator."""
@@ -212,7 +214,7 @@ class LiveCheck(Watcher):
             list(subject.kernels) or [guess],
             subject.dtype or next((array.dtype.name for array in this.arrays), None),
             this.invocation.describe(this.arrays),
-            call_hash(self._session.name, this.name),
+            call_hash(self._context.name, this.name),
             variant=variant,
             call=this.index,
             elements=sum(array.size for array in this.arrays),
@@ -247,15 +249,15 @@ class LiveCheck(Watcher):
         )
 
     def _call(self, this: _Pass) -> Call:
-        """Raises what the CPU raises."""
+        """Raises CpuRefusal."""
         kernels = [each.kernel for each in (*this.launches, *this.forward_launches)]
         accuracy = Accuracy(kernels, calls.coarsest(this.arrays))
-        self._evidence.note_relaxed(accuracy.reasons)
+        self._checker.add(Outcome(relaxed=tuple(accuracy.reasons)))
         wrt = this.wrt if this.origin.is_backward else ()
         case = calls.case_of(this.invocation, this.arrays, this.updated, wrt, this.upstream)
-        self._watchdog.close()
+        self._open_step.close()
         with (
-            progress.taking(self._step(this, None)),
+            self._context.watchdog.taking(self._step(this, None)),
             random_draws.cpu_generator_kept(this.invocation.is_random),
         ):
             truth = CpuReference(this.invocation, case, accuracy)
@@ -264,83 +266,93 @@ class LiveCheck(Watcher):
     def _judge(self, this: _Pass, seen: Observation | None, masks: random_draws.Masks | None = None) -> Point:
         point = self._point(this)
         # What Paddle did on the CPU, or by strides alone, says nothing of the device.
-        if not (kernels := self.device.own_kernels(this.launches)) and not progress.attempt().isolating:
+        if not (self.device.own_kernels(this.launches) or self._context.attempt.isolating):
             return point
-        private = facts.FREE_OUTPUTS.get(signatures.stem(this.invocation.op), ())
-        if any(each is not None for at, each in enumerate(this.upstream) if at in private):
-            self._evidence.lose(f"the gradient of {this.invocation.op} has no single right value")
-            return point
-        try:
-            with _differentiable():
-                call: Call | None = self._call(this)
-        except Exception as error:
-            self._evidence.lose(f"{this.invocation.op} has no reference: {first_line(error)}")
-            return point
-        if call and this.invocation.is_random:
-            call = masks.held_to(call) if masks and seen else random_operators.loosened(call, this.invocation)
-        if call is None:
-            self._evidence.lose(
-                f"the gradient of {this.invocation.op} depends on a random draw, and was not judged"
-            )
-            return point
-        if seen is None:
-            problem, units = self._examined(this, call)
-        else:
-            problem, units = self._compared(this, call, seen, kernels)
-        point.wrong = self._report(this, problem)
+        with self._own_code(this), _differentiable():
+            if not (call := self._call_to_judge(this, masks if seen else None)):
+                return point
+            outcome = self._made_again(this, call) if seen is None else self._compared(this, call, seen)
+        point.wrong, error = self._report(this, outcome), nearest_to_its_limit(outcome.errors)
         eps = float(dtypes.finfo(np.dtype(calls.coarsest([*this.arrays, *filter(None, call.outputs)]))).eps)
-        point.error = float(point.wrong) if units is None else units * eps
+        point.error = error[0] * eps if error else float(point.wrong)
         return point
 
-    def _compared(self, this: _Pass, call: Call, seen: Observation, kernels: list[str]) -> _Verdict:
-        shown = replace(call, outputs=[]) if call.case.wrt else call
+    def _call_to_judge(self, this: _Pass, masks: random_draws.Masks | None) -> Call | None:
+        op, free = this.invocation.op, facts.FREE_OUTPUTS.get(signatures.stem(this.invocation.op), ())
+        if any(each is not None for at, each in enumerate(this.upstream) if at in free):
+            self._lose(f"the gradient of {op} has no single right value")
+            return None
         try:
-            with _differentiable():
-                errors = judge(shown, seen)
-        except Failure as wrong:
-            # The engine tells a gradient kernel's fault from that of a forward one, if it shows again.
-            problem = self._examined(this, call)[0] or self._session.problem(self._step(this), wrong, kernels)
-            return problem, wrong.units[0] if wrong.units else None
-        self._session.credit(compared(shown, seen), errors)
-        return None, max((units for units, _ in errors), default=None)
+            call = self._call(this)
+        except CpuRefusal as refusal:
+            self._lose(f"{op} has no reference: {refusal}")
+            return None
+        if not this.invocation.is_random:
+            return call
+        loose = masks.held_to(call) if masks else random_operators.loosened(call, this.invocation)
+        if loose is None:
+            self._lose(f"the gradient of {op} depends on a random draw, and was not judged")
+        return loose
 
-    def _examined(self, this: _Pass, call: Call) -> _Verdict:
-        """Make the call again, apart from the model."""
-        evidence, subject = Evidence(samples=this.index), self._subject(this.launches)
-        forward = self._subject(this.forward_launches).kernels
-        session = Session(self.device, subject, evidence, f"{self._session.name} {this.name}", forward)
-        with _differentiable(), contextlib.suppress(Stop, unittest.SkipTest):
-            Examiner(session).examine([call])
-        if evidence.compared:
-            self._session.credit(evidence.compared, [])
-        return next(iter(evidence.problems), None), evidence.units
+    def _compared(self, this: _Pass, call: Call, seen: Observation) -> Outcome:
+        shown = call.with_case(call.case, outputs=[]) if call.case.wrt else call
+        try:
+            errors = judge(shown, seen)
+        except Failure as failure:
+            first = self._context.failed(self._step(this), failure, self.device.own_kernels(this.launches))
+            # The engine tells a gradient kernel's fault from that of a forward one, if it shows again.
+            return replace(first, problems=self._made_again(this, call).problems or first.problems)
+        return outcomes.passed(compared(shown, seen), errors)
+
+    def _made_again(self, this: _Pass, call: Call) -> Outcome:
+        """Apart from the model."""
+        subject = replace(self._subject(this.launches), forward=self._subject(this.forward_launches).kernels)
+        context = replace(self._context, subject=subject, name=f"{self._context.name} {this.name}")
+        return judge_call(call, context, this.index)
 
     def _raised(self, this: _Pass, error: Exception) -> None:
         """An error that the CPU gives too is the model's own, and the model may be expecting it."""
-        self._watchdog.close()
-        if self._evidence.problems:
+        self._open_step.close()
+        if self._result.problems:
             return
-        try:
-            with _apart(), _differentiable():
+        with self._own_code(this), _apart(), _differentiable():
+            try:
                 self._call(this)
-        except Exception:
-            return
+            except CpuRefusal:
+                return
         kernels = self.device.own_kernels(this.launches)[::-1]
-        self._report(this, self._session.problem(self._step(this), Failure.raised(error), kernels))
+        self._report(this, self._context.failed(self._step(this), Failure.raised(error), kernels))
         self._write(replace(self._point(this), wrong=True))
 
-    def _report(self, this: _Pass, problem: Problem | None) -> bool:
-        if problem is None or problem.kind == Kind.ERROR:
+    def _report(self, this: _Pass, outcome: Outcome) -> bool:
+        """Returns whether the call was wrong."""
+        if outcome.status is Status.PASS:
+            self._checker.add(Outcome(Status.PASS, compared=outcome.compared, errors=outcome.errors))
+        if not outcome.problems or (problem := outcome.problems[0]).kind is Kind.ERROR:
             return False
-        self._evidence.add(problem)
-        self._evidence.dtype = self._step(this).dtype
-        self._watchdog.close()
-        if progress.attempt().only is not None:
+        self._checker.add(Outcome.of_problem(problem, nearest_to_its_limit(outcome.errors)))
+        self._result.dtype = self._step(this).dtype
+        self._open_step.close()
+        if self._context.attempt.only is not None:
             self._stop()
         # Spoiled values may yet crash a kernel that is right. The runner then keeps to this problem.
-        child.note({"problem": problem})
+        child.note(Note(problem=problem))
         self.traces_backward = False
         return True
+
+    def _lose(self, reason: str) -> None:
+        self._checker.add(Outcome.of_loss(reason))
+
+    @contextlib.contextmanager
+    def _own_code(self, this: _Pass) -> Iterator[None]:
+        """An error of ours would else reach the model, which may take it for its own, or swallow it."""
+        try:
+            yield
+        except Exception as error:
+            text = f"npu-qualify failed as it judged {this.invocation.op} ({this.origin}): {explain(error)}"
+            name = call_hash(self._context.name, this.name)
+            self._checker.add(Outcome.of_problem(Problem.of_test(Kind.ERROR, [], name, text)))
+            self._stop()
 
     def _stop(self) -> NoReturn:
         self.was_stopped = True

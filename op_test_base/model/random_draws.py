@@ -11,6 +11,7 @@ import numpy as np
 
 from op_test_base import dtypes
 from op_test_base.backend import cpu, internals
+from op_test_base.backend.errors import Caught
 from op_test_base.backend.modes.guards import dygraph_on
 from op_test_base.backend.tensors import overwrite, to_device, to_host
 from op_test_base.capture import precision, signatures
@@ -60,10 +61,9 @@ def follow_the_cpu(made: ModelCall, arrays: Sequence[np.ndarray], got: Sequence[
     invocation, is_dropout = made.invocation, signatures.stem(made.invocation.op) == "dropout"
     # Of a dropout, only a result for ones shows the whole mask.
     given = [np.ones_like(arrays[0]), *arrays[1:]] if is_dropout else arrays
-    try:
-        with dygraph_on(cpu()):
-            drawn = _on_cpu(invocation, [to_device(array, cpu().place) for array in given])
-    except Exception:  # the CPU lacks it, so it has no run to follow
+    with Caught() as caught, dygraph_on(cpu()):
+        drawn = _on_cpu(invocation, [to_device(array, cpu().place) for array in given])
+    if caught.error:  # the CPU lacks it, so it has no run to follow
         return None
     if not is_dropout:
         # With a gradient, the device's backward pass would go by its own draw.

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from op_test_base.core.result import Result
+from op_test_base.core.vocabulary import Status
 from op_test_base.formats import files, schema
 from op_test_base.formats.captures import Capture
 from op_test_base.formats.header import Environment
@@ -80,7 +81,7 @@ def gaps(found: Summary, run: Run) -> list[str]:
     return sentences + [
         f"the model was not run to its end: {result.headline}"
         for result in run.results
-        if _is_whole(result) and result.status in ("skipped", "unsupported")
+        if _is_whole(result) and result.status in (Status.SKIPPED, Status.UNSUPPORTED)
     ]
 
 

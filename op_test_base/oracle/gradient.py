@@ -88,7 +88,7 @@ def true_gradient(
         return _by_differences(forward, inputs, wrt, cotangents)
     try:
         values = backward(inputs, cotangents)
-    except Exception as error:
+    except Exception as error:  # in the test's reference, or on Paddle's CPU
         doubt = f"raised {type(error).__name__}: {str(error).strip()[:300]}"
     else:
         if precision is not Precision.SINGLE and agrees(forward, inputs, wrt, cotangents, values, rng):

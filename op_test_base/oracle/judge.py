@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from op_test_base.core.call import Call, Expectation, Observation
+from op_test_base.core.outcome import Error
 from op_test_base.core.vocabulary import Kind
 from op_test_base.oracle.compare import Difference
 
@@ -22,7 +23,7 @@ class Failure(Exception):
     text: str
     is_forward: bool = False  # an output, as opposed to a gradient
     tensor: str = ""
-    units: tuple[float, float] | None = None  # the error, and the error allowed
+    error: Error | None = None
     details: dict[str, Any] = field(default_factory=dict)  # fields of a Mismatch
 
     @classmethod
@@ -31,7 +32,7 @@ class Failure(Exception):
         return cls(Kind.RAISED, f"raised {type(error).__name__}: {text[-_MOST_MESSAGE:]}")
 
 
-def judge(call: Call, seen: Observation, may_omit: bool = False) -> list[tuple[float, float]]:
+def judge(call: Call, seen: Observation, may_omit: bool = False) -> list[Error]:
     """The error and the error allowed, in units, of each tensor under test. Raises Failure.
 
     With `may_omit`, absent outputs are not judged: a function may return fewer than its operator.
@@ -61,9 +62,15 @@ def judge(call: Call, seen: Observation, may_omit: bool = False) -> list[tuple[f
     return errors
 
 
-def compare(
-    expected: Expectation, got: np.ndarray | None, name: str, is_forward: bool = False
-) -> tuple[float, float]:
+def is_right(call: Call, seen: Observation, may_omit: bool = False) -> bool:
+    try:
+        judge(call, seen, may_omit)
+    except Failure:
+        return False
+    return True
+
+
+def compare(expected: Expectation, got: np.ndarray | None, name: str, is_forward: bool = False) -> Error:
     try:
         return expected.judge(got), expected.allowed
     except Difference as difference:

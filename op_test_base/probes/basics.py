@@ -1,9 +1,9 @@
-"""Try the parts of a plugin that every test rests on, so that their faults are not taken for a kernel's."""
+"""The probes of one card: its copies, streams, programs, views and guard bands."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,21 +12,20 @@ import numpy as np
 
 from op_test_base import dtypes
 from op_test_base.backend import CPUPlace, Device, internals, memory
-from op_test_base.backend.errors import missing_callback, missing_kernel
+from op_test_base.backend.errors import Caught, missing_callback, missing_kernel
 from op_test_base.backend.memory import Embedded, GuardBands
 from op_test_base.backend.modes.guards import STRIDE_KERNELS, dygraph_on
-from op_test_base.backend.modes.run import run
 from op_test_base.backend.tensors import to_device, to_host
 from op_test_base.backend.trace import Trace
 from op_test_base.core.attempt import Step
-from op_test_base.core.call import Case
 from op_test_base.core.findings import Finding, Probe
-from op_test_base.core.problem import Problem, call_hash, fingerprint, with_output
+from op_test_base.core.problem import call_hash, fingerprint
 from op_test_base.core.variant import Variant
 from op_test_base.core.vocabulary import Kind, Layout, Mode
 from op_test_base.oracle.judge import Failure
+from op_test_base.probes.carriers import carried, scattered
 from op_test_base.probes.streams import Recipes
-from op_test_base.supervisor import progress
+from op_test_base.supervisor.watchdog import Watchdog
 
 import paddle
 
@@ -35,8 +34,6 @@ _SHAPES = ((1,), (3, 17), (2, 3, 1, 2, 22))
 _LONG = 2**18 + 3  # more than a staging buffer is likely to hold
 _FINEST_GUARD = 1024  # bytes: a coarser allocator hides the overrun of a vector unit in its padding
 
-_found: dict[Device, list[Finding]] = {}
-
 
 class Failed(Exception):
     def __init__(self, finding: Finding) -> None:
@@ -44,8 +41,8 @@ class Failed(Exception):
 
 
 class Prober:
-    def __init__(self, device: Device, probe: Probe) -> None:
-        self.device, self.probe = device, probe
+    def __init__(self, device: Device, probe: Probe, watchdog: Watchdog) -> None:
+        self.device, self.probe, self.watchdog = device, probe, watchdog
 
     def check(self, names: Sequence[str], what: str, expected: np.ndarray, act: Callable[[], Any]) -> None:
         """One step, in which only `names` can be at fault. Raises Failed."""
@@ -59,22 +56,18 @@ class Prober:
             Variant(Mode.DYGRAPH),
             callbacks=list(names),
         )
-        with progress.taking(step), Trace(is_on=False) as trace:
-            try:
-                got = np.asarray(act())
-            except Failed:
-                raise
-            except Exception as error:
-                if absent := missing_callback(error) or missing_kernel(error):
-                    raise Failed(Finding(self.probe, f"the plugin has no {absent}")) from None
-                wrong = Failure.raised(error)
-            else:
-                if got.shape == expected.shape and got.tobytes() == expected.tobytes():
-                    return
-                wrong = Failure(Kind.VALUES, f"{what} gave other values than were put in")
-        problem = Problem(wrong.kind.status, sample, message=with_output(wrong.text, trace.output()))
-        problem.accuse(names)
-        problem.fingerprint = fingerprint(names, step.hash, wrong.kind)
+        with self.watchdog.taking(step), Trace(is_on=False) as trace, Caught() as caught:
+            got = np.asarray(act())
+            if got.shape == expected.shape and got.tobytes() == expected.tobytes():
+                return
+        failure = Failure(Kind.VALUES, f"{what} gave other values than were put in")
+        if error := caught.error:
+            if absent := missing_callback(error) or missing_kernel(error):
+                raise Failed(Finding(self.probe, f"the plugin has no {absent}"))
+            failure = Failure.raised(error)
+        problem = replace(step, variant=None, dtype=None).problem(
+            failure.kind, failure.text, names, trace.output()
+        )
         raise Failed(Finding(self.probe, problem=problem))
 
     def passes(self, names: Sequence[str], expected: np.ndarray, act: Callable[[], Any]) -> bool:
@@ -119,10 +112,11 @@ def _copies(prober: Prober) -> None:
             prober.check([D2H], "a copy to the device and back", array, lambda: to_host(held[0]))
         except Failed as failure:
             if (problem := failure.finding.problem) and problem.kind == Kind.VALUES:
-                problem.accuse(_wrong_direction(prober, array))
-                problem.fingerprint = fingerprint(
+                problem = problem.accusing(_wrong_direction(prober, array))
+                name = fingerprint(
                     problem.blamed or ["copies"], call_hash("probe", prober.probe), Kind.VALUES
                 )
+                failure.finding.problem = replace(problem, fingerprint=name)
             raise
 
 
@@ -182,7 +176,7 @@ def _transfers(prober: Prober) -> None:
         ]
         return np.concatenate(list(map(to_host, rounds[-1])))
 
-    if prober.device.has("memcpy_d2h", "float32") and progress.is_supervised():
+    if prober.device.has("memcpy_d2h", "float32") and prober.watchdog.is_on:
         prober.check(["memcpy_d2h"], "fetching tensors of 1 to 16 elements", np.concatenate(arrays), fetched)
 
 
@@ -227,7 +221,7 @@ def _guard_bands(prober: Prober) -> Finding | None:
     return None
 
 
-_PROBES: dict[Probe, Callable[[Prober], Finding | None]] = {
+PROBES: dict[Probe, Callable[[Prober], Finding | None]] = {
     Probe.COPIES: _copies,
     Probe.DEVICE_COPIES: _device_copies,
     Probe.STREAMS: _streams,
@@ -240,60 +234,14 @@ _PROBES: dict[Probe, Callable[[Prober], Finding | None]] = {
 }
 
 
-def probe(which: Probe, device: Device) -> Finding:
+def probe(which: Probe, device: Device, watchdog: Watchdog) -> Finding:
     if device.is_cpu and which is not Probe.VIEWS:
         return Finding(which)
     try:
         with dygraph_on(device):
-            return _PROBES[which](Prober(device, which)) or Finding(which)
+            return PROBES[which](Prober(device, which, watchdog)) or Finding(which)
     except Failed as failure:
         return failure.finding
-
-
-def findings(device: Device) -> list[Finding]:
-    """The runner's, or without one this process's own."""
-    given = progress.attempt().findings
-    return given if given is not None and not device.is_cpu else _probe_here(device)
-
-
-def findings_so_far(device: Device) -> list[Finding]:
-    return _found.get(device, [])
-
-
-def _probe_here(device: Device) -> list[Finding]:
-    if device not in _found:
-        found = _found[device] = []
-        for which in _PROBES:
-            if which.can_run_after(found):
-                with progress.unsupervised():
-                    found.append(probe(which, device))
-    return _found[device]
-
-
-def carried(arrays: Sequence[np.ndarray], variant: Variant, device: Device) -> list[Any]:
-    """The arrays as they come back from a run in this variant that has no operator in it."""
-
-    def function(tensors: Sequence[Any]) -> list[Any]:
-        return [tensor.contiguous() if variant.layout is Layout.STRIDED else tensor for tensor in tensors]
-
-    case = Case(function, arrays, list(map(str, range(len(arrays)))))
-    return run(
-        [(case, Variant(variant.mode, variant.layout))],
-        device,
-        Trace(is_on=False),
-        views=variant.layout is Layout.STRIDED,
-    )[0].outputs
-
-
-def scattered(array: np.ndarray, device: Device) -> np.ndarray:
-    """The array after it was written into a strided view; nothing if that spoiled the view's surroundings."""
-    target = Embedded(np.zeros_like(array), device.place, 2)
-    paddle.assign(to_device(array, device.place), target.tensor)
-    return target.values().reshape(array.shape) if target.surroundings_are_intact() else np.empty(0)
-
-
-def are_same(got: Iterable[np.ndarray | None], expected: Iterable[np.ndarray]) -> bool:
-    return all(one is not None and one.tobytes() == other.tobytes() for one, other in zip(got, expected))
 
 
 def _values(dtype: str, shape: tuple[int, ...]) -> np.ndarray:

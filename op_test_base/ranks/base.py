@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import unittest
 from collections.abc import Sequence
+from dataclasses import fields, replace
 from typing import Any, ClassVar
 
 from op_test_base.backend import current
 from op_test_base.core.errors import Reported
 from op_test_base.core.findings import Probe
-from op_test_base.core.problem import call_hash, fingerprint
+from op_test_base.core.outcome import Ending, Outcome
+from op_test_base.core.problem import Problem, call_hash, fingerprint
+from op_test_base.core.result import Result
 from op_test_base.core.subject import Subject
 from op_test_base.core.vocabulary import Kind
-from op_test_base.engine.session import Session
+from op_test_base.engine import endings
+from op_test_base.engine.context import Context
 from op_test_base.op_test import OpTest
 from op_test_base.ranks import member
 from op_test_base.ranks.member import Reply
 from op_test_base.ranks.team import Team
-from op_test_base.sources.declared.bodies import open_session
-from op_test_base.supervisor import progress
+from op_test_base.sources.checker import Checker
+from op_test_base.sources.declared import defects
 from op_test_base.supervisor.address import ClassAddress
 
 __unittest = __tracebackhide__ = True
@@ -60,15 +63,15 @@ class RankTest(OpTest):
             has = "is not a plugin's device" if device.is_cpu else f"has {len(device.cards)} in use"
             self.skipTest(f"needs {self.ranks} cards, and {device.name} {has}")
         with self._reporting():
-            session, test_class = open_session(self, subject), type(self)
-            _require_collectives(session)
-            progress.leave_step()
+            checker, test_class = self._checker(subject), type(self)
+            checker.require_kernels(checks_names=not defects.is_shipped(test_class))
+            checker.add(_without_collectives(checker.context))
+            self._watchdog.leave_step()
             team = vars(test_class).get("_team") or self._start_team()
             try:
-                request = member.run_test, ClassAddress.of(test_class), self._testMethodName
-                self._conclude(
-                    team.ask(self.timeout, *request) if team.is_usable else team.greetings, session
-                )
+                request = self.timeout, member.run_test, ClassAddress.of(test_class), self._testMethodName
+                replies = team.ask(self._watchdog.attempt, *request) if team.is_usable else team.greetings
+                self._adopt(replies, checker)
             finally:
                 if not team.is_usable:
                     test_class._dismiss()
@@ -85,42 +88,46 @@ class RankTest(OpTest):
             cls._team = None
             team.close()
 
-    def _conclude(self, replies: Sequence[Reply], session: Session) -> None:
-        seen = [reply.evidence for reply in replies]
-        failed = {rank: evidence for rank, evidence in enumerate(seen) if evidence.problems}
-        # The account of the rank that says most: one that names a culprit, else the one nearest to its limit.
-        telling = max(
-            failed.values() or seen, key=lambda e: (bool(e.blamed), (e.units or 0) / (e.allowed_units or 1))
-        )
-        vars(self.evidence).update({name: value for name, value in vars(telling).items() if value})
-        self.evidence.compared = min(evidence.compared for evidence in seen)
-        self.evidence.fallbacks = sorted({kernel for evidence in seen for kernel in evidence.fallbacks})
-        for problem in telling.problems:
-            ranks = [str(rank) for rank, each in failed.items() if each.problems[0].kind == problem.kind]
-            problem.message = f"rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}: {problem.message}"
-            if not problem.sample and problem.kind != Kind.ERROR:  # the rank could not say who was at fault
-                names = list(session.subject.callbacks or session.tested)
-                problem.sample, problem.fingerprint = (
-                    session.name,
-                    fingerprint(names, call_hash(session.name, ""), Kind(problem.kind)),
-                )
-                problem.blamed, problem.suspects = (
-                    (names, []) if len(session.subject.callbacks) == 1 else ([], names)
-                )
+    def _adopt(self, replies: Sequence[Reply], checker: Checker) -> None:
+        """The result of the rank that says most: one that names a culprit, else the nearest to its limit."""
+        results, own = [reply.result for reply in replies], self._tally.result
+        failed = {rank: result.problems[0].kind for rank, result in enumerate(results) if result.problems}
+
+        def weight(result: Result) -> tuple[bool, bool, float]:
+            is_blamed = any(problem.blamed for problem in result.problems)
+            return bool(result.problems), is_blamed, (result.units or 0) / (result.allowed_units or 1)
+
+        telling = max(results, key=weight)
+        for name in (field.name for field in fields(Result) if field.name not in ("status", "message")):
+            setattr(own, name, getattr(telling, name) or getattr(own, name))
+        own.compared = min(result.compared for result in results)
+        own.fallbacks = sorted({kernel for result in results for kernel in result.fallbacks})
+        own.problems = [_of_ranks(problem, failed, checker.context) for problem in telling.problems]
         for reply in () if failed else replies:
             if reply.skip is not None:
-                raise unittest.SkipTest(reply.skip)
+                checker.add(Outcome(ending=Ending(reply.result.status, reply.skip)))
 
 
-def _require_collectives(session: Session) -> None:
+def _of_ranks(problem: Problem, failed: dict[int, Kind | None], context: Context) -> Problem:
+    ranks, subject = [str(rank) for rank, kind in failed.items() if kind is problem.kind], context.subject
+    problem = replace(problem, message=f"rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}: {problem.message}")
+    if problem.sample or problem.kind is None or problem.kind is Kind.ERROR:
+        return problem
+    names = subject.callbacks or subject.kernels  # the rank could not say who was at fault
+    name = fingerprint(names, call_hash(context.name, ""), problem.kind)
+    problem = replace(problem, sample=context.name, fingerprint=name)
+    return problem.accusing(names) if subject.callbacks else problem.suspecting(names)
+
+
+def _without_collectives(context: Context) -> Outcome | None:
     """A test of another callback can still be judged when one of the probe's is wrong."""
-    finding = session.executor.spoiled(Probe.COLLECTIVES)
-    if finding and finding.problem:
-        callbacks = session.subject.callbacks
-        if not callbacks or not finding.problem.blamed or set(callbacks) & set(finding.problem.blamed):
-            raise unittest.SkipTest(finding.loss)
-    elif finding:
-        session.lack(session.subject.callbacks, finding.absent)
+    finding, callbacks = context.executor.spoiled(Probe.COLLECTIVES), context.subject.callbacks
+    if not finding:
+        return None
+    if not finding.problem:
+        return endings.unsupported(context, callbacks, finding.absent)
+    is_another = callbacks and finding.problem.blamed and not set(callbacks) & set(finding.problem.blamed)
+    return None if is_another else endings.skipped(finding.loss)
 
 
 def _nothing() -> None:

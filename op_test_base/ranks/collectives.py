@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+from dataclasses import replace
 
 import numpy as np
 
 from op_test_base.backend import Device, current
 from op_test_base.backend.tensors import to_host
-from op_test_base.core.errors import Unsupported
+from op_test_base.core.attempt import Attempt
 from op_test_base.core.findings import Finding, Probe
 from op_test_base.core.problem import call_hash, fingerprint
 from op_test_base.core.vocabulary import Kind
@@ -16,40 +17,39 @@ from op_test_base.probes.basics import Failed, Prober
 from op_test_base.ranks import member
 from op_test_base.ranks.member import Reply
 from op_test_base.ranks.team import Team
+from op_test_base.supervisor.watchdog import Watchdog
 
 import paddle.distributed as dist
 
 _SECONDS = 60.0
 
 
-def probe(device: Device) -> Finding:
+def probe(device: Device, attempt: Attempt) -> Finding:
     if device.is_cpu or len(device.cards) < 2:
         return Finding(Probe.COLLECTIVES, "fewer than two cards are in use")
     with contextlib.closing(Team(device, 2)) as team:
         finding = _finding("xccl_comm_init_rank", team.greetings)
         for callback in ("xccl_all_reduce", "xccl_broadcast"):
-            finding = finding or _finding(callback, team.ask(_SECONDS, _try, callback))
+            finding = finding or _finding(callback, team.ask(attempt, _SECONDS, _try, callback))
     return finding or Finding(Probe.COLLECTIVES)
 
 
 def _finding(callback: str, replies: list[Reply]) -> Finding | None:
     for reply in replies:
-        for problem in reply.evidence.problems:
+        for problem in reply.result.problems:
             # Paddle ends the start of the ranks with a barrier, which is an all_reduce.
-            problem.accuse([callback, *["xccl_all_reduce"] * (callback == "xccl_comm_init_rank")])
-            problem.sample = problem.sample or "on two cards"
-            problem.fingerprint = fingerprint(
-                [callback], call_hash("probe", Probe.COLLECTIVES), Kind(problem.kind)
-            )
+            problem = problem.accusing([callback, *["xccl_all_reduce"] * (callback == "xccl_comm_init_rank")])
+            name = fingerprint([callback], call_hash("probe", Probe.COLLECTIVES), problem.kind or Kind.ERROR)
+            problem = replace(problem, sample=problem.sample or "on two cards", fingerprint=name)
             return Finding(Probe.COLLECTIVES, problem=problem)
     absent = next((reply.skip for reply in replies if reply.skip), None)
-    return Finding(Probe.COLLECTIVES, absent.removeprefix(Unsupported.PREFIX)) if absent else None
+    return Finding(Probe.COLLECTIVES, absent) if absent else None
 
 
-def _try(callback: str) -> Reply:
+def _try(watchdog: Watchdog, callback: str) -> Reply:
     """On each of two ranks."""
     prober, parts = (
-        Prober(current(), Probe.COLLECTIVES),
+        Prober(current(), Probe.COLLECTIVES, watchdog),
         np.arange(1, 103, dtype=np.float32).reshape(2, 3, 17),
     )
     is_sum = callback == "xccl_all_reduce"
@@ -69,7 +69,6 @@ def _try(callback: str) -> Reply:
             act,
         )
     except Failed as failure:
-        reply = Reply(failure.finding.absent and Unsupported.PREFIX + failure.finding.absent or None, False)
-        reply.evidence.problems += filter(None, [failure.finding.problem])
-        return reply
+        problem = failure.finding.problem
+        return Reply.of_problem(problem) if problem else Reply.unsupported(failure.finding.absent)
     return Reply()

@@ -10,12 +10,11 @@ from typing import Any
 from op_test_base.backend import Device
 from op_test_base.core import settings
 from op_test_base.core.attempt import Attempt
-from op_test_base.core.errors import Unsupported
 from op_test_base.core.problem import with_output
-from op_test_base.core.vocabulary import Kind
+from op_test_base.core.vocabulary import Kind, Status
 from op_test_base.ranks.member import Reply
 from op_test_base.ranks.store import HOST, Store
-from op_test_base.supervisor import progress, server
+from op_test_base.supervisor import server
 from op_test_base.supervisor.process import Died, ready
 
 _GRACE = 3.0  # seconds for the others to answer once a rank has dropped out
@@ -40,9 +39,10 @@ class Team:
             self.greetings = self._replies(server.START_SECONDS)
             self._resources = stack.pop_all()
 
-    def ask(self, seconds: float, function: Callable[..., Reply], *arguments: Any) -> list[Reply]:
-        """Every rank's reply, after it has called the function."""
-        given = progress.attempt()
+    def ask(
+        self, given: Attempt, seconds: float, function: Callable[..., Reply], *arguments: Any
+    ) -> list[Reply]:
+        """Every rank's reply, after it has called the function with its watchdog and the arguments."""
         for process in self.processes:
             process.send((function, Attempt(given.findings, isolating=given.isolating), arguments))
         return self._replies(seconds)
@@ -71,11 +71,11 @@ class Team:
                     )
                     replies[rank] = Reply.failure(kind, with_output(how, died.death.output))
                 if lost is None and not replies[rank].in_step:
-                    is_lacking = (replies[rank].skip or "").startswith(Unsupported.PREFIX)
+                    is_lacking = replies[rank].result.status is Status.UNSUPPORTED
                     deadline, lost = min(deadline, time.monotonic() + _GRACE * (not is_lacking)), rank
         is_alike = all(reply.skip == replies[0].skip for reply in replies.values())
         self.is_usable = is_alike and all(
-            reply.in_step or (reply.skip and reply.evidence.dtype) for reply in replies.values()
+            reply.in_step or (reply.skip and reply.result.dtype) for reply in replies.values()
         )
         return [replies[rank] for rank in sorted(replies)]
 

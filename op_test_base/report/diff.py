@@ -9,7 +9,7 @@ from op_test_base.formats.results import Run
 from op_test_base.formats.text import visible
 from op_test_base.report.environment import device_warning, setting
 
-FAILING = (*WRONG, "known")
+FAILING = (*WRONG, Status.KNOWN)
 NEWLY_FAILING, NEWLY_UNSUPPORTED, LESS_ACCURATE = (
     "Newly failing",
     "Newly unsupported",
@@ -32,13 +32,13 @@ def _change(old: Result | None, new: Result | None) -> str | None:
             if _other_failures(new, old)
             else None
         )
-    if old and new and old.status == "pass" and new.calls.get(Status.EXCUSED):
+    if old and new and old.status is Status.PASS and new.calls.get(Status.EXCUSED):
         return NEWLY_EXCUSED
-    if after == "unsupported" and before in ("pass", *FAILING):
+    if after == Status.UNSUPPORTED and before in (Status.PASS, *FAILING):
         return NEWLY_UNSUPPORTED
-    if after != "pass":
-        return UNCHECKED if before in ("pass", *FAILING) else None
-    if before != "pass":
+    if after != Status.PASS:
+        return UNCHECKED if before in (Status.PASS, *FAILING) else None
+    if before != Status.PASS:
         return FIXED if before in FAILING else NEWLY_PASSING
     assert old and new
     if (new.plain and not old.plain) or (
@@ -53,7 +53,9 @@ def _change(old: Result | None, new: Result | None) -> str | None:
 def _other_failures(old: Result, new: Result) -> list[str]:
     """Results of the first release have no fingerprints, and only their statuses can be compared."""
     if not (old.problems and new.problems):
-        is_worse = (new.was or new.status) in ("crash", "timeout") and (old.was or old.status) == "fail"
+        is_worse = (new.was or new.status) in (Status.CRASH, Status.TIMEOUT) and (
+            old.was or old.status
+        ) == Status.FAIL
         return [new.headline] * is_worse
     listed = Entry("", "", True, 0, frozenset(old.fingerprints))
     return [
@@ -97,7 +99,7 @@ class Diff:
             pair = before.get(test_id), after.get(test_id)
             if change := _change(*pair):
                 self.changes[change].append(f"{test_id}  {_describe(*pair, change)}")
-        passed = {result.id for result in old.results if result.status == "pass"}
+        passed = {result.id for result in old.results if result.status is Status.PASS}
         self.same_inputs = (old.header.seed, old.header.level) == (new.header.seed, new.header.level)
         self.incomplete = bool(
             new.unfinished

@@ -8,10 +8,11 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 from xml.sax.saxutils import quoteattr
 
 from op_test_base.core.result import Result
+from op_test_base.core.vocabulary import Status
 from op_test_base.formats.text import published
 from op_test_base.report.verdict import Verdict
 
-_TAGS = {"fail": "failure", "crash": "error", "timeout": "error", "pass": None}
+_TAGS = {Status.FAIL: "failure", Status.CRASH: "error", Status.TIMEOUT: "error", Status.PASS: None}
 
 
 def render(verdict: Verdict) -> Iterator[str]:
@@ -27,7 +28,7 @@ def render(verdict: Verdict) -> Iterator[str]:
         suites["plain tests (no kernel judged)"] = plain
     if verdict.exit_status and not verdict.wrong:
         # Otherwise a CI server would show an unfinished or empty run as green.
-        suites["run"] = [Result("npu-qualify::verdict", "fail", message=verdict.sentence)]
+        suites["run"] = [Result("npu-qualify::verdict", Status.FAIL, message=verdict.sentence)]
     yield '<?xml version="1.0" encoding="utf-8"?>\n'
     yield f'<testsuites name="npu-qualify" {_counts(each for suite in suites.values() for each in suite)}>'
     for name, members in suites.items():

@@ -5,22 +5,15 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from op_test_base.formats.model import Missing, Summary
 from op_test_base.report import markup
 from op_test_base.report.markup import Markup, joined, section, tag
+from op_test_base.report.plot import Axis, Dot, Series, plot
 
-_WIDTH, _HEIGHT, _LEFT, _MARGIN = 900, 260, 70, 24
+_WIDTH = 900
 _LEAST_DECADE, _MOST_DECADE = -9, 3  # of a relative error; what lies beyond is drawn on the edge
 _MOST_DOTS = 1500
-
-
-class _Dot(NamedTuple):
-    x: float
-    y: float
-    label: str
-    is_marked: bool = False
 
 
 def lines(summary: Summary) -> Iterator[str]:
@@ -78,13 +71,13 @@ def _findings(summary: Summary) -> Iterator[str]:
 
 
 def _depth(summary: Summary) -> Markup:
-    def dots(name: str) -> list[_Dot]:
+    def dots(name: str) -> list[Dot]:
         return [
-            _Dot(
+            Dot(
                 depth,
                 min(max(math.log10(value) if value > 0 else -math.inf, _LEAST_DECADE), _MOST_DECADE),
                 f"{point.op}{' backward' * point.backward}, {point.where}: {value:.1e}",
-                point.wrong and name == "error",
+                is_marked=point.wrong and name == "error",
             )
             for depth, point in enumerate(summary.depth, 1)
             if (value := getattr(point, name)) is not None
@@ -106,7 +99,7 @@ def _depth(summary: Summary) -> Markup:
 def _losses(summary: Summary) -> Markup:
     series = {
         title: [
-            _Dot(loss.step, value, f"step {loss.step}: {value:.7g}")
+            Dot(loss.step, value, f"step {loss.step}: {value:.7g}")
             for loss in summary.losses
             if (value := getattr(loss, name)) is not None
         ]
@@ -122,40 +115,20 @@ def _losses(summary: Summary) -> Markup:
 
 
 def _plot(
-    title: str, axis: str, series: dict[str, list[_Dot]], ticks: dict[float, str], is_line: bool
+    title: str, axis: str, series: dict[str, list[Dot]], ticks: dict[float, str], is_line: bool
 ) -> Markup:
-    last, low, high = max(dot.x for each in series.values() for dot in each), min(ticks), max(ticks)
-    right, bottom = _WIDTH - _MARGIN, _HEIGHT - _MARGIN
-
-    def across(x: float) -> float:
-        return round(_LEFT + 8 + (right - _LEFT - 8) * (x - 1) / max(last - 1, 1), 1)
-
-    def down(y: float) -> float:
-        return round(bottom - 8 - (bottom - 20) * ((y - low) / (high - low or 1)), 1)
-
-    def label(text: str, x: float, y: float, anchor: str = "end") -> Markup:
-        return tag("text", text, x=x, y=y, text_anchor=anchor, fill="var(--muted)", font_size=12)
-
-    parts = [label("1", across(1), bottom + 14, "middle"), label(f"{last:,.0f} {axis}", right, bottom + 14)]
-    for value, text in ticks.items():
-        rule = tag("path", d=f"M{_LEFT} {down(value)}H{right}", stroke="var(--line)")
-        parts += [rule, label(text, _LEFT - 6, down(value) + 4)]
-    legend = []
-    for (name, dots), colour, radius in zip(series.items(), ("var(--warn)", "var(--accent)"), (3, 1.8)):
-        shown = _thinned(dots)
-        legend.append(tag("span", f" ● {name}", style=f"color:{colour}"))
-        if is_line:
-            path = " ".join(f"{across(dot.x)},{down(dot.y)}" for dot in shown)
-            parts.append(tag("polyline", points=path, fill="none", stroke=colour, stroke_width=radius))
-        for dot in shown:
-            look = {"r": 6, "fill": "var(--fail)"} if dot.is_marked else {"r": radius, "fill": colour}
-            parts.append(tag("circle", tag("title", dot.label), cx=across(dot.x), cy=down(dot.y), **look))
-        legend += [tag("span", " ● the first wrong call", class_="fail") for dot in shown if dot.is_marked]
-    picture = tag("svg", parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title, width="100%")
-    return joined(tag("h3", title), picture, tag("p", tag("small", legend)))
+    last = max(dot.x for each in series.values() for dot in each)
+    drawn = [
+        Series(_thinned(dots), look, is_line, name)
+        for (name, dots), look in zip(series.items(), ("first", "second"))
+    ]
+    if marked := [dot for each in drawn for dot in each.dots if dot.is_marked]:
+        drawn.append(Series(marked, "fail", name="the first wrong call"))
+    across = Axis({1: "1", last: f"{last:,.0f}"}, (1, last), axis)
+    return plot(title, across, Axis(ticks, (min(ticks), max(ticks))), drawn, width=_WIDTH)
 
 
-def _thinned(dots: list[_Dot]) -> list[_Dot]:
+def _thinned(dots: list[Dot]) -> list[Dot]:
     """The highest of each stretch, so that no peak is lost."""
     width = math.ceil(len(dots) / _MOST_DOTS) or 1
     stretches = (dots[start : start + width] for start in range(0, len(dots), width))

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from op_test_base.core.result import STATUSES, Result
+from op_test_base.core.vocabulary import Status
 from op_test_base.report import markup
 from op_test_base.report.kernels import Kernel, Standing
 from op_test_base.report.markup import Markup, anchor, joined, opening, tag
@@ -115,7 +116,9 @@ def tests(verdict: Verdict) -> Iterator[str]:
 def _by_status(results: Iterable[Result]) -> Iterator[Markup]:
     groups: dict[tuple[str, bool, str], list[str]] = defaultdict(list)
     for result in results:
-        has_reason = result.status == "skipped" or (result.status == "unsupported" and not result.missing)
+        has_reason = result.status is Status.SKIPPED or (
+            result.status is Status.UNSUPPORTED and not result.missing
+        )
         key = result.status, result.plain, result.headline if has_reason else ""
         groups[key].append(result.id.rpartition("::")[2])
     for (status, plain, reason), names in sorted(groups.items(), key=lambda pair: STATUSES.index(pair[0][0])):

@@ -20,7 +20,15 @@ from op_test_base.report.diff import Diff
 from op_test_base.report.environment import device_warning, environment_rows
 from op_test_base.report.kernels import Kernel, Standing, standings
 
-TABLE_ORDER = ("pass", "fail", "crash", "timeout", "unsupported", "known", "skipped")
+TABLE_ORDER = (
+    Status.PASS,
+    Status.FAIL,
+    Status.CRASH,
+    Status.TIMEOUT,
+    Status.UNSUPPORTED,
+    Status.KNOWN,
+    Status.SKIPPED,
+)
 _NAMED = 8
 _FLAG = re.compile(r"(FLAGS|NPU|CUSTOM_DEVICE)_(?!selected_)\w+")
 
@@ -66,7 +74,7 @@ class Verdict:
         qualifiers = {
             "partial": self.selection,
             "level quick": is_pass and header.level == "quick",
-            "with known failures": is_pass and self.counts["known"] + self.plain_counts["known"],
+            "with known failures": is_pass and self.counts[Status.KNOWN] + self.plain_counts[Status.KNOWN],
             "with limits": is_pass and any(kernel.limits for kernel in self.kernels.values()),
             "with lost checks": is_pass and not all(finding.is_sound for finding in header.findings),
         }
@@ -109,13 +117,16 @@ class Verdict:
             ) + "."
         if gaps:
             return Conclusion.INCOMPLETE, "; ".join(gaps) + "."
-        if self.counts["pass"]:
-            passed = f"{self.counts['pass']} of {self.counts.total()} kernel tests passed"
+        if self.counts[Status.PASS]:
+            passed = f"{self.counts[Status.PASS]} of {self.counts.total()} kernel tests passed"
             return Conclusion.PASSED, f"{passed} and none went wrong."
         # Plain tests prove no kernel, so they cannot make up for kernel tests that did not pass.
-        attempted = self.counts["unsupported"] or any(result.kernels for result in self.run.results)
-        if self.plain_counts["pass"] and not attempted:
-            return Conclusion.PASSED, f"{self.plain_counts['pass']} plain tests passed; no kernel was judged."
+        attempted = self.counts[Status.UNSUPPORTED] or any(result.kernels for result in self.run.results)
+        if self.plain_counts[Status.PASS] and not attempted:
+            return (
+                Conclusion.PASSED,
+                f"{self.plain_counts[Status.PASS]} plain tests passed; no kernel was judged.",
+            )
         return Conclusion.NOTHING_PASSED, "no kernel test passed." if total else "no test was selected."
 
     def _gaps(self) -> list[str]:
@@ -184,13 +195,15 @@ class Verdict:
                     notes.append((limited if each.status is Status.LIMITED else unjudged, each.reason))
             for table, text in notes:
                 table[text].update(result.kernels or result.callbacks)
-            if result.status == "known":
+            if result.status is Status.KNOWN:
                 known[f"{result.id}: {result.known}"].update(result.at_fault or result.kernels)
         lists = {
             title: [Caveat(text, tuple(sorted(names))) for text, names in table.items()]
             for title, table in found.items()
         }
-        fixed = sorted(f"{r.id}  # {r.known}" for r in self.run.results if r.status == "pass" and r.known)
+        fixed = sorted(
+            f"{r.id}  # {r.known}" for r in self.run.results if r.status is Status.PASS and r.known
+        )
         lists["Listed as known failures, but passing now"] = list(map(Caveat, fixed))
         lists["Known-failure lines that match no test of this run"] = list(
             map(Caveat, header.unmatched_known)

@@ -21,6 +21,8 @@ from op_test_base.model import suite
 from op_test_base.runner.importing import Importer
 from op_test_base.runner.targets import Target
 from op_test_base.sources.classic.methods import seed_everything
+from op_test_base.sources.device_test_case import DeviceTestCase
+from op_test_base.supervisor.watchdog import Watchdog
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,14 @@ class Test:
             return tuple(self.test_class.probe_kernels(self.method))  # type: ignore[attr-defined]
         except unittest.SkipTest:
             return ()
-        except Exception:
+        except Exception:  # in the user's setUp
             return None
+
+    def case(self, watchdog: Watchdog) -> unittest.TestCase:
+        case = self.test_class(self.method)
+        if isinstance(case, DeviceTestCase):
+            case._supervise(watchdog)
+        return case
 
     def is_named(self, name: str) -> bool:
         """Whether `Class` or `Class::method` means this test."""
@@ -76,6 +84,20 @@ class Test:
             for each in found
             for mark in (each if isinstance(each, list) else [each])
         ]
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a function gets that a worker runs instead of a test."""
+
+    argument: str
+    watchdog: Watchdog
+    collector: Collector
+    test: Test | None = None
+
+    def case(self) -> unittest.TestCase:
+        assert self.test
+        return self.test.case(self.watchdog)
 
 
 class Collector:

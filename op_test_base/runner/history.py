@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from op_test_base.core.attempt import Attempt, CutOff, Step
 from op_test_base.core.findings import Finding, wrong_helpers
 from op_test_base.core.problem import Problem
-from op_test_base.core.vocabulary import Status, Trait
+from op_test_base.core.vocabulary import Kind, Status, Trait
 from op_test_base.formats.header import Environment
 from op_test_base.formats.known import KnownFailures
 from op_test_base.operators import facts
@@ -26,10 +26,8 @@ class DeviceHistory:
     slowest: float = 0.0
     harmful: set[str] = field(default_factory=set)
     blamed: set[str] = field(default_factory=set)
-    # Who was to blame, or else still suspect, for these suspects in this dtype and this way of failing.
-    verdicts: dict[tuple[frozenset[str], str | None, str], tuple[list[str], list[str]]] = field(
-        default_factory=dict
-    )
+    # For each way of failing, who was to blame, or else still suspect.
+    blame_found: dict[object, tuple[list[str], list[str]]] = field(default_factory=dict)
     known: KnownFailures = field(default_factory=KnownFailures)
     _has_died: set[tuple[str, str]] = field(default_factory=set)  # kernel and trait
     _hung: set[str] = field(default_factory=set)
@@ -78,7 +76,7 @@ class DeviceHistory:
             return  # else a run could pass with other calls left out
         self._deaths[kernel, trait] += 1
         if trait and self._deaths[kernel, trait] == _DEATHS:
-            self._cut_offs.append(CutOff(kernel, problem.status.value, Trait(trait)))
+            self._cut_offs.append(CutOff(kernel, Kind(problem.status), Trait(trait)))
         # A kernel that dies on each call from the first is given up, the sooner if it was in another dtype.
         is_given_up = any(each.kernel == kernel and not each.trait for each in self._cut_offs)
         if (
@@ -86,4 +84,4 @@ class DeviceHistory:
             and step.call == len(earlier)
             and len(earlier) + 1 >= (1 if is_given_up else _DEATHS)
         ):
-            self._cut_offs.append(CutOff(kernel, problem.status.value, dtype=step.dtype))
+            self._cut_offs.append(CutOff(kernel, Kind(problem.status), dtype=step.dtype))

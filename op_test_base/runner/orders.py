@@ -8,6 +8,8 @@ from op_test_base.core.attempt import Attempt
 from op_test_base.core.findings import Finding, Probe
 from op_test_base.core.result import Result
 from op_test_base.core.subject import Subject
+from op_test_base.core.variant import Variant
+from op_test_base.core.vocabulary import Status
 from op_test_base.formats.header import Environment
 from op_test_base.runner.targets import Target
 from op_test_base.supervisor.process import Death
@@ -34,7 +36,7 @@ class Order:
     attempt: Attempt | None = None
     # Both are `module:function`, and give the text of the answer.
     body: str | None = None  # runs as the test's method, and takes the test
-    task: str | None = None  # runs instead of the test, and takes the test, if there is one, and `argument`
+    task: str | None = None  # runs instead of the test, and takes a Task
     argument: str = ""
 
 
@@ -47,7 +49,7 @@ class Listed:
     plain: bool = False
     declared: bool = False
 
-    def result(self, status: str, message: str) -> Result:
+    def result(self, status: Status = Status.PASS, message: str = "") -> Result:
         subject = self.subject
         return Result(
             self.id,
@@ -73,5 +75,6 @@ class Reply:
     sources: list[str] = field(default_factory=list)  # the files that were imported
     result: Result | None = None  # of a test, or of a file that cannot be imported
     answer: str = ""
+    lost_variants: list[Variant] = field(default_factory=list)
     slowest: float = 0.0
     is_spent: bool = False  # the worker should be replaced

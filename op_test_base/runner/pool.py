@@ -18,7 +18,7 @@ from op_test_base.core.errors import SetupError
 from op_test_base.core.findings import Finding, Probe
 from op_test_base.core.result import Result
 from op_test_base.formats.header import first_difference
-from op_test_base.runner import recovery, workers
+from op_test_base.runner import deaths, recovery, workers
 from op_test_base.runner.history import DeviceHistory
 from op_test_base.runner.orders import IMPORT_SECONDS, Listed, Order, Selection
 from op_test_base.runner.slot import Slot
@@ -138,9 +138,9 @@ class Pool:
                 findings.append(reply.finding or self._fatal_finding(probe, reply.death))
 
     def _fatal_finding(self, probe: Probe, death: Any) -> Finding:
-        if not (step := recovery.step_of(death)):
+        if not (step := death.note.step):
             raise SetupError(f"a worker {death.how} in the probe of {probe.title.lower()}:\n{death.output}")
-        return Finding(probe, problem=recovery.casualty(step, death, self.history))
+        return Finding(probe, problem=deaths.problem_of(step, death, self.history))
 
     def collect(self, targets: Sequence[Target], selection: Selection | None = None) -> Collection:
         def ask(slot: Slot, target: Target) -> Iterator[Any]:
@@ -154,15 +154,12 @@ class Pool:
             if reply.judged is not None:
                 found.file_kernels[name] = reply.judged
             if death := reply.death:
-                status, text = (
-                    "crash" if death.hung is None else "timeout",
-                    f"the process {death.how} in the import of this file",
-                )
+                text = f"the process {death.how} in the import of this file"
                 found.unloadable.append(
-                    Result(name, status, message=text, signal=death.signal, output=death.output)
+                    Result(name, death.kind.status, message=text, signal=death.signal, output=death.output)
                 )
             elif reply.result:
-                found.unloadable.append(recovery.finished(reply.result, self.history.environment.device))
+                found.unloadable.append(reply.result.finish(self.history.environment.device))
         return found
 
     def run(self, tests: Sequence[Listed]) -> Iterator[Result]:

@@ -32,12 +32,12 @@ class _Verdict:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         """A test's properties reach the controlling process under xdist too."""
-        nothing_passed.latest.clear()
+        test = getattr(item, "instance", None)
         try:
             return (yield)
         finally:
-            if hasattr(getattr(item, "cls", None), "evidence"):
-                item.user_properties += [(_PROPERTY, mark.value) for mark in nothing_passed.latest]
+            if mark := nothing_passed.mark_of(test):
+                item.user_properties.append((_PROPERTY, mark.value))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._marks.update(str(mark) for name, mark in report.user_properties if name == _PROPERTY)

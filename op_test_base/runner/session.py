@@ -6,6 +6,7 @@ import contextlib
 import os
 import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from datetime import datetime, timezone
 from importlib.metadata import version
 from pathlib import Path
@@ -13,14 +14,14 @@ from typing import Protocol
 
 from op_test_base.core.errors import SetupError, did_you_mean
 from op_test_base.core.findings import Probe
-from op_test_base.core.problem import Problem, call_hash, fingerprint
+from op_test_base.core.problem import Problem, call_hash
 from op_test_base.core.result import Result
 from op_test_base.core.vocabulary import Kind, Status
 from op_test_base.formats import device_file, files, folder, globs, known
 from op_test_base.formats.header import Header, Options
 from op_test_base.formats.model import CLASS_NAME
 from op_test_base.formats.results import FILE_NAME, PROBES, Run
-from op_test_base.runner import digests, keyword, pool, recovery, targets
+from op_test_base.runner import digests, keyword, pool, targets
 from op_test_base.runner.kernel_index import KernelIndex
 from op_test_base.runner.orders import Listed, Selection
 from op_test_base.runner.pool import Collection, Pool
@@ -73,11 +74,11 @@ class Session:
                 *found.unloadable,
                 *self._broken_promises(found, workers),
             ]
-            settled += [_not_run(Result(t.name, ""), barred[t.name]) for t in wanted if t.name in barred]
             settled += [
-                _not_run(test.result("", ""), entry)
-                for test in tests
-                if (entry := self._known.barring(test.id))
+                _not_run(Result(t.name, Status.KNOWN), barred[t.name]) for t in wanted if t.name in barred
+            ]
+            settled += [
+                _not_run(test.result(), entry) for test in tests if (entry := self._known.barring(test.id))
             ]
             done = {result.id for result in self._resumed.results} if self._resumed else set()
             planned = done | {test.id for test in tests} | {result.id for result in settled}
@@ -90,13 +91,12 @@ class Session:
 
     def record(self, result: Result) -> None:
         assert self.run
-        if result.status == "pass" and result.plain and not self.run.header.kernels:
-            result.status = "unsupported"
+        if result.status is Status.PASS and result.plain and not self.run.header.kernels:
+            result.status = Status.UNSUPPORTED
             result.message = "the device has no kernels, so whatever this test computed ran on the CPU"
         if (job := self.options.model) and (job.arguments and f"::{CLASS_NAME}::" in result.id):
             result.message, result.output = job.redacted(result.message), job.redacted(result.output)
-            for problem in result.problems:
-                problem.message = job.redacted(problem.message)
+            result.problems = [replace(each, message=job.redacted(each.message)) for each in result.problems]
         self._known.apply(result)
         self.run.results.append(result)
         folder.append(self.out, result)
@@ -139,9 +139,9 @@ class Session:
         for finding in workers.history.findings:
             if problem := finding.problem:
                 result = Result(
-                    f"{PROBES}::{finding.probe}", "fail", problems=[problem], calls={problem.status: 1}
+                    f"{PROBES}::{finding.probe}", Status.FAIL, problems=[problem], calls={problem.status: 1}
                 )
-                yield recovery.finished(result, workers.history.environment.device)
+                yield result.finish(workers.history.environment.device)
 
     def _broken_promises(self, found: Collection, workers: Pool) -> Iterator[Result]:
         """The tests of a promised kernel fail if it is missing. These are the ones that have no test."""
@@ -155,15 +155,12 @@ class Session:
                 and not (name in offered and set(promised[name]) <= set(offered[name]))
             ):
                 text = f"the device file promises {name}, but the device does not register it"
-                problem = Problem(
-                    Status.FAIL,
-                    blamed=[name],
-                    fingerprint=fingerprint([name], call_hash("promise", ""), Kind.MISSING),
-                    message=text,
+                problem = Problem.of_test(Kind.MISSING, [name], call_hash("promise", ""), text).accusing(
+                    [name]
                 )
-                yield recovery.finished(
-                    Result(f"promises::{name}", "fail", None, [name], problems=[problem], missing=[name]), ""
-                )
+                yield Result(
+                    f"promises::{name}", Status.FAIL, None, [name], problems=[problem], missing=[name]
+                ).finish("")
 
     def _header(self, found: Collection, workers: Pool, planned: int) -> Header:
         options, environment = self.options, workers.history.environment
@@ -228,5 +225,5 @@ class Session:
 
 
 def _not_run(result: Result, entry: known.Entry) -> Result:
-    result.status, result.known, result.message = "known", entry.reason, f"not run: {entry.reason}"
+    result.status, result.known, result.message = Status.KNOWN, entry.reason, f"not run: {entry.reason}"
     return result

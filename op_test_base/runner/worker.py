@@ -2,34 +2,37 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import platform
 import time
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pkgutil import resolve_name
 
 from op_test_base import backend, compat
 from op_test_base.backend import identity, internals
+from op_test_base.backend.errors import Caught, is_native
 from op_test_base.backend.modes.guards import dygraph_on
 from op_test_base.core import settings
-from op_test_base.core.attempt import Attempt
+from op_test_base.core.attempt import Attempt, Note
 from op_test_base.core.errors import SetupError, did_you_mean, explain
 from op_test_base.core.findings import Probe
 from op_test_base.core.result import Result
-from op_test_base.core.subject import Subject
-from op_test_base.core.vocabulary import Kind
-from op_test_base.engine.executor import still_works
+from op_test_base.core.tally import Tally
+from op_test_base.core.vocabulary import Kind, Status
 from op_test_base.formats import schema
 from op_test_base.probes import basics as probes
+from op_test_base.probes.health import health_of
 from op_test_base.ranks import collectives
 from op_test_base.runner import digests, keyword
-from op_test_base.runner.collector import Collector, Test
+from op_test_base.runner.collector import Collector, Task, Test
 from op_test_base.runner.footprint import Footprint
 from op_test_base.runner.orders import Listed, Order, Reply, Selection
 from op_test_base.runner.targets import Target
-from op_test_base.runner.unittest_result import UnittestResult
-from op_test_base.supervisor import child, progress
+from op_test_base.sources.device_test_case import DeviceTestCase
+from op_test_base.sources.unittest_result import UnittestResult
+from op_test_base.supervisor import child
+from op_test_base.supervisor.watchdog import Watchdog
 
 import paddle
 
@@ -41,7 +44,7 @@ def serve(channel: Connection) -> None:
     try:
         while True:
             order = schema.loads(Order, channel.recv())
-            child.note(None)
+            child.note(Note())
             child.allow(None)
             try:
                 worker = worker or Worker(order.slot or 0)
@@ -57,7 +60,8 @@ def serve(channel: Connection) -> None:
 
 class Worker:
     def __init__(self, slot: int) -> None:
-        compat.install()
+        if not os.environ.get(settings.KEEP_BASE_CLASS):
+            compat.install()
         if moved := os.environ.get(settings.ON_CPU):
             names = [
                 os.environ.get(settings.BLACK_LIST),
@@ -74,20 +78,18 @@ class Worker:
         child.die_at_once()  # the driver may have taken the signals as it opened the card
         self._device.custom_operators()  # every worker loads them, whatever it goes on to run
         self._collector, self._footprint = Collector(), Footprint()
+        self._warm: set[object] = set()
 
     def obey(self, order: Order) -> Reply:
+        watchdog = Watchdog(order.attempt or Attempt(), self._warm)
+        health_of(self._device).adopt(watchdog.attempt.findings)
         if order.probe:
             child.take_output()
-            with progress.attempting(order.attempt or Attempt()):
-                is_shared = order.probe is Probe.COLLECTIVES
-                return Reply(
-                    finding=collectives.probe(self._device)
-                    if is_shared
-                    else probes.probe(order.probe, self._device)
-                )
+            if order.probe is Probe.COLLECTIVES:
+                return Reply(finding=collectives.probe(self._device, watchdog.attempt))
+            return Reply(finding=probes.probe(order.probe, self._device, watchdog))
         if order.task and order.target is None:
-            with progress.attempting(order.attempt or Attempt()):
-                return Reply(answer=resolve_name(order.task)(order.argument))
+            return Reply(answer=resolve_name(order.task)(Task(order.argument, watchdog, self._collector)))
         if order.target is None:
             return self._describe() if order.selection else Reply()
         if not os.path.exists(order.target.path):
@@ -97,7 +99,7 @@ class Worker:
             tests = self._collector.tests(order.target)
         except BaseException as error:  # sys.exit() too
             outcome.add(error, "the file could not be imported: ")
-            return Reply(result=self._finished(outcome.result(Listed(order.target.name, Subject()))))
+            return Reply(result=self._finished(outcome.result(Result(order.target.name, Status.PASS))))
         if order.test is None:
             return (
                 self._list(order.target, list(tests.values()), order.selection)
@@ -105,12 +107,11 @@ class Worker:
                 else Reply()
             )
         if order.test not in tests:
-            return Reply(result=Result(order.test, "fail", message=_NOT_FOUND))
+            return Reply(result=Result(order.test, Status.FAIL, message=_NOT_FOUND))
         if order.task:
-            with progress.attempting(order.attempt or Attempt()):
-                test = tests[order.test]
-                return Reply(answer=resolve_name(order.task)(test.test_class(test.method), order.argument))
-        return self._run(tests[order.test], tests.get(order.following or ""), order)
+            task = Task(order.argument, watchdog, self._collector, tests[order.test])
+            return Reply(answer=resolve_name(order.task)(task))
+        return self._run(tests[order.test], tests.get(order.following or ""), order.body, watchdog)
 
     def _describe(self) -> Reply:
         return Reply(
@@ -146,8 +147,8 @@ class Worker:
         ]
         return reply
 
-    def _run(self, test: Test, following: Test | None, order: Order) -> Reply:
-        attempt, answers = order.attempt or Attempt(), [""]
+    def _run(self, test: Test, following: Test | None, body: str | None, watchdog: Watchdog) -> Reply:
+        case, answers = None, [""]
         # Only a declared test is sure to need nothing that the one before it has left.
         if (
             self._footprint.count_test()
@@ -158,29 +159,31 @@ class Worker:
             following = None
         outcome, started = UnittestResult(), time.perf_counter()
         child.take_output()
-        with progress.attempting(attempt):
-            try:
-                self._collector.enter(test)
-                case = test.test_class(test.method)
-                if body := order.body:
-                    setattr(case, test.method, lambda: answers.append(resolve_name(body)(case)))
-                outcome.run(case)
-            except BaseException as error:
-                outcome.add(error)
-            progress.leave_step()
-            try:
-                self._collector.leave(following)
-            except BaseException as error:
-                outcome.add(error, "in teardown: ")
-        result = self._finished(outcome.result(_listed(test)))
+        try:
+            self._collector.enter(test)
+            case = test.case(watchdog)
+            if body:
+                setattr(case, test.method, lambda: answers.append(resolve_name(body)(case)))
+            outcome.run(case)
+        except BaseException as error:  # in the user's set-up
+            outcome.add(error)
+        watchdog.leave_step()
+        try:
+            self._collector.leave(following)
+        except BaseException as error:
+            outcome.add(error, "in teardown: ")
+        result = self._finished(outcome.result(_listed(test).result()))
         result.seconds = round(time.perf_counter() - started, 4)
+        tally = case._tally if isinstance(case, DeviceTestCase) else Tally()
         is_spent = (
             test.subject.large
-            or attempt.is_tainted
+            or test.subject.ends_worker
+            or not set(watchdog.attempt.harmful).isdisjoint(tally.launched)
             or self._may_be_harmed(result)
             or (not following and not self._footprint.settle())
         )
-        return Reply(result=result, answer=answers[-1], slowest=attempt.slowest, is_spent=is_spent)
+        reply = Reply(result=result, answer=answers[-1], lost_variants=tally.lost_variants)
+        return replace(reply, slowest=watchdog.slowest, is_spent=is_spent)
 
     def _finished(self, result: Result) -> Result:
         result.card = None if self._device.is_cpu else self._device.cards[0]
@@ -195,17 +198,16 @@ class Worker:
             return True
         if not kinds & {Kind.RAISED, Kind.ERROR}:
             return False
-        verdict = still_works(self._device)
+        if (works := health_of(self._device).still_works()) is not None:
+            return not works
         # With nothing to try the card on, an error from Paddle's own code is reason enough.
-        is_native = any(".cc:" in problem.message or ".h:" in problem.message for problem in result.problems)
-        return (
-            not verdict if verdict is not None else is_native and not (result.plain and _adds(self._device))
-        )
+        has_native_error = any(is_native(problem.message) for problem in result.problems)
+        return has_native_error and not (result.plain and _adds(self._device))
 
 
 def _adds(card: backend.Device) -> bool:
     """A plain test may count on what the tests before it left, so its worker is not replaced lightly."""
-    with contextlib.suppress(Exception), dygraph_on(card):
+    with Caught(), dygraph_on(card):
         return (paddle.to_tensor([1.0]) + paddle.to_tensor([2.0])).item() == 3
     return False
 

@@ -1,4 +1,4 @@
-"""A test of a device as a unittest case: keep evidence, and report each bad call as a subtest."""
+"""A test of a device as a unittest case: keep its tally, and report each bad call as a subtest."""
 
 from __future__ import annotations
 
@@ -7,75 +7,84 @@ import inspect
 import os
 import shlex
 import unittest
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterator
+from functools import cache, cached_property
 from typing import Any
 
 from op_test_base.backend import current, internals
 from op_test_base.core import settings
-from op_test_base.core.errors import Reported
-from op_test_base.core.evidence import Evidence
+from op_test_base.core.errors import Reported, StopTest
 from op_test_base.core.problem import Problem
 from op_test_base.core.subject import Subject
-from op_test_base.engine.session import Session, Stop
+from op_test_base.core.tally import Tally
+from op_test_base.engine.context import Context
 from op_test_base.formats import device_file
 from op_test_base.formats.header import SUITE
-from op_test_base.probes import basics as probes
+from op_test_base.probes.health import health_of
 from op_test_base.sources import nothing_passed
-from op_test_base.supervisor import progress
+from op_test_base.sources.checker import Checker
+from op_test_base.supervisor.watchdog import Watchdog
 
 __unittest = __tracebackhide__ = True
 
-_reported_probes: set[str] = set()
-
 
 class DeviceTestCase(unittest.TestCase):
+    """Its own names are private, since a vendor's subclass may set any public one."""
+
     @cached_property
-    def evidence(self) -> Evidence:
-        return Evidence()
+    def _tally(self) -> Tally:
+        return Tally()
+
+    @cached_property
+    def _watchdog(self) -> Watchdog:
+        return Watchdog()
+
+    def _supervise(self, watchdog: Watchdog) -> None:
+        """For the runner, before it runs the test."""
+        self._watchdog = watchdog
+        health_of(current()).adopt(watchdog.attempt.findings)
 
     def run(self, result: Any = None) -> Any:
-        self.evidence = Evidence()  # a test may be run more than once
+        self._tally = Tally()  # a test may be run more than once
         try:
             return super().run(result)
         finally:
-            if not progress.is_supervised():
-                nothing_passed.count(self.evidence, result)
+            if not self._watchdog.is_on:
+                nothing_passed.count(self, self._tally.result, result)
 
-    def _open(self, subject: Subject, forward: Sequence[str] = ()) -> Session:
-        name = f"{type(self).__name__}.{self._testMethodName}"
-        if not progress.is_supervised():  # the runner has checked them, against the tests of every file
-            device_file.current().check_names_once(
-                lambda: {*internals.registry.kernel_names(), *current().custom_operators()}
-            )
-        return Session(current(), subject, self.evidence, name, forward)
+    def _context(self, subject: Subject) -> Context:
+        if not self._watchdog.is_on:  # the runner has checked them, against the tests of every file
+            _check_names_in(device_file.current().path)
+        return Context(current(), subject, f"{type(self).__name__}.{self._testMethodName}", self._watchdog)
+
+    def _checker(self, subject: Subject) -> Checker:
+        return Checker(self._context(subject), self._tally)
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
         """Around a test's body. Each problem that it leaves fails a subtest of its own."""
         try:
-            with contextlib.suppress(Stop, Reported):
+            with contextlib.suppress(StopTest, Reported):
                 yield
         except unittest.SkipTest:
-            if not self.evidence.problems:
+            if not self._tally.result.problems:
                 raise
         finally:
             self._report_probes()
-        for problem in self.evidence.problems:
+        for problem in self._tally.result.problems:
             with self.subTest(problem.fingerprint):
                 raise self._failure(problem)
 
     def _report_probes(self) -> None:
         """The runner reports a wrong probe under its own name. Without one, the first test has to."""
-        for finding in () if progress.is_supervised() else probes.findings_so_far(current()):
-            if finding.problem and finding.probe not in _reported_probes:
-                _reported_probes.add(finding.probe)
+        for finding in health_of(current()).take_unreported():
+            if finding.problem:
                 with self.subTest(finding.probe.title):
                     raise self._failure(finding.problem)
 
     def _failure(self, problem: Problem) -> Reported:
         return Reported(
-            f"{problem.describe(current().name, self.evidence.dtype)}\n  rerun: {self._rerun_command()}"
+            f"{problem.describe(current().name, self._tally.result.dtype)}\n  rerun: {self._rerun_command()}"
         )
 
     def _rerun_command(self) -> str:
@@ -91,3 +100,10 @@ class DeviceTestCase(unittest.TestCase):
         if os.environ.get(settings.DEVICE_FILE):
             words += ["--device-file", os.environ[settings.DEVICE_FILE]]
         return shlex.join(words + ["--fluid"] * settings.fluid())
+
+
+@cache
+def _check_names_in(path: str) -> None:
+    if path:
+        known = {*internals.registry.kernel_names(), *current().custom_operators()}
+        device_file.current().check_names(known)

@@ -6,7 +6,7 @@ import unittest
 from collections.abc import Collection
 from typing import Any
 
-from op_test_base.core.evidence import Evidence
+from op_test_base.core.result import Result
 from op_test_base.core.vocabulary import Word
 
 NOTHING_PASSED = (
@@ -19,17 +19,19 @@ class Mark(Word):
     ATTEMPTED = "attempted"
 
 
-latest: list[Mark] = []  # for pytest's plugin, which takes it after each test
+def mark_of(test: object) -> Mark | None:
+    """Of a test of a device that has run."""
+    return getattr(test, "_device_mark", None)
 
 
-def count(evidence: Evidence, result: Any) -> None:
-    if not (evidence.kernels or evidence.missing or evidence.callbacks):
+def count(test: unittest.TestCase, shown: Result, result: Any) -> None:
+    if not (shown.kernels or shown.missing or shown.callbacks):
         return
-    latest[:] = [Mark.PASSED if evidence.compared else Mark.ATTEMPTED]
+    mark = vars(test)["_device_mark"] = Mark.PASSED if shown.compared else Mark.ATTEMPTED
     if isinstance(result, unittest.TestResult):
         if not hasattr(result, "_device_marks"):
             _judge_at_the_end(result)
-        vars(result)["_device_marks"].update(latest)
+        vars(result)["_device_marks"].add(mark)
 
 
 def is_empty_handed(marks: Collection[str]) -> bool:

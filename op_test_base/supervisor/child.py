@@ -14,9 +14,10 @@ import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from op_test_base.core import settings
+from op_test_base.core.attempt import Note
 from op_test_base.formats import schema
 
 LOG, NOTE, DEADLINE = "output.log", "note", "deadline"
@@ -65,7 +66,7 @@ def die_at_once() -> None:
     faulthandler.register(DUMP_STACK, _files[LOG], all_threads=False, chain=True)  # and then end
 
 
-def note(record: Any) -> None:
+def note(record: Note) -> None:
     """Leave word of what the process is doing, for the case that it dies. Each note replaces the last."""
     if _files:
         os.pwrite(_files[NOTE], schema.dumps(record).encode() + b"\n", 0)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import math
 import multiprocessing
 import os
@@ -20,6 +19,9 @@ from pathlib import Path
 from typing import Any
 
 from op_test_base.core import launches, settings
+from op_test_base.core.attempt import Note
+from op_test_base.core.vocabulary import Kind
+from op_test_base.formats import schema
 from op_test_base.supervisor import child
 
 _POLL_SECONDS = 0.2
@@ -30,13 +32,17 @@ _MACHINERY = r"unittest/|importlib/|parameterized/|op_test_base/|contextlib|runp
 _NOISE = re.compile(rf'^(  File "(<|.*/({_MACHINERY}))|Extension modules: |-+$).*\n?', re.MULTILINE)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Death:
     status: int | None = None  # as in subprocess: minus the number of a signal
     hung: float | None = None  # the seconds in its last step, if the watchdog ended it
-    note: Any = None
+    note: Note = Note()
     log: str = ""
     trace: str = ""  # what it wrote while its dispatches were traced
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.CRASH if self.hung is None else Kind.TIMEOUT
 
     @property
     def signal(self) -> str | None:
@@ -160,7 +166,7 @@ class Process:
     def _bury(self, hung: float | None = None) -> Death:
         log, trace, note = map(self._read, (child.LOG, settings.TRACE_FILE, child.NOTE))
         self.close()
-        return Death(self._status, hung, json.loads(note.partition("\n")[0] or "null"), log, trace)
+        return Death(self._status, hung, schema.loads(Note, note.partition("\n")[0] or "{}"), log, trace)
 
     def _read(self, name: str) -> str:
         try:

@@ -6,11 +6,10 @@ import inspect
 import keyword
 import re
 from dataclasses import dataclass, field
+from pkgutil import resolve_name
 
 from op_test_base.backend import cpu, current, internals
 from op_test_base.core.errors import SetupError, did_you_mean
-
-import paddle
 
 _GRADIENTS = ("_double_grad", "_grad_grad", "_grad")
 _NAMESPACES = ("paddle", "paddle.nn.functional", "paddle.linalg", "paddle.incubate.nn.functional")
@@ -76,10 +75,7 @@ def _describe(name: str) -> _Operator:
         attributes = [each.name for each in proto.attrs if not each.extra]
         return _Operator(f'custom_op("{name}")', _names(slots), _names(attributes), "custom_op")
     for namespace in _NAMESPACES:
-        owner = paddle
-        for part in namespace.split(".")[1:]:
-            owner = getattr(owner, part)
-        if callable(function := getattr(owner, name, None)):
+        if callable(function := getattr(resolve_name(namespace), name, None)):
             return _Operator(f"{namespace}.{name}", *_required_arguments(function))
     if proto:
         outputs = [slot.name for slot in proto.outputs if not slot.dispensable]

@@ -48,6 +48,11 @@ def _window() -> tuple[Any, Any]:
     return window, window.get_tensor()
 
 
+def share(dense: Any, tensor: Any) -> None:
+    """Make a variable of a scope the same view of the same memory as an eager tensor."""
+    dense._share_data_with(tensor.get_tensor())
+
+
 def allocate(size: int, place: Any) -> Any:
     """So many bytes, left as they are."""
     tensor = core.DenseTensor()

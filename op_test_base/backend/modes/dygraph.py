@@ -66,12 +66,16 @@ def _saving() -> Iterator[list[Any]]:
 
 def _with_given_forward(
     case: Case, inputs: list[Any], cotangents: list[Any]
-) -> tuple[list[Any], dict[int, Any]]:
+) -> tuple[list[Any], dict[int, Any], bool]:
+    """Also tells whether the right values fitted all that the forward pass saved."""
+    right = None
+
     def function(tensors: Sequence[Any]) -> list[Any]:
+        nonlocal right
         assert case.forward
         outputs, kept = case.function(tensors), {tensor.data_ptr() for tensor in tensors}
         right = case.forward.fitting([tensor.shape for tensor in saved])
-        for tensor, array in (*zip(saved, right), *zip(outputs, case.forward.outputs)):
+        for tensor, array in (*zip(saved, right or ()), *zip(outputs, case.forward.outputs)):
             if array is not None and tensor is not None and tensor.data_ptr() not in kept:
                 held = _array(tensor)
                 if held is not None and held.shape == array.shape:
@@ -79,7 +83,7 @@ def _with_given_forward(
         return outputs
 
     with _saving() as saved:
-        return call(replace(case, function=function, forward=None), inputs, cotangents)
+        return *call(replace(case, function=function), inputs, cotangents), right is not None
 
 
 def run(
@@ -98,8 +102,12 @@ def run(
     cotangents = cotangents_of(case, device, at_offset=layout is Layout.OFFSET)
     guards = GuardBands(() if device.is_cpu else result_sizes, device.place)
     with stride_kernels(views), trace.dispatches(Mode.DYGRAPH):
-        outputs, gradients = call(case, inputs, cotangents, hand_over=layout is Layout.OFFSET)
+        if case.forward:
+            outputs, gradients, is_replaced = _with_given_forward(case, inputs, cotangents)
+        else:
+            outputs, gradients, is_replaced = *call(case, inputs, cotangents, layout is Layout.OFFSET), False
     seen = _read(outputs, gradients)
+    seen.is_forward_replaced = is_replaced
     if not watch_memory:
         return seen
 
@@ -174,8 +182,6 @@ def call(
     case: Case, inputs: list[Any], cotangents: list[Any], hand_over: bool = False
 ) -> tuple[list[Any], dict[int, Any]]:
     """`paddle.grad` copies the cotangents; with `hand_over` a hook gives the kernel the originals."""
-    if case.forward:
-        return _with_given_forward(case, inputs, cotangents)
     for position in case.wrt:
         inputs[position].stop_gradient = False
     outputs = case.function(inputs)

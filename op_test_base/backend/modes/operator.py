@@ -9,12 +9,14 @@ import numpy as np
 
 from op_test_base import dtypes
 from op_test_base.backend import Device, internals
-from op_test_base.backend.memory import LARGEST_GUARDED, GuardBands, poison_free_memory
+from op_test_base.backend.memory import LARGEST_GUARDED, Embedded, GuardBands, poison_free_memory
+from op_test_base.backend.modes.guards import dygraph_on, stride_kernels
 from op_test_base.backend.tensors import to_host, to_paddle
 from op_test_base.backend.trace import Trace
 from op_test_base.core.call import Case, Observation
 from op_test_base.core.legacy_operator import LegacyOperator, Named
-from op_test_base.core.vocabulary import Mode
+from op_test_base.core.variant import Variant
+from op_test_base.core.vocabulary import Layout, Mode
 
 import paddle
 
@@ -26,8 +28,10 @@ _GRAD = "@GRAD"
 class Graph:
     """An operator and its backward ones in a block. With `free`, its first input's first axis is -1."""
 
-    def __init__(self, block: Any, call: LegacyOperator, backward: bool, free: bool = False) -> None:
-        self._block, self._prefix = block, "free." * free
+    def __init__(
+        self, block: Any, call: LegacyOperator, backward: bool, prefix: str = "", free: bool = False
+    ) -> None:
+        self._block, self._prefix = block, prefix
         inputs: dict[str, list[Any]] = {}
         self.input_names = [self._prefix + tensor.name for tensor in call.inputs]
         for position, (name, tensor) in enumerate(zip(self.input_names, call.inputs)):
@@ -77,33 +81,44 @@ class Graph:
         return [name if name in written else None for name in names]
 
 
-def run(case: Case, device: Device, trace: Trace, dynamic: Sequence[bool]) -> list[Observation]:
-    """One program that holds the operator once for each of `dynamic`: with a -1, or with fixed dimensions."""
+def run(case: Case, device: Device, trace: Trace, variants: Sequence[Variant]) -> list[Observation]:
+    """One program that holds the operator once for each variant."""
     assert case.operator
     call = case.operator.with_arrays(case.inputs)
     with internals.programs.legacy_programs(), internals.programs.without_stacks():
         main = paddle.static.Program()
-        graphs = [Graph(main.global_block(), call, bool(case.wrt), free) for free in dynamic]
-        upstream = [graph.append_backward(case.cotangents) for graph in graphs if case.wrt]
+        graphs = [
+            Graph(main.global_block(), call, bool(case.wrt), f"{at}." if at else "", variant.dynamic)
+            for at, variant in enumerate(variants)
+        ]
+        upstream = [graph.append_backward(case.cotangents) if case.wrt else {} for graph in graphs]
         for variable in main.global_block().vars.values():
             variable.persistable = True
     trace.operators = {each.type() for each in graphs[0].backward} if case.wrt else {call.op_type}
     if not device.is_cpu:
         poison_free_memory(device.place)
+    views: list[dict[str, Embedded | None]] = []
     with internals.programs.scope() as scope:
         # Variables that persist in the scope spare the executor a feed or fetch operator for each.
-        for name, array in (item for feed in upstream for item in feed.items()):
-            _set(scope, name, array, (), device.place)
-        for graph in graphs:
-            for name, tensor in zip(graph.input_names, call.inputs):
-                _set(scope, name, tensor.array, tensor.lod, device.place)
+        for graph, feed, variant in zip(graphs, upstream, variants):
+            given = [*zip(graph.input_names, call.inputs)]
+            given += [(name, Named(name, name, array)) for name, array in feed.items()]
+            if variant.layout is Layout.OFFSET:
+                views.append({tensor.name: _set_view(scope, name, tensor, device) for name, tensor in given})
+            else:
+                views.append({})
+                for name, tensor in given:
+                    _set(scope, name, tensor.array, tensor.lod, device.place)
         sizes = [case.inputs[position].nbytes for position in case.wrt]
         sizes += [call.outputs[position].array.nbytes for position in call.wanted]
         guarded = [size for size in sizes if size <= LARGEST_GUARDED and not device.is_cpu]
-        guards = GuardBands(guarded, device.place)
+        guards = GuardBands(guarded * len(graphs), device.place)
         with internals.programs.legacy_programs(), trace.dispatches(Mode.LEGACY):
             internals.legacy.execute(main, device.place, scope)
         seen = [_read(graph, scope, call, case.wrt) for graph in graphs]
+    for observation, embedded in zip(seen, views):
+        spoiled = (name for name, view in embedded.items() if view and not view.surroundings_are_intact())
+        observation.damaged += [f"the memory around input {name}" for name in spoiled]
     if not guards.is_intact():
         seen[0].damaged.append("a tensor next to its result in memory")
     return seen
@@ -174,6 +189,20 @@ def _set(scope: Any, name: str, array: np.ndarray, lod: Sequence[Sequence[int]],
     tensor.set(to_paddle(array), place)
     if lod:
         tensor.set_recursive_sequence_lengths(lod)
+
+
+def _set_view(scope: Any, name: str, tensor: Named, device: Device) -> Embedded | None:
+    """The variable lies at an offset in a larger buffer, if it has elements along an axis."""
+    array = tensor.array
+    if not (array.size and array.ndim and array.dtype.name in dtypes.ALL):
+        _set(scope, name, array, tensor.lod, device.place)
+        return None
+    with dygraph_on(device), stride_kernels(True):
+        view = Embedded(array, device.place, 1)
+    internals.tensors.share(_tensor(scope, name), view.tensor)
+    if tensor.lod:
+        _tensor(scope, name).set_recursive_sequence_lengths(tensor.lod)
+    return view
 
 
 def _holds(tensor: Any, array: np.ndarray) -> bool:

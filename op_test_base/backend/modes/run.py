@@ -46,7 +46,7 @@ def run(
         return [seen]
     is_legacy = first.mode is Mode.LEGACY
     if is_legacy and cases[0].operator:
-        return operator.run(cases[0], device, trace, dynamic)
+        return operator.run(cases[0], device, trace, [variant for _, variant in jobs])
     return static.run(cases, device, trace, dynamic=dynamic, legacy=is_legacy, result_sizes=result_sizes)
 
 

@@ -181,7 +181,7 @@ class _Program:
         """Feed the right forward results, and drop the operators that are then not needed."""
         assert graph.case.forward
         saved = _read_later(forward, self.operators())
-        right = graph.case.forward.fitting([value.shape for value in saved])
+        right = graph.case.forward.fitting([value.shape for value in saved]) or ()
         paddle.pir.set_insertion_point(forward[0])
         for value, array in (*zip(graph.outputs, graph.case.forward.outputs), *zip(saved, right)):
             if array is not None and value is not None and value.get_defining_op().num_operands():

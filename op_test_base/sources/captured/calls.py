@@ -18,7 +18,7 @@ from op_test_base.capture import master_weights, signatures, values
 from op_test_base.capture.invocation import Invocation
 from op_test_base.core import settings
 from op_test_base.core.call import Call, Case, Depth
-from op_test_base.core.errors import SetupError, first_line
+from op_test_base.core.errors import SetupError
 from op_test_base.core.problem import Origin
 from op_test_base.core.sample import Sample
 from op_test_base.core.subject import Subject
@@ -29,9 +29,10 @@ from op_test_base.operators import facts
 from op_test_base.oracle.accuracy import Accuracy
 from op_test_base.oracle.gradient import draw_cotangent
 from op_test_base.sources.captured import random_operators
-from op_test_base.sources.captured.reference import CpuReference
+from op_test_base.sources.captured.reference import CpuReference, CpuRefusal
 
 _DRAWS = 3  # of inputs, until the CPU takes them
+_LARGEST_REPEATED = 1 << 16  # elements
 _TELLING_DRAWS = 1 << 16
 _BYTES_PER_ELEMENT = 80  # the float64 reference and its sensitivity hold some ten copies of each
 
@@ -89,10 +90,8 @@ class Replay:
         for attempt in range(_DRAWS):
             try:
                 return self.on(*self.draw(attempt))
-            except NotReplayable:
-                raise
-            except Exception as error:
-                reason = f"Paddle's CPU refuses it: {first_line(error)}"
+            except CpuRefusal as refusal:
+                reason = f"Paddle's CPU refuses it: {refusal}"
         raise NotReplayable(reason)
 
     def on(self, invocation: Invocation, arrays: Sequence[np.ndarray]) -> Call:
@@ -128,6 +127,8 @@ class Replay:
             case = case_of(invocation, arrays, updated, wrt, upstream)
         origin = replace(call.origin, is_backward=call.origin.is_backward or self.is_backward)
         built = call_of(invocation, case, CpuReference(invocation, case, self.accuracy()), stated, origin)
+        is_small = built.elements <= _LARGEST_REPEATED and not invocation.is_random
+        built = replace(built, count=self.count, depth=Depth.EVERY_VARIANT if is_small else built.depth)
         if invocation.is_random:
             if (loose := random_operators.loosened(built, invocation)) is None:
                 raise NotReplayable("its gradient depends on a random draw that it does not return")

@@ -25,7 +25,9 @@ def loosened(call: Call, invocation: Invocation) -> Call | None:
     drawn: list[Any] = list(call.outputs)
     shapes = [each and Expected(each.shape, each.dtype) for each in drawn]
     if signatures.stem(invocation.op) == "dropout":
-        return replace(call, outputs=shapes, verify=_dropout(call, invocation))
+        gradients = dict(call.gradients)
+        verify_mask = _dropout(call, invocation, gradients)
+        return replace(call, outputs=shapes, verify=verify_mask, find_gradients=lambda: gradients)
     if call.case.wrt:
         return None
 
@@ -78,7 +80,7 @@ def rate_and_scale(dropout: Invocation, arrays: Sequence[np.ndarray]) -> tuple[f
     return rate, 1 / (1 - rate) if given["mode"] == "upscale_in_train" and rate < 1 else 1.0
 
 
-def _dropout(call: Call, invocation: Invocation) -> Callable[[Observation], None]:
+def _dropout(call: Call, invocation: Invocation, gradients: dict[int, Any]) -> Callable[[Observation], None]:
     output, x = call.outputs[0], dtypes.widen(call.case.inputs[0])
     rate, scale = rate_and_scale(invocation, call.case.inputs)
     assert isinstance(output, Expected)
@@ -100,6 +102,4 @@ def _dropout(call: Call, invocation: Invocation) -> Callable[[Observation], None
             values = dtypes.widen(call.case.cotangents[0]) * scale * kept  # type: ignore[arg-type]
             gradients[0] = Expected(x.shape, got.dtype, values, rule, undecided=~is_telling)
 
-    gradients = call.gradients
-    call.find_gradients = lambda: gradients
     return verify

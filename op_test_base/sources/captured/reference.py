@@ -16,10 +16,12 @@ from typing import Any
 import numpy as np
 
 from op_test_base import dtypes
+from op_test_base.backend.errors import Caught
 from op_test_base.backend.tensors import overwrite, to_host
 from op_test_base.capture import signatures
 from op_test_base.capture.invocation import Invocation, dtype_name
 from op_test_base.core.call import Case, Observation
+from op_test_base.core.errors import first_line
 from op_test_base.core.vocabulary import Mode
 from op_test_base.engine.on_cpu import CpuFunction, retyped
 from op_test_base.operators import facts
@@ -125,8 +127,12 @@ def _within(got: np.ndarray, values: np.ndarray, rule: Rule, more: Any = 0.0) ->
     return worst
 
 
+class CpuRefusal(Exception):
+    """Paddle's CPU raises on a call, which therefore has no reference."""
+
+
 class CpuReference:
-    """The reference of one Case, whose function is the invocation's. Raises what the CPU raises."""
+    """The reference of one Case, whose function is the invocation's. Raises CpuRefusal."""
 
     def __init__(self, invocation: Invocation, case: Case, accuracy: Accuracy) -> None:
         self._invocation, self._case, self._accuracy = invocation, case, accuracy
@@ -138,10 +144,13 @@ class CpuReference:
         on_cpu = CpuFunction(
             replace(single, function=partial(self._retyped, _SINGLE)), [Mode.DYGRAPH], kernels
         )
-        try:
+        with Caught() as caught:
             self._plain = self._flat(on_cpu.observe(single.inputs, single.cotangents))
-        except Exception:  # it may have this call in float64 alone
-            self._plain, on_cpu = self._precise, self._in_double
+        if caught.error:  # it may have this call in float64 alone
+            with Caught() as caught:
+                self._plain, on_cpu = self._precise, self._in_double
+        if caught.error:
+            raise CpuRefusal(first_line(caught.error)) from caught.error
         self._eps = _SINGLE_EPS * on_cpu.is_single
 
     @property

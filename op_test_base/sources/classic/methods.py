@@ -7,6 +7,7 @@ import importlib
 import random
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,21 +17,24 @@ from op_test_base.backend import CPUPlace, cpu, current
 from op_test_base.backend.tensors import to_paddle
 from op_test_base.core import settings
 from op_test_base.core.call import Observation
-from op_test_base.core.evidence import Evidence
+from op_test_base.core.errors import StopTest, Unsupported
+from op_test_base.core.outcome import Ending, Outcome
 from op_test_base.core.subject import Subject
-from op_test_base.engine.session import Session, Stop
+from op_test_base.core.tally import Tally
+from op_test_base.core.vocabulary import Status
+from op_test_base.engine.context import Context
 from op_test_base.oracle.gradient import NoGradient
+from op_test_base.sources.checker import Checker
 from op_test_base.sources.classic.calls import GradientCheck, OperatorCheck
 from op_test_base.sources.classic.description import as_array, likely_kernels, operator_of, positions
 from op_test_base.sources.device_test_case import DeviceTestCase
 from op_test_base.sources.hand_written.assertions import AssertionWatch, asserts
-from op_test_base.supervisor import progress
 
 import paddle
 
 __unittest = __tracebackhide__ = True
 
-Checker = TypeVar("Checker", bound=OperatorCheck)
+AnyCheck = TypeVar("AnyCheck", bound=OperatorCheck)
 _DEFAULT_RELATIVE = 0.005
 _FLOAT64_RELATIVE = 1e-7
 _POSITION_OF_ATOL = 12  # in check_grad of Paddle 3
@@ -208,7 +212,7 @@ class ClassicChecks(DeviceTestCase):
             except NoGradient as doubt:
                 if not stated:
                     self.skipTest(str(doubt))
-                check.session.evidence.lose(f"no random upstream gradient: {doubt}")
+                check.checker.add(Outcome.of_loss(f"no random upstream gradient: {doubt}"))
 
     def _get_gradient(
         self,
@@ -229,37 +233,36 @@ class ClassicChecks(DeviceTestCase):
             )
 
     @contextlib.contextmanager
-    def _checking(self, place: Any, kind: type[Checker]) -> Iterator[Checker]:
+    def _checking(self, place: Any, kind: type[AnyCheck]) -> Iterator[AnyCheck]:
         """Any place but the CPU's means the chosen device, on the card that this process was given."""
-        session = self._open(Subject())
-        session.name += f" {self.evidence.samples or ''}"
-        if isinstance(place, CPUPlace) and not current().is_cpu:
+        context, tally = self._context(Subject()), self._tally
+        context = replace(context, name=f"{context.name} {tally.result.samples or ''}")
+        if is_aside := isinstance(place, CPUPlace) and not current().is_cpu:
             self.addCleanup(self._require_device_check)
-            session = Session(cpu(), Subject(), Evidence(), session.name)
+            context.watchdog.leave_step()
+            context, tally = Context(cpu(), Subject(), context.name), Tally()
         api = getattr(self, "python_api", None), getattr(self, "python_out_sig", None)
         try:
-            with contextlib.ExitStack() as stack:
-                if session.evidence is not self.evidence:
-                    stack.enter_context(progress.unsupervised())
-                session.require_kernels()
-                yield kind(operator_of(self), session, api, kind is GradientCheck)
-        except Stop:
-            failure = self._failure(session.evidence.problems[-1])
-            raise (
-                failure if session.evidence is self.evidence else AssertionError(f"On CPUPlace: {failure}")
-            ) from None
+            (checker := Checker(context, tally)).require_kernels()
+            yield kind(operator_of(self), checker, api, kind is GradientCheck)
+        except StopTest:
+            failure = self._failure(tally.result.problems[-1])
+            raise (AssertionError(f"On CPUPlace: {failure}") if is_aside else failure) from None
+        except Unsupported as error:
+            self._tally.add(Outcome(ending=Ending(Status.UNSUPPORTED, error.reason)))
+            raise
         finally:
             self._report_probes()
 
     def _require_device_check(self) -> None:
-        if not self.evidence.samples:
+        if not self._tally.result.samples:
             self.skipTest(f"it checks only CPUPlace, which says nothing about {current().name}")
 
     def _handed_over(self, check: OperatorCheck, arrays: list[Any]) -> list[Any]:
         """They count as compared once the test asserts something."""
 
         def count() -> None:
-            check.session.evidence.compared += sum(array.size for array in arrays if array is not None)
+            check.checker.tally.result.compared += sum(array.size for array in arrays if array is not None)
 
         if asserts(getattr(getattr(self, self._testMethodName), "__code__", count.__code__)):
             count()

@@ -10,9 +10,10 @@ import numpy as np
 
 from op_test_base import dtypes
 from op_test_base.backend import CPUPlace, Device, internals
+from op_test_base.backend.errors import Caught
 from op_test_base.backend.modes.operator import Direct
+from op_test_base.backend.places import require_runnable_on_cpu
 from op_test_base.core.legacy_operator import LegacyOperator
-from op_test_base.engine.on_cpu import require_runnable_on_cpu
 from op_test_base.oracle.expected_gradients import Reference
 from op_test_base.oracle.gradient import Arrays, Cotangents, Precision
 from op_test_base.sources.classic.description import dtype_code, float_attributes, half_of
@@ -44,13 +45,11 @@ class WiderOperator:
         if wrt or half_of(call):
             candidates.append((candidates[-1][0], device.place))
         for wider, place in candidates:
-            try:
+            with Caught():  # no kernel for this dtype, or it insists on float32 somewhere
                 found = cls(wider, place, wrt)
                 if wrt:
                     found.first_gradients = found.backward(found.inputs, upstream)
-            except Exception:  # no kernel for this dtype, or it insists on float32 somewhere
-                continue
-            return found
+                return found
         return None
 
     def is_single(self, position: int) -> bool:

@@ -1,116 +1,134 @@
-"""Run the samples that Paddle itself gets wrong. They excuse a device only if it does what the CPU does."""
+"""The tests of samples that Paddle itself gets wrong. A device may fail them only just as the CPU does."""
 
 from __future__ import annotations
 
 import contextlib
 import unittest
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from multiprocessing.connection import Connection
 
 from op_test_base.backend import Device, current
 from op_test_base.core import settings
 from op_test_base.core.attempt import Attempt
+from op_test_base.core.call import Call, Observation
 from op_test_base.core.errors import Reported
+from op_test_base.core.outcome import Ending, Outcome
 from op_test_base.core.problem import Problem
-from op_test_base.core.subject import Subject
-from op_test_base.engine.examiner import Examiner
-from op_test_base.engine.session import Session
-from op_test_base.sources.declared import defects, same_defect
-from op_test_base.sources.declared.bodies import examine, open_session, runs_on_cpu
+from op_test_base.core.variant import Variant
+from op_test_base.core.vocabulary import Status
+from op_test_base.engine import endings
+from op_test_base.engine.conclusion import Unproven
+from op_test_base.engine.context import Context
+from op_test_base.sources.checker import Checker
+from op_test_base.sources.declared import defects
+from op_test_base.sources.declared.defects import Defect
 from op_test_base.sources.declared.description import Check, Declared, kernels_of
+from op_test_base.sources.declared.expected_failures import listed_defects
 from op_test_base.sources.declared.fatal_samples import FatalSamples, Samples
-from op_test_base.sources.declared.plan import Plan
-from op_test_base.supervisor import progress, server
+from op_test_base.sources.declared.source import DeclaredSource
+from op_test_base.supervisor import server
 from op_test_base.supervisor.address import ClassAddress
 from op_test_base.supervisor.process import Died
+from op_test_base.supervisor.watchdog import Watchdog
 
 import paddle
 
 __unittest = __tracebackhide__ = True
 
-_asked_aside: list[bool] = []  # this process only finds out how a test goes wrong
+
+class DefectSource(DeclaredSource):
+    def __init__(self, test: Declared, check: Check, dtype: str, defect: Defect, fatal: FatalSamples) -> None:
+        super().__init__(test, check, dtype, defect.name)
+        self._defect, self._fatal = defect, fatal
+        self.runs_on_cpu &= not defect.crashes
+        self._listed, self.expected_failure = listed_defects(self.plan), self._expected_failure
+
+    def calls(self, context: Context) -> Iterable[Call | Outcome]:
+        if not self._defect.crashes:
+            return self.plan.calls()
+        samples = Samples(
+            ClassAddress.of(self._class), context.name, self._check, self._dtype, self._defect.name
+        )
+        return self._fatal.survivable(self.plan.calls(), samples, context, self._defect.explanation)
+
+    def _expected_failure(
+        self, context: Context, call: Call, variant: Variant, ending: Exception | Observation
+    ) -> str | None:
+        """A device that has survived did not do what a CPU does which dies."""
+        may_kill = self._defect.crashes and not context.device.is_cpu
+        if may_kill and self._fatal.kills_the_cpu(call, variant):
+            return None
+        return self._listed(context, call, variant, ending)
 
 
-def run_defect(test: Declared, defect: defects.Defect, pairs: Sequence[tuple[Check, str]]) -> None:
-    device, test_class = current(), type(test)
-    offered = [pair for pair in pairs if _offers(device, test_class, *pair)]
-    with test._reporting(), contextlib.closing(FatalSamples()) as fatal:
+def run_defect(test: Declared, defect: Defect, pairs: Sequence[tuple[Check, str]]) -> None:
+    device, result = current(), test._tally.result
+    offered = [pair for pair in pairs if _offers(device, type(test), *pair)]
+    with test._reporting(), contextlib.closing(FatalSamples(test._watchdog.attempt)) as fatal:
         if not offered:
-            whole = test._open(
-                Subject(tuple(dict.fromkeys(k for check, _ in pairs for k in kernels_of(test_class, check))))
+            checker = test._checker(getattr(test, test._testMethodName).subject)
+            kernels = checker.context.subject.kernels
+            reason = f"{device.name} has no kernel {', '.join(kernels)} in these dtypes"
+            checker.add(
+                endings.unsupported(checker.context, [k for k in kernels if not device.has(k)], reason)
             )
-            whole.lack(
-                [k for k in whole.tested if not device.has(k)],
-                f"{device.name} has no kernel {', '.join(whole.tested)} in these dtypes",
-            )
-        has_refused = False
-        for check, dtype in offered:
-            session = open_session(test, Subject(kernels_of(test_class, check), dtype), check)
-            plan = Plan(test_class, check, dtype, defect.name)
-            calls = plan.calls()
-            if defect.crashes:
-                samples = Samples(ClassAddress.of(test_class), session.name, check, dtype, defect.name)
-                calls = fatal.survivable(calls, samples, session, defect.excuse)
-            excuse = same_defect.excuse(plan, session, fatal)
-            examine(
-                session,
-                plan,
-                Examiner(session, runs_on_cpu(test_class) and not defect.crashes, excuse),
-                calls,
-            )
-            has_refused |= plan.has_refused
-        test.evidence.dtype = None
-        if not test.evidence.calls and has_refused:
+        sources = [DefectSource(test, check, dtype, defect, fatal) for check, dtype in offered]
+        for source in sources:
+            source.judge(checker := source.open(test))
+        result.dtype = None
+        if not result.calls and any(source.plan.has_refused for source in sources):
             test.skipTest(f"Paddle {paddle.__version__} refuses tensors without elements, on any device")
-        if not (test.evidence.calls or test.evidence.samples):
-            session.refuse(f"no sample has a label among {list(defect.samples)}.")
+        if not (result.calls or result.samples):
+            checker.add(
+                endings.faulty_test(checker.context, f"no sample has a label among {defect.samples}.")
+            )
         # Many of these samples have no elements, and the class's other tests compare enough.
-        session.conclude_check()
+        checker.conclude(Unproven.GOES_ON)
 
 
 def _offers(device: Device, test_class: type[Declared], check: Check, dtype: str) -> bool:
     return all(device.has(kernel, dtype) for kernel in kernels_of(test_class, check))
 
 
-def skip_if_paddle_is_wrong(test: Declared, check: str, session: Session) -> None:
-    listed = [entry for entry in defects.of_class(type(test)) if check in entry.checks]
-    if listed and not _asked_aside:
-        method = test._testMethodName.rpartition("_")[0]
-        ours = _failure_aside(type(test), method, {})
-        if ours and (
-            session.device.is_cpu or ours == _failure_aside(type(test), method, {settings.DEVICE: "cpu"})
-        ):
-            session.excuse(listed[0].excuse, session.name)
-            test.skipTest(listed[0].excuse)
+def skip_if_paddle_is_wrong(test: Declared, check: str, checker: Checker) -> None:
+    listed, context = (
+        [entry for entry in defects.of_class(type(test)) if check in entry.checks],
+        checker.context,
+    )
+    if listed and not context.attempt.ignores_defects:
+        ours = _failure_aside(test, {})
+        if ours and (context.device.is_cpu or ours == _failure_aside(test, {settings.DEVICE: "cpu"})):
+            reason = listed[0].explanation
+            checker.add(
+                Outcome(Status.EXCUSED, reason, call=context.name, ending=Ending(Status.SKIPPED, reason))
+            )
 
 
-def _failure_aside(test_class: type, method: str, variables: dict[str, str]) -> tuple[object, ...]:
+def _failure_aside(test: Declared, variables: dict[str, str]) -> tuple[object, ...]:
     """How a test goes wrong in a process of its own; empty if it does not."""
     process = server.shared().launch(f"{__name__}:_serve", variables)
     try:
-        process.send((ClassAddress.of(test_class), method, progress.attempt().findings))
+        method = test._testMethodName.rpartition("_")[0]
+        process.send((ClassAddress.of(type(test)), method, test._watchdog.attempt.findings))
         return process.receive()
     except Died as died:
         # Not SIGKILL: that is the operating system short of memory.
-        return () if died.death.signal == "SIGKILL" else (died.death.signal, died.death.hung is None)
+        return () if died.death.signal == "SIGKILL" else (died.death.signal, died.death.kind)
     finally:
         process.close()
 
 
 def _serve(channel: Connection) -> None:
     address, method, findings = channel.recv()
-    _asked_aside.append(True)
     test_class = address.load()
     # The dtype in its name may differ from device to device.
     test = test_class(
         next(name for name in dir(test_class) if name.startswith(f"{method}_") and getattr(test_class, name))
     )
-    with (
-        progress.attempting(Attempt(findings, singly=True)),
-        contextlib.suppress(unittest.SkipTest, Reported),
-    ):
+    test._supervise(Watchdog(Attempt(findings, singly=True, ignores_defects=True)))
+    with contextlib.suppress(unittest.SkipTest, Reported):
         test.debug()
-    channel.send(_symptom(test.evidence.problems[0]) if test.evidence.problems else ())
+    channel.send(next(map(_symptom, test._tally.result.problems), ()))
 
 
 def _symptom(problem: Problem) -> tuple[object, ...]:

@@ -1,7 +1,7 @@
 """Samples that Paddle itself gets wrong, kept as data in `paddle_defects/<test file's name>.toml`.
 
 Such a sample moves out of its test into one of its own. That one passes on a device that gets the sample
-right, and excuses one only if it does just what Paddle's CPU does, run there and then.
+right. A failure is an expected one only if the device does just what Paddle's CPU does, run there and then.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from pathlib import Path
 
 from op_test_base.core.errors import SetupError, did_you_mean
 from op_test_base.formats import files, schema
+from op_test_base.formats.header import SUITE
 
 import paddle
 
@@ -35,7 +36,7 @@ class Defect:
     stays: bool = False  # the samples are judged in their usual tests, at real sizes too
 
     @property
-    def excuse(self) -> str:
+    def explanation(self) -> str:
         return f"Paddle {paddle.__version__} itself is wrong here: {self.reason}"
 
     def concerns(self, check: str, dtype: str) -> bool:
@@ -72,13 +73,17 @@ def _defect(where: str, name: str, entry: object) -> Defect:
     return defect
 
 
-def source_of(test_class: type) -> Path | None:
+def file_of(test_class: type) -> Path | None:
     file = getattr(inspect.getmodule(test_class), "__file__", None)
     return Path(file) if file else None
 
 
+def is_shipped(test_class: type) -> bool:
+    return f"/{SUITE}/" in f"/{file_of(test_class)}"
+
+
 def of_class(test_class: type) -> list[Defect]:
-    source = source_of(test_class)
+    source = file_of(test_class)
     return [
         defect
         for defect in (load(source.parent / "paddle_defects" / f"{source.stem}.toml") if source else ())

@@ -7,7 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from op_test_base.backend import current
+from op_test_base.core.errors import did_you_mean
 from op_test_base.core.sample import Argument, Sample, Tolerance
+from op_test_base.core.subject import Subject
 from op_test_base.core.vocabulary import Word
 from op_test_base.sampling import stretch
 from op_test_base.sampling.make import Make
@@ -80,6 +82,22 @@ def kernels_of(test_class: type[Declared], check: Check) -> tuple[str, ...]:
     if test_class.second_order and not second:  # Paddle composes it of first-order kernels
         second = first
     return {Check.GRAD: first, Check.SECOND_GRAD: second}.get(check, forward)
+
+
+def subject_of(test_class: type[Declared], check: Check, dtype: str) -> Subject:
+    return Subject(kernels_of(test_class, check), dtype, forward=forward_kernels(test_class, check))
+
+
+def misspelling(test_class: type[Declared], name: str) -> str:
+    """The end of a sentence, if the class has an attribute that looks like this one."""
+    own = [
+        key
+        for base in test_class.__mro__
+        if not base.__module__.startswith(("op_test_base", "unittest"))
+        for key in vars(base)
+    ]
+    close = [key for key in own if not hasattr(Declared, key) and did_you_mean(key, [name], cutoff=0.75)]
+    return f"; it has `{close[0]}`: did you mean `{name}`?" if close else ""
 
 
 def has_custom_operator(test_class: type[Declared]) -> bool:

@@ -9,19 +9,31 @@ from typing import Any
 
 from op_test_base import dtypes
 from op_test_base.backend import internals
+from op_test_base.backend.modes.guards import dygraph_on
 from op_test_base.core import settings
 from op_test_base.core.errors import did_you_mean
 from op_test_base.core.subject import Subject
+from op_test_base.engine import endings
+from op_test_base.engine.conclusion import Unproven, unseen_kernels
 from op_test_base.operators import facts
-from op_test_base.sources.declared import bodies, defect_tests, defects
-from op_test_base.sources.declared.description import Check, Declared, kernels_of
+from op_test_base.sampling.make import Make
+from op_test_base.sources.declared import defect_tests, defects
+from op_test_base.sources.declared.description import Check, Declared, kernels_of, misspelling, subject_of
+from op_test_base.sources.declared.plan import class_seed
+from op_test_base.sources.declared.source import DeclaredSource, InvalidSource
+from op_test_base.sources.hand_written.checks import HandWritten
+from op_test_base.sources.source import generated_test, source_test
+
+import paddle
+
+__unittest = __tracebackhide__ = True
 
 _DECLARATION = "test_declaration"
 _MODES = ("dygraph", "static", "dynamic", "legacy")
 
 
 @dataclass(frozen=True)
-class _HandWritten:
+class _Written:
     body: Callable[..., None]
     subject: Subject
     dtypes: Sequence[Any]
@@ -45,7 +57,7 @@ def device_test(
     """
     dtypes = dtypes if quick or settings.level() != "quick" else ()
     subject = Subject(_names(kernels), None, large, seconds, _names(callbacks), _names(needs))
-    return lambda body: _HandWritten(body, subject, dtypes)
+    return lambda body: _Written(body, subject, dtypes)
 
 
 def _names(given: Sequence[str]) -> tuple[str, ...]:
@@ -61,16 +73,20 @@ def add_tests(test_class: type[Declared]) -> None:
         if hasattr(member, "body") and hasattr(member, "arguments"):
             setattr(test_class, name, None)  # its parent's dtypes and kernels need not be this class's
     for name, written in members.items():
-        if isinstance(written, _HandWritten):
+        if isinstance(written, _Written):
             for dtype in _spelled_out(written.dtypes, written.subject.kernels):
                 subject = replace(written.subject, dtype=dtype, ranks=getattr(test_class, "ranks", 0))
-                _add(test_class, f"{name}_{dtype}", subject, bodies.run_hand_written, written.body, subject)
+                _add(
+                    test_class,
+                    f"{name}_{dtype}",
+                    generated_test(subject, _run_hand_written, written.body, subject),
+                )
     if test_class.api is not None and test_class.kernels:
         _add_declared(test_class)
     elif not any(name.startswith("test") and member for name, member in members.items()) and (
         mistake := _mistake_in(test_class)
     ):
-        _add(test_class, _DECLARATION, Subject(_names(test_class.kernels)), bodies.run_declaration, mistake)
+        _add(test_class, _DECLARATION, generated_test(Subject(_names(test_class.kernels)), _refuse, mistake))
 
 
 def _mistake_in(test_class: type[Declared]) -> str:
@@ -78,7 +94,7 @@ def _mistake_in(test_class: type[Declared]) -> str:
     absent = [name for name in ("api", "kernels") if not getattr(test_class, name)]
     is_complete = test_class.samples is not Declared.samples and test_class.__name__.startswith("Test")
     for name in absent:
-        hint = bodies.misspelling(test_class, name)
+        hint = misspelling(test_class, name)
         if (hint and (len(absent) == 1 or is_complete)) or (is_complete and len(absent) == 1):
             return f"it sets no `{name}`{hint or '.'}"
     return ""
@@ -93,7 +109,8 @@ def _add_declared(test_class: type[Declared]) -> None:
     for check, names in checked.items():
         kernels = kernels_of(test_class, check)
         for dtype in () if is_quick and kernels in covered else names:
-            _add(test_class, f"test_{check}_{dtype}", Subject(kernels, dtype), bodies.run_check, check, dtype)
+            method = source_test(Subject(kernels, dtype), DeclaredSource, check, dtype)
+            _add(test_class, f"test_{check}_{dtype}", method)
         covered.add(kernels)
     if is_quick:
         return  # the tests below reach no further kernel
@@ -102,9 +119,7 @@ def _add_declared(test_class: type[Declared]) -> None:
         _add(
             test_class,
             "test_invalid",
-            Subject(kernels_of(test_class, Check.OUTPUT), dtype),
-            bodies.run_invalid,
-            dtype,
+            source_test(subject_of(test_class, Check.OUTPUT, dtype), InvalidSource, dtype),
         )
     for defect in defects.of_class(test_class):
         pairs = [
@@ -118,7 +133,7 @@ def _add_declared(test_class: type[Declared]) -> None:
         )
         if pairs and not defect.stays:
             name = "test_paddle_defect_" + re.sub(r"\W", "_", defect.name)
-            _add(test_class, name, Subject(kernels), defect_tests.run_defect, defect, pairs)
+            _add(test_class, name, generated_test(Subject(kernels), defect_tests.run_defect, defect, pairs))
 
 
 def _dtypes_by_check(test_class: type[Declared]) -> dict[Check, Sequence[str]]:
@@ -165,13 +180,29 @@ def _registered_dtypes(kernels: Sequence[str]) -> list[str]:
     ]
 
 
-def _add(test_class: type, name: str, subject: Subject, body: Callable[..., None], *args: Any) -> None:
-    if vars(test_class).get(name) is not None:
-        return  # the class spells this test out itself
+def _add(test_class: type, name: str, method: Callable[[Any], None]) -> None:
+    if vars(test_class).get(name) is None:  # else the class spells this test out itself
+        method.__name__, method.__qualname__ = name, f"{test_class.__qualname__}.{name}"
+        setattr(test_class, name, method)
 
-    def method(self: Declared) -> None:
-        body(self, *args)
 
-    method.__name__, method.__qualname__ = name, f"{test_class.__qualname__}.{name}"
-    vars(method).update(subject=subject, body=body, arguments=args)
-    setattr(test_class, name, method)
+def _run_hand_written(test: Declared, body: Callable[..., None], subject: Subject) -> None:
+    assert subject.dtype
+    if subject.large and settings.level() != "large":
+        test.skipTest("runs only at the level large")
+    with test._reporting():
+        checker, seed = test._checker(subject), class_seed(type(test), test._testMethodName)
+        checker.require_kernels(checks_names=not defects.is_shipped(type(test)))
+        checks = vars(test)["_hand_written"] = HandWritten(checker)
+        with dygraph_on(checker.context.device), checks.running():
+            paddle.seed(seed % 2**31)
+            body(test, Make(subject.dtype, seed))
+        checker.conclude(Unproven.FAILS, unseen_kernels(checker.tally))
+
+
+def _refuse(test: Declared, mistake: str) -> None:
+    with test._reporting():
+        checker = test._checker(Subject())
+        checker.add(
+            endings.faulty_test(checker.context, f"{type(test).__name__} has no tests, since {mistake}")
+        )

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import PurePath
 
 import numpy as np
@@ -16,7 +15,6 @@ from op_test_base.core import settings
 from op_test_base.core.call import Call, Depth, Form
 from op_test_base.core.sample import Sample
 from op_test_base.core.variant import Variant
-from op_test_base.core.vocabulary import ReferenceKind
 from op_test_base.oracle.accuracy import Accuracy
 from op_test_base.sampling import sharing
 from op_test_base.sampling.make import Make, seed_of
@@ -27,26 +25,13 @@ from op_test_base.sources.declared.gradients import SampleCalls
 _RANDOM_SAMPLES = 3
 _ALWAYS_AT_REAL_SIZE = ("float32", *dtypes.HALVES)
 _TURNS = 6  # any other dtype gets its real sizes under one seed in so many
-_PLANS_KEPT = 12
 _WARM_UP_STREAM, _SWAPPED_STREAM = "decoys", "decoy"  # they seed values, and so may not change
-
-_kept: list[dict[object, tuple[Iterator[Call], Accuracy]]] = []
 
 
 def class_seed(test_class: type, *names: str) -> int:
     # The module's own name differs between unittest discovery and pytest; its last part does not.
     module = PurePath(test_class.__module__.replace(".", "/")).name
     return seed_of(module, test_class.__qualname__, *names)
-
-
-@contextlib.contextmanager
-def remembering() -> Iterator[None]:
-    """Keep the latest plans, so that running a test again, as mutation testing does, needs no references."""
-    _kept.append({})
-    try:
-        yield
-    finally:
-        _kept.pop()
 
 
 class Plan:
@@ -65,21 +50,7 @@ class Plan:
         ]
         self.accuracy = Accuracy(forward_kernels(test_class, check) + kernels_of(test_class, check), dtype)
         self.seed = class_seed(test_class, check, dtype) % 2**31
-        self.reference = (
-            ReferenceKind.PADDLE_CPU if test_class.reference is None else ReferenceKind.INDEPENDENT
-        )
         self.has_refused = False  # whether samples were left out, since this Paddle takes no empty tensors
-
-    def calls(self) -> Iterable[Call]:
-        if not _kept:
-            return self._calls()
-        plans, key = _kept[-1], (self._class, self._check, self._dtype, self._defect)
-        kept, self.accuracy = plans.pop(key) if key in plans else (self._calls(), self.accuracy)
-        kept, calls = itertools.tee(kept)  # a run that stops early makes no more calls than it needs
-        plans[key] = kept, self.accuracy
-        if len(plans) > _PLANS_KEPT:
-            del plans[next(iter(plans))]
-        return calls
 
     def real_size_calls(self, make: Make | None = None) -> Iterator[Call]:
         depth = Depth.EACH_MODE if self._dtype == "float32" else Depth.ONE_MODE
@@ -108,7 +79,7 @@ class Plan:
             return None
         return builder if modes else None
 
-    def _calls(self) -> Iterator[Call]:
+    def calls(self) -> Iterator[Call]:
         if self._is_quick:
             telling = (call for call in self._usual_calls() if call.elements)
             return itertools.islice(telling, len(kernels_of(self._class, self._check)))

@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from op_test_base import dtypes
+from op_test_base.backend.errors import Caught
 from op_test_base.core.call import Case, Observation
 from op_test_base.core.vocabulary import Mode
 from op_test_base.engine.on_cpu import CpuFunction
@@ -79,9 +80,9 @@ class _ObservedCall:
     @cached_property
     def _reference(self) -> list[np.ndarray | None]:
         """Empty if the CPU cannot make the call, or if the operator is random. No rounding is added then."""
-        try:
+        with Caught() as caught:
             first, second = self._compute(self._arrays), self._compute(self._arrays)
-        except Exception:
+        if caught.error:
             return []
         is_same = all(
             one is None or other is None or np.allclose(one, other, 1e-12, 0, equal_nan=True)

@@ -9,13 +9,14 @@ from functools import partial
 import numpy as np
 
 from op_test_base.backend import Device, current
+from op_test_base.backend.errors import Caught
 from op_test_base.backend.modes.guards import dygraph_on
 from op_test_base.backend.tensors import to_device, to_host
 from op_test_base.core.attempt import Step
 from op_test_base.core.variant import Variant
 from op_test_base.core.vocabulary import Mode
 from op_test_base.formats.timings import BYTES
-from op_test_base.supervisor import progress
+from op_test_base.runner.collector import Task
 from op_test_base.tools.bench import clock
 from op_test_base.tools.bench.orders import BACKWARD
 
@@ -27,10 +28,10 @@ _COPIED_ELEMENTS = (1 << 18, 1 << 21, 1 << 24, 1 << 26)
 _MATRIX_SIDES = (128, 256, 512, 1024, 2048, 4096, 8192)
 
 
-def empty_launch(kernel: str) -> str:
-    """Seconds, or nothing if the kernel cannot be launched."""
-    one = np.ones(1, np.float32)
-    with _measuring(kernel) as device:
+def empty_launch(task: Task) -> str:
+    """Seconds, or nothing if the kernel that the task names cannot be launched."""
+    kernel, one = task.argument, np.ones(1, np.float32)
+    with _measuring(kernel, task) as device:
         tensor = to_device(one, device.place)
         api = getattr(paddle, kernel, paddle.nn.functional.relu)
         operands = [tensor] * (2 if kernel in ("add", "multiply") else 1)
@@ -39,10 +40,10 @@ def empty_launch(kernel: str) -> str:
     return ""
 
 
-def best_rate(kind: str) -> str:
+def best_rate(task: Task) -> str:
     """Bytes, or operations in a dtype, per second. Only right results count."""
-    rates = []
-    with _measuring("matmul") as device:
+    kind, rates = task.argument, []
+    with _measuring("matmul", task) as device:
         for size in _COPIED_ELEMENTS if kind == BYTES else _MATRIX_SIDES:
             prepare, expected = _copy(size, device) if kind == BYTES else _product(size, kind, device)
             if not np.array_equal(to_host(prepare()()), expected):
@@ -72,8 +73,8 @@ def _product(side: int, dtype: str, device: Device) -> tuple[Callable[[], clock.
 
 
 @contextlib.contextmanager
-def _measuring(kernel: str) -> Iterator[Device]:
+def _measuring(kernel: str, task: Task) -> Iterator[Device]:
     """A kernel that raises here only costs its figure; its own test reports it."""
     step = Step([kernel], None, "", "", variant=Variant(Mode.DYGRAPH))
-    with dygraph_on(current()), progress.taking(step), contextlib.suppress(Exception):
+    with dygraph_on(current()), task.watchdog.taking(step), Caught():
         yield current()

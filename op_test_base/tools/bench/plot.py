@@ -8,12 +8,12 @@ from typing import Any
 
 from op_test_base.formats.timings import BYTES, Timing
 from op_test_base.report.markup import Markup, anchor, tag
+from op_test_base.report.plot import Axis, Dot, Series, plot
 from op_test_base.tools.bench import figures
 from op_test_base.tools.bench.roofline import Roofline
 
 Point = tuple[float, float]
 
-_WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 540, 320, 78, 44, 14
 _MOST_DOTS, _MOST_TICKS, _LABELLED = 1500, 7, 5
 
 
@@ -56,71 +56,34 @@ def _figure(
     if not dots:
         return None
     dots, (name, x_unit, y_unit) = dots[:_MOST_DOTS], axes
-    across = _decades([x for _, (x, _) in dots])
-    heights = [roof(10.0 ** across[-1]) for roof in roofs.values()]
-    up = _decades([y for _, (_, y) in dots] + heights)
-
-    def at(x: float, y: float) -> Point:
-        right, high = (max(0, math.log10(v) - d[0]) / (d[-1] - d[0]) for v, d in ((x, across), (y, up)))
-        floor = _HEIGHT - _BOTTOM
-        return round(_LEFT + right * (_WIDTH - _LEFT - 2 * _MARGIN), 1), round(
-            floor - high * (floor - _MARGIN), 1
-        )
-
-    (left, bottom), (right, top) = (
-        at(10.0 ** across[0], 10.0 ** up[0]),
-        at(10.0 ** across[-1], 10.0 ** up[-1]),
+    across = _decades([x for _, (x, _) in dots], x_unit, name)
+    up = _decades(
+        [y for _, (_, y) in dots] + [roof(10.0 ** across.span[1]) for roof in roofs.values()], y_unit
     )
-    parts = [_text(name, (left + right) / 2, _HEIGHT - 6, "middle")]
-    for power in across[:: math.ceil(len(across) / _MOST_TICKS)]:
-        x, label = (
-            at(10.0**power, 1)[0],
-            figures.amount(10.0**power, x_unit) if x_unit else f"{10.0**power:g}",
-        )
-        parts += [
-            tag("path", d=f"M{x} {top}V{bottom}", class_="grid"),
-            _text(label, x, bottom + 16, "middle"),
-        ]
-    for power in up[:: math.ceil(len(up) / _MOST_TICKS)]:
-        y, label = at(1, 10.0**power)[1], figures.amount(10.0**power, y_unit)
-        parts += [tag("path", d=f"M{left} {y}H{right}", class_="grid"), _text(label, left - 6, y + 4, "end")]
-    for timing, point in reversed(dots):
-        dot = tag("circle", tag("title", timing.description), cx=at(*point)[0], cy=at(*point)[1], r=3.5)
-        parts.append(tag("a", dot, href=f"#{anchor('calls', timing.kernel)}", tabindex=-1))
-    labels = []
-    for label, roof in roofs.items():
-        steps = [10.0 ** (across[0] + (across[-1] - across[0]) * step / 100) for step in range(101)]
-        steps = sorted({*steps, *(x for _, (x, _) in dots)})  # a roof may have a step at any of them
-        line = [at(x, roof(x)) for x in steps if roof(x) >= 10.0 ** up[0]]
-        parts.append(tag("polyline", points=" ".join(f"{x},{y}" for x, y in line), class_="roof"))
-        labels.append((label, line[-1]))
-    first_dots = {timing.kernel: at(*point) for timing, point in reversed(dots)}
-    named = list(dict.fromkeys(timing.kernel for timing, _ in dots))[:_LABELLED]
-    parts += _apart([*labels, *((kernel, first_dots[kernel]) for kernel in named)])
-    drawing = tag(
-        "svg", parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title, class_="plot"
-    )
-    return tag("figure", tag("figcaption", title), drawing)
-
-
-def _decades(values: Sequence[float]) -> range:
-    first = math.floor(math.log10(min(values)))
-    return range(first, max(first + 1, math.ceil(math.log10(max(values)))) + 1)
-
-
-def _apart(labels: Sequence[tuple[str, Point]]) -> list[Markup]:
-    """Those that would not cover an earlier one."""
-    placed: list[tuple[str, Point]] = []
-    for label, (x, y) in labels:
-        if all(abs(y - b) > 12 or abs(x - a) > 7 * max(len(label), len(other)) for other, (a, b) in placed):
-            placed.append((label, (x, y)))
-    return [
-        _text(label, x - 5, y - 5, "end", "label")
-        if x > _WIDTH / 2
-        else _text(label, x + 5, y - 5, "start", "label")
-        for label, (x, y) in placed
+    calls = [
+        Dot(math.log10(x), math.log10(y), timing.description, f"#{anchor('calls', timing.kernel)}")
+        for timing, (x, y) in dots
     ]
+    series, labels, (first, last) = [Series(calls[::-1])], [], across.span
+    # A roof may have a step at any of the calls.
+    steps = sorted(
+        {*(10.0 ** (first + (last - first) * step / 100) for step in range(101)), *(x for _, (x, _) in dots)}
+    )
+    for label, roof in roofs.items():
+        line = [Dot(math.log10(x), math.log10(roof(x))) for x in steps if roof(x) >= 10.0 ** up.span[0]]
+        series.append(Series(line, "roof", is_joined=True))
+        labels.append(line[-1]._replace(title=label))
+    costliest: dict[str, Dot] = {}
+    for (timing, _), dot in zip(dots, calls):
+        costliest.setdefault(timing.kernel, dot._replace(title=timing.kernel))
+    return plot(title, across, up, series, labels + list(costliest.values())[:_LABELLED])
 
 
-def _text(text: str, x: float, y: float, side: str, class_: str | None = None) -> Markup:
-    return tag("text", text, x=x, y=y, text_anchor=side, class_=class_)
+def _decades(values: Sequence[float], unit: str, title: str = "") -> Axis:
+    first = math.floor(math.log10(min(values)))
+    powers = range(first, max(first + 1, math.ceil(math.log10(max(values)))) + 1)
+    shown = powers[:: math.ceil(len(powers) / _MOST_TICKS)]
+    ticks = {
+        float(power): figures.amount(10.0**power, unit) if unit else f"{10.0**power:g}" for power in shown
+    }
+    return Axis(ticks, (powers[0], powers[-1]), title)

@@ -8,7 +8,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from op_test_base.core.result import Result
 from op_test_base.core.vocabulary import Layout, Status
@@ -136,12 +136,13 @@ class Schedule:
                 for at, each in zip(due, schema.loads(list[Reading], reply.answer)):
                     test.rounds[at].append(each)
                 return
-            step = recovery.step_of(reply.death)
+            step = reply.death.note.step
             lost = [at for at in due if step and test.calls[at].position == step.call] or due
-            problem = test.worker.casualty(reply.death)
-            problem.call = None  # it passed its check, so only `bench` shows this again
-            test.result.problems.append(problem)
-            recovery.finished(test.result, self._pool.history.environment.device)
+            problem = test.worker.problem_of(reply.death)
+            test.result.problems.append(
+                replace(problem, call=None)
+            )  # it passed its check, so only `bench` shows this
+            test.result.finish(self._pool.history.environment.device)
             for at in lost:
                 test.calls[at].timing.status, test.calls[at].timing.first_seconds = problem.status, None
 
@@ -163,7 +164,7 @@ def _unrun(result: Result) -> Checked:
     """One line for a test that got to none of its calls."""
     kernel, is_backward = next(iter(result.kernels), ""), "::test_grad_" in result.id
     is_blamed = bool(result.at_fault)
-    status = Status(result.status if is_blamed or result.status == "unsupported" else "skipped")
+    status = result.status if is_blamed or result.status is Status.UNSUPPORTED else Status.SKIPPED
     reason = "" if is_blamed else result.headline
     return Checked(
         Timing("", kernel, kernel, result.dtype or "", is_backward, status, Layout.DENSE, reason), 0

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from op_test_base.sim import faults
-from op_test_base.tools.mutate.journal import Journal
+from op_test_base.tools.mutate.campaign import Campaign
 from op_test_base.tools.mutate.mutants import Exclusion, Mutant
 
 FORMAT = 1
@@ -20,14 +20,14 @@ _TITLES = {
 
 
 @dataclass
-class Campaign:
+class Score:
     mutants: list[Mutant]
     left_out: list[Mutant]
-    journal: Journal
+    campaign: Campaign
     command: Sequence[str]  # reruns one mutant, once its kernel and fault are added
 
     def missed(self) -> list[Mutant]:
-        return [mutant for mutant in self.mutants if str(mutant) not in self.journal.caught]
+        return [mutant for mutant in self.mutants if str(mutant) not in self.campaign.caught]
 
     def lines(self) -> Iterator[str]:
         missed, invented = self.missed(), [mutant for mutant in self.mutants if not mutant.source]
@@ -48,9 +48,9 @@ class Campaign:
             yield from [f"\n{_TITLES[kind]}"] * bool(reasons)
             yield from (f"  {count:6}  {reason}" for reason, count in reasons.most_common())
         yield ""
-        for file, reason in self.journal.broken.items():
-            yield f"{file} could not be imported: {reason}"
-        verdicts = Counter(test.passed for tests in self.journal.tests.values() for test in tests.values())
+        for file, reason in self.campaign.broken.items():
+            yield f"{file}: {reason}"
+        verdicts = Counter(test.passed for test in self.campaign.baselines.values())
         yield f"Tests used: {verdicts[True]}; {verdicts[False]} more do not pass even without a fault."
         if invented:
             impossible, not_simulated = (left_out[kind].total() for kind in Exclusion)
@@ -70,7 +70,7 @@ class Campaign:
             fields |= {"source": mutant.source} if mutant.source else {}
             if mutant in reasons:
                 return {**fields, "status": "missed", "reason": reasons[mutant], "rerun": self._rerun(mutant)}
-            return {**fields, "status": "caught", "test": self.journal.caught[str(mutant)]}
+            return {**fields, "status": "caught", "test": self.campaign.caught[str(mutant)]}
 
         return {
             "format": FORMAT,
@@ -82,11 +82,11 @@ class Campaign:
                 for m in self.left_out
                 if m.left_out
             ],
-            "broken_files": self.journal.broken,
+            "broken_files": self.campaign.broken,
         }
 
     def _reasons(self, missed: Sequence[Mutant]) -> Iterator[str]:
-        tests = [test for tests in self.journal.tests.values() for test in tests.values() if test.passed]
+        tests = [test for test in self.campaign.baselines.values() if test.passed]
         tested = {kernel for test in tests for kernel in test.triggers}
         for mutant in missed:
             if mutant.kernel not in tested:
@@ -94,7 +94,7 @@ class Campaign:
             else:
                 yield (
                     "it struck, and every test passed"
-                    if str(mutant) in self.journal.struck
+                    if str(mutant) in self.campaign.struck
                     else "no test reached it"
                 )
 
@@ -112,6 +112,6 @@ class Campaign:
             yield f"  {name:50}{self._score(groups[name]):>24}"
 
     def _score(self, mutants: Sequence[Mutant]) -> str:
-        caught = sum(str(mutant) in self.journal.caught for mutant in mutants)
+        caught = sum(str(mutant) in self.campaign.caught for mutant in mutants)
         # Rounded down: 100 % means every one.
         return f"{caught} of {len(mutants)} ({caught * 1000 // len(mutants) / 10:.1f} %)"

@@ -2,88 +2,62 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import itertools
 import json
 import math
-import unittest
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from op_test_base.backend import Device, cpu, current
-from op_test_base.core.call import Call, Form
+from op_test_base.backend import cpu, current
+from op_test_base.backend.errors import Caught
+from op_test_base.core.call import Call
 from op_test_base.core.errors import SetupError
-from op_test_base.core.evidence import Evidence
 from op_test_base.core.problem import Problem
 from op_test_base.core.sample import Sample
-from op_test_base.core.subject import Subject
 from op_test_base.core.vocabulary import Mode, Status
-from op_test_base.engine.examiner import Examiner
-from op_test_base.engine.session import Session, Stop
+from op_test_base.engine.context import Context
+from op_test_base.engine.judging import judge_call
 from op_test_base.formats import files, schema
-from op_test_base.model import suite
-from op_test_base.sources.declared import bodies
-from op_test_base.sources.declared.description import Check, Declared, forward_kernels, kernels_of
-from op_test_base.sources.declared.plan import Plan
-from op_test_base.tools.repro.script import captured_body, declared_body, declared_verify, script
-from op_test_base.tools.repro.source import Source
+from op_test_base.runner.collector import Task
+from op_test_base.sources.source import Recipe, source_of
+from op_test_base.tools.repro.script import script
 
 _MOST_ATTEMPTS = 300
 
 
-def write(test: Any, request: str) -> str:
+def write(task: Task) -> str:
     """A smaller call may kill the process, so each script is put into the folder as it is found."""
-    fields, folder = json.loads(request)
-    problem, method = schema.load(Problem, fields), getattr(test, test._testMethodName)
-    body = getattr(method, "body", None)
-    if body not in (bodies.run_check, suite.replay_all) or problem.call is None or not problem.run:
+    fields, folder = json.loads(task.argument)
+    problem, source = schema.load(Problem, fields), source_of(task.case())
+    recipe = source.recipe(problem.call) if source and problem.call is not None else None
+    if not (source and recipe and problem.run):
         raise SetupError("only captured calls and a declared class's outputs and gradients have reproducers")
     if problem.run.given_forward:
         raise SetupError("this failure shows only on a right forward result; fix the forward kernel first")
-    shrinker = _Captured(test) if body is suite.replay_all else _Declared(test, *method.arguments)
-    call, shrinker.mode = shrinker.call(problem.call), problem.run.mode
-    smaller = shrinker.smaller(call) if problem.status is Status.FAIL else ()
-    for number, (each, found) in enumerate(itertools.chain([(call, problem)], smaller)):
-        if each is not call and found.fingerprint.split("-")[2:] != problem.fingerprint.split("-")[2:]:
+    shrinker = Shrinker(recipe, Context(current(), source.subject, watchdog=task.watchdog), problem.run.mode)
+    smaller = shrinker.smaller(recipe.call) if problem.status is Status.FAIL else ()
+    for number, (call, found) in enumerate(itertools.chain([(recipe.call, problem)], smaller)):
+        if (found.kind, found.run and found.run.slug) != (problem.kind, problem.run.slug):
             break
-        found.blamed, found.suspects = problem.blamed, problem.suspects
-        message = found.describe(current().name, method.subject.dtype)
+        found = replace(found, blamed=problem.blamed, suspects=problem.suspects)
+        message = found.describe(current().name, source.subject.dtype)
         with files.replacing(Path(folder, f"{number:04}.py")) as file:
-            parts = partial(shrinker.body, each), partial(shrinker.verify, each)
-            file.write(script(*parts, shrinker.kernels, each, message, problem.run, problem.kind))
+            file.write(script(recipe, call, message, problem.run, problem.kind))
     return ""
 
 
-class Shrinker(ABC):
-    def __init__(self, subject: Subject, forward: Sequence[str]) -> None:
-        self._subject, self._forward = subject, forward
-        self.kernels = forward or subject.kernels
-        self.mode: Mode | None = None  # that of the failure which is sought
+class Shrinker:
+    """`mode` is that of the failure which is sought."""
 
-    @abstractmethod
-    def call(self, number: int) -> Call:
-        """By its place among the calls of the test."""
-
-    @abstractmethod
-    def body(self, call: Call, source: Source) -> str:
-        """Of the script's function that makes the call."""
-
-    def verify(self, call: Call, source: Source) -> str:
-        """The body of the script's function that asserts what values cannot say."""
-        return "pass"
-
-    @abstractmethod
-    def _like(self, model: Call, sample: Sample, warm_up: Sample | None) -> Call: ...
+    def __init__(self, recipe: Recipe, context: Context, mode: Mode) -> None:
+        self._recipe, self._context, self._mode = recipe, context, mode
 
     def smaller(self, call: Call) -> Iterator[tuple[Call, Problem]]:
         """Ever smaller calls that fail as this one does."""
-        original, attempts = self._problem(call, current()), iter(range(_MOST_ATTEMPTS))
+        original, attempts = self._problem(call, self._context), iter(range(_MOST_ATTEMPTS))
         while original:
             tried = (self._fails_alike(*cut, call, original) for cut, _ in zip(_cuts(call), attempts))
             if not (found := next(filter(None, tried), None)):
@@ -94,71 +68,27 @@ class Shrinker(ABC):
     def _fails_alike(
         self, sample: Sample, warm_up: Sample | None, model: Call, original: Problem
     ) -> tuple[Call, Problem] | None:
-        try:
-            call = self._like(model, sample, warm_up)
-            found = self._problem(call, current())
-        except Exception:  # the cut arguments no longer fit together
-            return None
+        found, subject = None, self._context.subject
+        with Caught():  # the cut arguments may no longer fit together
+            call = self._recipe.like(model, sample, warm_up)
+            found = self._problem(call, self._context)
         if (
             not found
             or _symptoms(found) != _symptoms(original)
             or not set(found.traits) <= set(original.traits)
         ):
             return None
-        is_comparison = bool(found.mismatch and found.mismatch.wrong)
-        with contextlib.suppress(unittest.SkipTest, Stop):  # the CPU lacks the dtype, and cannot tell
-            if not current().is_cpu and cpu().has(self._subject.kernels[0], self._subject.dtype):
-                return None if self._problem(call, cpu()) else (call, found)
-        return (call, found) if is_comparison else None
+        if self._context.asks_cpu and cpu().has(subject.kernels[0], subject.dtype):
+            outcome = judge_call(call, replace(self._context, device=cpu()))
+            if not outcome.ending:  # else the CPU lacks something, and cannot tell
+                return None if any(map(self._is_in_mode, outcome.problems)) else (call, found)
+        return (call, found) if found.mismatch and found.mismatch.wrong else None
 
-    def _problem(self, call: Call, device: Device) -> Problem | None:
-        session = Session(device, self._subject, Evidence(), "", self._forward)
-        Examiner(session).examine([call])
-        return next(
-            (each for each in session.evidence.problems if self.mode in (None, each.run and each.run.mode)),
-            None,
-        )
+    def _problem(self, call: Call, context: Context) -> Problem | None:
+        return next(filter(self._is_in_mode, judge_call(call, context).problems), None)
 
-
-class _Declared(Shrinker):
-    def __init__(self, test: Declared, check: Check, dtype: str) -> None:
-        super().__init__(Subject(kernels_of(type(test), check), dtype), forward_kernels(type(test), check))
-        self._test, self._check, self._plan = test, check, Plan(type(test), check, dtype)
-        self.kernels = test.kernels
-
-    def call(self, number: int) -> Call:
-        return next(itertools.islice(self._plan.calls(), number, None))
-
-    def body(self, call: Call, source: Source) -> str:
-        return declared_body(self._test, call, source)
-
-    def verify(self, call: Call, source: Source) -> str:
-        return declared_verify(self._test, call, source)
-
-    def _like(self, model: Call, sample: Sample, warm_up: Sample | None) -> Call:
-        builder = self._plan.builder(sample, "smaller", model.depth, warm_up)
-        assert builder
-        built = (
-            builder.extreme_upstreams() if model.form is Form.EXTREME_UPSTREAM else builder.of(self._check)
-        )
-        return next(call for call in built if call.form is model.form)
-
-
-class _Captured(Shrinker):
-    def __init__(self, test: suite.Captured) -> None:
-        super().__init__(test.replays[0].subject, test.forward_kernels)
-        self._replays = test.replays
-
-    def call(self, number: int) -> Call:
-        self._replay, call = next(itertools.islice(suite.built(self._replays, lambda _: None), number, None))
-        self._invocation = self._replay.draw()[0]
-        return call
-
-    def body(self, call: Call, source: Source) -> str:
-        return captured_body(self._invocation, self._replay.updated, call, source)
-
-    def _like(self, model: Call, sample: Sample, warm_up: Sample | None) -> Call:
-        return self._replay.on(self._invocation, sample.args)
+    def _is_in_mode(self, problem: Problem) -> bool:
+        return problem.run is not None and problem.run.mode is self._mode
 
 
 def _symptoms(problem: Problem) -> tuple[object, ...]:
@@ -193,6 +123,4 @@ def _cut(sample: Sample, arrays: list[np.ndarray], axes: list[tuple[int, int]], 
     arrays = list(arrays)
     for index, axis in axes:
         arrays[index] = arrays[index][(slice(None),) * axis + (part,)].copy()
-    smaller = copy.copy(sample)
-    smaller.args, smaller.kwargs = sample.call(lambda *args, **kwargs: (args, kwargs), arrays)
-    return smaller
+    return sample.with_arrays(arrays)

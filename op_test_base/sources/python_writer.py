@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from op_test_base.core.errors import SetupError
+from op_test_base.core.spelling import Code
 
 import paddle
 
@@ -31,11 +32,7 @@ _NAMESPACES = (
 _AVAILABLE = {"paddle", "numpy", *sys.stdlib_module_names}
 
 
-class Code(str):
-    """Source text, to be written as it is."""
-
-
-class Source:
+class PythonWriter:
     """Collects the imports and definitions that the expressions asked for depend on."""
 
     def __init__(self) -> None:
@@ -84,9 +81,9 @@ class Source:
         if isinstance(value, functools.partial):
             self._imports["import functools"] = None
             return f"functools.partial({self.arguments(value.func, *value.args, **value.keywords)})"
-        return self._public_name(value) or self._function(value)
+        return self.public_name(value) or self._function(value)
 
-    def _public_name(self, value: Any) -> str | None:
+    def public_name(self, value: Any) -> str | None:
         name = getattr(value, "__name__", "")
         for namespace in (*_NAMESPACES, getattr(value, "__module__", None) or ""):
             if namespace.partition(".")[0] in _AVAILABLE:

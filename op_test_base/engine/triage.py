@@ -1,0 +1,154 @@
+"""After a run has gone wrong: whether that is a kernel's fault at all, and whose."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from op_test_base.backend import errors
+from op_test_base.core.attempt import Step
+from op_test_base.core.call import Call, NumberedCall, Observation
+from op_test_base.core.findings import Finding, Probe
+from op_test_base.core.outcome import LostCheck, Outcome
+from op_test_base.core.variant import Variant
+from op_test_base.core.vocabulary import Kind, Layout, Mode, Status
+from op_test_base.engine import endings, on_cpu, suspects
+from op_test_base.engine.context import Context
+from op_test_base.engine.executor import Execution
+from op_test_base.engine.variants import PlannedRun
+from op_test_base.operators import facts
+from op_test_base.oracle.judge import Failure
+from op_test_base.probes.carriers import wrong_carriers
+
+
+def left_out(finding: Finding, variant: Variant | None) -> Outcome:
+    """Of a run that needs a helper which is missing or wrong."""
+    return Outcome(Status.UNSUPPORTED, finding.cause, lost=(LostCheck(finding.loss, variant),))
+
+
+def absence(error: Exception, variant: Variant) -> Outcome | None:
+    """The outcome, if the error only says that Paddle or the device lacks something."""
+    if last := errors.undifferentiable(error):
+        return endings.skipped(f"this Paddle cannot differentiate {last}, on any device")
+    if errors.needs_stride_kernels(error):
+        reason = errors.NO_VIEW_WITH_GAPS
+        return Outcome(Status.UNSUPPORTED, reason, lost=(LostCheck(reason, variant),))
+    if kernel := errors.missing_kernel(error):
+        reason = f"the call needs a kernel {kernel} that neither the device nor the CPU has"
+        lost = LostCheck(f"{variant} was left out: {reason}", variant)
+        return Outcome(Status.UNSUPPORTED, reason, lost=(lost,), missing_kernel=kernel)
+    return None
+
+
+def attribute(
+    context: Context,
+    step: Step,
+    failure: Failure,
+    launched: Sequence[str],
+    output: str,
+    narrow: Callable[[], Sequence[str]] | None = None,
+) -> Outcome:
+    """Hold a failure against the launched kernels, unless a probe has reported what may have caused it."""
+    if helper := context.executor.wrong_helper(launched):
+        return left_out(helper, step.variant)
+    if (runtime := context.executor.spoiled(Probe.DEVICE_COPIES, Probe.STREAMS)) and runtime.problem:
+        return Outcome(Status.SKIPPED, runtime.loss)
+    kernels, tested = narrow() if narrow else launched, context.subject.kernels
+    is_raised = failure.kind is Kind.RAISED
+    likeliest_first = kernels[::-1] if is_raised else sorted(kernels, key=lambda name: name not in tested)
+    return context.failed(step, failure, likeliest_first, output)
+
+
+def triage(
+    context: Context,
+    numbered: NumberedCall,
+    planned: PlannedRun,
+    run: Execution,
+    failure: Failure,
+    seen: Observation | None,
+    earlier: Observation | None,
+) -> Outcome:
+    """Of a Call, which can be made again. `earlier` is what a run of it gave that passed."""
+    call, variant, subject, error = planned.call, planned.variant, context.subject, run.error
+    if planned.is_warm_up and (
+        not context.asks_cpu or on_cpu.run_on_cpu(call.case, variant, subject.all_kernels).error
+    ):
+        return Outcome()  # the other values may not suit the call
+    if error and (outcome := absence(error, variant)):
+        return outcome
+    if context.expected_failure and (result := error or seen):
+        with context.on_cpu(numbered):
+            if reason := context.expected_failure(context, call, variant, result):
+                return Outcome(Status.EXCUSED, reason)
+    if error and errors.is_unimplemented(error):
+        text = f"is registered, but only throws Unimplemented for this call: {failure.text}"
+        failure = replace(failure, text=text)
+    step, output = context.step(numbered, variant), run.trace.output()
+    launched = context.device.own_kernels(run.launches, subject.kernels)
+    with context.on_device(numbered, variant):
+        if error and context.executor.health.still_works() is False:
+            outcome = context.failed(step, failure, launched[::-1] or subject.all_kernels, output)
+            context.watchdog.abandon(outcome.problems[0])
+            return replace(outcome, breaks_device=True)
+    with context.on_cpu(numbered):
+        if reason := _fault_of_the_variant(context, numbered.call, variant, run, failure, earlier):
+            return Outcome.of_loss(reason, variant)
+        if error and context.asks_cpu and on_cpu.raises_on_cpu(call, variant, subject.all_kernels):
+            failure = replace(failure, kind=Kind.ERROR, text=f"on Paddle's CPU too, the call {failure.text}")
+
+    def narrow() -> list[str]:
+        with context.on_device(numbered, variant):
+            return _without_replaced(context, planned, seen, _suspects(context, planned, run, failure))
+
+    outcome = attribute(context, step, failure, launched, output, narrow)
+    if call.case.passes:  # the rewrite may be what is wrong
+        return replace(outcome, problems=tuple(each.suspecting(each.named) for each in outcome.problems))
+    return outcome
+
+
+def _fault_of_the_variant(
+    context: Context, call: Call, variant: Variant, run: Execution, failure: Failure, like: Observation | None
+) -> str | None:
+    """Why a failure says nothing of the device, where the test's author did not ask for the variant."""
+    kernels = context.subject.all_kernels
+
+    def passes_on_cpu(how: Variant) -> bool:
+        return context.asks_cpu and on_cpu.passes_on_cpu(call, how, kernels, like)
+
+    may_run = context.asks_cpu and run.launches
+    if variant.dynamic and run.error and (not may_run or on_cpu.raises_on_cpu(call, variant, kernels)):
+        return f"{variant} was left out: Paddle cannot build the operator with a -1 in its shape"
+    if variant.mode in call.unconfirmed:
+        # The CPU runs half precision in float32, so it would not show that Paddle promoted the operands.
+        is_promoted = failure.kind is Kind.DTYPE and any(
+            each.kernel == facts.PROMOTES for each in run.launches
+        )
+        if is_promoted or not passes_on_cpu(variant):
+            return f"python_api was left out in {variant}: on the CPU too it differs from op_type"
+    elif (
+        call.case.operator
+        and (variant.repeated or variant.layout is not Layout.DENSE)
+        and (context.device.is_cpu or (passes_on_cpu(Variant(variant.mode)) and not passes_on_cpu(variant)))
+    ):
+        return f"{variant} was left out: on the CPU too it differs from the plain run"
+    return None
+
+
+def _suspects(context: Context, planned: PlannedRun, run: Execution, failure: Failure) -> list[str]:
+    call, variant, subject, device = planned.call, planned.variant, context.subject, context.device
+    tests_a_carrier = any(kernel in facts.CARRIERS for kernel in subject.all_kernels)
+    if tests_a_carrier or not (kernels := wrong_carriers(call, variant, device)):
+        traced = run if run.launches else context.executor.run([(call.case, variant)])
+        kernels = suspects.candidates(call, variant, traced, failure, context.executor, subject.kernels)
+    return kernels or list(filter(device.has, errors.misregistered(run.error) if run.error else ()))
+
+
+def _without_replaced(
+    context: Context, planned: PlannedRun, seen: Observation | None, kernels: list[str]
+) -> list[str]:
+    """In dygraph the forward kernel still runs when its results are given, but nothing reads its own."""
+    subject = context.subject
+    is_harmless = seen and seen.is_forward_replaced and not (seen.damaged or seen.aliases)
+    if is_harmless and planned.variant.mode is Mode.DYGRAPH and set(kernels) & set(subject.kernels):
+        return [name for name in kernels if name not in subject.forward or name in subject.kernels]
+    return kernels
