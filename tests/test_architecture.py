@@ -91,6 +91,23 @@ def test_data_and_reports_need_no_paddle():
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
+def test_the_engine_knows_no_kernel_by_name():
+    def words(path):
+        constants = (
+            node for node in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(node, ast.Constant)
+        )
+        return {node.value for node in constants if isinstance(node.value, str)}
+
+    kernels = set(internals.registry.registered_kernels()) - {"fc"}  # also two of NumPy's kinds of dtype
+    found = {
+        path.name: words(path) & kernels
+        for part in ("engine", "oracle")
+        for path in (PACKAGE / part).glob("*.py")
+    }
+    assert {name: named for name, named in found.items() if named} == {}
+    assert words(PACKAGE / "operators" / "facts.py") & kernels
+
+
 def test_the_shipped_suite_imports_only_public_names():
     public = {f"op_test_base.{name}" for name in op_test_base.__all__}
     internal = {

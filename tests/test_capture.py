@@ -10,17 +10,19 @@ from collections import Counter
 import pytest
 from runner_support import environment, problems, qualify, run_on_sim, write
 
-from op_test_base.backend import cpu
+from op_test_base.backend import cpu, current
 from op_test_base.backend.modes.guards import dygraph_on
 from op_test_base.capture import catalogue, running, tracer_lines
 from op_test_base.capture.capturing import Request
 from op_test_base.core import settings
 from op_test_base.core.errors import SetupError
+from op_test_base.engine.context import Context
 from op_test_base.formats import captures
 from op_test_base.formats.model import Job
 from op_test_base.model import suite, summary
 from op_test_base.sim import control
 from op_test_base.sources.captured import calls
+from op_test_base.sources.source import source_of
 
 TRAINING = """
 import paddle
@@ -54,10 +56,10 @@ def captured(folder, script, steps=None, with_data=False):
 
 
 def of_lines(folder, text):
-    captures, lines = [], list(enumerate(textwrap.dedent(text).strip().split("\n"), 1))
+    parts, lines = [], list(enumerate(textwrap.dedent(text).strip().split("\n"), 1))
     with dygraph_on(cpu()):
-        tracer_lines.record(Request(Job("lines.txt"), lines=lines), captures.append)
-    captures.write(captures.merged(captures), folder / "lines.calls")
+        tracer_lines.record(Request(Job("lines.txt"), lines=lines), parts.append)
+    captures.write(captures.merged(parts), folder / "lines.calls")
     return folder / "lines.calls"
 
 
@@ -77,7 +79,7 @@ def statuses(tests):
 
 def test_the_replay_reaches_every_kernel_that_the_model_launches(tmp_path, verdict):
     path = captured(tmp_path, TRAINING)
-    with dygraph_on(running.device.current()), control.trace() as plain:
+    with dygraph_on(current()), control.trace() as plain:
         runpy.run_path(str(tmp_path / "script.py"))
     with control.trace() as replay:
         assert statuses(replayed(verdict, path)) == {}
@@ -92,7 +94,10 @@ def test_a_call_has_its_count_its_place_and_the_bounds_of_its_indices(tmp_path):
     assert (capture.heading.steps, call.count, call.backward_count) == (2, 2, 2)
     assert (call.origin.where, call.tensors[0].range[:2]) == ("Sequential.0 at script.py:8", [0, 10])
     test = suite.module_of(tmp_path / "net.calls").embedding_grad("test_grad_float32")
-    assert [(call.case.wrt, count) for call, count in test.counted_calls()] == [((1,), 2)]
+    source = source_of(test)
+    assert [(call.case.wrt, call.count) for call in source.calls(Context(current(), source.subject))] == [
+        ((1,), 2)
+    ]
 
 
 @pytest.mark.parametrize(

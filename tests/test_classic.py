@@ -265,13 +265,17 @@ def test_memory_that_nothing_wrote_is_wrong_whatever_earlier_tests_left_in_it(ve
 @pytest.mark.parametrize(("check", "kernel"), [(output(), "matmul"), (grad("X", "Y"), "matmul_grad")])
 @pytest.mark.parametrize(
     ("fault", "words"),
-    [("offset_ignored", "views at an offset"), ("race", "is wrong in 1 of"), ("overrun", "overwrote")],
+    [("offset_ignored", "views at an offset"), ("race", "is wrong in 1 of"), ("overrun", "on sim")],
 )
 def test_views_repeats_and_guard_bands_reach_a_classic_test(verdict, python_api, check, kernel, fault, words):
     test_class = classic("matmul_v2", matmul, check, python_api=python_api)
     assert verdict(test_class, "test_it").status == "pass"
     wrong = verdict(test_class, "test_it", f"{kernel}:{fault}")
     assert (wrong.status, set(wrong.named)) == ("fail", {kernel}) and words in wrong.message
+
+
+def test_a_write_past_the_result_of_an_operator_is_called_that(verdict):
+    assert "overwrote" in verdict(classic("matmul_v2", matmul, output()), "test_it", "matmul:overrun").message
 
 
 def test_python_api_gets_strided_views(verdict):

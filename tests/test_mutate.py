@@ -92,7 +92,7 @@ def test_what_is_left_out_or_cannot_be_imported_is_shown(weak):
     _, run, _, _ = weak
     assert "2  the kernel computes no gradient" in run.stdout
     assert "Left out: 2 impossible, 0 not simulated." in run.stdout
-    assert "test_broken.py could not be imported: ModuleNotFoundError" in run.stdout
+    assert "test_broken.py: the file could not be imported: ModuleNotFoundError" in run.stdout
 
 
 def test_the_rerun_command_runs_just_that_mutant(weak):
@@ -169,7 +169,7 @@ def test_every_field_bug_can_be_planted_and_is_in_the_manual():
 @pytest.mark.skipif(paddle.__version__ != "3.3.1", reason="the tables name the kernels of Paddle 3.3.1")
 def test_the_tables_name_only_what_exists():
     def read(name):
-        return tomli.loads((build.SOURCES.parents[1] / "mutation" / name).read_text())
+        return tomli.loads((build.SOURCES.parents[1] / "tools/mutate" / name).read_text())
 
     rules, kernels = sum(read("limits.toml").values(), []), list(control.kernels())
     subjects = [

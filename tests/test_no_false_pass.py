@@ -379,7 +379,7 @@ def test_an_unqualified_pass_never_comes_from_a_fault_that_no_file_names(home, s
             '{"format": 1}\n{"id": "a", "status": "pass", "mismatch": ' + "[" * 100_000 + "\n{}",
             "line 2 is nested",
         ),
-        (results.read, '{"format": 1, "environment": {"kernels": {"a": 1}}}', "line 1: .* needs a list"),
+        (results.read, '{"format": 1, "environment": {"kernels": {"a": 1}}}', "line 1: .* Expected `array`"),
         (results.read, '{"format": 1}\n{"id": "a", "status": "fail", "problems": [{"status": 1}]}', "line 2"),
         (known.load, "a.py::" + "x" * 5000 + " # r", "line 1: .* limit"),
     ],

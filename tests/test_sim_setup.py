@@ -170,7 +170,9 @@ def test_a_damaged_cache_is_rebuilt(tmp_path, monkeypatch, capsys, damage):
 def test_no_check_knows_that_the_device_is_simulated():
     """Only the simulator and the command line may read its settings or import it."""
     package = Path(op_test_base.__file__).parent
-    allowed = re.compile(r"(sim|mutation|cli)/|(bootstrap|runner/pool|device/identity|records/header)\.py")
+    allowed = re.compile(
+        r"(sim|tools/mutate|cli)/|(bootstrap|runner/pool|backend/identity|formats/header)\.py"
+    )
     files = [
         path for path in package.rglob("*.py") if not allowed.match(path.relative_to(package).as_posix())
     ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -78,16 +78,16 @@ class GuardBands:
         return all(map(is_poisoned, self._guards))
 
 
-_granularities: dict[str, int] = {}
-
-
 def granularity(place: Any) -> int:
     """The room that one byte takes: the plugin's smallest chunk, with its padding."""
-    if str(place) not in _granularities:
-        _defragment(place)
-        blocks = [internals.tensors.allocate(1, place) for _ in range(4 * _MOST_GAPS)]
-        _granularities[str(place)] = int(np.diff(sorted(map(internals.tensors.address, blocks))).min())
-    return _granularities[str(place)]
+    return _granularity(place.get_device_type(), place.get_device_id())
+
+
+@cache
+def _granularity(device_type: str, card: int) -> int:
+    _defragment(place := paddle.CustomPlace(device_type, card))
+    blocks = [internals.tensors.allocate(1, place) for _ in range(4 * _MOST_GAPS)]
+    return int(np.diff(sorted(map(internals.tensors.address, blocks))).min())
 
 
 def is_poisoned(block: Any) -> bool:

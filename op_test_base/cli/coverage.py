@@ -39,7 +39,7 @@ def main(args: argparse.Namespace) -> int:
     with pool.started(pool.worker_variables(**chosen)) as workers:
         found = workers.collect(files)
     for result in found.unloadable:
-        if result.status is not Status.SKIPPED:
+        if result.status != Status.SKIPPED:
             raise SetupError(f"{result.id}: {result.message}")
     subjects = [test.subject for test in found.tests.values()]
     for line in coverage.lines(workers.history.environment, subjects, targets.suite_folder()):

@@ -111,7 +111,7 @@ def _scripts(chosen: Options, wanted: str | None) -> list[str]:
         workers.probe(probe for probe in Probe if probe is not Probe.COLLECTIVES)
         (test,) = found.tests.values()
         (result,) = workers.run([test])
-        if result.status is Status.UNSUPPORTED:
+        if result.status == Status.UNSUPPORTED:
             raise SetupError(f"unsupported: {result.message}")
         if not (
             problem := next((each for each in result.problems if wanted in (None, each.fingerprint)), None)

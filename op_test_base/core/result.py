@@ -79,7 +79,7 @@ class Result:
     @property
     def has_skipped_calls(self) -> bool:
         """Whether some were meant to be judged and were not, for no reason that the vendor stated."""
-        return any(omission.status is Status.SKIPPED for omission in self.omitted)
+        return any(omission.status == Status.SKIPPED for omission in self.omitted)
 
     @property
     def headline(self) -> str:

@@ -1,4 +1,4 @@
-"""The sum of a test's outcomes. Nothing else writes a running test's result."""
+"""The sum of a test's outcomes."""
 
 from __future__ import annotations
 

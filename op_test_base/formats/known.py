@@ -81,7 +81,7 @@ class KnownFailures:
             return
         failures = [problem.fingerprint for problem in result.problems] or [""]
         new = [each for each in failures if not any(entry.covers(each) for entry in entries)]
-        if result.status is Status.PASS:
+        if result.status == Status.PASS:
             result.known = entries[0].reason
         elif new:
             result.message += f"\n\nThe known-failures file lists this test, but not for {', '.join(new)}."
@@ -130,7 +130,7 @@ def lines_for(results: Iterable[Result], listed: KnownFailures, no_run: bool) ->
         is_old = result.status in (*WRONG, Status.KNOWN) and not result.fingerprints
         if fingerprints or (is_old and not listed.matches(result.id)):
             status = result.was or result.status
-            barred = status is Status.KNOWN or no_run and status in (Status.CRASH, Status.TIMEOUT)
+            barred = status == Status.KNOWN or no_run and status in (Status.CRASH, Status.TIMEOUT)
             # What would not survive as text in a line stands as a wildcard for one character.
             pattern = "".join(c if c.isprintable() and c not in "#\uff03*" else "?" for c in result.id)
             pattern = re.sub(r"^\s|\s$", "?", pattern)

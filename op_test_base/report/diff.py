@@ -16,7 +16,7 @@ NEWLY_FAILING, NEWLY_UNSUPPORTED, LESS_ACCURATE = (
     "Less accurate, still passing",
 )
 FAILING_OTHERWISE, PARTLY_FIXED = "Failing in another call, or in another way", "Partly fixed"
-NEWLY_EXCUSED = "Newly wrong, just as on Paddle's CPU"
+NEWLY_AS_ON_CPU = "Newly wrong, just as on Paddle's CPU"
 FIXED, NEWLY_PASSING, UNCHECKED = "Fixed", "Newly passing", "No longer checked"
 
 
@@ -32,8 +32,8 @@ def _change(old: Result | None, new: Result | None) -> str | None:
             if _other_failures(new, old)
             else None
         )
-    if old and new and old.status is Status.PASS and new.calls.get(Status.EXCUSED):
-        return NEWLY_EXCUSED
+    if old and new and old.status == Status.PASS and new.calls.get(Status.EXCUSED):
+        return NEWLY_AS_ON_CPU
     if after == Status.UNSUPPORTED and before in (Status.PASS, *FAILING):
         return NEWLY_UNSUPPORTED
     if after != Status.PASS:
@@ -85,7 +85,7 @@ class Diff:
         kinds = (
             NEWLY_FAILING,
             FAILING_OTHERWISE,
-            NEWLY_EXCUSED,
+            NEWLY_AS_ON_CPU,
             NEWLY_UNSUPPORTED,
             LESS_ACCURATE,
             UNCHECKED,
@@ -99,7 +99,7 @@ class Diff:
             pair = before.get(test_id), after.get(test_id)
             if change := _change(*pair):
                 self.changes[change].append(f"{test_id}  {_describe(*pair, change)}")
-        passed = {result.id for result in old.results if result.status is Status.PASS}
+        passed = {result.id for result in old.results if result.status == Status.PASS}
         self.same_inputs = (old.header.seed, old.header.level) == (new.header.seed, new.header.level)
         self.incomplete = bool(
             new.unfinished
@@ -110,7 +110,7 @@ class Diff:
         self.regressed = bool(
             self.changes[NEWLY_FAILING]
             or self.changes[FAILING_OTHERWISE]
-            or self.changes[NEWLY_EXCUSED]
+            or self.changes[NEWLY_AS_ON_CPU]
             or self.changes[NEWLY_UNSUPPORTED]
             or (self.changes[LESS_ACCURATE] and self.same_inputs)
             or self.incomplete

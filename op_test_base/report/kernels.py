@@ -73,7 +73,7 @@ class Kernel:
 
         def size(bad: BadCall) -> tuple[object, ...]:
             problem = bad.problem
-            return bad.result.status is Status.KNOWN, problem.call is None, not problem.mismatch, problem.size
+            return bad.result.status == Status.KNOWN, problem.call is None, not problem.mismatch, problem.size
 
         return min(self.bad_calls, key=size)
 
@@ -136,7 +136,7 @@ def _count(kernel: Kernel, result: Result, header: Header) -> None:
         kernel.calls += 0 if is_own else len(problems)
         for each in {problem.dtype or dtype for problem in problems}:
             is_registered = each in offered.get(name, ()) or name not in offered
-            standing = Standing.KNOWN if result.status is Status.KNOWN else Standing.FAIL
+            standing = Standing.KNOWN if result.status == Status.KNOWN else Standing.FAIL
             kernel.mark(each if is_registered else None, standing)
     if not is_own:
         return
@@ -144,18 +144,18 @@ def _count(kernel: Kernel, result: Result, header: Header) -> None:
         if not problem.blamed and (name in problem.suspects or not problem.suspects):
             kernel.mark(problem.dtype or dtype, Standing.INCOMPLETE)
     limits = [each for each in result.relaxed if each in header.relaxations]
-    limits += [result.message] * (result.status is Status.KNOWN and not result.was)
+    limits += [result.message] * (result.status == Status.KNOWN and not result.was)
     for omission in result.omitted:
-        if omission.status is Status.LIMITED:
+        if omission.status == Status.LIMITED:
             limits.append(omission.reason)
         elif name in (omission.kernels or [name]):
             kernel.unjudged[omission.reason] = None
-        if omission.status is Status.SKIPPED:
+        if omission.status == Status.SKIPPED:
             kernel.mark(omission.dtype or dtype, Standing.INCOMPLETE)
             kernel.spared += len(omission.fingerprints) * (omission.fatal_kernel == name)
     kernel.limits.update(dict.fromkeys(limits))
     kernel.limited.update([dtype or ""] if limits else ())
-    if result.status is Status.PASS or (result.status is Status.SKIPPED and result.compared and limits):
+    if result.status == Status.PASS or (result.status == Status.SKIPPED and result.compared and limits):
         if _is_incidental(result):
             return
         kernel.mark(dtype, Standing.PASS)
@@ -163,7 +163,7 @@ def _count(kernel: Kernel, result: Result, header: Header) -> None:
         if result.units is not None and result.allowed_units:
             pairs = [(result.units, result.allowed_units), kernel.nearest.get(dtype or "", (0.0, 1.0))]
             kernel.nearest[dtype or ""] = max(pairs, key=lambda pair: pair[0] / pair[1])
-    elif result.status is Status.UNSUPPORTED and (
+    elif result.status == Status.UNSUPPORTED and (
         name in result.missing or (name not in offered and not kernel.is_callback)
     ):
         kernel.mark(dtype, Standing.MISSING)

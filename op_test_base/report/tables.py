@@ -116,8 +116,8 @@ def tests(verdict: Verdict) -> Iterator[str]:
 def _by_status(results: Iterable[Result]) -> Iterator[Markup]:
     groups: dict[tuple[str, bool, str], list[str]] = defaultdict(list)
     for result in results:
-        has_reason = result.status is Status.SKIPPED or (
-            result.status is Status.UNSUPPORTED and not result.missing
+        has_reason = result.status == Status.SKIPPED or (
+            result.status == Status.UNSUPPORTED and not result.missing
         )
         key = result.status, result.plain, result.headline if has_reason else ""
         groups[key].append(result.id.rpartition("::")[2])

@@ -185,24 +185,24 @@ class Verdict:
         found: dict[str, dict[str, set[str]]] = {
             title: defaultdict(set, {text: set() for text in texts}) for title, texts in stated.items()
         }
-        limited, unjudged, excused, relaxed, known, lost = found.values()
+        limited, unjudged, expected, relaxed, known, lost = found.values()
         for result in self.run.results:
             notes = [(relaxed, text) for text in result.relaxed] + [(lost, text) for text in result.lost]
             for each in result.omitted:
-                if each.status is Status.EXCUSED:
-                    excused[each.reason].update(each.kernels)
+                if each.status == Status.EXCUSED:
+                    expected[each.reason].update(each.kernels)
                 else:
-                    notes.append((limited if each.status is Status.LIMITED else unjudged, each.reason))
+                    notes.append((limited if each.status == Status.LIMITED else unjudged, each.reason))
             for table, text in notes:
                 table[text].update(result.kernels or result.callbacks)
-            if result.status is Status.KNOWN:
+            if result.status == Status.KNOWN:
                 known[f"{result.id}: {result.known}"].update(result.at_fault or result.kernels)
         lists = {
             title: [Caveat(text, tuple(sorted(names))) for text, names in table.items()]
             for title, table in found.items()
         }
         fixed = sorted(
-            f"{r.id}  # {r.known}" for r in self.run.results if r.status is Status.PASS and r.known
+            f"{r.id}  # {r.known}" for r in self.run.results if r.status == Status.PASS and r.known
         )
         lists["Listed as known failures, but passing now"] = list(map(Caveat, fixed))
         lists["Known-failure lines that match no test of this run"] = list(

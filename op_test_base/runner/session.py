@@ -91,7 +91,7 @@ class Session:
 
     def record(self, result: Result) -> None:
         assert self.run
-        if result.status is Status.PASS and result.plain and not self.run.header.kernels:
+        if result.status == Status.PASS and result.plain and not self.run.header.kernels:
             result.status = Status.UNSUPPORTED
             result.message = "the device has no kernels, so whatever this test computed ran on the CPU"
         if (job := self.options.model) and (job.arguments and f"::{CLASS_NAME}::" in result.id):

@@ -135,7 +135,7 @@ class _Survey:
         launched = dict.fromkeys(name for each in outcome.dispatches for name in each.launched)
         timing.launched = [name for name in launched if name != facts.GATHERS_VIEWS]
         timing.status = outcome.status or Status.SKIPPED
-        if timing.status is not Status.PASS:
+        if timing.status != Status.PASS:
             timing.first_seconds, timing.reason = None, outcome.reason
             yield Checked(timing, position)
             return

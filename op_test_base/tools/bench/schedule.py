@@ -41,7 +41,7 @@ class _Test:
         def is_due(rounds: list[Reading]) -> bool:
             return len(rounds) < _FEWEST_ROUNDS or rounds[-1].total < _SLOW_SECONDS
 
-        passed = (at for at, each in enumerate(self.calls) if each.timing.status is Status.PASS)
+        passed = (at for at, each in enumerate(self.calls) if each.timing.status == Status.PASS)
         return [at for at in passed if is_due(self.rounds[at])]
 
 
@@ -111,7 +111,7 @@ class Schedule:
             for test in group:
                 test.worker.perform(orders.TIME_ROUND, "[]")
                 for at, rounds in test.rounds.items():
-                    if test.calls[at].timing.status is Status.PASS:
+                    if test.calls[at].timing.status == Status.PASS:
                         self._summarise(test.calls[at], rounds)
                 yield test.result, [each.timing for each in test.calls]
 
@@ -164,7 +164,7 @@ def _unrun(result: Result) -> Checked:
     """One line for a test that got to none of its calls."""
     kernel, is_backward = next(iter(result.kernels), ""), "::test_grad_" in result.id
     is_blamed = bool(result.at_fault)
-    status = result.status if is_blamed or result.status is Status.UNSUPPORTED else Status.SKIPPED
+    status = result.status if is_blamed or result.status == Status.UNSUPPORTED else Status.SKIPPED
     reason = "" if is_blamed else result.headline
     return Checked(
         Timing("", kernel, kernel, result.dtype or "", is_backward, status, Layout.DENSE, reason), 0
