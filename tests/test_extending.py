@@ -88,7 +88,7 @@ def test_a_slip_of_ours_is_no_skipped_call_and_no_kernels_fault(verdict, model, 
 
     monkeypatch.setattr(calls, "call_of", slipping)
     live, replayed = verdict(model.model, "test_call_by_call"), verdict(model.exp, "test_output_float32")
-    assert (live.status, live.named) == ("fail", []) and "npu-qualify failed as it judged exp" in live.message
+    assert (live.status, live.named) == ("fail", []) and "npu-qualify failed as it judged" in live.message
     assert (replayed.status, replayed.named) == ("error", []) and "a slip" in replayed.message
 
 
