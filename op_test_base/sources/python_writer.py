@@ -81,9 +81,9 @@ class PythonWriter:
         if isinstance(value, functools.partial):
             self._imports["import functools"] = None
             return f"functools.partial({self.arguments(value.func, *value.args, **value.keywords)})"
-        return self.public_name(value) or self._function(value)
+        return self._public_name(value) or self._function(value)
 
-    def public_name(self, value: Any) -> str | None:
+    def _public_name(self, value: Any) -> str | None:
         name = getattr(value, "__name__", "")
         for namespace in (*_NAMESPACES, getattr(value, "__module__", None) or ""):
             if namespace.partition(".")[0] in _AVAILABLE:
