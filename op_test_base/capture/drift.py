@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from op_test_base import dtypes
+from op_test_base.backend import signatures
 from op_test_base.backend.tensors import to_host
-from op_test_base.capture import signatures
 from op_test_base.capture.invocation import Unwritable, dtype_name
 from op_test_base.core.problem import Origin
 from op_test_base.formats import files

@@ -10,8 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from op_test_base.backend import internals
-from op_test_base.capture import signatures
+from op_test_base.backend import internals, signatures
 from op_test_base.capture.watcher import Watcher
 
 import paddle

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from op_test_base import dtypes
-from op_test_base.backend import internals
-from op_test_base.capture import master_weights, signatures
+from op_test_base.backend import internals, signatures
+from op_test_base.capture import master_weights
 from op_test_base.core.call import flatten
 from op_test_base.core.spelling import Code, shown, signature
 from op_test_base.operators import facts

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from op_test_base.capture import signatures
+from op_test_base.backend import signatures
 from op_test_base.core.call import flatten
 
 import paddle

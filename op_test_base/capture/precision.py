@@ -7,8 +7,8 @@ from functools import cache
 from typing import Any
 
 from op_test_base import dtypes
-from op_test_base.backend import Device, cpu, internals
-from op_test_base.capture import master_weights, signatures
+from op_test_base.backend import Device, cpu, internals, signatures
+from op_test_base.capture import master_weights
 from op_test_base.capture.invocation import Invocation, dtype_name, outputs_of
 from op_test_base.operators import facts
 

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from op_test_base import dtypes
-from op_test_base.backend import Device, cpu, internals
+from op_test_base.backend import Device, cpu, internals, signatures
 from op_test_base.backend.tensors import to_host
-from op_test_base.capture import precision, signatures, values
+from op_test_base.capture import precision, values
 from op_test_base.capture.drift import SampleWriter
 from op_test_base.capture.invocation import Unwritable, dtype_name
 from op_test_base.capture.watcher import BackwardObserver, Function, ModelCall, Watcher

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from op_test_base import dtypes
-from op_test_base.backend import cpu, internals
+from op_test_base.backend import cpu, internals, signatures
 from op_test_base.backend.modes.guards import static_on
 from op_test_base.backend.tensors import to_device, to_host
-from op_test_base.capture import signatures
 from op_test_base.capture.catalogue import Source
 from op_test_base.capture.invocation import dtype_name
 from op_test_base.capture.position import Position

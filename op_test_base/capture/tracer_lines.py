@@ -21,10 +21,11 @@ from typing import Any
 import numpy as np
 
 from op_test_base import backend, dtypes
+from op_test_base.backend import signatures
 from op_test_base.backend.errors import Caught
 from op_test_base.backend.modes.guards import static_on
 from op_test_base.backend.tensors import to_device
-from op_test_base.capture import hooks, signatures
+from op_test_base.capture import hooks
 from op_test_base.capture.capturing import MOST_ELEMENTS, Request
 from op_test_base.capture.recorder import Recorder
 from op_test_base.core.call import flatten

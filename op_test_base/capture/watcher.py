@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from op_test_base.backend import Device, internals
+from op_test_base.backend import Device, internals, signatures
 from op_test_base.backend.modes.dygraph import inside_grad
 from op_test_base.backend.trace import Trace
-from op_test_base.capture import precision, signatures
+from op_test_base.capture import precision
 from op_test_base.capture.invocation import Encoder, Invocation, Unwritable, outputs_of
 from op_test_base.capture.position import Position
 from op_test_base.core.launches import Launch

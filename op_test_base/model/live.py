@@ -16,9 +16,10 @@ from typing import IO, Any, NoReturn
 import numpy as np
 
 from op_test_base import dtypes
+from op_test_base.backend import signatures
 from op_test_base.backend.tensors import to_host
 from op_test_base.backend.trace import Trace
-from op_test_base.capture import drift, signatures
+from op_test_base.capture import drift
 from op_test_base.capture.invocation import Invocation, Unwritable, dtype_name
 from op_test_base.capture.position import StopModel
 from op_test_base.capture.watcher import BackwardObserver, Function, ModelCall, Watcher

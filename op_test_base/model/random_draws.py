@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from op_test_base import dtypes
-from op_test_base.backend import cpu, internals
+from op_test_base.backend import cpu, internals, signatures
 from op_test_base.backend.errors import Caught
 from op_test_base.backend.modes.guards import dygraph_on
 from op_test_base.backend.tensors import overwrite, to_device, to_host
-from op_test_base.capture import precision, signatures
+from op_test_base.capture import precision
 from op_test_base.capture.invocation import Invocation
 from op_test_base.capture.watcher import ModelCall
 from op_test_base.core.call import Call, flatten

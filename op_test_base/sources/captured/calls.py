@@ -13,8 +13,8 @@ import numpy as np
 import psutil
 
 from op_test_base import dtypes
-from op_test_base.backend import internals
-from op_test_base.capture import master_weights, signatures, values
+from op_test_base.backend import internals, signatures
+from op_test_base.capture import master_weights, values
 from op_test_base.capture.invocation import Invocation
 from op_test_base.core import settings
 from op_test_base.core.call import Call, Case, Depth

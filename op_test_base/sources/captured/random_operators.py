@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from op_test_base import dtypes
-from op_test_base.capture import signatures
+from op_test_base.backend import signatures
 from op_test_base.capture.invocation import Invocation
 from op_test_base.core.call import Call, Observation
 from op_test_base.oracle.compare import Difference, Expected

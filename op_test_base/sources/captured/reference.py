@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 
 from op_test_base import dtypes
+from op_test_base.backend import signatures
 from op_test_base.backend.errors import Caught
 from op_test_base.backend.tensors import overwrite, to_host
-from op_test_base.capture import signatures
 from op_test_base.capture.invocation import Invocation, dtype_name
 from op_test_base.core.call import Case, Observation
 from op_test_base.core.errors import first_line

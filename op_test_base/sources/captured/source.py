@@ -6,8 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from op_test_base.backend import current
-from op_test_base.capture import signatures
+from op_test_base.backend import current, signatures
 from op_test_base.core import settings
 from op_test_base.core.attempt import Step
 from op_test_base.core.call import Call
