@@ -17,7 +17,7 @@ from test_runner_reports import MISMATCH, NASTY, SHOWN, make_run, passing, saved
 from op_test_base import report
 from op_test_base.cli import main as cli
 from op_test_base.core.result import Result
-from op_test_base.formats.device_file import DTYPES
+from op_test_base.core.vocabulary import DTYPES
 from op_test_base.formats.header import Environment
 from op_test_base.tools.bench import reports as bench_reports
 from op_test_base.tools.bench.changes import Changes

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import re
 from collections.abc import Callable
 from functools import cache
@@ -72,6 +74,21 @@ def function(op: str) -> Callable[..., Any]:
 def parameters(op: str) -> dict[str, str]:
     """The C++ type of each parameter by its name, in order, as far as Paddle's headers say."""
     return _parameters(op) or _parameters(op.rstrip("_")) or _parameters(f"{op}_")
+
+
+def operator_of(kernel: str) -> str:
+    name = facts.KERNEL_ENDINGS.sub("", kernel)
+    return facts.OPERATOR_OF_KERNEL.get(name, name)
+
+
+@cache
+def defaults(op: str) -> dict[str, Any]:
+    """Those that are plain values. An optional tensor is None."""
+    found: dict[str, Any] = {name: None for name, kind in parameters(op).items() if "optional" in kind}
+    for name, text in re.findall(r'(\w+) = (\{[^}]*\}|"[^"]*"|[^,]+)', _declarations().get(op, "")):
+        with contextlib.suppress(ValueError):
+            found[name] = json.loads(re.sub(r"(?<=\d)\.?f$", "", text).replace("{", "[").replace("}", "]"))
+    return found
 
 
 def named(op: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

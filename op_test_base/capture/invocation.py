@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,8 +13,10 @@ import numpy as np
 
 from op_test_base import dtypes
 from op_test_base.backend import internals, signatures
+from op_test_base.backend.operations import as_attribute, dtype_text, plain
 from op_test_base.capture import master_weights
 from op_test_base.core.call import flatten
+from op_test_base.core.operation import Operation, TensorInfo
 from op_test_base.core.spelling import Code, shown, signature
 from op_test_base.operators import facts
 
@@ -86,6 +89,27 @@ class Invocation:
             list(map(shown, operands)), spelled=_brief
         )
         return f"{self.op}({signature(*args, **kwargs)})"
+
+    def operation(self, arrays: Sequence[np.ndarray]) -> Operation:
+        """Without a program, which cannot be built in the middle of a model's step."""
+        name, marks = signatures.stem(self.op), [TensorInfo(each.dtype.name, each.shape) for each in arrays]
+        args, kwargs = self.arguments(marks, spelled=_brief)
+        if self.op in signatures.METHODS:  # of their arguments, only tensors are the operator's own
+            args = list(itertools.takewhile(lambda each: isinstance(each, TensorInfo), args))
+            args = args[::-1] if self.op.startswith("Tensor.__r") else args
+        kinds, given = signatures.parameters(name), signatures.named(name, args, kwargs)
+        values = {id(mark): array for mark, array in zip(marks, arrays)}
+
+        def argument(value: Any, kind: str) -> Any:
+            if "Tensor" in kind or value is None or isinstance(value, str):
+                return plain(value)
+            parts = (values.get(id(each), each) for each in flatten(value))
+            return as_attribute([number for part in parts for number in np.ravel(part).tolist()], kind)
+
+        arguments = {**signatures.defaults(name), **given}
+        return Operation(
+            name, {key: argument(arguments[key], kinds[key]) for key in kinds.keys() & arguments}
+        )
 
     @property
     def is_random(self) -> bool:
@@ -195,8 +219,7 @@ def outputs_of(op: str, args: Sequence[Any], result: Any) -> list[Any]:
 
 @cache
 def dtype_name(dtype: Any) -> str:
-    name = dtype.name if isinstance(dtype, np.dtype) else dtype.name.lower()
-    name = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16": "bfloat16"}.get(name, name)
+    name = dtype_text(dtype)
     if name not in _paddle_dtypes():
         raise Unwritable(f"it has the dtype {name}, for which there is no reference")
     return name

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from op_test_base.core.legacy_operator import LegacyOperator
+from op_test_base.core.operation import Operation
 from op_test_base.core.problem import Origin
 from op_test_base.core.sample import Sample
 from op_test_base.core.traits import is_view, traits_of
@@ -126,6 +127,7 @@ class Call:
     unconfirmed: tuple[Mode, ...] = ()
     origin: Origin | None = None  # of a captured call
     count: int = 1  # how often a model made it
+    find_operations: Callable[[], list[Operation]] = list  # for conditions; only some limits ask for them
 
     def with_case(self, case: Case, **changes: Any) -> Call:
         """Another way to make the call, which shares its true gradients."""

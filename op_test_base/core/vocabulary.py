@@ -4,6 +4,11 @@ from __future__ import annotations
 
 from enum import Enum
 
+DTYPES = (
+    *("bool", "int8", "uint8", "int16", "int32", "int64"),
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+)
+
 
 class Word(str, Enum):
     """A member is its own text, in a file and in a message."""

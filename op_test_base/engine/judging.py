@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from op_test_base.core.call import Call, NumberedCall
+from op_test_base.core.operation import Operation
 from op_test_base.core.outcome import Outcome
 from op_test_base.core.problem import Problem, call_hash
 from op_test_base.core.variant import Variant
@@ -81,7 +82,7 @@ def _begin(batch: Batch, numbered: NumberedCall, runs: list[PlannedRun], started
     elif failed := attempt.variant:
         runs = [run for run in runs if run.variant.mode is failed.mode and not failed.given_forward]
     has_views = any(run.variant.layout is not Layout.DENSE for run in runs)
-    if has_views and (refused := _refusal(batch, numbered, [Trait.VIEW])):
+    if has_views and (refused := _refusal(batch, numbered, {*numbered.call.traits, Trait.VIEW})):
         yield refused
         runs = [run for run in runs if run.variant.layout is Layout.DENSE]
     batch.add(numbered, runs, at_once=bool(deaths))
@@ -101,7 +102,13 @@ def _refusal(batch: Batch, numbered: NumberedCall, traits: Collection[Trait]) ->
             run = run_on_cpu(call.case, Variant(call.modes[0]), context.subject.all_kernels)
         return [launch.kernel for launch in run.launches if context.device.has(launch.kernel)]
 
-    return admission.refusal(context, traits, numbered.hash, helpers if context.asks_cpu else tuple)
+    def operations() -> list[Operation]:
+        with context.on_cpu(numbered):
+            return call.find_operations()
+
+    return admission.refusal(
+        context, traits, numbered.hash, helpers if context.asks_cpu else tuple, operations
+    )
 
 
 def _without_gradient(context: Context, numbered: NumberedCall) -> Outcome | None:

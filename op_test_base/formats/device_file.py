@@ -11,17 +11,15 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from op_test_base.core import settings
+from op_test_base.core.condition import MOST_CHARACTERS, Condition
 from op_test_base.core.errors import SetupError, did_you_mean
-from op_test_base.core.vocabulary import Trait
+from op_test_base.core.vocabulary import DTYPES, Trait
 from op_test_base.formats import files, globs
 
 Entry = TypeVar("Entry")
 
 FORMAT = 1
-DTYPES = (
-    *("bool", "int8", "uint8", "int16", "int32", "int64"),
-    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
-)
+_MOST_LINES_OF_A_LIMIT, _MOST_COLUMNS = 50, 1000  # that are searched for a clause
 
 
 @dataclass(frozen=True)
@@ -44,12 +42,20 @@ class _Scoped:
 
 @dataclass(frozen=True)
 class Limit(_Scoped):
-    """Calls that the plugin does not take: those with any of these traits."""
+    """Calls that the plugin does not take: those with any of these traits, for which the condition holds."""
 
     traits: tuple[str, ...] = ()
+    when: Condition = Condition()
+    lines: tuple[int, ...] = field(default=(), compare=False)  # of the condition's clauses
+
+    def fits_traits(self, traits: Collection[str]) -> bool:
+        return (not self.traits or any(each in traits for each in self.traits)) and self.when.fits_traits(
+            traits
+        )
 
     def __str__(self) -> str:
-        return self._stating(f"not on {' or '.join(self.traits)}")
+        traits = f" on {' or '.join(self.traits)}" if self.traits else ""
+        return self._stating(f"not{traits}" + (f" when {self.when}" if self.when.clauses else ""))
 
 
 @dataclass(frozen=True)
@@ -204,12 +210,31 @@ class _Reader:
         return kernels, self.dtypes("dtypes", entry.get("dtypes", "*")), " ".join(reason.split())
 
     def limit(self, entry: dict[str, Any]) -> Limit:
-        scope = self.scope("limit", entry, "traits")
-        if not entry.get("traits"):
-            self.refuse("limit", f"this limit needs traits = [...], out of {', '.join(Trait)}")
-        traits = self.names("traits", entry["traits"])
+        scope = self.scope("limit", entry, "traits", "when")
+        if not (entry.get("traits") or entry.get("when")):
+            self.refuse(
+                "limit", f"this limit needs when = [...], or traits = [...] out of {', '.join(Trait)}"
+            )
+        traits = self.names("traits", entry.get("traits", []))
         self.among(traits, tuple(trait.value for trait in Trait), "a trait")
-        return Limit(*scope, traits)
+        clauses = tuple(" ".join(clause.split()) for clause in self.names("when", entry.get("when", [])))
+        lines = tuple(map(self.line_of_clause, clauses))
+        for clause, line in zip(clauses, lines):
+            try:
+                Condition((clause,))
+            except ValueError as error:
+                raise SetupError(f"{self.path}, line {line}: {clause[:MOST_CHARACTERS]!r}: {error}") from None
+        return Limit(*scope, traits, Condition(clauses), lines)
+
+    def line_of_clause(self, clause: str) -> int:
+        """TOML may escape its quotes, so only the letters and signs are looked for."""
+
+        def bare(text: str) -> str:
+            return re.sub(r"""[\s\\"']""", "", text)
+
+        lines = enumerate(self.lines[self.start : self.start + _MOST_LINES_OF_A_LIMIT], self.start)
+        found = (n for n, line in lines if bare(clause) in bare(line[:_MOST_COLUMNS].partition("#")[0]))
+        return next(found, self.start) + 1
 
     def relaxation(self, entry: dict[str, Any]) -> Relaxation:
         scope = self.scope("relax", entry, "mantissa_bits", "units", "flush_denormals")

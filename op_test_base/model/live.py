@@ -33,8 +33,9 @@ from op_test_base.core.subject import Subject
 from op_test_base.core.traits import traits_of
 from op_test_base.core.variant import Variant
 from op_test_base.core.vocabulary import Kind, Mode, Status
-from op_test_base.engine import admission, outcomes
+from op_test_base.engine import outcomes
 from op_test_base.engine.judging import judge_call
+from op_test_base.engine.limits import limit_on
 from op_test_base.formats import device_file, schema
 from op_test_base.formats.model import Job, Point
 from op_test_base.model import random_draws
@@ -199,7 +200,12 @@ class LiveCheck(Watcher):
             step = replace(
                 step, traits=sorted(traits_of(this.arrays, [], signatures.is_update(this.invocation.op)))
             )
-            if limit := admission.limit_on(step.traits, step.kernels, step.dtype):
+            if limit := limit_on(
+                step.traits,
+                step.kernels,
+                step.dtype,
+                operations=lambda: [this.invocation.operation(this.arrays)],
+            ):
                 self._checker.add(Outcome(Status.LIMITED, f"{this.origin} is beyond a limit: {limit}"))
                 self._stop()
         self._open_step.close()

@@ -58,6 +58,12 @@ NOT_REPLAYED = {
     "its tensors are not dense": Names(r"sparse_\w+ strings_\w+"),
 }
 
+# Names
+
+# What the names of an operator's kernels may add to its own.
+KERNEL_ENDINGS = re.compile(r"(_(grad|double|triple|raw|infer|sr|with_xshape))+$")
+OPERATOR_OF_KERNEL = {"determinant": "det", "hard_shrink": "hardshrink"}
+
 # Dtypes
 
 # Their dtype attribute says what they do, and so does not follow their operands to a wider dtype.
@@ -81,6 +87,8 @@ PLUMBING = Names(r"data feed fetch(_v2)? shadow_\w+ memcpy\w* full_int_array sha
 PREPARES_OPERANDS = Names("cast full full_like")
 # Between the nodes of a backward pass.
 SUMS_GRADIENTS = Names("add contiguous")
+# In a program, these make a tensor of an attribute, and a list of such tensors.
+HOLDS_AN_ATTRIBUTE, JOINS_AN_ATTRIBUTE = Names("full full_int_array"), Names("combine stack")
 PROMOTES = "cast"
 MAKES_VIEWS, GATHERS_VIEWS, WRITES_INTO_VIEWS = "as_strided", "contiguous", "strided_copy"
 TO_HOST, TO_DEVICE = "memcpy_d2h", "memcpy_h2d"

@@ -6,8 +6,7 @@ import csv
 import io
 from collections.abc import Iterator
 
-from op_test_base.core.vocabulary import ReferenceKind
-from op_test_base.formats.device_file import DTYPES
+from op_test_base.core.vocabulary import DTYPES, ReferenceKind
 from op_test_base.formats.text import published
 from op_test_base.report.environment import setting
 from op_test_base.report.kernels import Kernel

@@ -20,6 +20,7 @@ from op_test_base.core.findings import Probe
 from op_test_base.core.result import Result
 from op_test_base.core.tally import Tally
 from op_test_base.core.vocabulary import Kind, Status
+from op_test_base.engine.limits import check_conditions
 from op_test_base.formats import schema
 from op_test_base.probes import basics as probes
 from op_test_base.probes.health import health_of
@@ -114,6 +115,7 @@ class Worker:
         return self._run(tests[order.test], tests.get(order.following or ""), order.body, watchdog)
 
     def _describe(self) -> Reply:
+        check_conditions()
         return Reply(
             environment=identity.describe(self._device),
             cpu_kernels={name: sorted(dtypes) for name, dtypes in backend.cpu().kernels.items()},

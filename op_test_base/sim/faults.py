@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from op_test_base.core.errors import SetupError
-from op_test_base.formats.device_file import DTYPES
+from op_test_base.core.vocabulary import DTYPES
 
 # Kinds of fault, from the fix history of public plugins. E0 is any plainly wrong result.
 ROWS = {

@@ -58,7 +58,9 @@ class Checker:
     def may_try(self, call: Call) -> bool:
         """Whether the next call may be run outside the engine, say to learn the shapes of its results."""
         is_fatal = any(problem.call == self.tally.result.samples for problem in self.context.attempt.fatal)
-        return not (is_fatal or admission.refusal(self.context, call.traits, ""))
+        return not (
+            is_fatal or admission.refusal(self.context, call.traits, "", operations=call.find_operations)
+        )
 
     def trying(self, call: Call) -> contextlib.AbstractContextManager[None]:
         """A crash in the block is charged to the next call that is judged."""

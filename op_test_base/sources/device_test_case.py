@@ -18,6 +18,7 @@ from op_test_base.core.problem import Problem
 from op_test_base.core.subject import Subject
 from op_test_base.core.tally import Tally
 from op_test_base.engine.context import Context
+from op_test_base.engine.limits import check_conditions
 from op_test_base.formats import device_file
 from op_test_base.formats.header import SUITE
 from op_test_base.probes.health import health_of
@@ -107,3 +108,4 @@ def _check_names_in(path: str) -> None:
     if path:
         known = {*internals.registry.kernel_names(), *current().custom_operators()}
         device_file.current().check_names(known)
+        check_conditions()

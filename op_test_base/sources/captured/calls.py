@@ -215,6 +215,7 @@ def call_of(
         Depth.GUARDED,
         sample=Sample(*case.inputs).named(description).together(),
         origin=origin,
+        find_operations=lambda: [invocation.operation(case.inputs)],
     )
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from op_test_base import dtypes
 from op_test_base.backend.errors import Caught
 from op_test_base.backend.modes.operator import Direct
+from op_test_base.backend.operations import operations_of
 from op_test_base.core.call import Call, Case, Depth, Observation
 from op_test_base.core.errors import StopTest
 from op_test_base.core.legacy_operator import LegacyOperator
@@ -134,6 +135,7 @@ class OperatorCheck:
             dynamic=not is_plain and size <= _LARGEST_DYNAMIC,
             output_names=[tensor.name for tensor in operator.outputs],
             unconfirmed=others,  # vendors never call python_api on a device, so it is often out of step
+            find_operations=partial(operations_of, case, is_legacy=True),
             **more,
         )
 

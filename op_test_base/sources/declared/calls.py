@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from op_test_base import dtypes
+from op_test_base.backend.operations import operations_of
 from op_test_base.core.call import Call, Case, Depth, Form, Observation, flatten
+from op_test_base.core.operation import Operation
 from op_test_base.core.sample import Sample, Unspecified
 from op_test_base.core.vocabulary import Mode
 from op_test_base.engine.on_cpu import CpuFunction
@@ -75,7 +77,13 @@ class OutputCalls:
 
     def invalid(self) -> Iterator[Call]:
         yield Call(
-            self._case("api"), self._describe("api"), self._modes, [], sample=self.sample, form=Form.INVALID
+            self._case("api"),
+            self._describe("api"),
+            self._modes,
+            [],
+            sample=self.sample,
+            form=Form.INVALID,
+            find_operations=self._operations,
         )
 
     def has_empty_tensor(self) -> bool:
@@ -120,7 +128,13 @@ class OutputCalls:
             verify=self.test.verify and self._verify,
             sample=self.sample,
             form=form,
+            find_operations=self._operations,
         )
+
+    def _operations(self) -> list[Operation]:
+        """Those of the plain form stand for all. Only a function that is declared for programs can tell."""
+        in_programs = set(self.test.modes) - {Mode.DYGRAPH}
+        return operations_of(self._case("api"), in_programs == {Mode.LEGACY}) if in_programs else []
 
     def _verify(self, seen: Observation) -> None:
         outputs = [None if array is None else dtypes.widen(array) for array in seen.outputs]

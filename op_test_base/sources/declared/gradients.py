@@ -150,6 +150,7 @@ class SampleCalls(OutputCalls):
             self.depth,
             sample=self.sample,
             form=Form.SECOND_ORDER,
+            find_operations=self._operations,
         )
 
     @cached_property
