@@ -196,6 +196,21 @@ def test_a_program_and_a_capture_give_the_same_arguments(verdict):
     assert built["sum"]["axis"] == [0, -1] and built["layer_norm"]["epsilon"] == 1e-5
 
 
+def test_an_attribute_that_paddle_cannot_show_costs_no_test(verdict, limit):
+    class Constant(OpTest):
+        kernels, dtypes = ["assign_value"], ["complex64"]
+
+        def api(self, values):
+            return paddle.assign(np.array(values, "complex64"))
+
+        def samples(self, make):
+            yield Sample([1 + 2j, 3j]).only_in("static")
+
+    limit(["*"], "x.ndim > 9")
+    test = verdict(Constant, "test_output_complex64")
+    assert test.status == "pass", test.message
+
+
 def test_the_same_limit_fits_a_model_and_its_replay(tmp_path, limit):
     path = limit(["matmul"], *WHEN)
     script = """

@@ -61,11 +61,17 @@ def _translated(case: Case, names: Sequence[str]) -> Any:
 def _operation(op: Any, given: Mapping[str, np.ndarray]) -> Operation:
     name = op.name().removeprefix("pd_op.").rstrip("_")
     kinds = signatures.parameters(name)
-    arguments = {key: plain(value) for key, value in op.attrs().items() if key in kinds}
+    arguments = {key: plain(value) for key, value in _attributes(op).items() if key in kinds}
     for key, value in zip(op.get_input_names() if kinds else (), op.operands_source()):
         kind = kinds.get(key, "Tensor")
         arguments[key] = _tensor(value) if "Tensor" in kind else as_attribute(_numbers(value, given), kind)
     return Operation(name, {key: value for key, value in arguments.items() if value is not _UNKNOWN})
+
+
+def _attributes(op: Any) -> dict[str, Any]:
+    with Caught():  # Paddle cannot hand a complex one to Python, and then gives none
+        return op.attrs()
+    return {}
 
 
 def plain(value: Any) -> Any:
@@ -105,11 +111,11 @@ def _numbers(value: Any, given: Mapping[str, np.ndarray]) -> list[Any] | None:
     if not value.initialized():
         return None
     maker = value.get_defining_op()
-    name, attributes = maker.name().partition(".")[2], maker.attrs()
-    if name in facts.HOLDS_AN_ATTRIBUTE:
+    name, attributes = maker.name().partition(".")[2], _attributes(maker)
+    if name in facts.HOLDS_AN_ATTRIBUTE and attributes:
         whole = "int" in dtype_text(attributes["dtype"])
         return [int(each) if whole else each for each in np.ravel(attributes["value"]).tolist()]
-    if (array := given.get(attributes.get("parameter_name") or attributes.get("name"))) is not None:
+    if (array := given.get(attributes.get("parameter_name") or attributes.get("name", ""))) is not None:
         return array.ravel().tolist()
     if name not in facts.JOINS_AN_ATTRIBUTE:
         return None
