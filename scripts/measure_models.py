@@ -40,7 +40,7 @@ from op_test_base import OpTest, current_device
 from op_test_base.capture import running, watcher
 from op_test_base.formats.model import Job
 
-class Log(watcher.Follower):
+class Log(watcher.BackwardObserver):
     def __init__(self, layer, shapes):
         self.layer, self.shapes = layer, shapes
 
