@@ -16,7 +16,7 @@ from npu_tests.families.elementwise import (
 from npu_tests.families.gradient import WithRealUpstream
 from npu_tests.families.kinds import REAL
 from npu_tests.families.legacy import append, gradient_op, new_tensor, translated
-from op_test_base import OpTest, Sample, Tolerance
+from op_test_base import OpTest, Sample, Tolerance, value_classes
 from op_test_base.dtypes import COMPLEX, HALVES
 
 import paddle
@@ -78,6 +78,9 @@ class TestLeakyRelu(Piecewise):
     def derivative(self, x, negative_slope):
         return np.where(x > 0, 1, negative_slope)
 
+    def attributes(self, make):
+        return {"negative_slope": make.real("slope", 0.375, 1 / 64, 3)}
+
 
 class TestElu(Piecewise):
     api, inplace_api = F.elu, F.elu_
@@ -92,6 +95,9 @@ class TestElu(Piecewise):
     def derivative(self, x, alpha=1):
         return np.where(x > 0, 1, alpha * np.exp(x))
 
+    def attributes(self, make):
+        return {"alpha": make.real("alpha", 0.375, 1 / 64, 4)}
+
 
 class TestCelu(Piecewise):
     api = F.celu
@@ -105,6 +111,9 @@ class TestCelu(Piecewise):
 
     def derivative(self, x, alpha=1):
         return np.where(x > 0, 1, np.exp(x / alpha))
+
+    def attributes(self, make):
+        return {"alpha": make.real("alpha", 1.5, 0.25, 4)}
 
     def invalid_samples(self, make):
         yield Sample(make(3), alpha=0).raises(ZeroDivisionError)
@@ -124,6 +133,9 @@ class TestSelu(Piecewise):
 
     def derivative(self, x, scale=SCALE, alpha=ALPHA):
         return scale * np.where(x > 0, 1, alpha * np.exp(x))
+
+    def attributes(self, make):
+        return {"scale": make.real("scale", 1.0625, 1.0625, 3), "alpha": make.real("alpha", 1.625, 0.25, 3)}
 
     def samples(self, make):
         yield from super().samples(make)
@@ -366,15 +378,19 @@ class TestGelu(Gate):
 
 
 class TestMish(Gate):
-    api = F.mish
     kernels = ["mish", "mish_grad"]
+    variants = [{}, {"threshold": 30.0}, {"threshold": 64.0}]
 
-    def reference(self, x):
+    def reference(self, x, threshold=None):
         return x * np.tanh(softplus(x))
 
-    def derivative(self, x):
+    def derivative(self, x, threshold=None):
         gate = np.tanh(softplus(x))
         return gate + x * (1 - gate * gate) * expit(x)
+
+    def api(self, x, threshold=None):
+        """Past the threshold the kernel takes softplus(x) as x, which these are too high to show."""
+        return F.mish(x) if threshold is None else paddle._C_ops.mish(x, threshold)
 
 
 class TestLogSigmoid(Unary):
@@ -443,7 +459,6 @@ class TestSoftReluGrad(OpTest):
 
 class TestPrelu(OpTest):
     kernels = ["prelu", "prelu_grad"]
-    axes = "nchw c"
 
     def api(self, x, weight, data_format="NCHW", constant_x=False):
         if not (weight.stop_gradient or constant_x):
@@ -465,25 +480,18 @@ class TestPrelu(OpTest):
         of_weight = sum_to(upstream * np.minimum(x, 0), slope.shape).reshape(weight.shape)
         return [upstream * np.where(x > 0, 1, slope), of_weight]
 
+    def random_sample(self, make):
+        shape = make.dims(ranks=(4, 2, 3, 5))
+        is_last = make.flag("channels last")
+        channels = shape[-1 if is_last else 1] if make.flag("by channel", True) else 1
+        x = make.values("x", shape, value_classes.SMOOTH, avoid=[0])
+        return Sample(x, make(channels or 1), data_format="NHWC" if is_last else "NCHW")
+
     def samples(self, make):
-        for shape, channels, data_format in [
-            ((2, 5, 3, 5), 5, "NCHW"),
-            ((2, 5, 3, 5), 5, "NHWC"),
-            ((2, 5, 3, 5), 1, "NCHW"),
-            (USUAL, 17, "NC"),
-            ((2, 3, 517), 3, "NCL"),
-            ((2, 2, 2, 2, 16), 16, "NDHWC"),
-        ]:
-            yield Sample(make(*shape, avoid=[0]), make(channels), data_format=data_format)
         yield Sample(make(avoid=[0]), make())
         yield Sample(make(*USUAL, avoid=[0]), make(17), constant_x=True).wrt(1).named("weight alone")
         yield Sample(make(0, 3, 2), make(3)).named("empty")
         yield Sample(make.array([np.nan, np.inf, -np.inf, 0, -1]), make.array([0.25])).named("nan")
-
-    def random_sample(self, make):
-        shape = make.shape(2, 5)
-        layout, channels = make.choice([("NCHW", shape[1]), ("NHWC", shape[-1])])
-        return Sample(make(*shape, avoid=[0]), make(channels), data_format=layout)
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3, 4), make(4))
@@ -493,7 +501,6 @@ class TestSwiglu(OpTest):
     kernels = ["swiglu", "swiglu_grad"]
     shares_operands = True
     modes = ["dygraph", "static"]  # it refuses -1 in x beside a number in y
-    axes = "*"
 
     def api(self, x, y=None):
         return paddle._C_ops.swiglu(x, y)  # the public function has moved between versions
@@ -503,17 +510,16 @@ class TestSwiglu(OpTest):
             x, y = np.split(x, 2, -1)
         return x * expit(x) * y
 
-    def samples(self, make):
-        for shape in (USUAL, LARGE, ALIGNED):
-            yield Sample(make(*shape), make(*shape))
-            yield Sample(make(*shape[:-1], 2 * shape[-1]))
-        yield Sample(make(33, low=-200, high=200), make(33))
-        yield Sample(make(0, 4), make(0, 4)).named("empty")
-        yield Sample(make.array([np.nan, 1, np.inf, 1]), make.array([1, np.nan, -2, 3])).named("nan")
-
     def random_sample(self, make):
-        shape = make.shape()
-        return Sample(make(*shape), make(*shape))
+        shape = make.dims(ranks=(2, 1, 3, 4, 5))
+        kinds = ["tiny"] if make.gradient else value_classes.SIZES  # far out, the slope's 1 - sigmoid cancels
+        if make.flag("halves of x"):
+            return Sample(make.values("x", (*shape[:-1], 2 * shape[-1]), kinds))
+        return Sample(make.values("x", shape, kinds), make.values("y", shape, value_classes.SMOOTH))
+
+    def samples(self, make):
+        yield Sample(make(33, low=-200, high=200), make(33))
+        yield Sample(make.array([np.nan, 1, np.inf, 1]), make.array([1, np.nan, -2, 3])).named("nan")
 
     def invalid_samples(self, make):
         yield Sample(make(2, 5)).raises(ValueError)

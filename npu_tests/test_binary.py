@@ -4,11 +4,20 @@ import numpy as np
 import scipy.special
 
 from npu_tests.families.adjust import all_gradients_together, each_sample, stated_gradient
-from npu_tests.families.elementwise import ALIGNED, LARGE, USUAL, AtAxis, Binary, sum_to, truncated
+from npu_tests.families.elementwise import (
+    ALIGNED,
+    LARGE,
+    USUAL,
+    AtAxis,
+    Binary,
+    broadcast_shapes,
+    sum_to,
+    truncated,
+)
 from npu_tests.families.gradient import WithRealUpstream
 from npu_tests.families.kinds import INDEX_TYPES, INEXACT, REAL, WHOLE, is_complex, signs, whole
 from npu_tests.families.legacy import append, new_tensor
-from op_test_base import OpTest, Sample, Tolerance, device_test, legacy_op
+from op_test_base import OpTest, Sample, Tolerance, device_test, legacy_op, value_classes
 from op_test_base.dtypes import COMPLEX
 
 import paddle
@@ -52,6 +61,7 @@ class Arithmetic(Binary):
 
 class Add(Arithmetic):
     reference = np.add
+    kinds = (value_classes.ANY, ("tiny", "huge", "sparse", "infinite"))
 
     def partials(self, x, y):
         return 1, 1
@@ -59,6 +69,7 @@ class Add(Arithmetic):
 
 class Subtract(Arithmetic):
     reference = np.subtract
+    kinds = (value_classes.ANY, ("tiny", "huge", "sparse", "infinite"))
 
     def partials(self, x, y):
         return 1, -1
@@ -66,6 +77,7 @@ class Subtract(Arithmetic):
 
 class Multiply(Arithmetic):
     reference = np.multiply
+    kinds = (value_classes.ANY, ("tiny", "huge", "sparse", "infinite"))
 
     def partials(self, x, y):
         return y, x
@@ -73,6 +85,7 @@ class Multiply(Arithmetic):
 
 class Divide(Arithmetic):
     except_dtypes = {"all": WHOLE}  # IntegerDivide has them
+    kinds = (value_classes.ANY, value_classes.SMOOTH)
 
     def reference(self, x, y):
         return x / y
@@ -150,6 +163,12 @@ class Extremum(Arithmetic):
         self.assert_close(first[0] + first[1], upstream, "the sum of both gradients")
         self.assert_close(second[0], first[0], "the gradient of x on the second call", exact=True)
 
+    def with_shapes(self, make, *shapes, **attributes):
+        sample = super().with_shapes(make, *shapes, **attributes)
+        if not make.gradient:  # which has no single value at a tie
+            sample.args = tuple(make.varied(*each, value_classes.FINITE) for each in zip("xy", sample.args))
+        return sample
+
 
 class Maximum(Extremum):
     reference = np.maximum
@@ -172,6 +191,7 @@ class Quotient(Arithmetic):
     """Division to a whole number. The remainder has the sign of the divisor."""
 
     exact = True
+    most_octaves = None  # of a huge dividend; by default the dtype still holds the whole quotient
 
     def operands(self, make, x_shape, y_shape):
         """Multiples of 1/8, so that no quotient is within rounding of a whole number without being one."""
@@ -189,12 +209,25 @@ class Quotient(Arithmetic):
         last = 1 / float(make.limits.eps) - 1
         yield Sample(make.array([last, -last, last]), make.array([2, 4, -4])).named("every digit").wrt()
 
+    def with_shapes(self, make, *shapes, **attributes):
+        """A power of two as a factor leaves the operands exact, and makes the quotient of any size."""
+        sample = super().with_shapes(make, *shapes, **attributes)
+        if make.is_float and not make.gradient and make.kind("x", ["ordinary", "huge", "tiny"]) != "ordinary":
+            most = 6 if make.dtype == "float16" else self.most_octaves or make.limits.nmant - 8
+            factor = 2.0 ** make.integer("x scale", most, 1, max(1, most), minor=True)
+            x, y = (each.astype(float) for each in sample.args)
+            x, y = (x * factor, y) if make.kinds["x"] == "huge" else (x / factor, y / factor)
+            sample.args = make.array(x), make.array(y)
+        return sample
+
 
 class FloorDivide(Quotient):
     reference = np.floor_divide
 
 
 class Remainder(Quotient):
+    most_octaves = 60  # a remainder is exact, however large the quotient
+
     def reference(self, x, y):
         if not np.iscomplexobj(x):
             return np.remainder(x, y)
@@ -247,7 +280,6 @@ class TestElementwisePow(Power):
 
 class TestComplexPowGradient(WithRealUpstream, Power):
     forward, kernels, except_dtypes = paddle.pow, ["elementwise_pow_grad"], {"all": REAL}
-    axes = "*"
 
 
 class TestIntegerPowGradient(Power):
@@ -308,6 +340,7 @@ class TestAtan2(Arithmetic):
     kernels = ["atan2", "atan2_grad"]
     modes = ["dygraph", "static"]  # it broadcasts in Python, which needs the sizes
     reference = np.arctan2
+    kinds = (value_classes.SMOOTH, value_classes.SMOOTH)
 
     def partials(self, x, y):
         return y / (x * x + y * y), -x / (x * x + y * y)
@@ -326,6 +359,7 @@ class TestCopysign(Binary):
     api, inplace_api = paddle.copysign, paddle.copysign_
     kernels = ["copysign", "copysign_grad"]
     exact = True
+    kinds = (value_classes.SMOOTH, value_classes.SMOOTH)
 
     def reference(self, x, y):
         if x.dtype.kind == "f":
@@ -366,13 +400,17 @@ class TestHeaviside(Binary):
         yield Sample(values[values == values][:, None], values).named("extremes").wrt()
 
 
-@each_sample(lambda sample, make: Sample(*sample.args, make.dtype).named(sample.label))
+def with_dtype(sample, make):
+    sample.args += (make.dtype,)
+    return sample
+
+
+@each_sample(with_dtype)
 class TestNextafter(Binary):
     """The step is one of the dtype under test, so the reference computes in that."""
 
     kernels = ["nextafter"]
     exact = True
-    axes = "*"
 
     def api(self, x, y, dtype):
         return paddle.nextafter(x, y)
@@ -388,14 +426,15 @@ class TestGammaincc(OpTest):
     kernels = ["gammaincc", "gammaincc_grad"]
     differentiable = [1]  # Paddle defines no gradient for the order
     tolerance = Tolerance(reason="below x = order it is computed as 1 minus the lower function", floor=1)
-    axes = "*"
 
     def reference_grad(self, upstream, order, x):
         return None, -upstream * x ** (order - 1) * np.exp(-x) / scipy.special.gamma(order)
 
+    def random_sample(self, make):
+        shape = make.dims()
+        return Sample(make(*shape, low=0.5, high=3), make(*shape, low=0.25, high=3))
+
     def samples(self, make):
-        for shape in (USUAL, LARGE, ALIGNED, (), (2, 0, 3)):
-            yield Sample(make(*shape, low=0.5, high=3), make(*shape, low=0.25, high=3))
         yield Sample(make.array([2, 2, 9]), make.array([0, 60, 8])).named("ends").wrt()
         yield Sample(make.array([2, 2]), make.array([1, np.inf])).named("infinite").wrt()
 
@@ -405,7 +444,6 @@ class TestLerp(OpTest):
     kernels = ["lerp", "lerp_grad"]
     shares_operands = True
     differentiable = [0, 1]  # Paddle defines no gradient for the weight
-    axes = "*"
 
     def reference(self, x, y, weight):
         return x + weight * (y - x)
@@ -413,12 +451,15 @@ class TestLerp(OpTest):
     def reference_grad(self, upstream, x, y, weight):
         return sum_to(upstream * (1 - weight), x.shape), sum_to(upstream * weight, y.shape), None
 
+    def random_sample(self, make):
+        shape = make.dims()
+        x, y = (make.values(*each, value_classes.FINITE) for each in zip("xy", broadcast_shapes(make, shape)))
+        forms = {"whole": shape, "like y": y.shape, "last axis": shape[-1:], "0-D": (), "a number": None}
+        weight = make.choice(forms, "weight")
+        return Sample(x, y, 0.375 if weight is None else make(*weight, low=-0.5, high=1.5))
+
     def samples(self, make):
-        for x_shape, y_shape in Binary.shapes:
-            yield Sample(make(*x_shape), make(*y_shape), make(*y_shape, low=-0.5, high=1.5))
         yield Sample(make(17), make(17), make(3, 1)).named("the weight is the largest")
-        yield Sample(make(*USUAL), make(*USUAL), 0.375)
-        yield Sample(make(2, 0, 3), make(1, 3), make(3)).named("empty")
         yield Sample(
             make.array([np.nan, 1, 1, 2]), make.array([1, np.nan, np.inf, 3]), make(low=0.1, high=0.4)
         ).named("nan")
@@ -501,19 +542,19 @@ class IntegerDivide(Quotient):
 class TestIntegerDivide(IntegerDivide):
     api = elementwise_op("div")
     kernels = ["divide", "divide_grad"]
-    random_sample = None
 
     def reference_grad(self, upstream, x, y):
         return [np.trunc(upstream / y), -upstream * x / (y * y)]
 
     def samples(self, make):
+        return () if make.gradient else super().samples(make)
+
+    def random_sample(self, make):
         if not make.gradient:
-            yield from super().samples(make)
-            return
-        for shape in (USUAL, LARGE, ALIGNED, (), (2, 0)):
-            # x / y / y is whole, so the order of the kernel's divisions does not matter.
-            y = whole(make, *shape, low=-3, high=3, avoid=[0])
-            yield Sample(np.asarray(whole(make, *shape, low=-2, high=2) * y * y), y).on_kink()
+            return super().random_sample(make)
+        # x / y / y is whole, so the order of the kernel's divisions does not matter.
+        y = whole(make, *make.dims(), low=-3, high=3, avoid=[0])
+        return Sample(np.asarray(whole(make, *y.shape, low=-2, high=2) * y * y), y).on_kink()
 
 
 class TestIntegerDivideDoubleGrad(OpTest):
@@ -548,19 +589,13 @@ class TestAddN(OpTest):
     def reference(self, inputs):
         return sum(inputs[1:], inputs[0])
 
+    def random_sample(self, make):
+        shape, count = make.dims(), make.length("count", least=1, most=300)
+        return Sample([make.values("first", shape), *(make(*shape) for _ in range(count - 1))])
+
     def samples(self, make):
-        for count, shape in zip((3, 2, 1, 3, 2, 2, 2), (USUAL, USUAL, USUAL, LARGE, ALIGNED, (), (0, 3))):
-            yield Sample([make(*shape) for _ in range(count)])
         yield Sample([make(5) for _ in range(67)]).named("more inputs than one launch takes")
         yield Sample([make.extremes(), np.zeros_like(make.extremes())]).exactly().named("extremes")
-
-    def real_size_samples(self, make):
-        yield from self.stretched(make, Sample([make(3, 17) for _ in range(3)]), "*")
-        yield Sample([make(3) for _ in range(259)]).only_in("dygraph").named("a long list")
-
-    def random_sample(self, make):
-        shape = make.shape()
-        return Sample([make(*shape) for _ in range(make.rng.integers(1, 6))])
 
     def invalid_samples(self, make):
         yield Sample([make(2, 3), make(2, 4)]).raises(ValueError)

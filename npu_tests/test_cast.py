@@ -15,7 +15,6 @@ class TestCast(OpTest):
     api = paddle.cast
     kernels = ["cast"]
     exact = True
-    axes = "*"
 
     def reference(self, x, dtype):
         return dtypes.narrow(x, dtype)
@@ -35,6 +34,11 @@ class TestCast(OpTest):
         ties = [1 + odd * 2.0**-bits for bits in (8, 11, 24) for odd in (1, 3)]
         return np.concatenate([make.extremes(), make.array([*ties, 65519, 65520])])
 
+    def random_sample(self, make):
+        names = dtypes.COMPLEX if make.dtype in dtypes.COMPLEX else ("float32", "int32", *dtypes.ALL)
+        target = make.choice([name for name in dict.fromkeys(names) if name != make.dtype], "to")
+        return Sample(self.values(make, target, *make.dims()), target).returns(target).named(f"to {target}")
+
     def samples(self, make):
         if make.dtype in ("float32", "float64", "bfloat16"):
             # No rounding takes part, so this is judged even where Paddle's CPU rounds wrongly.
@@ -48,10 +52,6 @@ class TestCast(OpTest):
             if not is_complex:
                 values = np.concatenate([values, self.edges(make, target)])
             yield Sample(values, target).returns(target).named(f"to {target}")
-        usual = targets[:1] if is_complex else ["float32"]
-        for target in ("float16", "float64") if make.dtype == "float32" else usual:
-            for shape in (LARGE, ALIGNED, (), (2, 0, 3)):
-                yield Sample(self.values(make, target, *shape), target).returns(target).named(f"to {target}")
 
 
 class TestQuantizeByAbsMax(OpTest):

@@ -6,7 +6,7 @@ import scipy.special
 from npu_tests.families.adjust import FROM_ROUNDED_RESULT, eager_only
 from npu_tests.families.legacy import translated
 from npu_tests.families.logits import hard_rows
-from npu_tests.families.reduction import random_axis, with_nan
+from npu_tests.families.reduction import with_nan
 from op_test_base import OpTest, Sample, legacy_op
 from op_test_base.dtypes import HALVES
 
@@ -34,7 +34,6 @@ class TestCrossEntropyWithSoftmax(OpTest):
     kernels = ["cross_entropy_with_softmax", "cross_entropy_with_softmax_grad"]
     differentiable = [0]
     differentiable_outputs = [0]
-    axes = "nc n.<c c=3"
 
     def api(self, x, label, axis=-1, soft=False, use_softmax=True, ignore_index=-100):
         softmax, loss = paddle._C_ops.cross_entropy_with_softmax(
@@ -60,22 +59,30 @@ class TestCrossEntropyWithSoftmax(OpTest):
 
     def soft_labels(self, make, shape, axis):
         """In 64ths, so that they add up to 1 in every dtype."""
-        counts = make.rng.multinomial(64, np.full(shape[axis], 1 / shape[axis]), np.delete(shape, axis))
+        counts = make.rng.multinomial(
+            64, np.full(shape[axis], 1 / shape[axis]), tuple(np.delete(shape, axis))
+        )
         return make.array(np.moveaxis(counts, -1, axis) / 64).copy()
 
+    def random_sample(self, make):
+        shape, axis = make.dims_and_axis((2, 1, 3, 4, 5), least=1)
+        use_softmax, soft = make.flag("use_softmax", True), make.flag("soft")
+        x = (
+            make.values("x", shape, ["tiny", "negative", "ties"])
+            if use_softmax
+            else make(*shape, low=0.05, high=0.35)
+        )
+        if soft:
+            return Sample(x, self.soft_labels(make, shape, axis), axis, True, use_softmax)
+        label = self.labels(make, shape, axis, make.choice(["int64", "int32"], "label dtype"))
+        ignored = make.choice(
+            {"none": None, "-100": -100, "a class": shape[axis] // 2, "past the classes": shape[axis] + 250},
+            "ignored",
+        )
+        label = label if ignored is None else with_ignored(label, ignored)
+        return Sample(x, label, axis, False, use_softmax, -100 if ignored is None else ignored)
+
     def samples(self, make):
-        shape = (3, 17, 5)
-        yield Sample(make(5, 17), self.labels(make, (5, 17)))
-        yield Sample(make(*shape), self.labels(make, shape, 1, "int32"), 1)
-        yield Sample(make(*shape), with_ignored(self.labels(make, shape), 2), ignore_index=2)
-        yield Sample(make(*shape), with_ignored(self.labels(make, shape, 1), -100), -2)
-        for axis in (-1, 1):
-            yield Sample(make(*shape), self.soft_labels(make, shape, axis), axis, soft=True)
-        chances = make(*shape, low=0.05, high=0.35)
-        yield Sample(chances, self.labels(make, shape), use_softmax=False).named("probabilities")
-        yield Sample(chances, self.soft_labels(make, shape, -1), soft=True, use_softmax=False)
-        for other in [(256, 4), (1031, 3), (2, 3, 1, 2, 5)]:
-            yield Sample(make(*other), self.labels(make, other))
         yield Sample(make(1, 4099, low=-0.25, high=0), np.array([[4098]])).named("long")
         far_from_zero = make.array(make(3, 17, dtype="float64") + [[100], [-120], [0]])
         yield Sample(far_from_zero, self.labels(make, (3, 17))).named("far from 0").wrt()
@@ -86,11 +93,6 @@ class TestCrossEntropyWithSoftmax(OpTest):
             yield sample
         yield Sample(make(0, 3), make.indices(3, 0, 1)).named("empty")
         yield Sample(with_nan(make(3, 5)), self.labels(make, (3, 5))).named("nan").on_kink()
-
-    def random_sample(self, make):
-        shape = [size + 2 for size in make.shape(2, 4, elements=60)]
-        axis = random_axis(make, shape)
-        return Sample(make(*shape), self.labels(make, shape, axis), axis)
 
     def invalid_samples(self, make):
         yield Sample(make(3, 5), make.indices(5, 4, 1)).raises(ValueError)
@@ -128,31 +130,25 @@ class Weighted(OpTest):
 class TestNllLoss(Weighted):
     api = F.nll_loss
     kernels = ["nll_loss", "nll_loss_grad"]
-    axes = "nc n<c c c=3; nchw nhw<c c c=3"
 
     def reference_grad(self, upstream, x, label, weight=None, ignore_index=-100, reduction="mean"):
         upstream = np.expand_dims(upstream, 1) if reduction == "none" else upstream
         return -upstream * self.weights(x, label, weight, ignore_index, reduction), None, None
 
+    def random_sample(self, make):
+        """Rank 2 and rank 4 are separate paths of the kernel."""
+        batch, classes = make.length("batch", 17, least=1), make.length("classes", 5, least=1)
+        shape = batch, classes, *make.dims("positions", (0, 2, 1, 3), typical=(3, 7), least=1)
+        reduction, weighted = make.choice(["mean", "none", "sum"], "reduction"), make.flag("weighted", True)
+        ignored = make.choice({"none": None, "-100": -100, "a class": classes - 1 or None}, "ignored")
+        if reduction == "mean" and np.prod(shape) == classes:
+            ignored = None  # the mean of nothing has no value
+        return self.sample(make, *shape, weighted=weighted, ignore_index=ignored, reduction=reduction)
+
     def samples(self, make):
-        # Rank 2 and rank 4 are separate paths of the kernel.
-        for shape in [(17, 5), (2, 5, 3, 7)]:
-            for reduction in ("none", "mean", "sum"):
-                yield self.sample(make, *shape, weighted=True, ignore_index=2, reduction=reduction)
-            yield self.sample(make, *shape, ignore_index=-100)
-        yield self.sample(make, 256, 2, reduction="none")
-        yield self.sample(make, 1031, 3, reduction="none")
-        yield self.sample(make, 1031, 3)
-        yield self.sample(make, 2, 3, 1, 2, 5, reduction="none")
-        yield self.sample(make, 1, 1)
         yield self.sample(make, 0, 3, reduction="none").named("empty")
         x = make.array([[np.nan, -1], [-2, np.nan], [-np.inf, -3]])
         yield Sample(x, np.array([1, 1, 1]), reduction="none").named("nan").on_kink()
-
-    def random_sample(self, make):
-        shape = make.shape(2, 4)
-        reduction = make.choice(["none", "mean", "sum"])
-        return self.sample(make, *shape, weighted=make.choice([False, True]), reduction=reduction)
 
     def invalid_samples(self, make):
         yield Sample(make(3, 5), make.indices(5, 4)).raises(ValueError)

@@ -13,14 +13,13 @@ TO_HOST, TO_DEVICE = 0, 1  # values of dst_place_type
 
 
 class Copy(Movement):
-    axes = "*"
-
     def reference(self, x):
         return x
 
+    def random_sample(self, make):
+        return Sample(make.values("x", make.dims()))
+
     def samples(self, make):
-        for shape in ((3, 17), (5, 257), (2, 4, 1, 4, 4, 2), ()):
-            yield Sample(make(*shape))
         yield Sample(make(0, 3)).named("empty")
         yield verbatim(make.extremes())
 

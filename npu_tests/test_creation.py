@@ -34,8 +34,14 @@ def filled(shape, value, dtype):
 
 
 def shapes_and_constants(make):
-    ordinary, *hard = constants(make)
-    return [*((shape, ordinary) for shape in SHAPES), *((SHAPES[0], value) for value in hard)]
+    return [(SHAPES[0], value) for value in constants(make)[1:]]
+
+
+def shape_and_constant(make):
+    """One that float32 holds, since a program hands it to some kernels in that."""
+    number = make.real if make.is_float else make.integer
+    value = make.flag("value", True) if make.dtype == "bool" else number("value", 2, -3 * is_signed(make), 3)
+    return list(make.dims()), value
 
 
 def where_it_arrives(sample, value):
@@ -49,7 +55,9 @@ class TestFull(Movement):
     api = paddle.full
     kernels = ["full"]
     reference = filled
-    axes = "0:ab; 0:abcdef"
+
+    def random_sample(self, make):
+        return Sample(*shape_and_constant(make), make.dtype)
 
     def samples(self, make):
         for shape, value in shapes_and_constants(make):
@@ -64,7 +72,6 @@ class TestFull(Movement):
 class TestZerosAndOnes(Movement):
     kernels = ["full"]
     dtypes = ["float32", "int64"]
-    axes = "0:ab"
 
     def api(self, shape, dtype):
         return paddle.zeros(shape, dtype), paddle.ones(shape, dtype)
@@ -72,20 +79,22 @@ class TestZerosAndOnes(Movement):
     def reference(self, shape, dtype):
         return filled(shape, 0, dtype), filled(shape, 1, dtype)
 
-    def samples(self, make):
-        for shape in SHAPES:
-            yield Sample(shape, make.dtype)
+    def random_sample(self, make):
+        return Sample(list(make.dims()), make.dtype)
 
 
 class TestFullWithTensor(Movement):
     kernels = ["full_with_tensor"]
-    axes = "- 0:ab"
 
     def api(self, shape, value):
         return paddle._C_ops.full_with_tensor(value, shape, value.dtype)
 
     def reference(self, shape, value):
         return np.full(shape, value.item(), value.dtype)
+
+    def random_sample(self, make):
+        shape, value = shape_and_constant(make)
+        return Sample(shape, make.array([value]))
 
     def samples(self, make):
         for shape, value in shapes_and_constants(make):
@@ -108,10 +117,13 @@ class TestEmpty(OpTest):
 class TestFullLike(Movement):
     api = paddle.full_like
     kernels = ["full_like"]
-    axes = "*"
 
     def reference(self, x, value, dtype):
         return filled(x.shape, value, dtype)
+
+    def random_sample(self, make):
+        shape, value = shape_and_constant(make)
+        return Sample(make(*shape), value, make.dtype)
 
     def samples(self, make):
         for shape, value in shapes_and_constants(make):
@@ -122,7 +134,6 @@ class TestFullLike(Movement):
 
 class TestFullBatchSizeLike(Movement):
     kernels = ["full_batch_size_like"]
-    axes = "ab 1:.c"
 
     def api(self, x, shape, value, source=0, target=0):
         place = paddle.framework._current_expected_place()
@@ -131,12 +142,16 @@ class TestFullBatchSizeLike(Movement):
     def reference(self, x, shape, value, source=0, target=0):
         return np.full([*shape[:target], x.shape[source], *shape[target + 1 :]], value, x.dtype)
 
+    def random_sample(self, make):
+        shape, source = make.dims_and_axis(least=1, signed=False)
+        others = [make.choice([3, 1, 16, 33], "other lengths")] * make.choice([2, 1, 3], "rank of the result")
+        target = make.axis(len(others), "target", signed=False)
+        value = make.choice([1, 0, 3], "value")
+        return Sample(make(*shape), others, value, source=source, target=target)
+
     def samples(self, make):
         for value in constants(make):
             yield Sample(make(3, 5), [-1, 17], value)
-        yield Sample(make(3, 5), [4, 17], 1, source=1)
-        yield Sample(make(257, 5), [5, 1], 1, target=1)
-        yield Sample(make(2, 1, 4, 2, 16), [2, 4, 2, 1, 1], 1, source=4, target=3)
         yield Sample(make(0, 5), [-1, 3], 1).named("empty")
         yield verbatim(make.extremes(), [-1, 3], 0)
 
@@ -145,13 +160,16 @@ class TestFill(Movement):
     api = paddle._C_ops.fill
     inplace_api = paddle.Tensor.fill_
     kernels = ["fill", "fill_grad"]
-    axes = "*"
 
     def reference(self, x, value):
         return np.full_like(x, value)
 
     def reference_grad(self, upstream, x, value):
         return np.zeros_like(x)
+
+    def random_sample(self, make):
+        shape, value = shape_and_constant(make)
+        return Sample(make(*shape), value)
 
     def samples(self, make):
         for shape, value in shapes_and_constants(make):
@@ -164,14 +182,15 @@ class TestFill(Movement):
 class TestEye(Movement):
     api = paddle.eye
     kernels = ["eye"]
-    axes = "0:r 1:c"
 
     def reference(self, rows, columns=None, dtype=None):
         return np.eye(rows, columns, dtype="float64" if dtype in FLOATS else dtype)
 
-    def samples(self, make):
-        for sizes in ((3, 17), (17, 3), (33,), (16,), (1,), (0, 3), (3, 0)):
-            yield Sample(*sizes, dtype=make.dtype)
+    def random_sample(self, make):
+        rows = make.length("rows")
+        if make.flag("square"):
+            return Sample(min(rows, 300), dtype=make.dtype)
+        return Sample(rows, make.length("columns", 17), dtype=make.dtype)
 
     def invalid_samples(self, make):
         yield Sample(-1, dtype=make.dtype)
@@ -186,6 +205,18 @@ class Progression(Movement):
         bounds = [np.asarray(bound).item() for bound in (start, end, step)]
         return np.arange(*bounds, "float64" if dtype in FLOATS else dtype)
 
+    def random_sample(self, make):
+        count = make.length(
+            "count", 17, most=60 if make.dtype in HALVES else None
+        )  # which lack more whole numbers
+        start, step = make.integer("start", -5, -64, 64), make.choice([3, 1, -2, -1], "step")
+        end = (
+            start
+            + count * step
+            - int(np.sign(step)) * make.flag("ends between steps") * (count > 0 and abs(step) > 1)
+        )
+        return Sample(*(make.array([bound]) for bound in (start, end, step)), make.dtype)
+
     def samples(self, make):
         ranges = [(-5, 46, 3), (9, -8, -2), (0, 1031, 1), (0, 256, 1), (4, 5, 7), (3, 3, 1)]
         if make.is_float:
@@ -199,11 +230,6 @@ class Progression(Movement):
         yield Sample(make.array(2), make.array(9), make.array(2), make.dtype)
         for bounds in ((-3, 14, 2), (0, 1032, 1), (3, 3, 1)):
             yield Sample(*bounds, make.dtype)
-
-    def real_size_samples(self, make):
-        for (count,) in make.lengths("count"):
-            if count < make.limits.max and make.dtype not in HALVES:  # which lack so many whole numbers
-                yield Sample(*(make.array([bound]) for bound in (-3, count - 3, 1)), make.dtype)
 
     def invalid_samples(self, make):
         yield Sample(make.array([0]), make.array([5]), make.array([0]), make.dtype)
@@ -256,6 +282,12 @@ class TestLinspace(OpTest):
     def reference(self, start, stop, count, dtype):
         return np.linspace(start.item(), stop.item(), count).astype(start.dtype)
 
+    def random_sample(self, make):
+        count = make.length("count", 17, least=1, most=None if make.is_float else 4096)
+        start, step = make.integer("start", -7, -64, 64), make.choice([3, 1, -2, 0], "step")
+        stop = start + step * (min(count, 33) if make.is_float else count - 1)
+        return Sample(make.array([start]), make.array([stop]), count, make.dtype)
+
     def samples(self, make):
         # The steps are whole numbers: how an integer result is rounded is left open.
         ranges = [
@@ -279,10 +311,6 @@ class TestLinspace(OpTest):
             yield Sample(make.array([start]), make.array([stop]), count, make.dtype).named(
                 f"{start} to {stop}"
             )
-
-    def real_size_samples(self, make):
-        for (count,) in make.lengths("count") if make.is_float else ():
-            yield Sample(make.array([-7]), make.array([41]), count, make.dtype)
 
 
 class TestLogspace(OpTest):
@@ -347,9 +375,10 @@ class TestAssignValue(Movement):
     def reference(self, values):
         return values.array
 
+    def random_sample(self, make):
+        return Sample(Literal(make(*make.dims(most=4096))))
+
     def samples(self, make):
-        for shape in (SHAPES[0], *SHAPES):
-            yield Sample(Literal(make(*shape)))
         if make.dtype == "int64":
             yield Sample(Literal(make.array([2**24 + 1, -(2**40) - 1])))  # Paddle passes them as float64
         else:
@@ -357,29 +386,19 @@ class TestAssignValue(Movement):
             # A program stores equal attributes once, and so has only one zero.
             yield Sample(Literal(make.extremes())).only_in("static")
 
-    def real_size_samples(self, make):
-        return (Sample(Literal(make(*shape))) for shape in make.lengths("rows=1 columns=1"))
-
 
 class OneHot(Movement):
     api = F.one_hot
-    axes = "ab<d 1:d"
 
     def reference(self, x, depth):
         return (x[..., None] == np.arange(depth)).astype("float32")
 
+    def random_sample(self, make):
+        shape, depth = make.dims(ranks=(2, 1, 3, 4, 5, 0), typical=(3, 7)), make.length("depth", 17, least=1)
+        return Sample(make(*shape, low=0, high=depth - 1), depth)
+
     def samples(self, make):
-        for shape, depth in (
-            ((3, 7), 17),
-            ((3, 7), 5),
-            ((1031,), 3),
-            ((256,), 2),
-            ((2, 1, 3, 2, 2), 4),
-            ((), 3),
-        ):
-            yield Sample(make(*shape, low=0, high=depth - 1), depth)
         yield Sample(make(2, low=2049, high=2052), 2053)
-        yield Sample(make(0, 2), 3).named("empty")
 
 
 class TestOneHot(OneHot):
@@ -393,19 +412,25 @@ class TestOneHotRaw(OneHot):
 
 class SequenceMask(Movement):
     api = F.sequence_mask
-    axes = "ab<m maxlen:m"
 
     def reference(self, lengths, maxlen=None, dtype="int64"):
         return (np.arange(maxlen or lengths.max()) < lengths[..., None]).astype(dtype)
+
+    def random_sample(self, make):
+        shape, longest = (
+            make.dims(ranks=(2, 1, 3, 4), typical=(3, 7), least=1),
+            make.length("maxlen", 17, least=1),
+        )
+        lengths = make.array(
+            make.indices(min(longest + 3, 256 if make.dtype in HALVES else 2**24), *shape) + 1
+        )
+        dtype = make.choice(["int64", "float32", "bool", "int32"], "dtype")
+        return Sample(lengths, maxlen=longest if make.flag("has maxlen", True) else None, dtype=dtype)
 
     def samples(self, make):
         def lengths(*shape):
             return make.array(make.indices(20, *shape))
 
-        for maxlen, dtype in ((17, "int64"), (17, "float32"), (33, "bool"), (None, "int32")):
-            yield Sample(lengths(3, 7), maxlen=maxlen, dtype=dtype)
-        yield Sample(lengths(1031), maxlen=4)
-        yield Sample(lengths(2, 4, 4, 4, 2), maxlen=8)
         yield Sample(lengths(), maxlen=21).named("0-D")
         yield Sample(lengths(0), maxlen=3).named("empty")
         yield Sample(make.array([0, -1, min(2**32, int(make.limits.max))]), maxlen=3).named("out of range")
@@ -423,22 +448,24 @@ class TestSequenceMaskScalar(SequenceMask):
 class TestShardIndex(Movement):
     api = paddle.shard_index
     kernels = ["shard_index"]
-    axes = "n."
 
     def reference(self, x, index_num, nshards, shard_id, ignore_value=-1):
         shard, within = np.divmod(x, -(-index_num // nshards))
         return np.where(shard == shard_id, within, ignore_value).astype(x.dtype)
 
+    def random_sample(self, make):
+        shape, count = make.dims(ranks=(1, 2, 3)), make.integer("index_num", 20, 1, 70_000)
+        shards = make.integer("nshards", 3, 1, 9)
+        shard, ignored = (
+            make.integer("shard_id", 1, 0, shards - 1),
+            make.choice([-1, -7, 0, 255], "ignore_value"),
+        )
+        return Sample(make(*shape, 1, low=0, high=count - 1), count, shards, shard, ignore_value=ignored)
+
     def samples(self, make):
         def ids(*shape):
             return make(*shape, 1, low=0, high=19)
 
-        yield Sample(ids(33), 20, 3, 1)
-        yield Sample(ids(33), 20, 3, 2, ignore_value=-7)
-        yield Sample(ids(33), 23, 2, 0)
-        yield Sample(ids(1031), 20, 2, 1)
-        yield Sample(ids(4, 4, 4, 4), 20, 2, 1)
-        yield Sample(ids(0), 20, 2, 1).named("empty")
         yield Sample(2**30 + 2**24 + ids(17), 2**31 - 4, 2, 1).named("past 2^24")
 
     def invalid_samples(self, make):
@@ -449,14 +476,14 @@ class TestShardIndex(Movement):
 class TestIsEmpty(Movement):
     api = paddle._C_ops.is_empty  # paddle.is_empty refuses float16 in a program
     kernels = ["is_empty"]
-    axes = "*"
 
     def reference(self, x):
         return np.array(x.size == 0)
 
+    def random_sample(self, make):
+        return Sample(make(*make.dims()))
+
     def samples(self, make):
-        for shape in (*SHAPES, [2, 3, 1, 0, 2], [0]):
-            yield Sample(make(*shape))
         yield Sample(make.extremes())
 
 

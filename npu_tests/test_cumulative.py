@@ -7,8 +7,8 @@ import numpy as np
 from npu_tests.families.adjust import FROM_ROUNDED_RESULT
 from npu_tests.families.gradient import WithRealUpstream
 from npu_tests.families.kinds import INDEX_TYPES
-from npu_tests.families.reduction import random_axis, swamped, with_nan
-from op_test_base import OpTest, Sample, Tolerance, device_test
+from npu_tests.families.reduction import swamped, with_nan
+from op_test_base import OpTest, Sample, Tolerance, device_test, value_classes
 
 import paddle
 
@@ -23,7 +23,9 @@ def scan(operation, x, axis, exclusive, reverse):
 
 class Scan(OpTest):
     operation = None
-    longest = ""  # a limit on the scanned axis in a check of gradients
+    kinds = ()  # the classes of values that it takes, beside those of `values`
+    has_exclusive = True
+    longest = None  # a limit on the scanned axis in a check of gradients
 
     def reference(self, x, axis, exclusive=False, reverse=False):
         return scan(self.operation, x, axis, exclusive, reverse)
@@ -31,31 +33,18 @@ class Scan(OpTest):
     def values(self, make, *shape):
         return make(*shape)
 
+    def random_sample(self, make):
+        shape, axis = make.dims_and_axis((3, 1, 2, 4, 5), most_along=self.longest if make.gradient else None)
+        x = make.varied("x", self.values(make, *shape), self.kinds)
+        exclusive = self.has_exclusive and make.flag("exclusive")
+        sample = Sample(x, axis, exclusive, make.flag("reverse"))
+        return sample.tagged("exclusive, of one element", exclusive and x.size == 1)
+
     def samples(self, make):
-        for axis in (-1, 0):
-            yield Sample(self.values(make, 3, 17, 5), axis)
-        for exclusive, reverse in [(False, False), (True, False), (False, True), (True, True)]:
-            yield Sample(self.values(make, 3, 17, 5), 1, exclusive, reverse)
-        yield Sample(self.values(make, 16, 16), 1)
-        yield Sample(self.values(make, 33, 33), -1)
-        yield Sample(self.values(make, 2, 3, 1, 2, 5), -4)
-        yield Sample(self.values(make), 0)
-        yield Sample(make(0, 3), 1).named("empty")
+        yield Sample(self.values(make), 0).named("0-D")
         if make.is_float:
             yield Sample(with_nan(make(3, 5)), 1).named("nan")
             yield Sample(make.array([[1, np.inf, 2, -np.inf], [2, -np.inf, 0, 1]]), 1).named("infinite")
-
-    def real_size_samples(self, make):
-        steps = "steps" + self.longest * make.gradient
-        for rows, length in make.lengths(f"rows {steps}"):
-            yield Sample(self.values(make, rows, length), -1)
-            yield Sample(self.values(make, length, rows), 0)
-        for shape in make.lengths("; a b c d e"):
-            yield Sample(self.values(make, *shape), shape.index(2 if 2 in shape else max(shape)))
-
-    def random_sample(self, make):
-        shape, flags = make.shape(elements=200), [make.choice([False, True]) for _ in range(2)]
-        return Sample(self.values(make, *shape), random_axis(make, shape), *flags)
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3), 2)
@@ -63,6 +52,7 @@ class Scan(OpTest):
 
 class TestCumsum(Scan):
     operation = np.add
+    kinds = value_classes.ANY
     kernels = ["cumsum", "cumsum_grad"]
 
     def api(self, x, axis, exclusive=False, reverse=False):
@@ -75,6 +65,7 @@ class TestCumsum(Scan):
     def samples(self, make):
         yield from super().samples(make)
         yield Sample(swamped(make, 4099), 0).named("long")
+        yield Sample(make(1, avoid=[0]), 0, True).named("exclusive, of one element")
         if make.dtype in INDEX_TYPES:
             yield Sample(make.array([make.limits.max // 2, 3, -1, 2**24 + 1]), 0)
 
@@ -88,10 +79,11 @@ class TestCumsumFunction(OpTest):
     def reference(self, x, axis=None, dtype=None):
         return np.cumsum(x, axis)
 
+    def random_sample(self, make):
+        shape, axis = make.dims_and_axis()
+        return Sample(make(*shape), None if make.flag("flatten") else axis)
+
     def samples(self, make):
-        for axis in (1, -2, None):
-            yield Sample(make(3, 17), axis)
-        yield Sample(make(2, 3, 1, 2, 5))
         yield Sample(make(3, 17, dtype="int32"), -1, dtype=make.dtype).returns(make.dtype).only_in("static")
 
     @device_test(kernels)
@@ -112,7 +104,7 @@ class TestCumsumFunction(OpTest):
 class TestCumprod(Scan):
     operation = np.multiply
     kernels = ["cumprod", "cumprod_grad"]
-    longest = "=..513"  # the time of Paddle's gradient kernel grows with the square of it
+    longest = 513  # the time of Paddle's gradient kernel grows with the square of it
 
     def api(self, x, axis, exclusive=False, reverse=False):
         if exclusive or reverse:
@@ -145,10 +137,14 @@ class TestCumprodInPlace(TestCumprod):
 
 class TestLogcumsumexp(Scan):
     operation = np.logaddexp
+    kinds = ("tiny", "negative", "ties")
+    has_exclusive = (
+        False  # it begins with the logarithm of an empty sum, for which any very low number will do
+    )
     kernels = ["logcumsumexp"]
 
     def api(self, x, axis, exclusive=False, reverse=False):
-        return paddle._C_ops.logcumsumexp(x, axis, False, exclusive, reverse)
+        return paddle._C_ops.logcumsumexp(x, axis, x.ndim == 1 and axis < 0, exclusive, reverse)
 
     def reference_grad(self, upstream, x, axis, exclusive=False, reverse=False):
         return np.exp(x) * scan(
@@ -156,14 +152,9 @@ class TestLogcumsumexp(Scan):
         )
 
     def samples(self, make):
-        # An exclusive scan begins with the logarithm of an empty sum, for which any very low number will do.
-        yield from (sample for sample in super().samples(make) if sample.args[2:3] != (True,))
+        yield from super().samples(make)
         yield Sample(make(4099, low=-0.25, high=0), 0).named("long").wrt()
         yield Sample(make.array(make(3, 17, dtype="float64") + [[100], [-120], [0]]), 1).wrt()
-
-    def random_sample(self, make):
-        shape = make.shape(elements=200)
-        return Sample(make(*shape), random_axis(make, shape), False, make.choice([False, True]))
 
 
 class TestLogcumsumexpGrad(WithRealUpstream, TestLogcumsumexp):
@@ -175,10 +166,10 @@ class TestLogcumsumexpGrad(WithRealUpstream, TestLogcumsumexp):
     def forward(x, axis, exclusive=False, reverse=False):
         return TestLogcumsumexp.api(None, x, axis, exclusive, reverse)
 
-    def real_size_samples(self, make):
+    def random_sample(self, make):
         # Along a long axis the result nears 12, and its rounding goes into an exponent.
         tolerance = replace(FROM_ROUNDED_RESULT, gradient=None)  # this test's output is the gradient
-        return (sample.within(tolerance) for sample in super().real_size_samples(make))
+        return super().random_sample(make).within(tolerance)
 
 
 class RunningExtreme(OpTest):
@@ -186,7 +177,6 @@ class RunningExtreme(OpTest):
 
     exact = True
     differentiable_outputs = [0]
-    axes = "*"
 
     def reference(self, x, axis, dtype="int64"):
         rows = np.atleast_1d(x)
@@ -195,20 +185,22 @@ class RunningExtreme(OpTest):
         indices = np.maximum.accumulate(np.where((rows == values) | (rows != rows), steps, 0), axis)
         return values.reshape(x.shape), indices.reshape(x.shape).astype(dtype)
 
+    def random_sample(self, make):
+        shape, axis = make.dims_and_axis()
+        x, dtype = make.distinct(*shape), make.choice(["int64", "int32"], "index dtype")
+        if make.gradient:  # among many, two may be too close for differences
+            return Sample(x, axis, dtype=dtype).on_kink()
+        return Sample(make.varied("x", x, value_classes.FINITE), axis, dtype=dtype)
+
+    def reference_grad(self, upstream, x, axis, dtype="int64"):
+        where, gradient = list(np.indices(x.shape)), np.zeros_like(x)
+        where[axis] = self.reference(x, axis)[1]
+        np.add.at(gradient, tuple(where), upstream[0])
+        return gradient
+
     def samples(self, make):
-        for axis in (-1, 0, 1):
-            yield Sample(make.distinct(3, 17, 5), axis)
-        yield Sample(make.distinct(16, 16), 1, dtype="int32")
-        yield Sample(make.distinct(1031), 0).wrt()
-        yield Sample(make.distinct(33, 33), 0)
-        yield Sample(make.distinct(2, 3, 1, 2, 5), -4)
-        yield Sample(make(0, 3), 1).named("empty")
         yield Sample(make.array([[1, 1, 3, 3, -2, -2]]), 1).named("ties").wrt()
         yield Sample(make.extremes()[::-1].copy(), 0).named("extremes").wrt()
-
-    def random_sample(self, make):
-        shape = make.shape(elements=200)
-        return Sample(make.distinct(*shape), random_axis(make, shape))
 
 
 class TestCummax(RunningExtreme):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from npu_tests.families.adjust import each_sample
 from npu_tests.families.movement import Movement, verbatim
 from op_test_base import Sample, legacy_op
 
@@ -9,19 +10,13 @@ import paddle
 
 
 class Triangle(Movement):
-    axes = "rc; brc; abcdef"
+    def random_sample(self, make):
+        columns, rows = make.length("columns", 17), make.length("rows", 5)
+        shape = (*make.dims("batch", (0, 1, 2, 4), typical=(2, 2), minor=True), rows, columns)
+        return Sample(make.values("x", shape), diagonal=make.integer("diagonal", 0, -rows - 2, columns + 2))
 
     def samples(self, make):
-        for diagonal in (0, 2, -1, 20, -20):
-            yield Sample(make(5, 17), diagonal=diagonal)
-        yield Sample(make(2, 33, 19), diagonal=-3)
-        yield Sample(make(16, 16))
-        yield Sample(make(2, 1, 2, 2, 4, 3), diagonal=1)
-        yield Sample(make(0, 3, 3)).named("empty")
         yield verbatim(make.extremes(10, 10))
-
-    def random_sample(self, make):
-        return Sample(make(*make.shape(min_rank=2)), diagonal=int(make.rng.integers(-4, 5)))
 
     def invalid_samples(self, make):
         yield Sample(make(3))
@@ -45,11 +40,17 @@ class TestTriu(Triangle):
         return np.triu(x, diagonal)
 
 
+def on_either_side(sample, make):
+    sample.kwargs["lower"] = make.flag("lower", True)
+    return sample
+
+
+@each_sample(on_either_side)
 class TestTrilTriu(Triangle):
     api = legacy_op("tril_triu", ["X"], ["Out"])
     kernels = ["tril_triu", "tril_triu_grad"]
     modes = ["legacy"]
-    random_sample = invalid_samples = None
+    invalid_samples = None
 
     def reference(self, x, lower, diagonal=0):
         return (np.tril if lower else np.triu)(x, diagonal)
@@ -57,17 +58,27 @@ class TestTrilTriu(Triangle):
     def reference_grad(self, upstream, x, lower, diagonal=0):
         return self.reference(upstream, lower, diagonal)
 
-    def samples(self, make):
-        yield Sample(make(5, 17), lower=False, diagonal=0)
-        for count, sample in enumerate(super().samples(make)):
-            sample.kwargs["lower"] = count % 2 == 0
-            yield sample
+
+def with_a_diagonal(make):
+    """A shape, two of its axes, and the offset of a diagonal that has elements."""
+    rows, columns = make.length("rows", 5, least=1), make.length("columns", 17, least=1)
+    batch = make.dims("batch", (0, 1, 2, 4), typical=(2, 2), least=1, minor=True)
+    first = make.axis(len(batch) + 1, "first axis", signed=False)
+    second = make.axis(len(batch) + 2, "second axis", signed=False)
+    shape = [*batch[:first], rows, *batch[first:]]
+    shape.insert(second, columns)
+    back = len(shape) * make.flag("from the end")
+    return (
+        shape,
+        first + (first >= second) - back,
+        second - back,
+        make.integer("offset", 2, 1 - rows, columns - 1),
+    )
 
 
 class TestDiag(Movement):
     api = paddle.diag
     kernels = ["diag", "diag_grad"]
-    axes = "rc; n n=..513"
 
     def reference(self, x, offset=0, padding_value=0):
         if x.ndim == 2:
@@ -76,15 +87,18 @@ class TestDiag(Movement):
             np.diag(np.ones(x.size, bool), offset), np.diag(x, offset), x.dtype.type(padding_value)
         )
 
+    def random_sample(self, make):
+        if make.flag("of a vector", True):
+            x = make.values("x", [make.length("length", 17, least=1, most=300)])
+            return Sample(
+                x, offset=make.integer("offset", 2, -40, 40), padding_value=make.choice([3, 0, -1], "padding")
+            )
+        rows, columns = make.dims(ranks=[2], least=1)
+        return Sample(
+            make.values("x", (rows, columns)), offset=make.integer("offset", 2, 1 - rows, columns - 1)
+        )
+
     def samples(self, make):
-        yield Sample(make(17))
-        yield Sample(make(17), offset=2, padding_value=3)
-        yield Sample(make(33), offset=-3, padding_value=-1)
-        for offset in (0, 14, -2):
-            yield Sample(make(5, 17), offset=offset)
-        yield Sample(make(35, 33), offset=1)
-        yield Sample(make(16, 16))
-        yield Sample(make(1))
         yield Sample(make(0)).named("empty")
         yield verbatim(make.extremes(), offset=1)
 
@@ -96,25 +110,16 @@ class TestDiagonal(Movement):
     api = paddle.diagonal
     kernels = ["diagonal", "diagonal_grad"]
     reference = np.diagonal
-    axes = "rc r=3 c=3; abc"
+
+    def random_sample(self, make):
+        shape, axis1, axis2, offset = with_a_diagonal(make)
+        sample = Sample(make.values("x", shape), offset=offset, axis1=axis1, axis2=axis2)
+        return sample.tagged("axes reversed", axis1 > axis2)
 
     def samples(self, make):
-        yield Sample(make(5, 17), offset=2)
-        yield from (Sample(make(5, 5), offset=offset) for offset in (1, -1))  # results of one shape
-        for offset, axis1, axis2 in ((0, 0, 1), (-1, 0, 2), (1, -1, -2)):
-            yield Sample(make(4, 3, 5), offset=offset, axis1=axis1, axis2=axis2)
-        yield Sample(make(2, 521, 3), axis2=2)
-        yield Sample(make(16, 16))
-        yield Sample(make(2, 3, 1, 2, 4, 2), offset=1, axis1=1, axis2=4)
         yield Sample(make(3, 4), offset=5).named("beyond the matrix")
         yield Sample(make(3, 3, 0)).named("empty")
         yield verbatim(make.extremes(2, 2, 11))
-
-    def random_sample(self, make):
-        shape = make.shape(min_rank=2)
-        axis1, axis2 = make.rng.permutation(len(shape))[:2].tolist()
-        offset = int(make.rng.integers(1 - shape[axis1], shape[axis2]))
-        return Sample(make(*shape), offset=offset, axis1=axis1, axis2=axis2)
 
     def invalid_samples(self, make):
         yield Sample(make(3))
@@ -130,10 +135,7 @@ class TestTrace(TestDiagonal):
         return np.trace(x, **diagonal, dtype=x.dtype)
 
     def samples(self, make):
-        for sample in super().samples(make):
-            if sample.label != "extremes":
-                is_reversed = sample.kwargs.get("axis1", 0) > sample.kwargs.get("axis2", 1)
-                yield sample.named("axes reversed") if is_reversed else sample
+        yield from (sample for sample in super().samples(make) if sample.label != "extremes")
         yield Sample(make.extremes(1, 1, 11)).named("extremes")
 
 
@@ -166,7 +168,6 @@ class TestDiagEmbed(Movement):
 class TestFillDiagonal(Movement):
     kernels = ["fill_diagonal", "fill_diagonal_grad"]
     inplace_api = paddle.Tensor.fill_diagonal_
-    axes = "rc"
 
     def api(self, x, value, offset=0, wrap=False):
         return paddle._C_ops.fill_diagonal(x, value, offset, wrap or x.ndim > 2)
@@ -182,15 +183,19 @@ class TestFillDiagonal(Movement):
         rows = rows % (width + 1) if wrap else rows
         return np.where((rows < width) & (columns == rows + offset), x.dtype.type(value), x)
 
+    def random_sample(self, make):
+        value = make.choice([11.0, 0.0, -12.375 if make.is_float else -12.0], "value")
+        if (rank := make.choice([2, 3, 4, 5], "rank")) > 2:
+            return Sample(make(*[make.choice([4, 1, 2, 7], "side")] * rank), value)
+        rows, columns = make.dims(ranks=[2], least=1, typical=(5, 17))
+        # An offset that leaves its row writes nothing, and the reference has no wrapped diagonal for it.
+        wrap = make.flag("wrap")
+        offset = 0 if wrap else make.integer("offset", 0, 1 - min(rows, columns), columns - 1)
+        return Sample(make.values("x", (rows, columns)), value, offset=offset, wrap=wrap)
+
     def samples(self, make):
-        yield Sample(make(5, 17), 11.0)
-        yield Sample(make(5, 17), -12.375 if make.is_float else -12.0, offset=2)
-        yield Sample(make(5, 17), 11.0, offset=-1)
-        yield Sample(make(11, 3), 11.0, wrap=True)
         yield Sample(make(11, 3), 11.0).named("tall")
-        yield Sample(make(33, 33), 11.0, offset=1)
         yield Sample(make(4, 4, 4, 4), 11.0).named("rank 4")
-        yield Sample(make(2, 2, 2, 2, 2), 11.0)
         yield Sample(make(0, 3), 11.0).named("empty")
         yield verbatim(make.extremes(4, 7), 11.0)
 
@@ -211,21 +216,15 @@ class TestFillDiagonalTensor(Movement):
     def reference_grad(self, upstream, x, y, **diagonal):
         return self.reference(upstream, np.zeros(y.shape), **diagonal), None
 
+    def random_sample(self, make):
+        shape, dim1, dim2, offset = with_a_diagonal(make)
+        x = make(*shape)
+        y = make.values("y", np.diagonal(x, offset, dim1, dim2).shape)
+        return Sample(x, y, offset=offset, dim1=dim1, dim2=dim2)
+
     def samples(self, make):
-        yield Sample(make(5, 17), make(5), offset=2)
-        yield Sample(make(5, 17), make(5), offset=7)
-        yield Sample(make(5, 17), make(3), offset=-2)
-        yield Sample(make(4, 3, 5), make(3, 4), dim1=0, dim2=2)
-        yield Sample(make(4, 3, 5), make(4, 2), offset=1, dim1=-1, dim2=1)
-        yield Sample(make(2, 2, 521), make(521, 2))
-        yield Sample(make(16, 16), make(16))
-        yield Sample(make(2, 3, 2, 1, 4), make(2, 2, 1, 3), dim1=1, dim2=4)
         yield Sample(make(2, 2, 0), make(0, 2)).named("empty")
         yield verbatim(make.extremes(11, 11), make.extremes(11)[::-1])
-
-    def real_size_samples(self, make):
-        for batch, rows, columns in make.lengths("batch rows columns"):
-            yield Sample(make(rows, columns, batch), make(batch, min(rows, columns)))
 
     def invalid_samples(self, make):
         yield Sample(make(3, 3), make(4))

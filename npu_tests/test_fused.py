@@ -5,7 +5,7 @@ import math
 import numpy as np
 from scipy.special import erf, expit
 
-from op_test_base import OpTest, Sample, Unspecified, device_test
+from op_test_base import OpTest, Sample, Unspecified, device_test, value_classes
 from op_test_base.dtypes import FLOATS, HALVES
 
 import paddle
@@ -43,16 +43,21 @@ class TestRmsNorm(OpTest):
     dtypes = FLOATS
     reference = staticmethod(rms_norm)
     reference_grad = staticmethod(rms_norm_grad)
-    axes = "rw w w=3"
 
     def api(self, x, weight, epsilon):
         if hasattr(F, "rms_norm"):
             return F.rms_norm(x, weight.shape, weight, epsilon)[0]
         return paddle._C_ops.rms_norm(x, None, None, weight, None, epsilon, x.ndim - 1, -1.0, 0, 0.0, 0.0)[0]
 
+    def random_sample(self, make):
+        shape, epsilon = (
+            make.dims(ranks=(2, 3, 4, 5), least=1),
+            make.choice([2.0**-17, 2.0**-10, 2.0**-20], "epsilon"),
+        )
+        shape = (*shape[:-1], max(shape[-1], 3 * make.gradient))  # of fewer, the terms of the gradient cancel
+        return Sample(make.values("x", shape, value_classes.SMOOTH), make(shape[-1]), epsilon)
+
     def samples(self, make):
-        for shape in ((3, 17), (4, 256), (1, 4099), (2, 3, 1, 2, 33)):
-            yield Sample(make(*shape), make(shape[-1]), 2.0**-17)
         for epsilon in (2.0**-17, 2.0**-10):
             yield Sample(make(3, 17, low=-0.01, high=0.01), make(17), epsilon)
         yield Sample(make(3, 33, low=-400, high=400), make(33), 2.0**-17).named("squares overflow float16")
@@ -65,7 +70,6 @@ class TestFusedRmsNorm(OpTest):
     kernels = [FUSED_RMS_NORM, f"{FUSED_RMS_NORM}_grad"]
     shares_operands = True
     dtypes = [*HALVES, "float32"]
-    axes = "rw w w w=3"
 
     def api(self, x, weight, shift, epsilon, bias=None, residual=None):
         results = fused.fused_rms_norm(x, weight, shift, epsilon, x.ndim - 1, bias, residual)
@@ -80,14 +84,21 @@ class TestFusedRmsNorm(OpTest):
         of_shift = [] if shift is None else [upstream.reshape(-1, len(shift)).sum(0)]
         return [*rms_norm_grad(upstream, x, weight, epsilon), *of_shift]
 
+    def random_sample(self, make):
+        shape, epsilon = (
+            make.dims(ranks=(2, 3, 4, 5), least=1),
+            make.choice([2.0**-17, 2.0**-10, 2.0**-20], "epsilon"),
+        )
+        shape = (*shape[:-1], max(shape[-1], 3 * make.gradient))
+        terms = {"residual": make(*shape)} if not make.gradient and make.flag("residual") else {}
+        terms |= {"bias": make(shape[-1])} if terms and make.flag("bias") else {}
+        shift = make(shape[-1]) if make.flag("shift", True) else None
+        return Sample(make.values("x", shape, value_classes.SMOOTH), make(shape[-1]), shift, epsilon, **terms)
+
     def samples(self, make):
-        for shape in ((3, 17), (4, 256), (1, 4099), (2, 3, 1, 2, 33)):
-            yield Sample(make(*shape), *make(2, shape[-1]), 2.0**-17)
         for epsilon in (2.0**-17, 2.0**-10):
             yield Sample(make(3, 17, low=-0.01, high=0.01), make(17), None, epsilon)
         yield Sample(spoilt(make(3, 17), np.nan), make(17), None, 2.0**-17).named("nan")
-        yield Sample(make(3, 17), *make(2, 17), 2.0**-17, residual=make(3, 17)).wrt()
-        yield Sample(make(5, 257), make(257), None, 2.0**-17, bias=make(257), residual=make(5, 257)).wrt()
         yield Sample(make(3, 33, low=-400, high=400), make(33), None, 2.0**-17).named(
             "squares overflow float16"
         )
@@ -118,19 +129,15 @@ class TestFusedBiasAct(OpTest):
         )
         return Sample(x, bias, scales, compute_dtype="fp16", **attributes).returns(result)
 
+    def random_sample(self, make):
+        rows, width = make.length("rows", least=1), make.length("width", 24, least=1)
+        method = make.choice(["swiglu", "geglu", "gelu"], "act_method")
+        return self.sample(make, rows, 2 * width, make.flag("bias", True), act_method=method)
+
     def samples(self, make):
-        for act_method in ("swiglu", "geglu", "gelu"):
-            yield self.sample(make, 3, 48, act_method=act_method)
-        yield self.sample(make, 3, 48, biased=False, act_method="swiglu")
-        yield self.sample(make, 4, 512, act_method="swiglu")
-        yield self.sample(make, 17, 144, act_method="swiglu")
         if make.is_float:
             yield Sample(make(2, 3, 1, 2, 16), make(16), act_method="swiglu")
             yield Sample(spoilt(make(3, 48), np.nan), make(48), act_method="swiglu").named("nan")
-
-    def real_size_samples(self, make):
-        for rows, width in make.lengths("rows width"):
-            yield self.sample(make, rows, 2 * width, act_method="swiglu")
 
 
 class TestFusedGemmEpilogue(OpTest):

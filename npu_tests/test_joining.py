@@ -7,7 +7,6 @@ import numpy as np
 from npu_tests.families.adjust import eager_only
 from npu_tests.families.movement import (
     Movement,
-    any_axis,
     resized,
     verbatim,
 )
@@ -21,6 +20,22 @@ def many(make):
     return 65 if make.gradient else 1025
 
 
+def chosen_count(make, options=(3, 2, 1, 5, 9, 17)):
+    count = make.choice(options, "count")
+    make.allow(1 / count)
+    return count
+
+
+def part_lengths(make, count, first):
+    """Of the tensors of a list along their axis: the same, or all different."""
+    others = make.choice(
+        {"other lengths": [1, 15, 2], "the same length": [first], "one empty": [0, 2, 3]}, "the others"
+    )
+    return [first, *np.resize(others, count - 1).tolist()][
+        :: make.choice({"first": 1, "last": -1}, "its place")
+    ]
+
+
 @eager_only("uint8")
 class TestConcat(Movement):
     api = paddle.concat
@@ -30,31 +45,22 @@ class TestConcat(Movement):
     def reference(self, tensors, axis=0):
         return np.concatenate(tensors, int(axis))
 
+    def random_sample(self, make):
+        count, (shape, axis) = chosen_count(make), make.dims_and_axis()
+        first, *others = (
+            make(*resized(shape, axis, size)) for size in part_lengths(make, count, shape[axis])
+        )
+        return Sample([make.varied("first", first), *others], axis=axis)
+
+    def real_size_samples(self, make):
+        yield Sample([make(2, 4, 256, 64), make(2, 4, 1, 64)], axis=2).named("a step of a key cache")
+        yield Sample([make(2, 1 + count % 2) for count in range(many(make))], axis=1).only_in("dygraph")
+
     def samples(self, make):
-        yield Sample([make(3, 17), make(3, 1), make(3, 15)], axis=1)
-        for axis in (0, -2):
-            yield Sample([make(2, 3, 5), make(2, 3, 5)], axis=axis)
-        yield Sample([make(5, 257), make(5, 33)], axis=-1)
-        yield Sample((make(4, 64), make(4, 64)))
-        yield Sample([make(2, 1, 3, 2, 1, 2), make(2, 1, 3, 1, 1, 2)], axis=3)
-        yield Sample([make(7)]).named("a list of one")
-        yield Sample([make(2, 3), make(2, 0), make(2, 2)], axis=1).named("one empty input")
-        yield Sample([make(0, 3), make(0, 2)], axis=1).named("empty")
         # Devices join a limited number of tensors in one launch.
         yield Sample([make(2, 1 + count % 2) for count in range(35)], axis=1).only_in("dygraph").wrt()
         yield Sample([make(2, 3), make(2, 2)], axis=np.array(1)).only_in("dygraph").wrt(0)
         yield verbatim([make.extremes(2, 9), make.extremes(1, 9)])
-
-    def real_size_samples(self, make):
-        yield from self.stretched(make, Sample([make(3, 17), make(3, 1), make(3, 15)], axis=1), "ra r. rb")
-        yield from self.stretched(make, Sample([make(2, 3, 5, 2), make(2, 3, 5, 2)]), "; abcd abcd")
-        yield Sample([make(2, 4, 256, 64), make(2, 4, 1, 64)], axis=2).named("a step of a key cache")
-        yield Sample([make(2, 1 + count % 2) for count in range(many(make))], axis=1).only_in("dygraph")
-
-    def random_sample(self, make):
-        shape = make.shape(elements=200)
-        axis = any_axis(make, len(shape))
-        return Sample([make(*resized(shape, axis, size)) for size in make.rng.integers(1, 6, 2)], axis=axis)
 
     def invalid_samples(self, make):
         yield Sample([make(2, 3), make(3, 2)], axis=0)
@@ -68,26 +74,18 @@ class TestStack(Movement):
     second_order = True
     reference = np.stack
 
+    def random_sample(self, make):
+        count, shape = chosen_count(make, (2, 1, 3, 8, 17)), make.dims(ranks=(2, 1, 3, 4, 5, 0))
+        tensors = [make.values("first", shape), *(make(*shape) for _ in range(count - 1))]
+        return Sample(tensors, axis=make.axis(len(shape) + 1))
+
+    def real_size_samples(self, make):
+        yield Sample([make(3) for _ in range(many(make))], axis=1).only_in("dygraph")
+
     def samples(self, make):
-        for axis in (1, 0, -1):
-            yield Sample([make(3, 17), make(3, 17)], axis=axis)
-        yield Sample([make(5, 257), make(5, 257)], axis=-2)
-        yield Sample((make(256), make(256)))
-        yield Sample([make(2, 1, 3, 2, 2), make(2, 1, 3, 2, 2)], axis=3)
-        yield Sample([make(), make(), make()])
-        yield Sample([make(7)], axis=1).named("a list of one")
         yield Sample([make(0, 3), make(0, 3)], axis=1).named("empty")
         yield Sample([make(3) for _ in range(35)], axis=1).only_in("dygraph").wrt()
         yield verbatim([make.extremes(11), make.extremes(11)[::-1]], axis=1)
-
-    def real_size_samples(self, make):
-        yield from self.stretched(make, Sample([make(3, 17), make(3, 17)], axis=1), "*")
-        yield from self.stretched(make, Sample([make(2, 2, 2, 2), make(2, 2, 2, 2)]), "; abcd abcd")
-        yield Sample([make(3) for _ in range(many(make))], axis=1).only_in("dygraph")
-
-    def random_sample(self, make):
-        shape = make.shape(elements=200)
-        return Sample([make(*shape), make(*shape)], axis=any_axis(make, len(shape) + 1))
 
     def invalid_samples(self, make):
         yield Sample([make(2, 3), make(3, 2)])
@@ -96,7 +94,6 @@ class TestStack(Movement):
 
 class TestMeshgrid(Movement):
     kernels = ["meshgrid"]
-    axes = "a b"
 
     def api(self, *vectors):
         return paddle.meshgrid(*vectors)
@@ -106,15 +103,13 @@ class TestMeshgrid(Movement):
             np.meshgrid(*(vectors[0] if isinstance(vectors[0], list | tuple) else vectors), indexing="ij")
         )
 
+    def random_sample(self, make):
+        return Sample(*(make.values("x", [size]) for size in make.dims(ranks=(2, 1, 3, 4, 5))))
+
     def samples(self, make):
-        yield Sample(make(3), make(17))
         yield Sample([make(33), make(35)]).named("a list")
         yield Sample((make(16), make(16))).named("a tuple")
-        yield Sample(make(1031), make(2))
-        yield Sample(make(2), make(3), make(1), make(2), make(3))
         yield Sample(make(), make(3)).named("0-D")
-        yield Sample(make(7)).named("a list of one")
-        yield Sample(make(0), make(3)).named("empty")
         yield verbatim(make.extremes(), make.extremes(3))
 
     @device_test(["meshgrid_grad"], [...])
@@ -140,28 +135,18 @@ class Splitting(Movement):
 class TestSplit(Splitting):
     kernels = ["split"]
 
-    def samples(self, make):
-        yield Sample(make(3, 33), [1, 17, 15], axis=1)
-        for axis in (0, -1, 1):
-            yield Sample(make(5, 5, 5), [2, -1, 1], axis=axis)
-        yield Sample(make(9, 257), [130, 127], axis=-1)
-        yield Sample(make(8, 64), (4, 4))
-        yield Sample(make(2, 1, 3, 5, 2, 2), [3, 2], axis=-3)
-        yield Sample(make(7), [7]).named("a list of one")
-        yield Sample(make(2, 5), [2, 0, 3], axis=1).named("one empty part")
-        yield Sample(make(0, 5), [2, 3], axis=1).named("empty")
-        yield Sample(make(2, 5), [2, 3], axis=np.array(1)).only_in("dygraph")
-        yield verbatim(make.extremes(3, 11), [1, 2])
+    def random_sample(self, make):
+        count, (shape, axis) = chosen_count(make), make.dims_and_axis()
+        sizes = part_lengths(make, count, shape[axis])
+        x = make.values("x", resized(shape, axis, sum(sizes)))
+        return Sample(x, [-1, *sizes[1:]] if make.flag("one is -1") and sizes[0] else sizes, axis=axis)
 
     def real_size_samples(self, make):
-        for shape in make.lengths("rows columns=2; a b=2 c d"):
-            yield Sample(make(*shape), [shape[1] // 2, -1], axis=1)
         yield Sample(make(2, 3 * many(make)), [1, 2] * many(make), axis=1).only_in("dygraph")
 
-    def random_sample(self, make):
-        shape = make.shape(elements=200)
-        axis, sizes = any_axis(make, len(shape)), make.rng.integers(1, 5, 3).tolist()
-        return Sample(make(*resized(shape, axis, sum(sizes))), sizes, axis=axis)
+    def samples(self, make):
+        yield Sample(make(2, 5), [2, 3], axis=np.array(1)).only_in("dygraph")
+        yield verbatim(make.extremes(3, 11), [1, 2])
 
     def invalid_samples(self, make):
         yield Sample(make(2, 5), [2, 2], axis=1)
@@ -171,22 +156,15 @@ class TestSplit(Splitting):
 class TestSplitEvenly(Splitting):
     kernels = ["split_with_num"]
 
-    def samples(self, make):
-        yield Sample(make(3, 51), 3, axis=1)
-        for count, axis in ((2, 0), (2, -1), (3, -1)):
-            yield Sample(make(4, 5, 6), count, axis=axis)
-        yield Sample(make(9, 258), 2, axis=1)
-        yield Sample(make(8, 64), 2)
-        yield Sample(make(2, 1, 3, 4, 2, 2), 2, axis=-3)
-        yield Sample(make(7), 1).named("a list of one")
-        yield Sample(make(0, 4), 2, axis=1).named("empty")
-        yield Sample(make(2, 35), 35, axis=1).only_in("dygraph")
-        yield verbatim(make.extremes(2, 11), 2)
+    def random_sample(self, make):
+        count, (shape, axis) = chosen_count(make, (3, 2, 1, 8, 35)), make.dims_and_axis(least_along=1)
+        return Sample(make.values("x", resized(shape, axis, shape[axis] * count)), count, axis=axis)
 
     def real_size_samples(self, make):
-        for rows, columns, *rest in make.lengths("rows columns; a b c d"):
-            yield Sample(make(rows, 2 * columns, *rest), 2, axis=1)
         yield Sample(make(2, many(make)), many(make), axis=1).only_in("dygraph")
+
+    def samples(self, make):
+        yield verbatim(make.extremes(2, 11), 2)
 
     def invalid_samples(self, make):
         yield Sample(make(2, 5), 2, axis=1)
@@ -197,22 +175,16 @@ class Unstacking(Movement):
     def reference(self, x, axis=0):
         return list(np.moveaxis(x, axis, 0))
 
-    def samples(self, make):
-        yield Sample(make(17, 3), axis=1)
-        yield Sample(make(9, 2, 129), axis=-2)
-        for axis in (0, 1, -1):
-            yield Sample(make(2, 2, 2), axis=axis).only_in("dygraph", "static")
-        for x, axis in ((make(2, 256), 0), (make(2, 1, 3, 2, 1, 2), -3), (make(3), 0)):
-            yield Sample(x, axis=axis).only_in("dygraph", "static")
-        yield Sample(make(5, 1), axis=1).named("a list of one")
-        yield Sample(make(0, 2), axis=1).named("empty")
-        yield verbatim(make.extremes(11, 2), axis=1)
+    def random_sample(self, make):
+        shape, axis = make.dims_and_axis(least_along=1, most_along=33, typical_along=3)
+        return Sample(make.values("x", shape), axis=axis).only_in("dygraph", "static")
 
     def real_size_samples(self, make):
-        for rows, columns in make.lengths("rows columns"):
-            for axis in (0, 1) if make.dtype == "float32" else (0,):
-                yield Sample(make(*np.insert([rows, columns], axis, 2)), axis=axis)
         yield Sample(make(2, many(make)), axis=1).only_in("dygraph")
+
+    def samples(self, make):
+        yield Sample(make(5, 1), axis=1).named("a list of one")
+        yield verbatim(make.extremes(11, 2), axis=1)
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3), axis=2)

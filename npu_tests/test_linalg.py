@@ -7,7 +7,7 @@ from npu_tests.families.elementwise import sum_to
 from npu_tests.families.kinds import WHOLE
 from npu_tests.families.matrices import Square, invertible
 from npu_tests.families.reduction import swamped, with_nan
-from op_test_base import OpTest, Sample, legacy_op
+from op_test_base import OpTest, Sample, legacy_op, value_classes
 from op_test_base.dtypes import COMPLEX
 
 import paddle
@@ -32,6 +32,15 @@ def product_samples(make, *batch):
         yield Sample(x.reshape(*batch, 2, 2), y.reshape(*batch, 2, 3)).named("infinite").on_kink()
 
 
+def product_lengths(make, least=0):
+    make.allow(16)  # the arithmetic is cheap beside the operands
+    return [make.length(name, typical, least=least) for name, typical in (("m", 5), ("k", 17), ("n", 9))]
+
+
+def factors(make, x_shape, y_shape):
+    return make.values("x", x_shape, value_classes.FINITE), make.values("y", y_shape, ["sparse"])
+
+
 class Product(OpTest):
     shares_operands = True
 
@@ -54,43 +63,54 @@ class Product(OpTest):
 class TestMatmul(Product):
     api = paddle.matmul
     kernels = ["matmul", "matmul_grad"]
+    forms = (
+        "matrices",
+        "batches",
+        "a batch of x",
+        "a batch of y",
+        "x is expanded",
+        "y is expanded",
+        "both are expanded",
+    )
+    forms += ("x is a vector", "y is a vector", "vectors")
+    least = 0
 
-    def samples(self, make):
-        yield Sample(make(5, 17), make(17, 9))
-        for transpose_x, transpose_y in [(True, False), (False, True), (True, True)]:
-            yield Sample(make(2, 7, 7), make(2, 7, 7), transpose_x, transpose_y)
-        yield Sample(make(16, 32), make(32, 16))
-        yield Sample(make(33, 35), make(37, 35), transpose_y=True)
-        yield Sample(make(2, 1, 3, 4, 5), make(1, 3, 1, 5, 2))
-        yield Sample(make(2, 3, 4, 5), make(3, 5, 2)).named("batches of two ranks")
-        yield Sample(make(3, 5, 4), make(5, 2), transpose_x=True)
-        yield Sample(make(4, 5), make(2, 3, 5, 2))
-        yield Sample(make(17), make(17))
-        yield Sample(make(5), make(2, 3, 5), transpose_y=True)
-        yield Sample(make(2, 3, 5), make(5))
+    def random_sample(self, make):
+        (m, k, n), form = product_lengths(make, self.least), make.choice(self.forms, "operands")
+        batch = ()
+        if form not in ("matrices", "vectors"):
+            ranks = (1, 2, 3, 0) if "vector" in form else (1, 2, 3)
+            batch = make.dims("batch", ranks, typical=(3, 2), least=self.least)
+        ones = (1,) * len(batch)
+        alternating = [[size if at % 2 == side else 1 for at, size in enumerate(batch)] for side in (0, 1)]
+        x_batch, y_batch = {
+            "a batch of x": (batch, ()),
+            "a batch of y": ((), batch),
+            "x is expanded": (ones, batch),
+            "y is expanded": (batch, ones),
+            "both are expanded": alternating,
+        }.get(form, (batch, batch))
+        transpose_x = form not in ("x is a vector", "vectors") and make.flag("transpose_x")
+        transpose_y = form not in ("y is a vector", "vectors") and make.flag("transpose_y")
+        x_shape = (
+            [k] if form in ("x is a vector", "vectors") else [*x_batch, *((k, m) if transpose_x else (m, k))]
+        )
+        y_shape = (
+            [k] if form in ("y is a vector", "vectors") else [*y_batch, *((n, k) if transpose_y else (k, n))]
+        )
+        sample = Sample(*factors(make, x_shape, y_shape), transpose_x, transpose_y)
         # With an empty operand, Paddle's matmul_grad raises unless both gradients are asked for.
-        yield Sample(make(0, 3), make(3, 2)).named("empty result").together()
-        yield Sample(make(2, 0), make(0, 3)).named("empty axis").together()
-        yield from product_samples(make)
+        return sample.together() if 0 in (*x_shape, *y_shape) else sample
 
     def real_size_samples(self, make):
-        yield from self.stretched(make, Sample(make(5, 17), make(17, 9)), "mk kn m=2 k=3 n=2")
-        yield from self.stretched(
-            make, Sample(make(2, 3, 4, 5), make(2, 3, 2, 5), False, True), "; abmk abnk"
-        )
-        yield from self.stretched(make, Sample(make(2, 3, 2), make(2, 3, 2), True), "; bkm bkn")
-        yield Sample(make(129, 768), make(768, 257)).named("several tiles each way")
         if make.dtype == "float32" or not make.gradient:  # whole tiles, and a sum that is split among cores
+            yield Sample(make(129, 768), make(768, 257)).named("several tiles each way")
             yield Sample(make(17, 16_384), make(16, 16_384), transpose_y=True)
             yield Sample(make(16_384, 16), make(16_384, 17), transpose_x=True)
 
-    def random_sample(self, make):
-        rows, inner, columns = make.rng.integers(1, 20, 3)
-        batch = make.shape(0, 2, elements=8)
-        flags = [make.choice([False, True]) for _ in range(2)]
-        x = make(*(make.choice([size, 1]) for size in batch), *(rows, inner)[:: -1 if flags[0] else 1])
-        y = make(*make.choice([batch, ()]), *(inner, columns)[:: -1 if flags[1] else 1])
-        return Sample(x, y, *flags)
+    def samples(self, make):
+        yield Sample(make(2, 3, 4, 5), make(3, 5, 2)).named("batches of two ranks")
+        yield from product_samples(make)
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3), make(4, 2)).raises(ValueError)
@@ -100,7 +120,8 @@ class TestMatmul(Product):
 class TestLegacyMatmul(TestMatmul):
     kernels = ["legacy_matmul", "legacy_matmul_grad"]
     modes = ["legacy"]
-    random_sample = invalid_samples = None
+    invalid_samples = None
+    forms, least = TestMatmul.forms[:4], 1  # it takes neither vectors nor batches that are expanded
 
     def api(self, x, y, transpose_x=False, transpose_y=False, alpha=1.0):
         operator = legacy_op("matmul", ["X", "Y"], ["Out"])
@@ -113,12 +134,12 @@ class TestLegacyMatmul(TestMatmul):
         return super().reference_grad(alpha * upstream, *args, **flags)
 
     def samples(self, make):
-        for sample in super().samples(make):
-            x, y = sample.args[:2]
-            # It takes neither vectors nor batches that broadcast against each other.
-            if min(x.ndim, y.ndim) > 1 and (x.shape[:-2] == y.shape[:-2] or 2 in (x.ndim, y.ndim)) and x.size:
-                yield sample
-        yield Sample(make(5, 17), make(17, 9), alpha=-0.375)
+        return product_samples(make)
+
+    def random_sample(self, make):
+        sample = super().random_sample(make)
+        sample.kwargs["alpha"] = make.real("alpha", 1, -2, 2) or 1.0
+        return sample
 
 
 class TestMatmulWithFlatten(OpTest):
@@ -126,7 +147,6 @@ class TestMatmulWithFlatten(OpTest):
 
     kernels = ["matmul_with_flatten", "matmul_with_flatten_grad"]
     modes = ["legacy"]
-    axes = "mk kn"
 
     def api(self, x, y, x_axes=1, y_axes=1):
         return legacy_op("mul", ["X", "Y"], ["Out"])(x, y, x_num_col_dims=x_axes, y_num_col_dims=y_axes)
@@ -140,12 +160,16 @@ class TestMatmulWithFlatten(OpTest):
         upstream = upstream.reshape(len(left), -1)
         return (upstream @ right.T).reshape(x.shape), (left.T @ upstream).reshape(y.shape)
 
+    def random_sample(self, make):
+        m, k, n = product_lengths(make, 1)
+        rows, columns = ([2] * make.choice([0, 1, 2], name) for name in ("further rows", "further columns"))
+        x_inner, y_inner = ([2, k][:: make.choice([1, -1], name)] for name in ("x's order", "y's order"))
+        if not make.flag("two inner axes"):
+            x_inner = y_inner = [k]
+        x, y = factors(make, [*rows, m, *x_inner], [*y_inner, n, *columns])
+        return Sample(x, y, len(rows) + 1, len(y_inner))
+
     def samples(self, make):
-        yield Sample(make(5, 17), make(17, 9))
-        yield Sample(make(2, 3, 5), make(5, 3, 3), 2, 1)
-        yield Sample(make(2, 3, 5), make(5, 3, 3), 1, 2)
-        yield Sample(make(33, 35), make(35, 37))
-        yield Sample(make(2, 2, 4, 4, 4), make(16, 16), 3)
         yield from product_samples(make)
 
 
@@ -197,11 +221,11 @@ class TestLinear(OpTest):
 
 
 class Affine(OpTest):
-    axes = "mk kn n m=2 k=3 n=2"
+    def random_sample(self, make):
+        m, k, n = product_lengths(make, 1)
+        return Sample(*factors(make, [2] * make.choice([0, 1, 3], "batch axes") + [m, k], [k, n]), make(n))
 
     def samples(self, make):
-        for shape, width in (((5, 17), 9), ((2, 3, 17), 9), ((33, 35), 37), ((2, 2, 2, 2, 16), 16)):
-            yield Sample(make(*shape), make(shape[-1], width), make(width))
         for sample in product_samples(make):
             yield Sample(*sample.args, make(sample.args[1].shape[1])).named(sample.label)
 
@@ -215,9 +239,10 @@ class TestLinearV2(Affine):
     def reference(self, x, weight, bias, transpose=False):
         return x @ transposed(weight, transpose) + bias
 
-    def samples(self, make):
-        yield from super().samples(make)
-        yield Sample(make(5, 17), make(9, 17), make(9), transpose=True)
+    def random_sample(self, make):
+        x, weight, bias = super().random_sample(make).args
+        transpose = make.flag("transpose")
+        return Sample(x, transposed(weight, transpose).copy(), bias, transpose=transpose)
 
 
 class TestFc(Affine):
@@ -232,10 +257,10 @@ class TestFc(Affine):
         out = x @ weight + (0 if bias is None else bias)
         return np.maximum(out, 0) if activation else out
 
-    def samples(self, make):
-        yield from super().samples(make)
-        yield Sample(make(5, 17), make(17, 9), make(9), "relu")
-        yield Sample(make(5, 17), make(17, 9), None)
+    def random_sample(self, make):
+        x, weight, bias = super().random_sample(make).args
+        activation = make.choice(["", "relu"], "activation")  # Paddle has none without a bias
+        return Sample(x, weight, bias if activation else make.optional("bias", bias), activation)
 
 
 class TestLinearSecondOrder(OpTest):
@@ -260,20 +285,14 @@ class TestLinearSecondOrder(OpTest):
 class TestBmm(Product):
     api = paddle.bmm
     kernels = ["bmm", "bmm_grad"]
-    axes = "bmk bkn k=2"
-
-    def samples(self, make):
-        yield Sample(make(3, 5, 17), make(3, 17, 9))
-        yield Sample(make(2, 7, 7), make(2, 7, 7))
-        yield Sample(make(2, 16, 32), make(2, 32, 16))
-        yield Sample(make(1, 33, 35), make(1, 35, 37))
-        yield Sample(make(17, 1, 1), make(17, 1, 3))
-        yield Sample(make(0, 2, 3), make(0, 3, 4)).named("empty result")
-        yield from product_samples(make, 1)
 
     def random_sample(self, make):
-        batch, rows, inner, columns = make.rng.integers(1, 12, 4)
-        return Sample(make(batch, rows, inner), make(batch, inner, columns))
+        (m, k, n), batch = product_lengths(make, 1), make.length("batch", least=1)
+        return Sample(*factors(make, (batch, m, k), (batch, k, n)))
+
+    def samples(self, make):
+        yield Sample(make(0, 2, 3), make(0, 3, 4)).named("empty result")
+        yield from product_samples(make, 1)
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3), make(3, 2)).raises(ValueError)
@@ -281,25 +300,26 @@ class TestBmm(Product):
         yield Sample(make(2, 2, 3), make(3, 3, 2)).raises(ValueError)
 
 
+# Paddle's addmm_grad crashes unless it is asked for the gradient of the first operand too.
+@all_gradients_together
 class TestAddmm(OpTest):
     api = paddle.addmm
     kernels = ["addmm", "addmm_grad"]
     modes = ["dygraph", "static"]  # paddle.addmm refuses a size of -1
-    axes = "mn mk kn"
 
     def reference(self, start, x, y, beta=1.0, alpha=1.0):
         return beta * start + alpha * (x @ y)
 
     def samples(self, make):
-        # Paddle's addmm_grad crashes unless it is asked for the gradient of the first operand too.
-        return (sample.together() for sample in self.products(make))
-
-    def products(self, make):
-        yield Sample(make(5, 9), make(5, 17), make(17, 9), beta=0.375, alpha=-1.5)
-        for shape in [(5, 9), (1, 9), (5, 1), (9,)]:
-            yield Sample(make(*shape), make(5, 17), make(17, 9))
-        yield Sample(make(33, 37), make(33, 32), make(32, 37), alpha=0.25)
         yield Sample(make(3, 2), with_nan(make(3, 5)), make(5, 2)).named("nan")
+
+    def random_sample(self, make):
+        m, k, n = product_lengths(make, 1)
+        start = make(
+            *make.choice({"whole": (m, n), "a row": (1, n), "a column": (m, 1), "a vector": (n,)}, "input")
+        )
+        beta, alpha = make.real("beta", 0.375, -2, 2), make.real("alpha", -1.5, -2, 2)
+        return Sample(start, *factors(make, (m, k), (k, n)), beta=beta, alpha=alpha)
 
     def invalid_samples(self, make):
         yield Sample(make(2, 2), make(2, 3), make(4, 2)).raises(ValueError)
@@ -330,11 +350,12 @@ class TestBaddbmm(OpTest):
 class TestMv(Product):
     api = paddle.mv
     kernels = ["mv", "mv_grad"]
-    axes = "mk k"
+
+    def random_sample(self, make):
+        rows, columns = make.length("rows", 5, least=1), make.length("columns", 17, least=1)
+        return Sample(*factors(make, (rows, columns), [columns]))
 
     def samples(self, make):
-        for rows, columns in ((5, 17), (1031, 3), (256, 16), (1, 1)):
-            yield Sample(make(rows, columns), make(columns))
         for sample in product_samples(make):
             yield Sample(sample.args[0], sample.args[1][:, 0].copy()).named(sample.label)
         yield Sample(make(0, 3), make(3)).named("empty")
@@ -347,14 +368,15 @@ class TestDot(OpTest):
     kernels = ["dot", "dot_grad"]
     shares_operands = True
     modes = ["dygraph", "static"]  # it compares the shapes as the graph is built
-    axes = "bk bk"
 
     def reference(self, x, y):
         return np.sum(x * y, -1, x.dtype)
 
+    def random_sample(self, make):
+        shape = make.dims(ranks=(2, 1))
+        return Sample(*factors(make, shape, shape))
+
     def samples(self, make):
-        for shape in ((3, 17), (17,), (1031, 2), (256, 4), (0, 3)):
-            yield Sample(make(*shape), make(*shape))
         yield Sample(swamped(make, 4099), make.array(np.ones(4099))).named("long")
         if make.is_float:
             yield Sample(make.array([[np.nan, 1], [np.inf, 1], [2, 3]]), make(3, 2, avoid=[0])).named("nan")
@@ -402,27 +424,18 @@ class TestCross(OpTest):
     api = paddle.cross
     kernels = ["cross", "cross_grad"]
     modes = ["dygraph", "static"]  # it compares the shapes as the graph is built
-    axes = "n. n."
-
-    def real_size_samples(self, make):
-        yield from super().real_size_samples(make)
-        for (length,) in make.lengths("; length"):
-            yield Sample(make(3, length), make(3, length), 0)
 
     def reference(self, x, y, axis=9):
         """An axis of 9 stands for the first of length 3."""
         return np.cross(x, y, axis=x.shape.index(3) if axis == 9 else axis)
 
+    def random_sample(self, make):
+        shape = list(make.dims(ranks=(1, 0, 2, 3, 4)))
+        axis = make.axis(len(shape) + 1)
+        shape.insert(axis % (len(shape) + 1), 3)
+        return Sample(*factors(make, shape, shape), 9 if make.flag("by default") else axis).together()
+
     def samples(self, make):
-        for shape, axis in (
-            ((17, 3), 1),
-            ((3, 3, 3), 9),
-            ((3, 3, 3), -1),
-            ((349, 3), 9),
-            ((4, 3, 4, 4, 4), -4),
-            ((0, 3), 1),
-        ):
-            yield Sample(make(*shape), make(*shape), axis).together()
         if make.is_float:
             yield Sample(make.array([[np.nan, 1, 2], [1, np.inf, 2]]), make(2, 3, avoid=[0])).named("nan")
 
@@ -448,23 +461,35 @@ class TestEinsum(OpTest):
     api = paddle.einsum
     kernels = ["einsum", "einsum_grad"]
     shares_operands = True
-    axes = "bij bjk j=2"
+    equations = (
+        "bij,bjk->bik",
+        "ij,jk->ki",
+        "ij,ij->i",
+        "ij,kj",
+        "i,j->ij",
+        "bij,bkj->bik",
+        "bij,jk->bik",
+        "bij,bij->",
+        "ij,jk,kb->ib",
+    )
 
     def reference(self, equation, *operands):
-        return np.einsum(equation, *operands)
+        return np.einsum(equation, *operands, optimize=len(operands) > 1 and operands[0].size > 256)
+
+    def random_sample(self, make):
+        equation = make.choice(self.equations, "equation")
+        words = equation.partition("->")[0].split(",")
+        lengths = {
+            letter: make.length(letter, 3 + 2 * "bikj".index(letter), least=1) for letter in "".join(words)
+        }
+        first, *others = (make(*map(lengths.get, word)) for word in words)
+        return Sample(equation, make.varied("first", first, value_classes.FINITE), *others)
 
     def samples(self, make):
-        yield Sample("bij,bjk->bik", make(3, 5, 17), make(3, 17, 9))
-        for equation in ("ij,jk->ki", "ij,ij->i"):
-            yield Sample(equation, make(7, 7), make(7, 7))
-        yield Sample("ij,kj", make(33, 32), make(37, 32))
-        yield Sample("i,j->ij", make(16), make(32))
-        yield Sample("bhqd,bhkd->bhqk", make(2, 3, 4, 5), make(2, 3, 2, 5))
         yield Sample("...ij,...jk->...ik", make(2, 1, 3, 4, 5), make(3, 1, 5, 2)).named("broadcast")
         yield Sample("ijk->kj", make(3, 5, 17)).named("one operand")
         yield Sample("ii->i", make(5, 5)).named("one operand")
         yield Sample("iij->ji", make(5, 5, 3)).named("diagonal of a batch")
-        yield Sample("ij,jk,kl->il", make(3, 5), make(5, 4), make(4, 2))
         yield Sample("i,i->", swamped(make, 4099), make.array(np.ones(4099))).named("long")
         if make.is_float:
             yield Sample("i,j->ij", make.array([np.inf, 2]), make.array([-1, 0, 3])).named("infinite")
@@ -482,6 +507,11 @@ class TestInverse(Square):
     reference = np.linalg.inv
     kernels = ["inverse", "inverse_grad"]
     modes = OpTest.modes
+
+    def random_sample(self, make):
+        make.allow(1 / 32)  # the work grows with the cube of the size
+        size = make.length("size", 5, least=1, most=129)
+        return self.sample(make, *make.dims("batch", (1, 0, 2, 3), typical=(2, 3), least=1, most=1025), size)
 
     def samples(self, make):
         yield from super().samples(make)

@@ -5,9 +5,9 @@ import operator
 import numpy as np
 
 from npu_tests.families.adjust import eager_only
-from npu_tests.families.elementwise import ALIGNED, LARGE, USUAL, AtAxis, Binary, sum_to
+from npu_tests.families.elementwise import USUAL, AtAxis, Binary, expanded_from, sum_to
 from npu_tests.families.kinds import is_complex, whole
-from op_test_base import OpTest, Sample, legacy_op
+from op_test_base import OpTest, Sample, legacy_op, value_classes
 
 import paddle
 
@@ -69,25 +69,17 @@ class TestGreaterEqual(Comparison):
 
 
 class RawComparison(AtAxis):
-    # Paddle infers the result's shape without the axis, so the operands must also match at their ends.
-    placements = (
-        ((5, 5, 5), (5,), 1),
-        ((5, 5, 5), (5,), 0),
-        ((3,), (2, 3, 3), 1),
-        ((33, 33), (33,), 0),
-        ((4, 1, 4, 4, 4), (4, 4), 2),
-        ((), (), 0),
-        ((2, 0, 2), (2,), 0),
-    )
-    axes = "a.. .; .bb b b=2..257"
-
-    def real_size_samples(self, make):
-        yield from super().real_size_samples(make)
-        for shape in make.lengths("; a=1..1 b c"):
-            yield Sample(*self.operands(make, shape, (1,)), axis=0)
-
     def api(self, x, y, axis):
         return legacy_op(self.kernels[0].removesuffix("_raw"), ["X", "Y"], ["Out"])(x, y, axis=axis)
+
+    def placement(self, make):
+        """Paddle infers the result's shape without the axis, so the operands also match at their ends."""
+        shape, part, axis = super().placement(make)
+        if part == shape[len(shape) - len(part) :]:
+            return shape, part, axis
+        part = tuple(min(size, 33) for size in shape[-1:]) * len(part)
+        shape = [*shape[:axis], *part, *shape[axis + len(part) :]]
+        return (*shape[: -len(part)], *part), part, axis
 
 
 class TestEqualRaw(RawComparison, TestEqual):
@@ -117,17 +109,17 @@ class TestGreaterEqualRaw(RawComparison, TestGreaterEqual):
 class Agreement(OpTest):
     """Two tensors of one shape that agree everywhere, or everywhere but in one element."""
 
-    axes = "*"
+    def random_sample(self, make):
+        x = make.values("x", make.dims(), value_classes.FINITE)
+        y, position = (
+            x.copy(),
+            make.choice({"none": None, "first": 0, "last": -1, "inner": x.size // 2}, "differs"),
+        )
+        if position is not None and x.size:
+            y.flat[position] = y.flat[position] == 0
+        return Sample(x, y)
 
     def samples(self, make):
-        for shape in (USUAL, LARGE, ALIGNED, ()):
-            x = make(*shape)
-            yield Sample(x, x.copy())
-            for position in (0, -1)[: 1 + x.ndim]:
-                y = x.copy()
-                y.flat[position] = y.flat[position] == 0
-                yield Sample(x, y)
-        yield Sample(make(2, 0), make(2, 0)).named("empty")
         yield Sample(make.extremes(), make.extremes()).named("extremes")
 
 
@@ -147,6 +139,19 @@ class TestEqualAll(Agreement):
 
 class Closeness(Agreement):
     """|x - y| <= atol + rtol |y|"""
+
+    def random_sample(self, make):
+        """No difference is within rounding of its bound."""
+        shape = make.dims()
+        rtol, atol = make.choice([0.0, 0.25, 2.0], "rtol"), make.choice([0.125, 0.0, 4.125], "atol")
+        y = make.array(whole(make, *shape, low=-4, high=4) * 4)
+        gaps = make(*shape, low=0, high=3, dtype="int32") * (
+            make.rng.random(shape) < 2 / max(2, y.size) ** 0.5
+        )
+        x = make.array(y + gaps * (1.3125 if make.is_float else 0 if rtol and not atol else 5))
+        if make.is_float and x.size and make.kind("x", ["ordinary", "nan"]) == "nan":
+            x.flat[-1] = y.flat[-1] = np.nan
+        return Sample(x, make.array(y), rtol=rtol, atol=atol, equal_nan=make.flag("equal_nan"))
 
     def samples(self, make):
         yield from super().samples(make)
@@ -257,8 +262,12 @@ class Shift(Binary):
         return bits(make, *x_shape), make(*y_shape, low=0, high=make.limits.bits - 1)
 
     def edge_samples(self, make):
-        yield Sample(*self.operands(make, USUAL, USUAL), is_arithmetic=False).named("logical")
         yield Sample(make.extremes()[:, None], make.array([0, 1, make.limits.bits - 1])).named("extremes")
+
+    def random_sample(self, make):
+        sample = super().random_sample(make)
+        sample.kwargs["is_arithmetic"] = make.flag("arithmetic", True)
+        return sample
 
 
 class TestBitwiseLeftShift(Shift):
@@ -279,15 +288,11 @@ class TestBitwiseRightShift(Shift):
 
 
 class Negation(OpTest):
-    axes = "*"
+    def random_sample(self, make):
+        return Sample(self.values(make, *make.dims()))
 
     def samples(self, make):
-        for shape in (USUAL, LARGE, ALIGNED, (), (2, 0, 3)):
-            yield Sample(self.values(make, *shape))
         yield Sample(make.extremes()).named("extremes")
-
-    def random_sample(self, make):
-        return Sample(self.values(make, *make.shape(0, 6)))
 
 
 class TestLogicalNot(Negation):
@@ -324,25 +329,32 @@ class TestWhere(OpTest):
     kernels = ["where", "where_grad"]
     shares_operands = True
     differentiable = [1, 2]
-    axes = "*"
 
     def reference_grad(self, upstream, condition, x, y):
         return [None, sum_to(upstream * condition, x.shape), sum_to(upstream * ~condition, y.shape)]
 
-    def samples(self, make):
-        for shape in (USUAL, LARGE, ALIGNED, (), (2, 0, 3)):
-            yield Sample(make(*shape, dtype="bool"), make(*shape), make(*shape)).exactly()
-        # A program broadcasts by adding zeros, so these also pass through arithmetic.
-        yield Sample(make(3, 1, dtype="bool"), make(*USUAL), make(17)).named("broadcast")
-        yield Sample(make(2, 3, 5, dtype="bool"), make(3, 1), make(2, 1, 5)).named("broadcast")
-        # Selecting by multiplication would let the other side's NaN through.
-        values = np.repeat(make.extremes(), 2)
-        sample = Sample(np.arange(values.size) % 2 == 0, values, values[::-1].copy())
-        yield sample.exactly(signed_zeros=True).on_kink().named("extremes")
-
     def random_sample(self, make):
-        shape = make.shape(0, 6)
-        return Sample(make(*shape, dtype="bool"), make(*shape), make(*shape))
+        shape = make.dims()
+        if which := make.choice(["", "condition", "x", "y"], "expanded"):
+            shapes = [
+                expanded_from(make, shape) if name == which else shape for name in ("condition", "x", "y")
+            ]
+        else:
+            shapes = [shape] * 3
+        share = make.choice([0.5, 0, 1, 0.02], "share of x")
+        # A program broadcasts by adding zeros, so such samples also pass through arithmetic.
+        x, y = (
+            make.values(*each, value_classes.FINITE if which else value_classes.ANY)
+            for each in zip("xy", shapes[1:])
+        )
+        sample = Sample(np.asarray(make.rng.random(shapes[0]) < share), x, y)
+        return sample if which else sample.exactly()
+
+    def samples(self, make):
+        # Selecting by multiplication would let the other side's NaN through.
+        hard = np.repeat(make.extremes(), 2)
+        sample = Sample(np.arange(hard.size) % 2 == 0, hard, hard[::-1].copy())
+        yield sample.exactly(signed_zeros=True).on_kink().named("extremes")
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3, dtype="bool"), make(2, 3), make(2, 4))

@@ -4,7 +4,7 @@ import numpy as np
 import scipy.special
 
 from npu_tests.families.reduction import with_nan
-from op_test_base import OpTest, Sample
+from op_test_base import OpTest, Sample, value_classes
 
 import paddle
 import paddle.nn.functional as F
@@ -21,22 +21,22 @@ class PairLoss(OpTest):
 
     shares_operands = True
     differentiable = [0]
-    shapes = [(3, 17), (16, 32), (1031,), (2, 3, 1, 2, 5), (), (0, 3)]
-    axes = "*"
 
     def pair(self, make, *shape):
         return probabilities(make, *shape), make(*shape, low=0, high=1)
 
-    def samples(self, make):
-        for shape in self.shapes:
-            yield Sample(*self.pair(make, *shape)).named("empty" if 0 in shape else "" if shape else "0-D")
+    def shape(self, make):
+        return make.dims()
+
+    def attributes(self, make):
+        return {}
+
+    def random_sample(self, make):
+        return Sample(*self.pair(make, *self.shape(make)), **self.attributes(make))
 
     def nan_sample(self, make, *shape):
         prediction, target = self.pair(make, *shape)
         return Sample(with_nan(prediction), target).named("nan").on_kink()
-
-    def random_sample(self, make):
-        return Sample(*self.pair(make, *make.shape()))
 
     def invalid_samples(self, make):
         yield Sample(self.pair(make, 3, 1)[0], self.pair(make, 4, 1)[1]).raises(ValueError)
@@ -61,7 +61,6 @@ class TestBceLoss(PairLoss):
         return upstream * (x - label) / (x * (1 - x)), None
 
     def samples(self, make):
-        yield from super().samples(make)
         yield Sample(make.array([0, 0, 1, 1]), make.array([0, 1, 0, 1])).named("certain").wrt()
         tiny = 1e-3 if make.dtype == "float16" else 1e-8
         yield Sample(make(17, low=tiny / 10, high=tiny), make(17, low=0.5, high=1)).named("near 0")
@@ -93,8 +92,6 @@ class TestBceLossReductions(OpTest):
 class TestLogLoss(PairLoss):
     api = F.log_loss
     kernels = ["log_loss", "log_loss_grad"]
-    shapes = [(17, 1), (256, 1), (1031, 1), (1, 1), (0, 1)]
-    axes = "n. n."
 
     def reference(self, x, label, epsilon=1e-4):
         return -label * np.log(x + epsilon) - (1 - label) * np.log(1 - x + epsilon)
@@ -102,16 +99,17 @@ class TestLogLoss(PairLoss):
     def reference_grad(self, upstream, x, label, epsilon=1e-4):
         return upstream * ((1 - label) / (1 - x + epsilon) - label / (x + epsilon)), None
 
+    def shape(self, make):
+        return make.length("rows", 17), 1
+
+    def attributes(self, make):
+        return {"epsilon": make.choice([2.0**-10, 0.0, 0.125, 2.0**-6, 2.0**-20], "epsilon")}
+
     def samples(self, make):
-        yield from super().samples(make)
-        yield Sample(*self.pair(make, 17, 1), epsilon=0.125)
         yield Sample(make.array([[0], [0], [1], [1]]), make.array([[0], [1], [0], [1]]), epsilon=2.0**-6)
         yield Sample(make.array([[-0.125], [1.125]]), make.array([[1], [0.5]]), epsilon=0.25)
         yield Sample(make.array([[0.5], [np.nan]]), make.array([[1], [0]])).named("nan").on_kink()
         yield Sample(make.array([[0.5], [np.inf]]), make.array([[1], [0]])).named("infinite")
-
-    def random_sample(self, make):
-        return Sample(*self.pair(make, *make.shape(1, 1), 1), epsilon=make.choice([0.0, 2.0**-10]))
 
 
 class TestSigmoidCrossEntropy(PairLoss):
@@ -141,12 +139,20 @@ class TestSigmoidCrossEntropy(PairLoss):
     def pair(self, make, *shape):
         return make(*shape, low=-4, high=4), make(*shape, low=0, high=1)
 
+    def random_sample(self, make):
+        x, label = self.pair(make, *(shape := make.dims()))
+        attributes = {
+            "normalize": make.flag("normalize"),
+            "ignore_index": make.choice([-100, -1, 255], "ignore_index"),
+        }
+        if make.flag("some are ignored"):
+            label = make.array(np.round(label.astype(float)))
+            label.flat[1::3] = attributes["ignore_index"]
+        weight = make(*shape, low=1, high=3) if make.flag("pos_weight") else None
+        x = make.varied("x", make.array(np.where(x == 0, 1, x)), value_classes.SMOOTH)
+        return Sample(x, label, weight, **attributes)
+
     def samples(self, make):
-        yield from super().samples(make)
-        for normalize in (False, True):
-            labels = make.array(make.rng.permuted(np.resize([0, 1, -1], (3, 17))))
-            yield Sample(make(3, 17), labels, normalize=normalize, ignore_index=-1)
-        yield Sample(*self.pair(make, 3, 17), make(3, 17, low=1, high=3)).named("pos_weight")
         yield Sample(make.array([-800, -100, 100, 800] * 2), make.array([0] * 4 + [1] * 4)).named("saturated")
         yield Sample(make.array([0, 0, 1]), make.array([0, 1, 1])).named("logit of 0")
         yield Sample(make.array([-np.inf, 1]), make.array([1, 1])).named("infinite").on_kink()
@@ -174,10 +180,10 @@ class TestHuberLoss(PairLoss):
     def pair(self, make, *shape):
         return make(*shape), make(*shape)
 
+    def attributes(self, make):
+        return {"delta": make.real("delta", 1, 1 / 64, 4)}
+
     def samples(self, make):
-        yield from super().samples(make)
-        for delta in (0.375, 2.5):
-            yield Sample(*self.pair(make, 3, 17), delta)
         yield Sample(make.array([1, 2, -1, 3]), make.array([1, 1, 0, 0])).named("on the joints").on_kink()
         yield Sample(make.array([3e4, -300]), make.array([-3e4, 300])).named("square overflows")
         yield Sample(make.array([np.inf, 1, np.nan]), make.array([0, np.inf, 0])).named("nan")
@@ -222,12 +228,18 @@ class TestKlDiv(PairLoss):
     def pair(self, make, *shape):
         return make(*shape, low=-4, high=0), probabilities(make, *shape)
 
+    def random_sample(self, make):
+        reduction = make.choice(["none", "sum", "mean", "batchmean"], "reduction")
+        x, target = self.pair(make, *make.dims(least=int(reduction != "none")))
+        if log_target := make.flag("log_target"):
+            target = make(*x.shape, high=0)
+        return Sample(x, target, reduction, log_target).tagged(
+            "no batch", reduction == "batchmean" and not x.ndim
+        )
+
     def samples(self, make):
-        yield from super().samples(make)
-        for reduction in ("sum", "mean", "batchmean"):
-            yield Sample(*self.pair(make, 3, 17), reduction)
-        yield Sample(make(3, 17, high=0), make(3, 17, high=0), log_target=True).named("log_target")
         yield Sample(make(4099, high=-1.5), make(4099, low=0.4, high=0.6), "sum").named("long")
+        yield Sample(*self.pair(make), "batchmean").named("no batch")
         yield Sample(make(3), make.array([0, 1, 0.5])).named("target of 0")
         yield Sample(make.array([-np.inf, -1]), make.array([0.5, 0.5])).named("infinite").on_kink()
         yield self.nan_sample(make, 3, 5)
@@ -237,10 +249,7 @@ class TestHingeLoss(PairLoss):
     """The labels are 0 and 1."""
 
     kernels = ["hinge_loss", "hinge_loss_grad"]
-    shapes = TestLogLoss.shapes
     modes = ["dygraph", "static"]  # it compares the shapes as the graph is built
-    random_sample = None
-    axes = "n. n."
 
     def api(self, x, label):
         return paddle._C_ops.hinge_loss(x, label)
@@ -254,10 +263,13 @@ class TestHingeLoss(PairLoss):
     def pair(self, make, *shape):
         return make(*shape, avoid=[-1, 1]), make.array(make(*shape, dtype="bool"))
 
+    def shape(self, make):
+        return make.length("rows", 17), 1
+
 
 class TestIdentityLoss(PairLoss):
     kernels = ["identity_loss", "identity_loss_grad"]
-    random_sample = invalid_samples = None
+    invalid_samples = None
 
     def api(self, x, reduction):
         return paddle._C_ops.identity_loss(x, ["sum", "mean", "none"].index(reduction))
@@ -265,10 +277,10 @@ class TestIdentityLoss(PairLoss):
     def reference(self, x, reduction):
         return REDUCTIONS[reduction](x)
 
+    def random_sample(self, make):
+        return Sample(make(*make.dims(least=1)), make.choice(list(REDUCTIONS), "reduction"))
+
     def samples(self, make):
-        for shape in self.shapes[:-1]:
-            for reduction in REDUCTIONS:
-                yield Sample(make(*shape), reduction)
         yield Sample(with_nan(make(3, 5)), "none").named("nan")
 
 
@@ -276,7 +288,6 @@ class TestLabelSmooth(OpTest):
     api = F.label_smooth
     kernels = ["label_smooth", "label_smooth_grad"]
     differentiable = [0]
-    axes = "ab"
 
     def reference(self, label, prior_dist=None, epsilon=0.125):
         prior = 1 / label.shape[-1] if prior_dist is None else prior_dist.ravel()
@@ -285,22 +296,17 @@ class TestLabelSmooth(OpTest):
     def reference_grad(self, upstream, label, prior_dist=None, epsilon=0.125):
         return (1 - epsilon) * upstream, None
 
+    def random_sample(self, make):
+        shape, epsilon = make.dims(ranks=(2, 3, 4, 5), least=1), make.real("epsilon", 0.375, 0, 1)
+        prior = probabilities(make, 1, shape[-1]) if make.flag("prior", True) else None
+        return Sample(make(*shape), prior, epsilon=epsilon).tagged("no prior", prior is None)
+
     def samples(self, make):
         for epsilon in (0.375, 0.0, 1.0):
-            yield Sample(make.array(np.eye(17)[make.indices(17, 3)]), epsilon=epsilon).named("17 classes")
-        yield Sample(make(3, 17), probabilities(make, 1, 17), epsilon=0.375)
-        for shape in [(16, 32), (259, 4), (2, 3, 1, 5, 2)]:
-            yield Sample(make(*shape), epsilon=0.25)
-        yield Sample(make(2, 3, 1, 2, 5), probabilities(make, 1, 5), epsilon=0.25)
+            yield Sample(make.array(np.eye(17)[make.indices(17, 3)]), epsilon=epsilon).named("no prior")
         yield Sample(with_nan(make(3, 4)), epsilon=0.25).named("nan")
         yield Sample(make.array([[np.inf, 1]]), epsilon=0.25).named("infinite")
         yield Sample(make(0, 3), epsilon=0.25).named("empty")
-
-    def real_size_samples(self, make):
-        for sample in super().real_size_samples(make):
-            if make.dtype == "float64":  # without a prior, Paddle divides by the length in float32
-                sample.args = sample.args[0], probabilities(make, 1, sample.args[0].shape[-1])
-            yield sample
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3), epsilon=1.5).raises(ValueError)

@@ -23,24 +23,25 @@ class TestCheckFiniteAndUnscale(OpTest):
         # The step is dropped, so what becomes of its gradients is open.
         return [Unspecified(grad.shape) for grad in grads], np.array([True])
 
+    def random_sample(self, make):
+        shape, count = make.dims(), make.choice([3, 1, 2, 17], "count")
+        grads = [make(*shape), *(make(33) for _ in range(count - 1))][:: make.choice([1, -1], "order")]
+        if (value := make.choice([None, np.nan, np.inf, -np.inf], "overflow")) and all(shape):
+            spoilt = grads[make.choice({"first": 0, "last": -1}, "in tensor")]
+            spoilt.flat[make.choice({"last": -1, "first": 0, "inner": spoilt.size // 2}, "in element")] = (
+                value
+            )
+        return Sample(grads, make(1, low=3, high=100, dtype=state_dtype(make)))
+
+    def real_size_samples(self, make):
+        scale = make(1, low=3, high=100, dtype=state_dtype(make))
+        yield Sample([make(3) for _ in range(259)], scale).only_in("dygraph")
+
     def samples(self, make):
         def scale():
             return make(1, low=3, high=100, dtype=state_dtype(make))
 
-        for shapes in ([USUAL, (1,), (33,)], [LARGE, ALIGNED], [ALIGNED], [(), (2,)], [(0, 3), (2,)]):
-            yield Sample([make(*shape) for shape in shapes], scale())
-        for value, tensor, element in [(np.nan, 0, 0), (np.inf, 1, -1), (-np.inf, 2, 17), (np.nan, 2, -1)]:
-            grads = [make(*USUAL), make(*LARGE), make(33)]
-            grads[tensor].flat[element] = value
-            yield Sample(grads, scale()).named(f"{value} in tensor {tensor}")
         yield Sample([make.array([make.limits.max] * 3)], scale()).named("finite, though their sum is not")
-
-    def real_size_samples(self, make):
-        for shape in make.lengths("rows columns"):
-            grads, scale = [make(*shape), make(3)], make(1, low=3, high=100, dtype=state_dtype(make))
-            yield Sample(grads, scale)
-            yield Sample([make.array(np.append(grads[0], np.inf))], scale).named("inf at the end")
-        yield Sample([make(3) for _ in range(259)], scale).only_in("dygraph")
 
 
 class TestUpdateLossScaling(OpTest):
@@ -76,25 +77,20 @@ class TestUpdateLossScaling(OpTest):
             grads, np.array([overflow]), make.array([scale], state_dtype(make)), *counts, **attributes
         ).returns(*[None] * len(grads), state_dtype(make))
 
-    def samples(self, make):
-        yield self.sample(make, True, 0, 2).named("shrinks")
-        yield self.sample(make, False, 4, 0).named("grows")
-        yield self.sample(make, False, 2, 1).named("a good step")
-        yield self.sample(make, True, 4, 0).named("a bad step")
-        yield self.sample(make, True, 0, 2, scale=2).named("stops at 1")
-        yield self.sample(make, False, 2, 0, patience=(3, 1), ratios=(4.0, 0.5))
-        yield self.sample(make, True, 2, 0, patience=(3, 1), ratios=(4.0, 0.5))
-        yield self.sample(make, True, 0, 2, frozen=True).named("frozen")
-        for overflow in (True, False):
-            yield self.sample(make, overflow, 4, 2, shapes=[LARGE, ALIGNED, ()])
-        for shapes in ([ALIGNED], [(), (2,)]):
-            yield self.sample(make, True, 1, 0, shapes=shapes)
-        yield self.sample(make, False, 1, 0, shapes=[(0, 3), (2,)]).named("empty")
+    def random_sample(self, make):
+        shapes = [make.dims(least=1), *[(33,)] * make.choice([1, 0, 8], "further tensors")]
+        patience = make.choice([5, 1, 1000], "good steps needed"), make.choice([3, 1, 2], "bad steps needed")
+        ratios = make.choice([1.5, 2.0, 4.0], "growth"), make.choice([0.25, 0.5], "shrinkage")
+        good, bad = ((each - 1) * make.flag("is due", True) for each in patience)
+        attributes = {"patience": patience, "ratios": ratios, "frozen": make.flag("frozen")}
+        return self.sample(make, make.flag("overflow", True), good, bad, shapes=shapes, **attributes)
 
     def real_size_samples(self, make):
-        for shape in make.lengths("rows columns"):
-            yield self.sample(make, True, 0, 2, shapes=[shape])
         yield self.sample(make, True, 0, 2, shapes=[(3,)] * 259).only_in("dygraph")
+
+    def samples(self, make):
+        yield self.sample(make, True, 0, 2, scale=2).named("stops at 1")
+        yield self.sample(make, False, 1, 0, shapes=[(0, 3), (2,)]).named("empty")
 
 
 class TestCheckNumerics(OpTest):

@@ -5,7 +5,9 @@ import math
 import numpy as np
 
 from npu_tests.families.adjust import FROM_ROUNDED_RESULT, all_gradients_together
+from npu_tests.families.images import FORMATS, laid_out, spatial_lengths
 from npu_tests.families.kinds import state_dtype
+from npu_tests.families.movement import resized
 from npu_tests.families.normalise import affine, standardise, standardise_grad
 from npu_tests.families.windows import channels_first, in_format
 from op_test_base import OpTest, Sample, device_test, legacy_op
@@ -16,6 +18,8 @@ import paddle.nn.functional as F
 
 EPSILON = float(np.float32(1e-5))  # the default, as kernels get it
 LARGEST_EPSILON = 2.0**-10  # some operators refuse more than 0.001; it shows only beside a small variance
+
+FEWEST = 8  # values that share a mean
 
 
 def hard_inputs(make, *shape):
@@ -34,6 +38,24 @@ def hard_inputs(make, *shape):
     x = make(*shape)
     x.flat[:2] = np.nan, np.inf  # side by side: what an infinity alone does to a mean depends on the method
     yield "nan", x
+
+
+def to_normalise(make, shape):
+    return make.values("x", shape, ["negative", *["tiny", "huge", "far from 0"] * (not make.gradient)])
+
+
+def chosen_epsilon(make, largest=0.125):
+    return make.choice([EPSILON, LARGEST_EPSILON, largest][: 2 + (largest > LARGEST_EPSILON)], "epsilon")
+
+
+def with_channels(make, ranks, formats=None, most=None):
+    """A shape and its layout. Among only a few values some are nearly equal, and magnify every rounding."""
+    batch, channels = make.length("batch", 2, least=1), make.length("channels", 5, least=1)
+    if not (rank := make.choice(ranks, "spatial axes")):
+        return (max(batch, FEWEST), channels), "NC"
+    sizes = spatial_lengths(make, rank, most)
+    sizes[-1] = max(sizes[-1], -(-FEWEST // (math.prod(sizes[:-1]) * (1 if formats else batch))))
+    return laid_out(make, batch, channels, sizes, formats and formats[rank])
 
 
 def batch_norm(
@@ -72,7 +94,6 @@ class BatchNorm(OpTest):
     differentiable = [0, 3, 4]
     differentiable_outputs = [0]
     training = False
-    axes = "nchw c c c c n=2 w=2; nc c c c c n=4"
 
     def api(self, x, mean, variance, *args, **kwargs):
         if paddle.in_dynamic_mode():  # Paddle would update a copy of strided statistics, before any kernel
@@ -85,31 +106,20 @@ class BatchNorm(OpTest):
         sample = Sample(*arrays, **{"training": self.training, **attributes})
         return sample.returns(None, statistics, statistics).together()
 
+    def random_sample(self, make):
+        shape, data_format = with_channels(make, (2, 0, 1, 3))
+        attributes = {"momentum": make.real("momentum", 0.875, 0, 1), "epsilon": chosen_epsilon(make)}
+        state = make.choice(["trained", "absent", "frozen"][: 2 + make.gradient], "weight and bias")
+        x = to_normalise(make, shape)
+        sample = self.sample(make, x, 3 if state == "absent" else 5, data_format=data_format, **attributes)
+        return sample.wrt(0) if state == "frozen" else sample
+
     def samples(self, make):
-        for attributes in (
-            {},
-            {"momentum": 0.25, "epsilon": 0.125},
-            {"data_format": "NHWC"},
-            {"arguments": 3},
-        ):
-            yield self.sample(make, make(2, 5, 3, 5), **attributes)
         yield self.sample(make, make(2, 5, 3, 5)).wrt(0)
         yield self.sample(make, make(2, 5, 3, 5)).wrt(3, 4)
-        yield self.sample(make, make(9, 17), data_format="NC")
-        yield self.sample(make, make(3, 5, 7), data_format="NCL")
-        yield self.sample(make, make(3, 5, 7), data_format="NLC")
-        yield self.sample(make, make(2, 3, 2, 5, 3), data_format="NCDHW")
-        yield self.sample(make, make(2, 3, 2, 5, 3), data_format="NDHWC")
-        yield self.sample(make, make(2, 16, 4, 4))
         yield self.sample(make, make(3, 1, 37, 37, low=0, high=2)).named("long sum")
         for label, x in hard_inputs(make, 2, 3, 3, 5):
             yield self.sample(make, x).named(label)
-
-    def random_sample(self, make):
-        x = make(make.choice([8, 11]), *make.shape(3, 3, 60))
-        return self.sample(
-            make, x, data_format=make.choice(["NCHW", "NHWC"]), momentum=make.choice([0.125, 0.75])
-        )
 
     def invalid_samples(self, make):
         yield Sample(make(2, 4, 3, 3), *batch_norm_arguments(make, make(2, 3))[1:]).raises(ValueError)
@@ -185,7 +195,6 @@ class TestBatchNormInfer(OpTest):
 
     kernels = ["batch_norm_infer"]
     modes = ["legacy"]
-    axes = "nchw c c c c"
 
     def api(self, *arrays, data_format="NCHW", **attributes):
         operator = legacy_op(
@@ -198,12 +207,14 @@ class TestBatchNormInfer(OpTest):
     def reference(self, *arrays, **attributes):
         return batch_norm(*arrays, **attributes)[0]
 
+    def random_sample(self, make):
+        shape, data_format = with_channels(make, (2, 0, 1, 3))
+        x, mean, variance, *rest = batch_norm_arguments(make, to_normalise(make, shape), data_format)
+        layout = "NCHW" if data_format[1] == "C" else "NHWC"
+        epsilon = chosen_epsilon(make, LARGEST_EPSILON)
+        return Sample(x, mean, variance / 1024, *rest, epsilon=epsilon, data_format=layout)
+
     def samples(self, make):
-        for attributes in ({}, {"epsilon": LARGEST_EPSILON}, {"data_format": "NHWC"}):
-            x, mean, variance, *rest = batch_norm_arguments(make, make(2, 5, 3, 5))
-            yield Sample(x, mean, variance / 1024, *rest, **attributes)
-        for shape in ((9, 17), (3, 5, 7), (2, 3, 2, 5, 3), (2, 16, 4, 4), (1, 17, 9, 11)):
-            yield Sample(*batch_norm_arguments(make, make(*shape)))
         for label, x in hard_inputs(make, 2, 3, 3, 5):
             yield Sample(*batch_norm_arguments(make, x)).named(label)
 
@@ -227,37 +238,32 @@ class TestLayerNorm(OpTest):
             x, shape, **{name: make(math.prod(shape)) for name in parameters}, **attributes
         ).together()
 
+    def random_sample(self, make):
+        shape = make.dims(ranks=(2, 3, 4, 5, 6), least=1)
+        axes = make.integer("normalised axes", 1, 1, len(shape) - 1)
+        if make.gradient:  # among only a few values some are nearly equal, and magnify every rounding
+            shape = (*shape[:-1], max(shape[-1], -(-FEWEST // math.prod(shape[-axes:-1]))))
+        if make.flag("empty batch"):
+            shape = (0, *shape[1:])
+        width = math.prod(shape[-axes:])
+        parameters = {name: make.optional(name, make(width)) for name in ("weight", "bias")}
+        epsilon = chosen_epsilon(make, LARGEST_EPSILON)
+        sample = Sample(
+            to_normalise(make, shape), list(shape[-axes:]), **parameters, epsilon=epsilon
+        ).together()
+        return sample.tagged("frozen weight", id(parameters["weight"]) in make.frozen)
+
     def samples(self, make):
-        yield self.sample(make, make(3, 17))
-        for attributes in (
-            {"axes": 2},
-            {"parameters": ["weight"]},
-            {"parameters": ["bias"]},
-            {"parameters": []},
-        ):
-            yield self.sample(make, make(2, 5, 7), **attributes)
         for epsilon in (EPSILON, LARGEST_EPSILON):
             yield self.sample(make, make(2, 5, 7, low=-0.05, high=0.05), epsilon=epsilon)
         yield self.sample(make, make(2, 5, 7, low=-2e-4, high=2e-4), epsilon=2.0**-40).wrt().once()
         yield self.sample(make, make(2, 5, 7)).wrt("weight")
         yield self.sample(make, make(2, 5, 7)).wrt("bias")
         yield self.sample(make, make(2, 5, 7)).wrt(0).named("frozen weight")
-        yield self.sample(make, make(2, 3, 2, 1, 3, 5), axes=3)
-        yield self.sample(make, make(4, 256))
-        yield self.sample(make, make(131, 9))
         yield self.sample(make, make(1, 4099, low=0, high=2)).named("long sum")
         yield self.sample(make, make.array(np.full((2, 8), 0.5))).wrt().named("constant")
-        yield self.sample(make, make(0, 5)).named("empty batch")
         for label, x in hard_inputs(make, 3, 33):
             yield self.sample(make, x).named(label)
-
-    def real_size_samples(self, make):
-        for shape in make.lengths("rows width=4; a b c width=4"):
-            yield self.sample(make, make(*shape))
-
-    def random_sample(self, make):
-        x = make(*make.shape(2, 4, 40), make.choice([9, 16, 31]))
-        return self.sample(make, x, axes=make.choice([1, 2]), epsilon=make.choice([EPSILON, LARGEST_EPSILON]))
 
     def invalid_samples(self, make):
         yield Sample(make(2, 5), [5], make(4), make(5)).raises(ValueError)
@@ -279,30 +285,31 @@ class TestGroupNorm(OpTest):
         arrays = {name: make(channels, avoid=np.linspace(-0.75, 0.75, 25)) for name in parameters}
         return Sample(x, groups, **arrays, epsilon=epsilon, data_format=data_format)
 
+    def random_sample(self, make):
+        make.allow(1 / 2)
+        groups = make.choice([2, 1, 3, 32], "groups")
+        shape, data_format = with_channels(make, (2, 1, 3), formats=FORMATS)
+        shape = resized(
+            shape, 1 if data_format[1] == "C" else -1, shape[1 if data_format[1] == "C" else -1] * groups
+        )
+        parameters = make.choice([("weight", "bias"), ("weight",), ("bias",), ()], "parameters")
+        x = to_normalise(make, shape)
+        sample = self.sample(make, x, groups, parameters, chosen_epsilon(make, 0.375), data_format)
+        return (
+            sample.together().named("all gradients at once").tagged("no weight", "weight" not in parameters)
+        )
+
+    def real_size_samples(self, make):
+        for channels, groups in ((320, 32), (4100, 1025)):
+            yield self.sample(make, make(2, channels, 3, 2), groups)
+
     def samples(self, make):
-        for groups in (2, 1, 6):
-            yield self.sample(make, make(2, 6, 3, 6), groups)
-        for attributes in ({"epsilon": 0.375}, {"data_format": "NHWC"}, {"parameters": ["weight"]}):
-            yield self.sample(make, make(2, 6, 3, 6), 2, **attributes)
         yield self.sample(make, make(2, 4, 3, 3), 2, parameters=[]).named("no weight")
-        yield self.sample(make, make(3, 9, 7), 3, data_format="NCL")
-        yield self.sample(make, make(2, 3, 1, 5, 4), 2, data_format="NDHWC")
-        yield self.sample(make, make(2, 32, 2, 4), 4)
         yield self.sample(make, make(1, 3, 37, 37, low=0, high=2), 1).named("long sum")
         yield self.sample(make, make(0, 4, 3, 3), 2).together().named("empty batch")
         for label, x in hard_inputs(make, 2, 4, 3, 5):
             yield self.sample(make, x, 2).named(label)
         yield self.sample(make, make(2, 6, 3, 6), 3).together().named("all gradients at once")
-
-    def real_size_samples(self, make):
-        for batch, channels, height, width in make.lengths("batch=1 channels height=1 width=2"):
-            yield self.sample(make, make(batch, 2 * channels, height, width), 2 if channels > 2 else 1)
-        for channels, groups in ((320, 32), (4100, 1025)):
-            yield self.sample(make, make(2, channels, 3, 2), groups)
-
-    def random_sample(self, make):
-        groups = make.choice([1, 2, 3])
-        return self.sample(make, make(2, groups * make.choice([1, 2, 5]), 9, make.choice([1, 2, 7])), groups)
 
     def invalid_samples(self, make):
         yield self.sample(make, make(2, 4, 3, 3), 5).raises(ValueError)
@@ -311,8 +318,7 @@ class TestGroupNorm(OpTest):
 @all_gradients_together
 class TestInstanceNorm(OpTest):
     kernels = ["instance_norm", "instance_norm_grad"]
-    # Of 65,537 groups of only four values some are nearly equal, and magnify the saved variance's rounding.
-    axes = "nchw c c h=2 w=4 n=1 c=1"
+    most_pixels = None  # along one axis
 
     def api(self, x, weight=None, bias=None, epsilon=EPSILON):
         return F.instance_norm(x, weight=weight, bias=bias, eps=epsilon)
@@ -325,11 +331,16 @@ class TestInstanceNorm(OpTest):
     def sample(self, make, x, **attributes):
         return Sample(x, *(make(x.shape[1], dtype=state_dtype(make)) for _ in range(2)), **attributes)
 
+    def random_sample(self, make):
+        shape, _ = with_channels(
+            make, (2, 1, 3), formats={rank: both[:1] for rank, both in FORMATS.items()}, most=self.most_pixels
+        )
+        x, epsilon = to_normalise(make, shape), chosen_epsilon(make, 0.375)
+        if make.flag("weight and bias", True):
+            return self.sample(make, x, epsilon=epsilon)
+        return Sample(x, epsilon=epsilon).named("no weight")
+
     def samples(self, make):
-        for shape in ((2, 5, 3, 5), (3, 5, 7), (2, 3, 2, 5, 3), (2, 16, 4, 4)):
-            yield self.sample(make, make(*shape))
-        yield self.sample(make, make(2, 5, 3, 5), epsilon=0.375)
-        yield Sample(make(2, 5, 3, 5)).named("no weight")
         yield self.sample(make, make(1, 1, 65, 65, low=0, high=2)).named("long sum")
         yield self.sample(make, make(0, 3, 2, 2)).named("empty batch").wrt()
         for label, x in hard_inputs(make, 2, 3, 3, 5):
@@ -343,7 +354,7 @@ class TestInstanceNormSecondOrder(TestInstanceNorm):
     kernels = ["instance_norm", "instance_norm_double_grad"]
     except_dtypes = {"output": ALL}
     invalid_samples = None
-    axes = "nchw c c h=2..257 w=2..257 n=1..4097 c=1..4097"  # Paddle's time grows with the square of h w
+    most_pixels = 17  # Paddle's time grows with the square of their number
 
 
 class TestAffineChannel(OpTest):
@@ -461,17 +472,18 @@ class TestFusedBiasResidualLayerNorm(OpTest):
         terms = {"bias": make(*x.shape[axis:]), "residual": make(*x.shape)} if added else {}
         return Sample(x, *make(2, width, dtype="float32"), **terms, axis=axis, **attributes)
 
+    def random_sample(self, make):
+        shape = make.dims(ranks=(2, 3, 4, 5), least=1)
+        axis, added = (
+            len(shape) - make.integer("normalised axes", 1, 1, len(shape) - 1),
+            make.flag("residual", True),
+        )
+        attributes = {"alpha": make.real("alpha", 1, -2, 2), "epsilon": chosen_epsilon(make, 0.375)}
+        return self.sample(make, make(*shape), axis, added, **attributes)
+
     def samples(self, make):
-        for attributes in ({}, {"axis": 2}, {"alpha": 0.375}, {"epsilon": 0.375}, {"added": False}):
-            yield self.sample(make, make(2, 3, 11), **attributes)
         yield Sample(make(3, 17), None, None, bias=make(17), residual=make(3, 17), alpha=-1.5)
-        yield self.sample(make, make(2, 1, 3, 2, 9), axis=3)
-        yield self.sample(make, make(4, 256))
         yield self.sample(make, make(1, 4099, low=0, high=2)).named("long sum")
         yield self.sample(make, make(0, 5)).named("empty batch")
         for label, x in hard_inputs(make, 3, 33):
             yield self.sample(make, x, added=False).named(label)
-
-    def real_size_samples(self, make):
-        for shape in make.lengths("rows width=4"):
-            yield self.sample(make, make(*shape))

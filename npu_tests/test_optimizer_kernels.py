@@ -23,8 +23,8 @@ class Update(OpTest):
     state = ()
     variants = ({},)
     takes_master = has_wide_state = True
-    shapes = (LARGE, ALIGNED, (), (0, 3))
     specials = (np.nan, np.inf)  # in the gradient
+    ranks, least = (2, 1, 3, 4, 5, 0), 0
 
     def __init_subclass__(cls):
         cls.updates = ["param", *cls.state, "master"]
@@ -71,25 +71,19 @@ class Update(OpTest):
         arguments["master"] = master if has_master else None
         return Sample(**arguments).returns(make.dtype, *[state_dtype] * 9)
 
+    def random_sample(self, make):
+        variants = {f"{at}: {' '.join(each)}": each for at, each in enumerate(self.variants)}
+        attributes = make.choice(variants, "attributes")
+        sample = self.sample(make, make.dims(ranks=self.ranks, least=self.least), **attributes)
+        return sample.named(" ".join(attributes))
+
     def samples(self, make):
         for attributes in self.variants:
             yield self.sample(make, USUAL, **attributes).named(" ".join(attributes))
-        for shape in self.shapes:
-            yield self.sample(make, shape, **self.variants[0])
         for special in self.specials:
             sample = self.sample(make, (19,), **self.variants[0])
             sample.kwargs["grad"][[0, 5, 18]] = make.array([special, 0, -special])
             yield sample.named(str(special))
-
-    def real_size_samples(self, make):
-        if self.axes:
-            return super().real_size_samples(make)
-        return (
-            self.sample(make, shape, **self.variants[0]) for shape in make.lengths("rows columns; a b c d")
-        )
-
-    def random_sample(self, make):
-        return self.sample(make, make.shape(), **self.variants[0])
 
 
 class TestSgdKernel(Update):
@@ -161,24 +155,24 @@ class TestMergedMomentumKernel(OpTest):
             **attributes,
         ).returns(*[make.dtype] * len(shapes), *[wide] * 2 * len(shapes))
 
+    def random_sample(self, make):
+        shapes = [make.dims(least=1), *[(33,)] * make.choice([2, 0, 1, 16], "further tensors")]
+        attributes = {"mu": make.real("mu", 0.875, 0, 1), "nesterov": make.flag("nesterov")}
+        if make.flag("decays"):
+            attributes["decays"] = tuple(np.resize([0.375, 0.0, 0.125], len(shapes)).tolist())
+        return self.sample(make, shapes, len(shapes) if make.flag("a rate each") else 1, **attributes)
+
+    def real_size_samples(self, make):
+        yield self.sample(make, [(3,)] * 161, mu=0.875).named("as many parameters as ResNet-50")
+
     def samples(self, make):
         shapes = [USUAL, (1,), (33,)]
-        yield self.sample(make, shapes, mu=0.875)
-        yield self.sample(make, shapes, rates=3, mu=0.25, nesterov=True)
-        yield self.sample(make, shapes, rates=3, mu=0.875, decays=(0.375, 0.0, 0.125))
         yield self.sample(make, shapes, mu=0.875, rescale=0.25).named("rescale")
-        yield self.sample(make, [LARGE, ALIGNED], mu=0.875)
-        yield self.sample(make, [(), (2,)], mu=0.875)
         yield self.sample(make, [(0, 3), (2,)], mu=0.875).named("empty")
         for special in (np.nan, np.inf):
             sample = self.sample(make, [ALIGNED], mu=0.875)
             sample.args[1][0].flat[-1] = special
             yield sample.named(str(special))
-
-    def real_size_samples(self, make):
-        for shape in make.lengths("rows columns"):
-            yield self.sample(make, [shape, (33,)], mu=0.875)
-        yield self.sample(make, [(3,)] * 161, mu=0.875).named("as many parameters as ResNet-50")
 
 
 class TestAdagradKernel(Update):
@@ -292,9 +286,8 @@ class Several(Adam):
     """Adam for a list of parameters. Here each tensor is cut into three parts, which make up the lists."""
 
     modes = ["dygraph"]
-    shapes = ((5, 257), (4, 64))
     variants = [each for each in Adam.variants if "skip" not in each]
-    random_sample = None
+    ranks, least = (2, 3, 4), 3
 
     def api(self, grad, rate, skip, **arguments):
         def parts(name, tensor):
@@ -307,10 +300,6 @@ class Several(Adam):
         param, *state, master = lists.values()
         self.launch(param, parts("grad", grad), rate.contiguous(), state, master, **arguments)
         return [each[-1] if "power" in name else paddle.concat(each) for name, each in lists.items() if each]
-
-    def real_size_samples(self, make):
-        for shape in make.lengths("rows=3 columns"):
-            yield self.sample(make, shape, **self.variants[0])
 
 
 class TestMergedAdamKernel(Several):
@@ -350,7 +339,7 @@ class TestLambKernel(Update):
     kernels = ["lamb"]
     state = ["first", "second", "power1", "power2"]
     variants = [BETAS | {"decay": 0.375}, Adam.variants[1] | {"decay": 0.0}]
-    shapes, specials = (LARGE, ALIGNED, ()), ()  # one NaN reaches every element through the norms
+    least, specials = 1, ()  # one NaN reaches every element through the norms
     rule = staticmethod(update_rules.lamb)
 
     def launch(self, param, grad, rate, master, decay, beta1, beta2, epsilon, **state):
@@ -399,7 +388,7 @@ class TestRadamKernel(Update):
         BETAS | {"step": 2},
         {"beta1": 0.25, "beta2": 0.75, "epsilon": 2.0**-20, "step": 12},
     ]
-    shapes = (LARGE, ALIGNED, ())  # Paddle's own kernel reads the first element of an empty `rho`
+    least = 1  # Paddle's own kernel reads the first element of an empty `rho`
 
     def launch(self, param, grad, rate, master, beta1, beta2, epsilon, step, **state):
         attributes = beta1, beta2, epsilon, master is not None
@@ -507,7 +496,7 @@ class TestDgcMomentumKernel(Update):
 
     kernels = ["dgc_momentum"]
     modes, state, takes_master = ["legacy"], ["grad", "velocity"], False
-    shapes = (LARGE, ALIGNED)
+    ranks, least = (2, 1, 3, 4, 5), 1
     variants = [
         {"begin": 5.0, "mu": 0.875},
         {"begin": 5.0, "mu": 0.25, "nesterov": True},
@@ -544,7 +533,7 @@ class TestLarsMomentumKernel(Update):
     modes = ["legacy"]
     state = ["velocity"]
     variants = [{"mu": 0.875, "coefficient": 0.75, "decay": decay, "epsilon": 2.5} for decay in (0.375, 0.0)]
-    takes_master, shapes, specials = False, (LARGE, ALIGNED, ()), ()
+    takes_master, least, specials = False, 1, ()
     rule, tensors = staticmethod(update_rules.lars), TestMomentumKernel.tensors
 
     def api(self, param, grad, rate, velocity, master, coefficient, decay, **attributes):
@@ -564,8 +553,7 @@ class TestSparseMomentumKernel(Update):
     state = ["velocity"]
     variants = [{"mu": 0.875, "axis": 0}, {"mu": 0.25, "axis": 1, "nesterov": True}]
     takes_master = has_wide_state = False
-    shapes, specials, random_sample = (LARGE, (16, 16)), (), None
-    axes = "rc rc - rc r<r"
+    ranks, least, specials = (2,), 1, ()
 
     def api(self, param, grad, rate, velocity, index, master, nesterov=False, **attributes):
         operator = legacy_op(
@@ -624,7 +612,7 @@ class WithSelectedRows:
     """
 
     modes = ["dygraph"]
-    shapes, random_sample = (LARGE, (16, 16)), None
+    ranks, least = (2,), 3
 
     def rows(self, height):
         return [*range(height - 1, 0, -1), height - 1]
@@ -638,10 +626,6 @@ class WithSelectedRows:
 
     def samples(self, make):
         return (sample for sample in super().samples(make) if sample.kwargs["grad"].ndim > 1)
-
-    def real_size_samples(self, make):
-        for shape in make.lengths("rows=3 columns"):
-            yield self.sample(make, shape, **self.variants[0])
 
 
 class TestSparseSgdKernel(WithSelectedRows, TestSgdKernel):

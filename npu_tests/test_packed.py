@@ -200,7 +200,7 @@ class TestCvmGrad(WithRealUpstream, TestCvm):
     """In place of the counts' gradient it passes the second tensor back, so it is no derivative."""
 
     forward, kernels = _C_ops.cvm, ["cvm_grad"]
-    axes = "rw rw r. w=3"
+    axes, random_sample = "rw rw r. w=3", None
 
     def reference_grad(self, upstream, x, counts, use_cvm):
         return np.hstack([counts, upstream[:, 2 * use_cvm :]])
@@ -357,7 +357,7 @@ class TestPackedLstm(Packed):
                 **attributes,
             )
             .together()
-            .named(f"width {width}")
+            .tagged("whole vectors", not width % 8)
         )
 
 

@@ -3,7 +3,9 @@
 import numpy as np
 
 from npu_tests.families.adjust import eager_only
+from npu_tests.families.images import image
 from npu_tests.families.movement import Movement, verbatim
+from npu_tests.families.windows import channels_first
 from op_test_base import Sample, legacy_op
 from op_test_base.dtypes import HALVES
 
@@ -17,26 +19,24 @@ class TestPad(Movement):
     api = F.pad
     kernels = ["pad", "pad_grad"]
     second_order = True
-    axes = "ab"
 
     def reference(self, x, pad, value=0.0):
         return np.pad(x, np.reshape(pad, (-1, 2)), constant_values=value)
 
+    def random_sample(self, make):
+        make.allow(1 / 8)
+        shape, axis = make.dims_and_axis(signed=False)
+        widths = [[0, 0]] * len(shape)
+        widths[axis - 1] = make.choice({"both": [1, 2], "none": [0, 0], "after": [0, 1]}, "the axis before")
+        widths[axis] = [make.integer("before", 1, 0, 70), make.integer("after", 2, 0, 70)]
+        value = make.choice([0.0, 3.0, -1.0 if make.is_integer else -1.375], "value")
+        return Sample(make.values("x", shape), np.ravel(widths).tolist(), value=value).tagged(
+            "a value", value
+        )
+
     def samples(self, make):
-        yield Sample(make(3, 17), [1, 2, 3, 0], value=3.0).named("a value")
-        yield Sample(make(3, 17), [2, 1, 0, 3])
-        yield Sample(make(3, 17), [1, 2, 3, 0], value=-1.0 if make.is_integer else -1.375).named("a value")
-        yield Sample(make(3, 17), [0, 0, 0, 0])
-        yield Sample(make(1031), [2, 33])
-        yield Sample(make(16, 16), [0, 0, 8, 8])
-        yield Sample(make(2, 1, 3, 2, 1, 2), [0, 1, 1, 0, 0, 0, 2, 1, 0, 0, 1, 1])
-        yield Sample(make(0, 3), [0, 0, 1, 1]).named("empty")
         yield Sample(make(0, 3), [1, 1, 0, 1], value=2.0).named("nothing but border")
         yield verbatim(make.extremes(), [1, 2], value=-np.inf if make.is_float else 1.0)
-
-    def random_sample(self, make):
-        shape = make.shape(max_rank=4, elements=60)
-        return Sample(make(*shape), make.rng.integers(0, 3, 2 * len(shape)).tolist())
 
 
 class TestPad3d(Movement):
@@ -54,29 +54,28 @@ class TestPad3d(Movement):
             return np.pad(x, widths, constant_values=value)
         return np.pad(x, widths, self.numpy_modes[mode])
 
+    def random_sample(self, make):
+        mode, rank = (
+            make.choice(["constant", *self.numpy_modes], "mode"),
+            make.choice([3, 2, 1], "spatial axes"),
+        )
+        make.allow(1 / 8)
+        shape, data_format = image(make, rank, least_batch=1)
+        sizes, widths = channels_first(np.broadcast_to(0, shape), data_format).shape[2:], []
+        for at, size in enumerate(sizes[::-1]):
+            most = {"reflect": size - 1, "circular": size}.get(mode, 2 if at else 40)
+            sides = (f"{side} {'whd'[at]}" for side in ("before", "after"))
+            widths += [
+                make.integer(side, 1 + at % 2, 0, min(most, 3 if at else 40), minor=bool(at))
+                for side in sides
+            ]
+        value = make.choice([0.0, 3.0], "value") if mode == "constant" else 0.0
+        sample = Sample(make.values("x", shape), widths, mode=mode, value=value, data_format=data_format)
+        return sample.tagged("a value", value)
+
     def samples(self, make):
-        widths = [1, 2, 2, 0, 0, 1]
-        for layout in ("NCDHW", "NDHWC"):
-            yield Sample(make(2, 3, 3, 4, 5), widths, value=3.0, data_format=layout).named("a value")
-            for mode in self.numpy_modes:
-                yield Sample(make(2, 3, 3, 4, 5), widths, mode=mode, data_format=layout)
-        yield Sample(make(2, 3, 3, 4, 5), widths, data_format="NCDHW")
-        yield Sample(make(1, 2, 17, 33), [3, 1, 0, 2], mode="reflect", data_format="NCHW")
-        yield Sample(make(2, 16, 8), [9, 7], mode="replicate", data_format="NLC")
         yield Sample(make(0, 2, 2, 2, 2), [1, 0, 0, 1, 1, 1], data_format="NCDHW").named("empty")
         yield verbatim(make.extremes(1, 1, 1, 3, 4), [1, 0, 0, 1, 1, 1], value=-2.0, data_format="NCDHW")
-
-    def real_size_samples(self, make):
-        for shape in make.lengths("n c d h w"):
-            yield Sample(make(*shape), [1, 0, 0, 0, 0, 1], value=3.0, data_format="NCDHW").named("a value")
-
-    def random_sample(self, make):
-        return Sample(
-            make(2, *make.rng.integers(3, 5, 4)),
-            make.rng.integers(0, 3, 6).tolist(),
-            mode=make.choice(["constant", *self.numpy_modes]),
-            data_format=make.choice(["NCDHW", "NDHWC"]),
-        )
 
     def invalid_samples(self, make):
         yield Sample(make(1, 1, 2, 2, 2), [1] * 6, mode="mirror", data_format="NCDHW")

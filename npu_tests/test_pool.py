@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from npu_tests.families.images import FORMATS, image, laid_out, paddings, per_spatial_axis, spatial_lengths
 from npu_tests.families.movement import Movement
 from npu_tests.families.windows import (
     adaptive_weights,
@@ -11,7 +12,7 @@ from npu_tests.families.windows import (
     per_axis,
     windows,
 )
-from op_test_base import OpTest, Sample, device_test
+from op_test_base import OpTest, Sample, device_test, value_classes
 
 import paddle
 import paddle.nn.functional as F
@@ -45,37 +46,47 @@ def avg_pool(x, kernel_size, exclusive=True, **geometry):
     return pooled(np.sum, x, 0, kernel_size, **geometry) / counts
 
 
-def real_sizes(make, values, rank):
-    for shape in make.lengths("n c h=2 w" if rank == 2 else "n c d=2 h w"):
-        yield Sample(values(*shape), [2, 1, 1][:rank], stride=1)
-    for window, stride in ((3, 2), (5, 1), (7, 7), (13, 1), (16, 16))[: 5 if rank == 2 else 3]:
-        yield Sample(values(1, 2, *[2 * window + 1] * rank), window, stride=stride, padding=window // 2)
+def wide_windows(draw, rank):
+    for window, stride in ((5, 1), (7, 7), (13, 1), (16, 16))[: 4 if rank == 2 else 2]:
+        yield Sample(draw(1, 2, *[2 * window + 1] * rank), window, stride=stride, padding=window // 2)
+
+
+def pooling(make, rank, draw, is_plain=False):
+    """`is_plain` leaves channels first, and a padding that is the same on both sides."""
+    window = per_spatial_axis(make, "window", [2, 3, 1, 4, 7][: 5 if rank == 2 else 3], rank)
+    stride = per_spatial_axis(make, "stride", [2, 1, 3], rank)
+    forms = ["even", "none", "uneven", "SAME", "VALID"][: 2 if is_plain else None]
+    padding, added = paddings(make, [each // 2 for each in window], forms)
+    make.allow(min(1, 2 / np.prod(window)))
+    batch, channels = make.length("batch", 2), make.length("channels", least=1)
+    sizes = np.maximum(spatial_lengths(make, rank), window)
+    ceil_mode = not isinstance(padding, str) and make.flag("ceil_mode")
+    # Libraries differ on a last window that would begin past the image, so there is none.
+    before = 0 if not isinstance(padding, list) else np.array(padding[:: len(padding) // rank])
+    ceil_mode &= bool((-((np.subtract(window, added) - sizes) // stride) * stride < sizes + before).all())
+    shape, data_format = laid_out(
+        make, batch, channels, sizes.tolist(), FORMATS[rank][: 1 if is_plain else 2]
+    )
+    attributes = {"stride": stride, "padding": padding, "ceil_mode": ceil_mode, "data_format": data_format}
+    return Sample(draw(*shape), window, **attributes)
+
+
+def without_ties(make):
+    """For a maximum. Only a gradient, or an index, has no single right value at a tie."""
+    return lambda *shape: make.varied(
+        "x", make.distinct(*shape), value_classes.SMOOTH if make.gradient else value_classes.FINITE
+    )
+
+
+def averaging(make, rank):
+    sample = pooling(make, rank, lambda *shape: make.values("x", shape, value_classes.FINITE))
+    sample.kwargs["exclusive"] = make.flag("exclusive", True)
+    padding = sample.kwargs["padding"]
+    is_uneven = padding == "SAME" or np.size(padding) == 2 * rank
+    return sample.tagged("uneven padding that counts", is_uneven and not sample.kwargs["exclusive"])
 
 
 class Pool(OpTest):
-    def windowed_samples(self, values):
-        yield Sample(values(2, 3, 9, 7), [3, 2], stride=[2, 1], padding=1)
-        for attributes in (
-            {},
-            {"ceil_mode": True},
-            {"stride": [1, 4]},
-            {"padding": [2, 0, 0, 1]},
-            {"padding": "SAME"},
-            {"padding": "VALID", "stride": 1},
-            {"data_format": "NHWC", "padding": [1, 0]},
-        ):
-            yield Sample(values(2, 5, 8, 7), [3, 2], **attributes)
-        yield Sample(values(1, 17, 9, 11), 2, stride=1)
-        yield Sample(values(1, 16, 8, 8), 2)
-        yield Sample(values(1, 1, 1, 1), 1)
-        yield Sample(values(0, 3, 4, 4), 2).named("empty batch")
-
-    def random_sample(self, make):
-        window, stride = make.rng.integers(2, 5, (2, 2)).tolist()
-        x = make.distinct(make.choice([1, 2]), *make.rng.integers(4, 9, 3).tolist())
-        padding = make.rng.integers(0, 2, 2).tolist()
-        return Sample(x, window, stride=stride, padding=padding, data_format=make.choice(["NCHW", "NHWC"]))
-
     def invalid_samples(self, make):
         yield Sample(make(1, 2, 4, 4), 2, stride=0).raises(ValueError)
         yield Sample(make(4, 4), 2)
@@ -87,16 +98,18 @@ class TestMaxPool2d(Pool):
     exact = True
     reference = max_pool
 
+    def random_sample(self, make):
+        return pooling(make, 2, without_ties(make))
+
+    def real_size_samples(self, make):
+        return wide_windows(make.distinct, 2)
+
     def samples(self, make):
-        yield from self.windowed_samples(make.distinct)
         yield Sample(-np.abs(make.distinct(1, 2, 5, 5)), 3, padding=1).named("padding must not win")
         yield Sample(make.array(1 + make.indices(4, 1, 2, 6, 6) * float(make.limits.eps)), 2).wrt()
         limits = [[np.inf, 1, max(float(make.limits.min), -1e38), -np.inf, make.limits.smallest_subnormal, 0]]
         yield Sample(make.array([[limits]]), [1, 2]).named("limits")
         yield Sample(make.array([[[[-np.inf, -np.inf, 1, 2]]]]), [1, 2]).named("only -inf")
-
-    def real_size_samples(self, make):
-        return real_sizes(make, make.distinct, 2)
 
     @device_test(["pool2d_grad"], [...])
     def test_tie_shares_out_the_gradient(self, make):
@@ -117,17 +130,16 @@ class TestAvgPool2d(Pool):
     kernels = [*KERNELS, "pool2d_double_grad"]
     reference = avg_pool
 
+    def random_sample(self, make):
+        return averaging(make, 2)
+
+    def real_size_samples(self, make):
+        return wide_windows(make, 2)
+
     def samples(self, make):
-        yield from self.windowed_samples(make)
-        yield Sample(make(2, 3, 9, 7), [3, 2], stride=[2, 1], padding=1, exclusive=False)
-        for padding in (0, 1):
-            yield Sample(make(2, 3, 8, 6), 3, stride=2, padding=padding, exclusive=False, ceil_mode=True)
         yield Sample(make(1, 1, 65, 65, low=0.5, high=1.5), 65).named("long sum")
         yield Sample(make(1, 2, 6, 6, low=3e4, high=6e4), 3).named("the sum overflows float16").once()
         yield Sample(make.array([[[[np.nan, 1, np.inf, 1, -np.inf, 1, 2, 3]]]]), [1, 2]).named("nan")
-
-    def real_size_samples(self, make):
-        return real_sizes(make, make, 2)
 
 
 class TestAdaptiveAvgPool2d(OpTest):
@@ -139,30 +151,21 @@ class TestAdaptiveAvgPool2d(OpTest):
         rows, columns = map(adaptive_weights, x.shape[2:], per_axis(output_size, 2))
         return in_format(rows @ x @ columns.T, data_format)
 
+    def random_sample(self, make):
+        sizes = [make.choice([3, 1, 2, 7, 16], f"output {name}") for name in ("height", "width")]
+        make.allow(min(1, 4 / np.prod(sizes)))
+        shape, data_format = image(make, 2, least_batch=1)
+        return Sample(make.values("x", shape, value_classes.FINITE), sizes, data_format=data_format)
+
     def samples(self, make):
-        for output_size in ([3, 4], 1, [7, 3], [9, 11]):
-            yield Sample(make(2, 3, 7, 9), output_size)
-        yield Sample(make(2, 7, 9, 3), [3, 4], data_format="NHWC")
-        yield Sample(make(2, 7, 9, 3), 1, data_format="NHWC")
-        yield Sample(make(1, 16, 8, 8), 4)
         yield Sample(make(1, 1, 65, 65, low=0.5, high=1.5), 1).named("long sum")
         yield Sample(make(1, 2, 6, 6, low=3e4, high=6e4), 1).named("the sum overflows float16").once()
-
-    def real_size_samples(self, make):
-        for shape in make.lengths("n c h=2 w"):
-            yield Sample(make(*shape), [2, 1])
-        for size, output_size in ((56, 7), (65, 6), (7, 56)):
-            yield Sample(make(1, 3, size, size), output_size)
-
-    def random_sample(self, make):
-        return Sample(make(*make.shape(4, 4)), make.rng.integers(1, 6, 2).tolist())
 
 
 class TestGlobalPool2d(OpTest):
     """`global_pooling` overrides window and padding. Only exported models set it."""
 
     kernels = KERNELS
-    axes = "nchw"
 
     def api(self, x, kind, data_format):
         return paddle._C_ops.pool2d(
@@ -173,65 +176,56 @@ class TestGlobalPool2d(OpTest):
         reduce = np.max if kind == "max" else np.mean
         return in_format(reduce(channels_first(x, data_format), (2, 3), keepdims=True), data_format)
 
-    def samples(self, make):
-        for data_format in ("NCHW", "NHWC"):
-            yield Sample(make(2, 5, 7, 5), "avg", data_format)
-            yield Sample(make.distinct(2, 5, 7, 5), "max", data_format).exactly()
+    def random_sample(self, make):
+        shape, data_format = image(make, 2, least_batch=1)
+        if make.choice(["avg", "max"], "kind") == "avg":
+            return Sample(make.values("x", shape, value_classes.FINITE), "avg", data_format)
+        return Sample(without_ties(make)(*shape), "max", data_format).exactly()
 
 
 class TestLpPool2d(Pool):
     api = F.lp_pool2d
     kernels = ["lp_pool2d", "lp_pool2d_grad"]
-    random_sample = invalid_samples = None
+    invalid_samples = None
 
     def reference(self, x, p, kernel_size, **geometry):
         return pooled(np.sum, x**p, 0, kernel_size, **geometry) ** (1 / p)
 
+    def random_sample(self, make):
+        sample = pooling(make, 2, lambda *shape: make(*shape, low=0.25))
+        return Sample(sample.args[0], make.choice([2.0, 1.0, 4.0], "p"), sample.args[1], **sample.kwargs)
+
     def samples(self, make):
-        for sample in self.windowed_samples(lambda *shape: make(*shape, low=0.25)):
-            yield Sample(sample.args[0], 2.0, sample.args[1], **sample.kwargs).named(sample.label)
-        for p in (1.0, 4.0):
-            yield Sample(make(2, 3, 9, 7, low=0.25), p, [3, 2])
         yield Sample(make.array([[[[np.nan, 1, np.inf, 1, -2, 3]]]]), 2.0, [1, 2]).named("nan")
-
-    def real_size_samples(self, make):
-        for sample in real_sizes(make, lambda *shape: make(*shape, low=0.25), 2):
-            yield Sample(sample.args[0], 2.0, sample.args[1], **sample.kwargs)
-
-
-def volume_samples(values):
-    yield Sample(values(2, 3, 5, 7, 4), [2, 3, 2], stride=[2, 1, 3], padding=[1, 1, 0])
-    for attributes in ({}, {"ceil_mode": True}, {"stride": 1}, {"padding": "SAME"}, {"data_format": "NDHWC"}):
-        yield Sample(values(1, 5, 5, 4, 3), [2, 3, 2], **attributes)
-    yield Sample(values(1, 17, 5, 5, 5), 2, stride=1)
-    yield Sample(values(1, 32, 4, 4, 4), 2)
-    yield Sample(values(0, 3, 4, 4, 4), 2).named("empty batch")
 
 
 class TestMaxPool3d(OpTest):
     api, reference, exact = F.max_pool3d, max_pool, True
     kernels = ["pool3d", "pool3d_grad"]
 
-    def samples(self, make):
-        yield from volume_samples(make.distinct)
-        yield Sample(-np.abs(make.distinct(1, 1, 3, 3, 3)), 3, padding=1).wrt().named("padding must not win")
+    def random_sample(self, make):
+        return pooling(make, 3, without_ties(make))
 
     def real_size_samples(self, make):
-        return real_sizes(make, make.distinct, 3)
+        return wide_windows(make.distinct, 3)
+
+    def samples(self, make):
+        yield Sample(-np.abs(make.distinct(1, 1, 3, 3, 3)), 3, padding=1).wrt().named("padding must not win")
 
 
 class TestAvgPool3d(OpTest):
     api, reference = F.avg_pool3d, avg_pool
     kernels = ["pool3d", "pool3d_grad"]
 
-    def samples(self, make):
-        yield from volume_samples(make)
-        yield Sample(make(1, 2, 5, 4, 3), [2, 3, 2], padding=1, exclusive=False)
-        yield Sample(make(1, 1, 17, 17, 17, low=0.5, high=1.5), 17).named("long sum")
-        yield Sample(make.array([[[[[np.nan, 1, np.inf, 1, -np.inf, 1, 2, 3]]]]]), [1, 1, 2]).named("nan")
+    def random_sample(self, make):
+        return averaging(make, 3)
 
     def real_size_samples(self, make):
-        return real_sizes(make, make, 3)
+        return wide_windows(make, 3)
+
+    def samples(self, make):
+        yield Sample(make(1, 1, 17, 17, 17, low=0.5, high=1.5), 17).named("long sum")
+        yield Sample(make.array([[[[[np.nan, 1, np.inf, 1, -np.inf, 1, 2, 3]]]]]), [1, 1, 2]).named("nan")
 
 
 def with_places(x, pool):
@@ -251,32 +245,27 @@ class WithIndex(OpTest):
     def reference(self, x, kernel_size, **geometry):
         return with_places(x, lambda marked: max_pool(marked, kernel_size, **geometry))
 
-    def samples(self, make):
-        for sample in self.windowed_samples(make.distinct):
-            # Paddle returns indices only for channels first, and a padding that is the same on both sides.
-            if "data_format" not in sample.kwargs and sample.kwargs.get("padding") not in (
-                "SAME",
-                "VALID",
-                [2, 0, 0, 1],
-            ):
-                yield sample
+    def random_sample(self, make):
+        return pooling(make, self.rank, make.distinct, is_plain=True)
 
     def real_size_samples(self, make):
-        return real_sizes(make, make.distinct, self.rank)
+        return wide_windows(make.distinct, self.rank)
 
 
 class TestMaxPool2dWithIndex(WithIndex):
-    rank, function, windowed_samples = 2, F.max_pool2d, Pool.windowed_samples
+    rank, function = 2, F.max_pool2d
     kernels = ["max_pool2d_with_index", "max_pool2d_with_index_grad"]
 
 
 class TestMaxPool3dWithIndex(WithIndex):
-    rank, function, windowed_samples = 3, F.max_pool3d, staticmethod(volume_samples)
+    rank, function = 3, F.max_pool3d
     kernels = ["max_pool3d_with_index", "max_pool3d_with_index_grad"]
 
 
 class Fractional(WithIndex):
     """Windows of two sizes tile the input, in an order that `random_u` decides."""
+
+    random_sample = None
 
     def reference(self, x, output_size, random_u):
         return with_places(x, lambda marked: self.pool(marked, output_size, random_u))

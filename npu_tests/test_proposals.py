@@ -273,7 +273,7 @@ class TestCollectFpnProposals(OpTest):
             yield Sample([make(size, 4) for size in sizes], chances, list(np.array(counts, "int32")), kept)
 
     def real_size_samples(self, make):
-        for (count,) in make.lengths("count=..4097" if make.dtype in HALVES else "count"):
+        for (count,) in make.lengths("count=2..4097" if make.dtype in HALVES else "count=2"):
             yield Sample([make(count, 4)], [scores(make, count, 1)], [np.array([count], "int32")], count - 1)
 
 

@@ -496,7 +496,7 @@ class OnTheSimplex(Random):
 
     def real_size_samples(self, make):
         yield from super().real_size_samples(make)
-        for (classes,) in make.lengths("; classes"):
+        for (classes,) in make.lengths("; classes=2"):
             yield Sample(make.array(np.tile(make(classes, low=1), (2, 1))), make.dtype, **self.variants[0])
 
     def reference(self, x, dtype, **attributes):

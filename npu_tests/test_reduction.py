@@ -4,20 +4,21 @@ import numpy as np
 import scipy.special
 
 from npu_tests.families.adjust import eager_only, stated_gradient
-from npu_tests.families.elementwise import sum_to
+from npu_tests.families.elementwise import expanded_from, sum_to
 from npu_tests.families.gradient import WithRealUpstream
 from npu_tests.families.kinds import INDEX_TYPES, INEXACT, REAL, WHOLE, is_complex, signs
 from npu_tests.families.logits import hard_rows
 from npu_tests.families.reduction import (
     RawReduction,
     Reduction,
+    as_list,
     axes,
     legacy_reduction,
     spread,
     swamped,
     with_nan,
 )
-from op_test_base import OpTest, Sample, Tolerance
+from op_test_base import OpTest, Sample, Tolerance, value_classes
 from op_test_base.dtypes import HALVES, INTEGERS
 
 import paddle
@@ -46,6 +47,7 @@ def total(x, axis=None, keepdim=False, dtype=None):
 
 class Sum(Reduction):
     function = staticmethod(np.sum)
+    kinds = value_classes.ANY
 
     def special_samples(self, make):
         yield from additive_samples(make)
@@ -69,6 +71,14 @@ class TestSum(Sum):
         if make.gradient and make.dtype in WIDENED:
             attributes["dtype"] = make.dtype  # else the result, which selects sum_grad, is int64
         return super().sample(make, *shape, **attributes)
+
+    def random_sample(self, make):
+        sample = super().random_sample(make)
+        wider = {"float32": "float64", **dict.fromkeys(HALVES, "float32")}.get(make.dtype)
+        if wider and not make.gradient and make.flag("wider dtype"):
+            sample.kwargs["dtype"] = wider
+            sample.returns(wider).tagged("empty, to a wider dtype", not sample.args[0].size)
+        return sample
 
     def special_samples(self, make):
         yield from super().special_samples(make)
@@ -98,7 +108,7 @@ class TestNansum(TestSum):
     def api(self, x, axis=None, keepdim=False, dtype=None):
         """`paddle.nansum` composes it of other kernels."""
         dtype = getattr(paddle, dtype) if dtype else paddle.base.core.DataType.UNDEFINED
-        return _C_ops.nansum(x, np.ravel(() if axis is None else axis).tolist(), dtype, keepdim)
+        return _C_ops.nansum(x, as_list(axis), dtype, keepdim)
 
     def reference(self, x, **attributes):
         return total(np.where(x == x, x, np.zeros_like(x)), **attributes)
@@ -114,7 +124,6 @@ class TestReduceAs(OpTest):
     kernels = ["reduce_as", "reduce_as_grad"]
     except_dtypes = {"grad": WIDENED}
     differentiable = [0]
-    axes = "abc b."
 
     def reference(self, x, target):
         return sum_to(x, target.shape).astype(total(x).dtype)
@@ -122,16 +131,12 @@ class TestReduceAs(OpTest):
     def reference_grad(self, upstream, x, target):
         return np.broadcast_to(upstream, x.shape), None
 
+    def random_sample(self, make):
+        shape = make.dims(ranks=(3, 1, 2, 4, 5), least=1)
+        target = expanded_from(make, shape)
+        return Sample(make(*shape), make(*target)).tagged("nothing to add", np.prod(shape) == np.prod(target))
+
     def samples(self, make):
-        for shape, target in (
-            ((3, 5, 17), (5, 1)),
-            ((3, 5, 17), (17,)),
-            ((2, 1031), (1, 1031)),
-            ((2, 3, 4, 2, 16), (3, 1, 2, 16)),
-            ((5,), ()),
-            ((0, 3), (0, 1)),
-        ):
-            yield Sample(make(*shape), make(*target))
         yield Sample(make(3, 3), make(3, 3)).named("nothing to add")
         yield Sample(swamped(make, 4099), make(1)).named("long")
         if make.is_float:
@@ -151,6 +156,8 @@ class TestReduceAsGrad(TestReduceAs):
 
 
 class Mean(Reduction):
+    kinds = value_classes.ANY
+
     def function(self, x, axis, keepdims):
         """The mean of integers is truncated."""
         return np.sum(x, axis, keepdims=keepdims) / np.prod([x.shape[one] for one in axis])
@@ -202,10 +209,11 @@ class TestMeanAll(RawReduction, Mean):
     def samples(self, make):
         for sample in super().samples(make):
             sample.kwargs.clear()
-            yield sample.named("long") if sample.args[0].size > 100 else sample
+            yield sample.tagged("long", sample.args[0].size > 100)
 
-    def real_size_samples(self, make):
-        return (Sample(*sample.args).named("long") for sample in super().real_size_samples(make))
+    def random_sample(self, make):
+        x = make.values("x", make.dims(least=1))
+        return Sample(x).tagged("long", x.size > 16)
 
 
 class TestWeightedAverage(OpTest):
@@ -277,7 +285,7 @@ class TestProdInfer(Product):
     modes = ["legacy"]
 
     def sample(self, make, *shape, axis=0, **attributes):
-        return super().sample(make, *shape, axis=axis, **attributes)
+        return super().sample(make, *shape, axis=[] if axis is None else axis, **attributes)
 
 
 class Extreme(Reduction):
@@ -286,7 +294,7 @@ class Extreme(Reduction):
     has_slow_gradient = True
 
     def sample(self, make, *shape, **attributes):
-        reduced = axes(np.empty(shape), attributes.get("axis"))
+        reduced = axes(np.broadcast_to(0, shape), attributes.get("axis"))
         if make.gradient and make.dtype in HALVES and np.prod(shape) > 4099:  # too many to be distinct
             lots = make.rng.random(shape)
             x = np.where(
@@ -294,13 +302,15 @@ class Extreme(Reduction):
             )
             sample = Sample(make.array(x), **attributes)
         elif make.dtype != "bool":
-            sample = Sample(make.distinct(*shape), **attributes)
+            x = make.distinct(*shape)
+            sample = Sample(x if make.gradient else make.varied("x", x), **attributes)
         else:
             # One True for each result, so no ties; or, where no gradient is taken, often none.
             x = np.asarray(make.rng.random(shape))
             x = (x == x.max(reduced, keepdims=True, initial=0)) & (make.gradient | make(*shape))
             sample = Sample(make.array(x), **attributes).on_kink()
         # Paddle's gradient is wrong there in all four operators; TestMax keeps a sample of it.
+        sample.tagged("an axis of one", 1 in shape)
         return sample.wrt() if len(shape) > 4 and len(reduced) > 1 else sample
 
     def reference_grad(self, upstream, x, axis=None, keepdim=False):
@@ -402,6 +412,7 @@ class TestLogsumexp(Reduction):
         gradient=True,
     )
     has_identity = False
+    kinds = ("tiny", "negative", "ties", "nan")
 
     def function(self, x, axis, keepdims):
         return scipy.special.logsumexp(x, axis or None, keepdims=keepdims) if x.size else x.sum(axis)
@@ -410,7 +421,10 @@ class TestLogsumexp(Reduction):
         return spread(upstream, x, axis) * np.exp(x - spread(self.reference(x, axis), x, axis))
 
     def sample(self, make, *shape, **attributes):
-        return super().sample(make, *shape, **attributes).named("high rank" if len(shape) > 4 else "")
+        sample = super().sample(make, *shape, **attributes).named("high rank" if len(shape) > 4 else "")
+        if all(shape) or not attributes.get("keepdim"):
+            return sample
+        return sample.tagged("empty, with keepdim").wrt()
 
     def special_samples(self, make):
         yield Sample(make(4099, low=-0.25, high=0)).named("long")
@@ -464,7 +478,7 @@ class Corrected(Spread):
     def api(self, x, axis=(), keepdim=False, correction=1):
         """`paddle.var` and `paddle.std` compose these of other kernels."""
         operator = getattr(_C_ops, self.kernels[0])
-        return operator(x, np.ravel(axis).tolist(), keepdim, correction != 0, float(correction))
+        return operator(x, as_list(axis), keepdim, correction != 0, float(correction))
 
 
 class TestVar(Corrected):
@@ -480,7 +494,7 @@ class TestVariance(Spread):
     function, correction = np.var, 0
 
     def api(self, x, axis=(), keepdim=False):
-        return _C_ops.variance(x, np.ravel(axis).tolist(), keepdim)
+        return _C_ops.variance(x, as_list(axis), keepdim)
 
 
 class TestMaxAbs(OpTest):
@@ -518,7 +532,7 @@ class Logical(Reduction):
         )
 
     def special_samples(self, make):
-        for shape in [(1031,), (2, 3, 1, 2, 5), (256,)]:
+        for shape in [(1031,), (256,)]:
             yield Sample(np.full(shape, self.neutral, make.dtype))
             for position in (0, -1):
                 x = np.full(shape, self.neutral, make.dtype)

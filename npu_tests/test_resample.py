@@ -1,9 +1,11 @@
 """Reading an image between its pixels: resizing, grid_sample and the grids that it takes."""
 
+import itertools
+import math
+
 import numpy as np
 
 from npu_tests.families.resize import Linear, Nearest, Resize
-from npu_tests.families.windows import pixel_weights
 from op_test_base import OpTest, Sample, Tolerance, legacy_op
 from op_test_base.dtypes import HALVES
 
@@ -26,12 +28,12 @@ class TestTrilinearInterp(Linear):
 class TestNearestInterp(Nearest):
     kernels = ["nearest_interp", "nearest_interp_grad"]
 
-    def api(self, x, align_corners=False, **attributes):
+    def api(self, x, align_corners=False, data_format="NCHW", **attributes):
         if align_corners:  # only exported models ask for it; interpolate refuses
             return paddle._C_ops.nearest_interp(
-                x, None, None, None, "NCHW", -1, *attributes["size"], [], "nearest", True, 1
+                x, None, None, None, data_format, -1, *attributes["size"], [], "nearest", True, 1
             )
-        return super().api(x, **attributes)
+        return super().api(x, data_format, **attributes)
 
 
 class TestBicubicInterp(Resize):
@@ -53,6 +55,7 @@ class TestAntialiasedInterp(Resize):
     """When shrinking, the bilinear kernel widens to cover the pixels that it would step over."""
 
     kernels, mode = ["interp_antialias", "interp_antialias_grad"], "bilinear"
+    has_corners = False
 
     def api(self, x, **attributes):
         return super().api(x, antialias=True, **attributes)
@@ -62,19 +65,20 @@ class TestAntialiasedInterp(Resize):
         shares = np.maximum(1 - gap / max(step, 1), 0)
         return shares / shares.sum(1, keepdims=True)
 
-    def samples(self, make):
-        return (sample for sample in super().samples(make) if "align_corners" not in sample.kwargs)
-
-    def real_size_samples(self, make):
-        reason = "each weight is divided by the sum of all in its window, which has tens of thousands"
-        tolerance = Tolerance(reason=reason, units=2048, dtypes=["float32", "float64"])
-        # How an integer mean is rounded is left open.
-        return (sample.within(tolerance) for sample in super().real_size_samples(make) if make.is_float)
+    def random_sample(self, make):
+        sample = super().random_sample(make)
+        reason = "each weight is divided by the sum of all in its window, which may have hundreds"
+        is_wide = max(sample.args[0].shape) > 256
+        return (
+            sample.within(Tolerance(reason=reason, units=128, dtypes=["float32", "float64"]))
+            if is_wide
+            else sample
+        )
 
 
 class Legacy:
     modes = ["legacy"]
-    invalid_samples = None
+    invalid_samples, has_scales = None, False
 
     def api(self, x, size, align_corners=False, align_mode=0, data_format="NCHW"):
         attributes = {"align_corners": align_corners, "align_mode": align_mode, "data_layout": data_format}
@@ -120,20 +124,6 @@ class TestGridSample(OpTest):
     api = F.grid_sample
     kernels = ["grid_sample", "grid_sample_grad"]
 
-    def reference(self, x, grid, mode="bilinear", padding_mode="zeros", align_corners=True):
-        sizes, weights = x.shape[2:], np.ones((*grid.shape[:-1], 1))
-        for size, coordinates in zip(sizes, np.moveaxis(grid, -1, 0)[::-1]):
-            low, high = (0, size - 1) if align_corners else (-0.5, size - 0.5)
-            positions = low + (coordinates + 1) / 2 * (high - low)
-            if padding_mode == "reflection":
-                positions = reflect(positions, low, high)
-            if padding_mode != "zeros":
-                positions = np.clip(positions, 0, size - 1)
-            shares = pixel_weights(np.round(positions) if mode == "nearest" else positions, size)
-            weights = weights[..., None] * shares[..., None, :]
-            weights = weights.reshape(*grid.shape[:-1], np.prod(weights.shape[-2:]))
-        return np.einsum("ncp,n...p->nc...", x.reshape(*x.shape[:2], np.prod(sizes)), weights)
-
     def sample(self, make, shape, positions, align_corners=True, **attributes):
         """Points in and around the image, off the whole and half pixels where the result bends or jumps."""
         sizes, count = np.array(shape[:1:-1]), (shape[0], *positions, len(shape) - 2)
@@ -141,36 +131,51 @@ class TestGridSample(OpTest):
         grid = 2 * pixels / (sizes - 1) - 1 if align_corners else (2 * pixels + 1) / sizes - 1
         return Sample(make(*shape), make.array(grid), align_corners=align_corners, **attributes).together()
 
+    def random_sample(self, make):
+        rank, mode = make.choice([2, 3], "spatial axes"), make.choice(["bilinear", "nearest"], "mode")
+        padding_mode = make.choice(["zeros", "border", "reflection"], "padding_mode")
+        leading = make.length("batch", 2), make.length("channels", least=1)
+        # A half type has too few digits for a position among more pixels.
+        most = 9 if make.dtype in HALVES else None
+        names = ["width", "height", "depth"][:rank]
+        sizes = [make.length(name, 5, least=2, most=most, minor=True) for name in names][::-1]
+        points = [
+            make.length(f"grid {name}", 4, least=1, beside=name, minor=name == "depth") for name in names
+        ]
+        corners = make.flag("align_corners", True)
+        sample = self.sample(
+            make, (*leading, *sizes), points[::-1], corners, mode=mode, padding_mode=padding_mode
+        )
+        # So few digits that a kernel rounds none away as it turns them into positions.
+        sample.args[1][...] = np.round(sample.args[1].astype(float) * 2**19) / 2**19
+        return sample
+
+    def reference(self, x, grid, mode="bilinear", padding_mode="zeros", align_corners=True):
+        sizes, neighbours = x.shape[2:], []
+        for size, coordinates in zip(sizes, np.moveaxis(grid, -1, 0)[::-1]):
+            low, high = (0, size - 1) if align_corners else (-0.5, size - 0.5)
+            positions = low + (coordinates + 1) / 2 * (high - low)
+            if padding_mode == "reflection":
+                positions = reflect(positions, low, high)
+            if padding_mode != "zeros":
+                positions = np.clip(positions, 0, size - 1)
+            below = np.floor(positions)
+            shares = [(below, 1 + below - positions), (below + 1, positions - below)]
+            neighbours.append([(np.round(positions), 1.0)] if mode == "nearest" else shares)
+        batch = np.arange(len(x)).reshape(-1, *[1] * len(sizes))
+        total = np.zeros((*grid.shape[:-1], x.shape[1]))
+        for corner in itertools.product(*neighbours):
+            pixels = [np.clip(pixel, 0, size - 1).astype(int) for (pixel, _), size in zip(corner, sizes)]
+            share = math.prod(part * (pixel == inside) for (pixel, part), inside in zip(corner, pixels))
+            total += share[..., None] * np.moveaxis(x, 1, -1)[(batch, *pixels)]
+        return np.moveaxis(total, -1, 1)
+
     def samples(self, make):
-        for padding_mode in ("zeros", "border", "reflection"):
-            for attributes in ({}, {"align_corners": False}, {"mode": "nearest"}):
-                yield self.sample(make, (2, 3, 5, 7), (4, 9), padding_mode=padding_mode, **attributes)
-        yield self.sample(make, (2, 2, 3, 4, 5), (3, 5, 3))
-        yield self.sample(make, (1, 2, 3, 4, 5), (3, 5, 3), align_corners=False, padding_mode="border")
         yield self.sample(make, (2, 3, 5, 7), (4, 9)).wrt(0)
         yield self.sample(make, (2, 3, 5, 7), (4, 9)).wrt(1).named("gradient of the grid alone")
-        yield self.sample(make, (1, 17, 7, 9), (5, 13))
-        yield self.sample(make, (1, 16, 4, 4), (4, 4))
-        yield self.sample(make, (0, 2, 3, 3), (2, 2)).named("empty batch")
         x = make(1, 3, 2, 2)
         x[0, 1, 0] = np.nan, np.inf
         yield Sample(x, make(1, 2, 3, 2, low=-0.75, high=0.75)).named("nan")
-
-    def real_size_samples(self, make):
-        for batch, channels, rows, columns in make.lengths("n c rows columns"):
-            yield self.sample(make, (batch, channels, 2, 2), (rows, columns))
-        for sizes in ((2**16 + 1, 2), (2, 2**16 + 1), (257, 257)) if make.dtype not in HALVES else ():
-            sample = self.sample(make, (1, 2, *sizes), (1, 3))
-            # So few digits that a kernel rounds none away as it turns them into positions.
-            sample.args[1][...] = np.round(sample.args[1] * 2**19) / 2**19
-            yield sample
-
-    def random_sample(self, make):
-        sizes = make.rng.integers(3, 9, 4).tolist()
-        padding_mode = make.choice(["zeros", "border", "reflection"])
-        return self.sample(
-            make, (2, 2, *sizes[:2]), sizes[2:], make.choice([True, False]), padding_mode=padding_mode
-        )
 
     def invalid_samples(self, make):
         yield Sample(make(1, 2, 3, 3), make(1, 2, 2, 3)).raises(ValueError)

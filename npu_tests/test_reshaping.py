@@ -3,7 +3,9 @@
 import numpy as np
 
 from npu_tests.families.adjust import eager_only
-from npu_tests.families.movement import Movement, any_axis, verbatim
+from npu_tests.families.elementwise import expanded_from
+from npu_tests.families.movement import Movement, verbatim
+from npu_tests.families.reduction import shape_and_axes
 from npu_tests.families.windows import channels_first, in_format
 from op_test_base import Sample, legacy_op
 
@@ -25,22 +27,42 @@ def unsqueezed(x, axis):
     return x
 
 
+def with_axes_of_one(make):
+    """A shape, and the axes of length 1 that were put into it."""
+    shape, axes = list(make.dims(ranks=(2, 1, 3, 4, 0))), []
+    for name in ("axis", "further axis")[: make.choice([1, 2], "axes of one")]:
+        position = make.axis(len(shape) + 1, name, signed=False)
+        axes = [each + (each >= position) for each in axes] + [position]
+        shape.insert(position, 1)
+    return shape, [each - len(shape) for each in axes] if make.flag("from the end") else axes
+
+
+def to_squeeze(make):
+    shape, axes = with_axes_of_one(make)
+    named = make.choice({"those": axes, "none": [], "every axis": list(range(len(shape)))}, "named")
+    return make.values("x", shape), named
+
+
+def to_unsqueeze(make):
+    shape = make.dims(ranks=(2, 1, 3, 4, 0))
+    axes = [make.axis(len(shape) + 1)] + (
+        [make.axis(len(shape) + 2, "further axis")] if make.flag("two axes") else []
+    )
+    return make.values("x", shape), axes
+
+
 class TestSqueeze(Movement):
     api = paddle.squeeze
     kernels = ["squeeze", "squeeze_grad"]
     second_order = True
     reference = squeezed
-    axes = "a.b.; ..b"
+
+    def random_sample(self, make):
+        x, axes = to_squeeze(make)
+        return Sample(x, axis=axes or None)
 
     def samples(self, make):
-        yield Sample(make(3, 1, 17, 1), axis=1)
-        yield Sample(make(5, 1, 257), axis=-2)
-        for axis in (None, [-1, 1], [0, 3]):
-            yield Sample(make(3, 1, 17, 1), axis=axis)
-        yield Sample(make(2, 1, 8, 1, 4, 4), axis=[3])
-        yield Sample(make(1, 1))
         yield Sample(make(), axis=0)
-        yield Sample(make(0, 1, 3), axis=1).named("empty")
         yield verbatim(make.extremes(1, 11), axis=0)
 
     def invalid_samples(self, make):
@@ -52,15 +74,12 @@ class TestUnsqueeze(Movement):
     kernels = ["unsqueeze", "unsqueeze_grad"]
     second_order = True
     reference = unsqueezed
-    axes = "*"
+
+    def random_sample(self, make):
+        x, axes = to_unsqueeze(make)
+        return Sample(x, axis=axes)
 
     def samples(self, make):
-        for axis in (1, -1, [2, 0]):
-            yield Sample(make(3, 17), axis=axis)
-        yield Sample(make(5, 257), axis=0)
-        yield Sample(make(2, 8, 1, 4, 4), axis=-3)
-        yield Sample(make(), axis=0)
-        yield Sample(make(0, 3), axis=1).named("empty")
         yield verbatim(make.extremes(), axis=0)
 
     def invalid_samples(self, make):
@@ -71,18 +90,12 @@ class WithXShape(Movement):
     """The second output only carries the input's shape to the gradient, and has no values."""
 
     modes = ["legacy"]
-    axes = "a.b.; ..b; .b..."
 
     def api(self, x, axes):
         return legacy_op(self.op_type, ["X"], ["Out", "XShape"])(x, axes=axes)[0]
 
     def samples(self, make):
-        for axes in ([1], [-1], [1, 3]):
-            yield Sample(make(3, 1, 17, 1), axes)
-        yield Sample(make(5, 1, 257), [1])
-        yield Sample(make(1, 8, 2, 4, 4), [0])
         yield Sample(make(), [0])
-        yield Sample(make(0, 1, 3), [1]).named("empty")
         yield verbatim(make.extremes(1, 11), [0])
 
 
@@ -91,9 +104,8 @@ class TestSqueezeWithXShape(WithXShape):
     kernels = ["squeeze_with_xshape"]
     reference = squeezed
 
-    def samples(self, make):
-        yield from super().samples(make)
-        yield Sample(make(3, 1, 17, 1), [])
+    def random_sample(self, make):
+        return Sample(*to_squeeze(make))
 
 
 class TestUnsqueezeWithXShape(WithXShape):
@@ -101,21 +113,29 @@ class TestUnsqueezeWithXShape(WithXShape):
     kernels = ["unsqueeze_with_xshape"]
     reference = unsqueezed
 
+    def random_sample(self, make):
+        return Sample(*to_unsqueeze(make))
+
 
 class Reshaping(Movement):
-    axes = "abc"
-
     def reference(self, x, shape):
         """A 0 keeps the size that the input has there."""
         return x.reshape([x.shape[axis] if size == 0 and x.size else size for axis, size in enumerate(shape)])
 
+    def random_sample(self, make):
+        x = make.values("x", make.dims(ranks=(3, 1, 2, 4, 5, 6, 0), least=1))
+        shape = list(x.shape)
+        targets = {
+            "the first kept": [0, -1] if shape else [1, -1],
+            "flat": [-1],
+            "reversed": shape[::-1],
+            "the last two joined": [*shape[:-2], int(np.prod(shape[-2:]))],
+            "with axes of one": [1, *shape[-3:], -1],
+        }
+        return Sample(x, make.choice(targets, "shape"))
+
     def samples(self, make):
-        for shape in ([0, -1], [17, 6], [-1, 0, 17, 1], [-1]):
-            yield Sample(make(2, 3, 17), shape)
-        yield Sample(make(5, 257), [257, 5])
-        yield Sample(make(2, 2, 4, 2, 4, 2), [16, 16])
         yield Sample(make(1, 1), [])
-        yield Sample(make(), [1, -1])
         yield Sample(make(0, 6), [0, 2, 3]).named("empty")
         yield verbatim(make.extremes(2, 6), [3, 4])
 
@@ -141,19 +161,19 @@ class TestReshapeWithXShape(Reshaping):
 class TestFlatten(Movement):
     api = paddle.flatten
     kernels = ["flatten", "flatten_grad"]
-    axes = "*"
 
     def reference(self, x, start_axis=0, stop_axis=-1):
         start, stop = start_axis % (x.ndim or 1), stop_axis % (x.ndim or 1) + 1
         return x.reshape(*x.shape[:start], np.prod(x.shape[start:stop], dtype=int), *x.shape[stop:])
 
+    def random_sample(self, make):
+        shape = make.dims(ranks=(4, 1, 2, 3, 5, 6))
+        start = make.integer("start", 1, 0, len(shape) - 1)
+        stop, back = make.integer("stop", 2, start, len(shape) - 1), len(shape) * make.flag("from the end")
+        return Sample(make.values("x", shape), start_axis=start - back, stop_axis=stop - back)
+
     def samples(self, make):
-        for start, stop in ((1, -1), (0, 1), (-3, 2)):
-            yield Sample(make(2, 3, 5, 7), start_axis=start, stop_axis=stop)
-        yield Sample(make(5, 257))
-        yield Sample(make(2, 2, 4, 2, 4, 2), start_axis=2, stop_axis=4)
         yield Sample(make())
-        yield Sample(make(2, 0, 3), start_axis=1).named("empty")
         yield verbatim(make.extremes(2, 6))
 
 
@@ -171,23 +191,25 @@ class TestTranspose(Movement):
     kernels = ["transpose", "transpose_grad"]
     second_order = True
     reference = np.transpose
-    axes = "*"
-
-    def samples(self, make):
-        # A rotation is not its own inverse, so the gradient has to invert it.
-        yield Sample(make(3, 5, 17), [1, 2, 0])
-        for perm in ([2, 0, 1], [0, -1, 1], [0, 1, 2]):
-            yield Sample(make(3, 3, 3), perm)
-        yield Sample(make(33, 65), [1, 0])
-        yield Sample(make(2, 16, 4, 4), [0, 2, 3, 1])
-        yield Sample(make(2, 3, 1, 2, 5, 2), [4, 0, 5, 2, 1, 3])
-        yield Sample(make(), [])
-        yield Sample(make(2, 0, 3), [2, 0, 1]).named("empty")
-        yield verbatim(make.extremes(3, 4), [1, 0])
 
     def random_sample(self, make):
-        shape = make.shape(max_rank=6)
-        return Sample(make(*shape), make.rng.permutation(len(shape)).tolist())
+        shape = make.dims(ranks=(3, 2, 4, 5, 6, 1, 0))
+        axes = list(range(len(shape)))
+        # A rotation is not its own inverse, so the gradient has to invert it.
+        usual = {
+            "first to last": axes[1:] + axes[:1],
+            "channels last": axes[:1] + axes[2:] + axes[1:2],
+            "the last two swapped": axes[:-2] + axes[:-3:-1],
+            "any": None,
+        }
+        perm = make.choice(usual, "perm")
+        perm = make.order("order", len(shape)) if perm is None else perm
+        return Sample(
+            make.values("x", shape), [each - len(shape) * make.flag("from the end") for each in perm]
+        )
+
+    def samples(self, make):
+        yield verbatim(make.extremes(3, 4), [1, 0])
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3), [0, 2])
@@ -198,7 +220,7 @@ class TestTransLayoutGrad(TestTranspose):
 
     kernels = ["trans_layout_grad"]
     modes = ["dygraph", "static"]
-    second_order, random_sample, invalid_samples = False, None, None
+    second_order, invalid_samples = False, None
 
     def api(self, upstream, perm):
         x = paddle.empty([upstream.shape[axis] for axis in self.inverse(perm)], upstream.dtype)
@@ -215,7 +237,6 @@ class TestTransferLayout(Movement):
     kernels = ["transfer_layout"]
     modes = ["legacy"]
     NHWC, NCHW = 1, 2
-    axes = "*"
 
     def api(self, x, source, target):
         return legacy_op("transfer_layout", ["X"], ["Out"])(x, src_layout=source, dst_layout=target)
@@ -223,9 +244,11 @@ class TestTransferLayout(Movement):
     def reference(self, x, source, target):
         return x.transpose(0, 2, 3, 1) if target == self.NHWC else x.transpose(0, 3, 1, 2)
 
+    def random_sample(self, make):
+        """The kernel reads the source's layout off the tensor, and one that is fed is NCHW."""
+        return Sample(make.values("x", make.dims(ranks=[4], least=1)), self.NCHW, self.NHWC)
+
     def samples(self, make):
-        for shape in ((2, 3, 5, 7), (1, 17, 9, 11), (1, 16, 4, 4)):
-            yield Sample(make(*shape), self.NCHW, self.NHWC)
         yield verbatim(make.extremes(1, 2, 3, 2), self.NCHW, self.NHWC)
 
 
@@ -241,31 +264,15 @@ class TestMoveaxis(Movement):
 
 
 class Expansion(Movement):
+    def random_sample(self, make):
+        shape = make.dims()
+        small = expanded_from(make, shape) if make.flag("expands", True) else shape
+        return self.to(make.values("x", small), list(shape), make)
+
     def samples(self, make):
-        for x, shape in (
-            (make(3, 1), [3, 17]),
-            (make(3, 1), [2, 3, 5]),
-            (make(1, 1031), [3, 1031]),
-            (make(16), [16, 16]),
-            (make(2, 1, 3, 1, 1), [2, 2, 2, 3, 1, 3]),
-            (make(2, 3), [2, 3]),
-            (make(), [2, 3]),
-            (make(), []),
-        ):
-            yield self.to(x, shape, make)
-        yield self.to(make(1, 3), [0, 3], make).named("empty")
         yield self.to(make.extremes(11, 1), [11, 2], make).named("extremes").exactly(signed_zeros=True)
         if make.gradient and make.is_float:
             yield self.to(make(1, 2), [2500, 2], make).named("a long sum")
-
-    def real_size_samples(self, make):
-        for rows, columns in make.lengths("rows columns"):
-            yield self.to(make(rows, 1), [rows, columns], make)
-            yield self.to(make(1, columns), [rows, columns], make)
-
-    def random_sample(self, make):
-        shape = make.shape()
-        return self.to(make(*(make.choice([1, size]) for size in shape)), list(shape), make)
 
     def invalid_samples(self, make):
         yield self.to(make(2, 3), [4, 3], make)
@@ -308,33 +315,26 @@ class TestTile(Movement):
     kernels = ["tile", "tile_grad"]
     second_order = True
     reference = np.tile
+    ranks, further_repeats, least = (2, 1, 3, 4, 5, 6, 0), (0, -1, 1), 0
 
     def api(self, x, repeats):
         # In a program, paddle.tile refuses the gradient of a bool tensor, and the narrow integers.
         is_refused = x.dtype in (paddle.bool, paddle.int16, paddle.int8, paddle.uint8)
         return (_C_ops.tile if is_refused else paddle.tile)(x, repeats)
 
+    def random_sample(self, make):
+        shape = make.dims(ranks=self.ranks, least=self.least)
+        count = len(shape) + make.choice(self.further_repeats, "further repeats")
+        repeats = [1] * max(1, min(6, count))
+        repeats[make.axis(len(repeats), "repeated axis", signed=False)] = make.length("repeats", least=1)
+        repeats[-1] *= make.choice([2, 1, 3], "repeats of the last axis")
+        return Sample(make.values("x", shape), repeats)
+
     def samples(self, make):
-        for repeats in ([2, 3], [3], [2, 1, 2], [1, 1]):
-            yield Sample(make(3, 17), repeats)
-        yield Sample(make(1031), [2])
-        yield Sample(make(16, 16), [2, 1])
-        yield Sample(make(2, 1, 3, 1, 2, 2), [1, 2, 1, 3, 2, 1])
-        yield Sample(make(), [3])
         yield Sample(make(), [])
-        yield Sample(make(0, 3), [2, 2]).named("empty")
         yield verbatim(make.extremes(), [2, 1])
         if make.gradient and make.is_float:
             yield Sample(make(2), [2500]).named("a long sum")
-
-    def real_size_samples(self, make):
-        for rows, columns, repeats in make.lengths("rows columns repeats"):
-            yield Sample(make(rows, columns), [repeats, 2])
-
-    def random_sample(self, make):
-        return Sample(
-            make(*make.shape(elements=60)), make.rng.integers(1, 4, make.choice([1, 2, 3])).tolist()
-        )
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3), [2, -2])
@@ -345,7 +345,9 @@ class TestLegacyExpand(TestTile):
 
     kernels = ["legacy_expand", "legacy_expand_grad"]
     modes = ["legacy"]
-    second_order, random_sample, invalid_samples = False, None, None
+    second_order, invalid_samples = False, None
+    ranks, further_repeats = (2, 1, 3, 4, 5, 6), (0,)
+    least = 1  # without elements, Paddle's gradient kernel divides by zero
 
     def api(self, x, repeats):
         (out,) = legacy_op("expand", ["X"], ["Out"])(x, expand_times=repeats)
@@ -388,19 +390,18 @@ class TestRepeatInterleave(Movement):
     differentiable = [0]
     reference = np.repeat
 
+    def random_sample(self, make):
+        shape, axis = make.dims_and_axis(least=1)
+        if make.flag("flattened"):
+            return Sample(make.values("x", shape), self.repeats(make, int(np.prod(shape))), None)
+        return Sample(make.values("x", shape), self.repeats(make, shape[axis]), axis)
+
     def repeats(self, make, size):
-        return 3
+        return make.choice([3, 1, 2, 8], "repeats")
 
     def samples(self, make):
-        for shape, axis in (((3, 17), 1), ((4, 4), 0), ((4, 4), -1), ((2, 521), 1), ((2, 4, 1, 4, 8), -4)):
-            yield Sample(make(*shape), self.repeats(make, shape[axis]), axis)
-        yield Sample(make(2, 3), self.repeats(make, 6), None)
         yield Sample(make(0, 3), self.repeats(make, 3), 1).named("empty")
         yield verbatim(make.extremes(11), self.repeats(make, 11), 0)
-
-    def real_size_samples(self, make):
-        for shape in make.lengths("rows columns=4"):
-            yield Sample(make(*shape), self.repeats(make, shape[1]), 1)
 
 
 class TestRepeatInterleaveByTensor(TestRepeatInterleave):
@@ -414,23 +415,18 @@ class TestRepeatInterleaveByTensor(TestRepeatInterleave):
 class TestFlip(Movement):
     api = paddle.flip
     kernels = ["flip"]
-    axes = "*"
 
     def reference(self, x, axis):
         return np.flip(x, axis)
 
-    def samples(self, make):
-        for axis in (-1, 0, [1], [0, -1], []):
-            yield Sample(make(3, 5, 17), axis)
-        yield Sample(make(5, 257), [1, 0])
-        yield Sample(make(2, 4, 1, 4, 2, 4), [1, -2, 5])
-        yield Sample(make(), [])
-        yield Sample(make(0, 3), 1).named("empty")
-        yield verbatim(make.extremes(), 0)
-
     def random_sample(self, make):
-        shape = make.shape()
-        return Sample(make(*shape), any_axis(make, len(shape)))
+        shape, axis = shape_and_axes(make)
+        if not shape or axis is None:
+            axis = list(range(len(shape)))
+        return Sample(make.values("x", shape), axis)
+
+    def samples(self, make):
+        yield verbatim(make.extremes(), 0)
 
 
 class TestReverse(TestFlip):
@@ -439,29 +435,31 @@ class TestReverse(TestFlip):
     def api(self, x, axis):
         return _C_ops.reverse(x, np.ravel(axis).tolist())
 
-    def samples(self, make):
-        return (sample for sample in super().samples(make) if sample.args[1] != [])
+    def random_sample(self, make):
+        shape, axis = make.dims_and_axis()
+        return Sample(make.values("x", shape), axis)
 
 
 class TestRoll(Movement):
     api = paddle.roll
     kernels = ["roll", "roll_grad"]
-    axes = "*"
 
     def reference(self, x, shifts, axis=None):
         return np.roll(x, shifts, axis)
 
-    def samples(self, make):
-        for shifts, axis in ((3, -1), (-2, 1), (4, None), ([1, -40], [0, 2]), (17, 2)):
-            yield Sample(make(3, 5, 17), shifts, axis=axis)
-        yield Sample(make(5, 257), 100, axis=1)
-        yield Sample(make(2, 4, 1, 4, 2, 4), [1, 3], axis=[-3, 1])
-        yield Sample(make(0, 3), 1, axis=1).named("empty")
-        yield verbatim(make.extremes(), 2)
-
     def random_sample(self, make):
-        shape = make.shape()
-        return Sample(make(*shape), int(make.rng.integers(-50, 50)), axis=any_axis(make, len(shape)))
+        shape, axis = make.dims_and_axis((3, 1, 2, 4, 5, 6))
+        x, shift = (
+            make.values("x", shape),
+            make.integer("shift", 3, -2 * shape[axis] - 256, 2 * shape[axis] + 256),
+        )
+        which = make.choice(["one", "flattened", "two"], "axes")
+        if which == "two":
+            return Sample(x, [make.integer("further shift", 1, -40, 40, minor=True), shift], axis=[0, axis])
+        return Sample(x, shift, axis=axis if which == "one" else None)
+
+    def samples(self, make):
+        yield verbatim(make.extremes(), 2)
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3), 1, axis=2)
@@ -540,7 +538,6 @@ class TestTemporalShift(Shuffle):
     """
 
     kernels = ["temporal_shift", "temporal_shift_grad"]
-    axes = "NChw N=3 C=4 h=1 w=1"
 
     def api(self, x, frames, data_format="NCHW", ratio=0.25):
         return F.temporal_shift(x, frames, ratio, data_format=data_format)
@@ -553,9 +550,14 @@ class TestTemporalShift(Shuffle):
         parts = padded[:, :-2, :one], padded[:, 2:, one:two], clips[:, :, two:]
         return in_format(np.concatenate(parts, 2).reshape(x.shape), data_format)
 
+    def random_sample(self, make):
+        frames, ratio = make.choice([3, 1, 2, 8], "frames"), make.choice([0.25, 0.125, 0.375], "ratio")
+        clips, channels = make.length("clips", 2, least=1), make.length("channels", 9, least=1)
+        sizes = make.length("height", least=1), make.length("width", 5, least=1)
+        data_format = make.choice(self.formats, "layout")
+        x = in_format(make(clips * frames, channels, *sizes), data_format).copy()
+        return Sample(make.varied("x", x), frames, data_format, ratio)
+
     def samples(self, make):
-        for frames, data_format, ratio in ((3, "NCHW", 0.25), (2, "NCHW", 0.375), (3, "NHWC", 0.25)):
-            yield Sample(make(6, 9, 3, 9), frames, data_format, ratio)
-        yield Sample(make(4, 16, 2, 2), 4)
         yield Sample(make(0, 4, 2, 2), 2).named("empty")
         yield verbatim(make.extremes(2, 4, 2, 2), 2)

@@ -5,18 +5,22 @@ Indices repeat only where the writes add up: which of several plain writes lasts
 
 import numpy as np
 
-from npu_tests.families.elementwise import sum_to
-from npu_tests.families.movement import Movement, any_axis, resized, verbatim
+from npu_tests.families.elementwise import broadcast_shapes, sum_to
+from npu_tests.families.kinds import whole
+from npu_tests.families.movement import (
+    Movement,
+    chosen_indices,
+    coordinates,
+    resized,
+    unrepeated,
+    verbatim,
+)
 from op_test_base import OpTest, Sample
 
 import paddle
 
 # So many additions to one element that a half-precision sum goes visibly wrong.
 MANY = 2500
-
-
-def unrepeated(make, size, count, dtype="int64"):
-    return make.rng.permutation(size)[:count].astype(dtype)
 
 
 def added(x, index, updates):
@@ -41,26 +45,26 @@ class TestScatter(OpTest):
         """Without `overwrite` the updates add up, but still replace the old row."""
         return written(x, index, updates) if overwrite else added(written(x, index, 0), index, updates)
 
+    def random_sample(self, make):
+        shape = make.dims(ranks=(2, 1, 3, 4, 5), typical=(7, 17), least=1)
+        if overwrite := make.flag("overwrite", True):
+            dtype = make.choice(["int64", "int32"], "index dtype")
+            index = unrepeated(make, shape[0], make.integer("rows written", 4, 0, shape[0]), dtype)
+        else:
+            index = chosen_indices(
+                make, shape[0], make.length("count", 4, beside="x[0]" if shape[1:] else "x[-1]")
+            )
+        updates = make.values("updates", (len(index), *shape[1:]))
+        sample = Sample(make(*shape), index, updates, overwrite=overwrite)
+        return sample.exactly() if overwrite else sample
+
     def samples(self, make):
-        yield Sample(make(7, 17), unrepeated(make, 7, 4), make(4, 17)).exactly()
-        yield Sample(make(7, 17), make.indices(3, 4), make(4, 17), overwrite=False)
-        yield Sample(make(7, 257), unrepeated(make, 7, 5, "int32"), make(5, 257)).exactly()
-        yield Sample(make(8, 32), make.indices(5, 8, dtype="int32"), make(8, 32), overwrite=False)
-        yield Sample(make(4, 2, 1, 3, 2), unrepeated(make, 4, 2), make(2, 2, 1, 3, 2)).exactly()
         yield Sample(make(5), make.indices(5), make()).exactly().named("a 0-D index")
-        yield Sample(make(5, 3), make.indices(5, 0), make(0, 3)).named("no indices")
-        yield Sample(make(5, 0), unrepeated(make, 5, 2), make(2, 0)).named("empty")
         yield verbatim(make.extremes(2, 11), np.array([1]), make.extremes(1, 11)[:, ::-1])
         if make.is_float and not make.gradient:
             yield Sample(make(2), make.indices(1, MANY), make(MANY, low=0.5), overwrite=False).named(
                 "a long sum"
             )
-
-    def real_size_samples(self, make):
-        for rows, width in make.lengths("rows=3 width"):
-            yield Sample(make(rows, width), unrepeated(make, rows, rows - 1), make(rows - 1, width)).exactly()
-        for rows, count in make.lengths("rows=3 count"):
-            yield Sample(make(rows, 2), make.indices(rows, count), make(count, 2), overwrite=False)
 
     def invalid_samples(self, make):
         yield Sample(make(4, 3), unrepeated(make, 4, 2), make(2, 3, 1))
@@ -74,29 +78,20 @@ class TestScatterNdAdd(OpTest):
     def reference(self, x, index, updates):
         return added(x, tuple(np.moveaxis(index, -1, 0)), updates)
 
+    def random_sample(self, make):
+        make.allow(8)
+        shape = make.dims(ranks=(3, 1, 2, 4, 5, 6), least=1)
+        index = coordinates(make, shape)
+        updates = make.values("updates", index.shape[:-1] + shape[index.shape[-1] :])
+        return Sample(make(*shape), index, updates).tagged("no indices", not index.size)
+
     def samples(self, make):
-        yield Sample(make(3, 4, 17), make.indices(3, 11, 2), make(11, 17))
-        yield Sample(make(3, 4, 17), make.indices(3, 4, 8, 3, dtype="int32"), make(4, 8))
-        yield Sample(make(5, 257), make.indices(5, 7, 1), make(7, 257))
-        yield Sample(make(16, 16), make.indices(16, 256, 2), make(256))
-        yield Sample(make(2, 3, 2, 2, 1, 2), make.indices(2, 2, 3, 3), make(2, 3, 2, 1, 2))
-        yield Sample(make(3, 4), make.indices(3, 2), make()).named("a 0-D update")
         yield Sample(make(3, 4), make.indices(3, 0, 1), make(0, 4)).named("no indices")
         yield Sample(make(3, 0), make.indices(3, 2, 1), make(2, 0)).named("empty")
         x = np.concatenate([make.extremes(1, 11), make.array(np.zeros((1, 11)))])
         yield Sample(x, np.array([[1]]), make.extremes(1, 11)).named("extremes")
         if make.is_float and not make.gradient:
             yield Sample(make(2), make.indices(1, MANY, 1), make(MANY, low=0.5)).named("a long sum")
-
-    def real_size_samples(self, make):
-        sample = Sample(make(5, 3, 2), make.indices(5, 7, 1), make(7, 3, 2))
-        return self.stretched(make, sample, "vab n.<v nab")
-
-    def random_sample(self, make):
-        shape = make.shape(elements=200)
-        depth = int(make.rng.integers(len(shape))) + 1
-        index = np.stack([make.indices(size, 2, 3) for size in shape[:depth]], -1)
-        return Sample(make(*shape), index, make(2, 3, *shape[depth:]))
 
     def invalid_samples(self, make):
         yield Sample(make(3, 4), make.indices(3, 2, 1), make(2, 3))
@@ -124,13 +119,29 @@ class TestIndexPut(OpTest):
     def reference(self, x, indices, value, accumulate=False):
         return (added if accumulate else written)(x, indices, value)
 
+    def random_sample(self, make):
+        shape, accumulate = (
+            make.dims(ranks=(2, 1, 3, 4, 5), typical=(5, 17), least=1),
+            make.flag("accumulate"),
+        )
+        indexed = shape[: make.integer("indexed axes", 2, 1, len(shape))]
+        count = make.length("count", 9, least=1, beside="x[0]" if shape[1:] else "x[-1]")
+        if make.flag("a mask"):
+            indices = (np.asarray(make.rng.permutation(np.prod(indexed)).reshape(indexed) < count),)
+        elif accumulate:
+            indices = tuple(chosen_indices(make, size, count, may_be_negative=True) for size in indexed)
+        else:
+            indices = np.unravel_index(unrepeated(make, np.prod(indexed), count), indexed)
+            indices = tuple(np.ascontiguousarray(each) for each in indices)
+        fitting = np.broadcast_to(0, shape)[indices].shape
+        value = make.choice({"whole": fitting, "one row": fitting[1:] or (1,), "one element": (1,)}, "value")
+        # A long sum of one number rounds the same way at every step, unless that number is whole.
+        values = make.values("value", value) if value == fitting else whole(make, *value)
+        return Sample(make(*shape), indices, values, accumulate)
+
     def samples(self, make):
-        for accumulate in (False, True):
-            yield Sample(make(5, 17), (make.indices(5, 9), unrepeated(make, 17, 9)), make(9), accumulate)
         yield Sample(make(5, 17), (make.indices(2, 9), make.indices(2, 9)), make(9), True).named("repeated")
-        yield Sample(make(7, 257), (unrepeated(make, 7, 5, "int32"),), make(5, 257)).exactly()
         yield Sample(make(16, 16), (unrepeated(make, 16, 4)[:, None], unrepeated(make, 16, 3) - 16), make(3))
-        yield Sample(make(3, 2, 2, 1, 2), (unrepeated(make, 3, 2), make.indices(2, 2)), make(2, 2, 1, 2))
         yield Sample(make(4, 3), (unrepeated(make, 4, 2),), make()).named("a 0-D value")
         mask = make.rng.permutation(12).reshape(4, 3) < 5
         yield Sample(make(4, 3), (mask,), make(5)).named("a mask")
@@ -139,11 +150,6 @@ class TestIndexPut(OpTest):
         yield verbatim(make.extremes(2, 11), (np.array([1]),), make.extremes(11)[::-1])
         if make.is_float and not make.gradient:
             yield Sample(make(2), (make.indices(1, MANY),), make(MANY, low=0.5), True).named("a long sum")
-
-    def real_size_samples(self, make):
-        for rows, columns, count in make.lengths("rows columns count=3"):
-            index = make.indices(rows, count), make.indices(columns, count)
-            yield Sample(make(rows, columns), index, make(count), True)
 
     def invalid_samples(self, make):
         yield Sample(make(4, 3), (unrepeated(make, 4, 2), unrepeated(make, 3, 3)), make(2))
@@ -155,23 +161,17 @@ class TestIndexAdd(OpTest):
     kernels = ["index_add", "index_add_grad"]
     differentiable = [0, 3]
     modes = ["dygraph", "static"]  # it compares the sizes as the graph is built
-    axes = "vw n<v nw"
 
     def reference(self, x, index, axis, value):
         return added(x, (slice(None),) * (axis % x.ndim) + (index,), value)
 
-    def samples(self, make):
-        yield Sample(make(5, 17), make.indices(5, 9), 0, make(9, 17))
-        for axis in (1, -1):
-            yield Sample(make(4, 4, 4), make.indices(3, 4, dtype="int32"), axis, make(4, 4, 4))
-        yield Sample(make(5, 257), make.indices(257, 259), 1, make(5, 259))
-        yield Sample(make(2, 4, 4, 4, 2), make.indices(4, 5), -3, make(2, 4, 5, 4, 2))
-        yield Sample(make(5, 3), make.indices(5, 0), 0, make(0, 3)).named("no indices")
-
     def random_sample(self, make):
-        shape = make.shape(elements=200)
-        axis = any_axis(make, len(shape))
-        return Sample(make(*shape), make.indices(shape[axis], 4), axis, make(*resized(shape, axis, 4)))
+        shape, axis = make.dims_and_axis(least=1)
+        index = chosen_indices(make, shape[axis], make.length("count", 9, least=1, beside="along"))
+        return Sample(make(*shape), index, axis, make.values("value", resized(shape, axis, len(index))))
+
+    def samples(self, make):
+        yield Sample(make(5, 3), make.indices(5, 0), 0, make(0, 3)).named("no indices")
 
 
 class TestPutAlongAxis(OpTest):
@@ -180,7 +180,6 @@ class TestPutAlongAxis(OpTest):
     kernels = ["put_along_axis", "put_along_axis_grad"]
     differentiable = [0, 2]
     modes = ["dygraph", "static"]  # it broadcasts the indices in Python, which needs the sizes
-    axes = "rc rc<c rc"
 
     def reference(self, x, index, values, axis, reduce="assign", include_self=True):
         where = list(np.indices(x.shape, sparse=True))
@@ -192,18 +191,26 @@ class TestPutAlongAxis(OpTest):
         operation.at(result, tuple(where), values)
         return result
 
+    def random_sample(self, make):
+        shape, axis = make.dims_and_axis(least=1)
+        x, reduce = make(*shape), make.choice(["assign", "add"], "reduce")
+        if reduce == "assign":
+            count = make.integer("written", 5, 1, shape[axis])
+            index = np.argsort(make.rng.random(shape), axis).take(range(count), axis)
+            return Sample(x, index, make.values("values", index.shape), axis).exactly()
+        count = make.integer("written", 5, 1, shape[axis])
+        index = chosen_indices(make, shape[axis], *resized(shape, axis, count))
+        return Sample(
+            x, index, make(*index.shape), axis, reduce=reduce, include_self=make.flag("include_self", True)
+        )
+
     def samples(self, make):
         def shuffled(axis, count, *shape):
             return np.argsort(make.rng.random(shape), axis).take(range(count), axis)
 
-        yield Sample(make(3, 17), shuffled(1, 5, 3, 17), make(3, 5), 1).exactly()
-        yield Sample(make(3, 17), make.indices(4, 3, 5), make(3, 5), 1, reduce="add")
-        yield Sample(make(3, 17), make.indices(4, 3, 5), make(3, 5), 1, reduce="add", include_self=False)
         # The gradient divides the product by each factor, so a narrow integer must hold it.
         x, factors = (make(3, size, low=-2, high=2, avoid=[0]) for size in (17, 5))
         yield Sample(x, make.indices(4, 3, 5), factors, -1, reduce="mul")
-        yield Sample(make(7, 257), shuffled(0, 5, 7, 257).astype("int32"), make(5, 257), 0).exactly()
-        yield Sample(make(2, 4, 4, 4, 2), shuffled(2, 2, 2, 4, 4, 4, 2), make(2, 4, 2, 4, 2), -3).exactly()
         if make.dtype in ("float32", "int64"):  # Paddle turns a number into a tensor of one of these
             yield (
                 Sample(make(4, 3), shuffled(0, 2, 4, 1), make.array(11).item(), 0)
@@ -218,7 +225,6 @@ class TestMaskedFill(Movement):
     api, inplace_api = paddle.masked_fill, paddle.masked_fill_
     kernels = ["masked_fill", "masked_fill_grad"]
     differentiable = [0]
-    axes = "*"
 
     def reference(self, x, mask, value):
         return np.where(mask, value, x)
@@ -226,15 +232,14 @@ class TestMaskedFill(Movement):
     def reference_grad(self, upstream, x, mask, value):
         return sum_to(upstream * ~mask, x.shape), None, np.sum(upstream * mask)
 
+    def random_sample(self, make):
+        shape, mask = broadcast_shapes(make, make.dims(least=1))
+        share = make.choice([0.5, 1, 0, 0.03], "share that is set")
+        return Sample(
+            make.values("x", shape), np.asarray(make.rng.random(mask) < share), make.values("value", ())
+        )
+
     def samples(self, make):
-        for shape, mask in (
-            ((3, 17), (3, 17)),
-            ((3, 17), (17,)),
-            ((5, 257), (5, 1)),
-            ((2, 4, 1, 4, 8), (4, 1, 1, 8)),
-            ((), ()),
-        ):
-            yield Sample(make(*shape), make(*mask, dtype="bool"), make())
         yield Sample(make(3, 1), make(2, 3, 5, dtype="bool"), make()).named("a larger mask")
         yield Sample(make(3, 5), np.tri(3, 5, dtype=bool), make()).wrt(0, 2).named("gradient of the value")
         yield Sample(make(0, 3), make(3, dtype="bool"), make()).named("empty")

@@ -3,8 +3,8 @@
 import numpy as np
 
 from npu_tests.families.kinds import INDEX_TYPES, state_dtype, whole
-from npu_tests.families.reduction import random_axis, with_nan
-from op_test_base import OpTest, Sample, Unspecified, legacy_op
+from npu_tests.families.reduction import with_nan
+from op_test_base import OpTest, Sample, Unspecified, legacy_op, value_classes
 
 import paddle
 
@@ -32,7 +32,8 @@ def tied(make, *shape):
 
 
 def has_ties(x, axis):
-    return x.ndim > 0 and bool((np.diff(np.sort(x, axis), axis=axis) == 0).any())
+    rows = np.moveaxis(np.sort(x, axis), axis, 0) if x.ndim else x[None]
+    return bool((rows[1:] == rows[:-1]).any())
 
 
 def taken(x, indices, axis):
@@ -60,6 +61,12 @@ def scattered(upstream, x, indices, axis):
     return gradient
 
 
+def to_order(make, shape):
+    """Without ties, as far as the dtype has values, unless the class of values brings them."""
+    kinds = value_classes.SMOOTH if make.gradient else (*value_classes.FINITE, "infinite")
+    return make.varied("x", make.distinct(*shape), kinds)
+
+
 class ArgExtreme(OpTest):
     function = None
 
@@ -77,14 +84,14 @@ class ArgExtreme(OpTest):
         is_right = (found == extreme) | np.isnan(extreme)
         assert is_right.all(), f"result {is_right.argmin()} is not the index of an extreme"
 
+    def random_sample(self, make):
+        shape, axis = make.dims_and_axis((3, 1, 2, 4, 5, 6, 0), least_along=1)
+        if all(shape) and make.flag("flatten"):
+            axis = None
+        keepdim, dtype = bool(shape) and make.flag("keepdim"), make.choice(["int64", "int32"], "index dtype")
+        return Sample(to_order(make, shape), axis, keepdim, dtype)
+
     def samples(self, make):
-        yield Sample(make.distinct(3, 17, 5), axis=-1)
-        yield Sample(make.distinct(3, 17, 5), axis=1, keepdim=True)
-        yield Sample(make.distinct(3, 17, 5), axis=0, dtype="int32")
-        yield Sample(make.distinct(3, 17, 5))
-        yield Sample(make.distinct(2, 256), axis=0)
-        yield Sample(make.distinct(1031, 2), axis=1)
-        yield Sample(make.distinct(2, 3, 1, 2, 5, 3), axis=-5)
         # An index past 2,048 does not survive float16.
         yield Sample(
             make.array(
@@ -92,25 +99,11 @@ class ArgExtreme(OpTest):
             )
         )
         yield Sample(one_signed(make), axis=1)
-        yield Sample(make(), axis=0)
-        yield Sample(make(0, 3), axis=1).named("empty")
-        yield Sample(tied(make, 5, 33), axis=1).named("ties")
         for x in hard_to_order(make):
             yield Sample(x, axis=1)
         if make.is_float:
             yield Sample(make.array([[-np.inf] * 3, [np.inf] * 3]), axis=1).named("ties")
             yield Sample(with_nan(make.distinct(3, 5)), axis=1).named("nan")
-
-    def real_size_samples(self, make):
-        for axis in (-1, 0):
-            for shape in make.lengths("rows columns"):
-                yield Sample(make.distinct(*shape), axis=axis)
-        for shape in make.lengths("; a b c d e f"):
-            yield Sample(make.distinct(*shape), axis=int(np.argmax(shape)))
-
-    def random_sample(self, make):
-        shape = make.shape()
-        return Sample(make.distinct(*shape), random_axis(make, shape), make.choice([False, True]))
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3), axis=2).raises(ValueError)
@@ -154,32 +147,18 @@ class TestArgsort(OpTest):
             assert_distinct(outputs[1], axis)
             np.testing.assert_array_equal(taken(x, outputs[1], axis), outputs[0], "indices and values differ")
 
+    def random_sample(self, make):
+        shape, axis = make.dims_and_axis((3, 1, 2, 4, 5, 6, 0))
+        x, descending, stable = to_order(make, shape), make.flag("descending"), make.flag("stable")
+        return Sample(x, axis, descending, stable or (make.gradient and has_ties(x, axis))).on_kink()
+
     def samples(self, make):
-        for axis, descending in [(-1, False), (-1, True), (1, False), (0, True)]:
-            yield Sample(make.distinct(3, 17, 5), axis, descending)
-        yield Sample(make.distinct(2, 256))
-        yield Sample(make.distinct(2053), stable=make.dtype == "uint8").on_kink()  # which has too few values
-        yield Sample(make.distinct(2, 3, 1, 2, 5), -4)
-        yield Sample(make())
-        yield Sample(make(0, 3)).named("empty")
-        yield Sample(tied(make, 3, 33)).named("ties").wrt()
         for descending in (False, True):
             yield Sample(tied(make, 3, 33), -1, descending, stable=True).named("stable").on_kink()
         for x in hard_to_order(make):
             yield Sample(x).wrt()
         if make.is_float:
             yield Sample(with_nan(make.distinct(3, 5))).named("nan").on_kink()
-
-    def real_size_samples(self, make):
-        for shape in make.lengths("rows columns; a b c d e"):
-            yield Sample(make.distinct(*shape), stable=True).on_kink()
-
-    def random_sample(self, make):
-        shape = make.shape()
-        stable = make.dtype == "uint8"
-        return Sample(
-            make.distinct(*shape), random_axis(make, shape), make.choice([False, True]), stable
-        ).on_kink()
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3), axis=2).raises(ValueError)
@@ -211,38 +190,34 @@ class TestTopk(OpTest):
             best = taken(x, self.best(x, k, axis, largest), axis)
             np.testing.assert_array_equal(np.sort(values, axis), np.sort(best, axis), "not the top k")
 
+    def reference_grad(self, upstream, x, k, axis=-1, largest=True, sorted=True):
+        gradient = scattered(upstream[0], x, x.ndim and self.best(x, k, axis, largest), axis)
+        return (gradient, None) if isinstance(k, np.ndarray) else gradient
+
+    def random_sample(self, make):
+        shape, axis = make.dims_and_axis((3, 1, 2, 4, 5, 6), least=1)
+        x, k, largest = (
+            to_order(make, shape),
+            make.integer("k", 3, 1, shape[axis]),
+            make.flag("largest", True),
+        )
+        is_sorted = make.gradient or make.flag("sorted", True)
+        return self.judged(Sample(x, k, axis, largest, is_sorted), axis)
+
+    def judged(self, sample, axis):
+        """Which of equal values gets the gradient is open."""
+        return sample.wrt() if has_ties(sample.args[0], axis) else sample.on_kink()
+
     def samples(self, make):
-        for k, axis, largest in [(3, -1, True), (3, -1, False), (17, 1, True), (1, 0, False)]:
-            yield Sample(make.distinct(3, 17, 5), k, axis, largest)
-        yield Sample(make.distinct(2, 256), 128)
-        yield Sample(make.distinct(2053), 1031)
-        yield Sample(make.distinct(2, 1031), 3)  # kernels select a small k in another way
-        yield Sample(make.distinct(2, 3, 1, 2, 5), 2, -4)
-        yield Sample(make.distinct(3, 17), 5, sorted=False).wrt()
         yield Sample(make.distinct(3, 17), np.array([4], "int32")).named("k as a tensor").only_in("dygraph")
         yield Sample(one_signed(make), 3)
         yield Sample(one_signed(make), 3, largest=False)
         yield Sample(make(), 1)
         yield Sample(make(0, 3), 2).named("empty")
-        yield Sample(tied(make, 3, 33), 9).named("ties").wrt()
         for x in hard_to_order(make):
             yield Sample(x, 3).wrt()
         if make.is_float:
             yield Sample(with_nan(make.distinct(3, 5)), 2).named("nan")
-
-    def real_size_samples(self, make):
-        for rows, columns in make.lengths("rows columns=4"):
-            for k in (3, columns - 1) if columns > 4 else (3,):
-                x = make.distinct(rows, columns)
-                yield Sample(x, k=k).wrt() if has_ties(x, -1) else Sample(x, k=k)
-        for shape in make.lengths("; a b c d e=2"):
-            yield Sample(make.distinct(*shape), k=1)
-
-    def random_sample(self, make):
-        shape = make.shape()
-        axis = random_axis(make, shape)
-        k = int(make.rng.integers(shape[axis])) + 1
-        return Sample(make.distinct(*shape), k, axis, make.choice([False, True]))
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3), 4).raises(ValueError)
@@ -255,22 +230,14 @@ class TestTopkV1(TestTopk):
     api = legacy_op("top_k", ["X"], ["Out", "Indices"])
     kernels = ["topk_v1", "topk_v1_grad"]
     modes = ["legacy"]
-    random_sample = invalid_samples = None
+    invalid_samples = None
 
-    def reference_grad(self, upstream, x, k):
-        return scattered(upstream[0], x, self.best(x, k, -1, True), -1)
+    def random_sample(self, make):
+        shape = make.dims(ranks=(2, 1, 3, 4, 5), least=1)
+        return self.judged(Sample(to_order(make, shape), k=make.integer("k", 3, 1, shape[-1])), -1)
 
     def samples(self, make):
-        for shape, k in (
-            ((3, 5, 17), 3),
-            ((3, 5, 17), 1),
-            ((2, 256), 128),
-            ((2, 1031), 3),
-            ((2, 3, 1, 2, 5), 5),
-        ):
-            yield Sample(make.distinct(*shape), k=k)
         yield Sample(one_signed(make), k=3)
-        yield Sample(tied(make, 3, 33), k=9).named("ties").wrt()
         for x in hard_to_order(make):
             yield Sample(x, k=3).wrt()
 
@@ -487,28 +454,21 @@ class TestUniqueConsecutive(Unique):
 class TestNonzero(OpTest):
     api = paddle.nonzero
     kernels = ["nonzero"]
-    axes = "*"
 
     def reference(self, x):
         return np.argwhere(x)
 
-    def sparse(self, make, *shape):
-        return make.array(make(*shape) * make(*shape, dtype="bool"))
+    def random_sample(self, make):
+        x, share = make(*make.dims(ranks=(2, 1, 3, 4, 5, 6))), make.choice([0.5, 1, 0, 0.03], "share of hits")
+        hits = make.rng.permutation(x.size).reshape(x.shape) < share * x.size
+        return Sample(make.array(np.where(hits, make(*x.shape, avoid=[0]), 0)))
 
     def samples(self, make):
-        for shape in [(3, 17), (16, 32), (2053,), (2, 3, 1, 2, 5, 3)]:
-            yield Sample(self.sparse(make, *shape))
-        yield Sample(make.array(np.ones((8, 16))))
         # As many hits in other places: the result's shape says nothing about its values.
         yield from (Sample(make.array(np.roll(np.eye(3, 17), shift))) for shift in (0, 5))
-        yield Sample(make.array(np.zeros((3, 17)))).named("empty result")
-        yield Sample(make(0, 3)).named("empty")
         yield Sample(make.extremes()).named("extremes")
         if make.dtype == "int64":
             yield Sample(make.array([0, 2**32, -(2**40), 0]))
-
-    def random_sample(self, make):
-        return Sample(self.sparse(make, *make.shape()))
 
 
 class TestHistogram(OpTest):
@@ -523,12 +483,15 @@ class TestHistogram(OpTest):
         """Multiples of 1/4 in bins whose width is a power of 2: no rounding decides a bin."""
         return make.array(make(*shape, low=-40, high=40, dtype="int32") / (4 if make.is_float else 1))
 
+    def random_sample(self, make):
+        x, bins = (
+            self.values(make, *make.dims(least=1)),
+            make.length("bins", 7, least=1, most=4096, beside="x[-1]"),
+        )
+        low, width = make.integer("min", -6, -70, 70), make.choice([2, 1, 8], "width of a bin")
+        return Sample(x, bins, low, low + bins * width)
+
     def samples(self, make):
-        yield Sample(self.values(make, 3, 17), 7, -6, 8)
-        yield Sample(self.values(make, 3, 17), 4, 1, 17)
-        yield Sample(self.values(make, 16, 32), 256, -64, 64)
-        yield Sample(self.values(make, 2, 3, 1, 2, 5), 1, -4, 4)
-        yield Sample(self.values(make, 4099), 1031, -7, 1024)
         yield Sample(make.array([3] * 2051 + [-8, 8]), 4).named("range of the data")
         yield Sample(make.array([-5, 9]), 4, -4, 4).named("all outside")
         yield Sample(make.array(3), 4, 0, 4).named("0-D")
@@ -548,10 +511,6 @@ class TestHistogram(OpTest):
             yield Sample(make.array([np.nan, 1, np.inf, -np.inf, 3]), 4, 0, 4).named("nan")
         if make.dtype == "int64":
             yield Sample(make.array([2**32 + 1, 1, 3]), 4, 0, 4)
-
-    def real_size_samples(self, make):
-        for *shape, bins in make.lengths("rows columns bins=4"):
-            yield Sample(self.values(make, *shape), bins, -2, bins - 2)
 
     def invalid_samples(self, make):
         yield Sample(make(5), 4, 3, 1).raises(ValueError)
@@ -590,7 +549,6 @@ class TestAccuracy(OpTest):
 
     kernels = ["accuracy"]
     dtypes = [..., *INDEX_TYPES]
-    axes = "nk nk n."
 
     def api(self, scores, indices, labels):
         return paddle._C_ops.accuracy(scores, indices, labels)
@@ -599,10 +557,12 @@ class TestAccuracy(OpTest):
         correct = (indices == labels).any(axis=1).sum()
         return np.float32(correct / max(len(labels), 1)), np.int32(correct), np.int32(len(labels))
 
+    def random_sample(self, make):
+        rows, k = make.length("rows", 17, least=1), make.length("k", least=1)
+        indices = np.argsort(make.rng.random((rows, 2 * k)))[:, :k].copy()
+        return Sample(make(rows, k), indices, make.indices(2 * k, rows, 1))
+
     def samples(self, make):
-        for rows, k in [(17, 3), (33, 1), (256, 2), (2053, 5), (1, 4)]:
-            indices = np.argsort(make.rng.random((rows, 6)))[:, :k].copy()
-            yield Sample(make(rows, k), indices, make.indices(6, rows, 1))
         yield Sample(make(0, 2), make.indices(6, 0, 2), make.indices(6, 0, 1)).named("empty")
         # Classes that float32 cannot tell apart; the last index of the last row is a hit.
         indices = 2**24 + np.arange(6).reshape(3, 2) * 4

@@ -2,12 +2,11 @@
 
 import numpy as np
 
+from npu_tests.families.elementwise import expanded_from
 from npu_tests.families.movement import Movement, verbatim
 from op_test_base import Sample, legacy_op
 
 import paddle
-
-SLICED = "a b=2 c; a b=2 c d e f"  # the axes at real sizes
 
 
 def window(rank, axes, starts, ends, strides=None):
@@ -21,35 +20,45 @@ def sliced(x, axes, starts, ends, strides=None):
     return x[window(x.ndim, axes, starts, ends, strides)]
 
 
+def shape_and_bounds(make, has_steps):
+    """The axes, starts, ends and steps of a window with elements, each bound in one of its spellings."""
+    shape, axis = make.dims_and_axis((3, 1, 2, 4, 5, 6), least=1, signed=False)
+    others = [each for each in range(len(shape)) if each != axis]
+    axes = [axis, *make.choice({"none": [], "one": others[-1:], "all": others}, "further axes")]
+    spelling = make.choice(["inside", "from the end", "past the end"], "bounds")
+    found = []
+    for at, size in enumerate(shape[each] for each in axes):
+        name = "further " * bool(at)
+        first = make.integer(f"{name}start", 1, 0, size - 1, minor=bool(at))
+        last = size - 1 - make.integer(f"{name}rest", 1, 0, size - 1 - first, minor=bool(at))
+        step = make.choice([2, 1, -1, 3, -2, 7, 32], f"{name}step", minor=bool(at)) if has_steps else 1
+        start, end = (first, last + 1) if step > 0 else (last, first - 1 if first else -size - 1)
+        if spelling == "from the end":
+            start, end = start - size, end - size if 0 <= end < size else end
+        elif spelling == "past the end":
+            end = 2**31 - 1 if step > 0 else -size - 100
+        found.append((start, end, step))
+    return shape, [axes, *map(list, zip(*found))]
+
+
 class TestSlice(Movement):
     api = paddle.slice
     kernels = ["slice", "slice_grad"]
     second_order = True
 
+    def random_sample(self, make):
+        shape, bounds = shape_and_bounds(make, has_steps=False)
+        return Sample(make.values("x", shape), *bounds[:3])
+
     def samples(self, make):
-        yield Sample(make(4, 5, 17), [0, 2], [1, 3], [3, 14])
         yield Sample(make(4, 5, 17), [-1, 1], [-9, -100], [-1, 2])
-        yield Sample(make(4, 5, 17), [1], [2], [2**31 - 1])
-        yield Sample(make(7, 257), [0, 1], [1, 1], [6, 256])
-        yield Sample(make(4, 128), [0], [2], [4])
-        yield Sample(make(2, 3, 1, 4, 2, 3), [1, 3, 5], [1, 0, 1], [3, 3, 2])
         yield Sample(make(4, 5), [1], [3], [3]).named("an empty result")
         yield Sample(make(0, 5), [1], [1], [3]).named("empty")
         yield Sample(make(4, 5), [1], [np.array([1])], [np.array([4])]).only_in("dygraph").wrt(0)
         yield verbatim(make.extremes(2, 11), [0], [1], [2])
 
-    def real_size_samples(self, make):
-        for shape in make.lengths(SLICED):
-            yield Sample(make(*shape), [0, 1], [0, 1], list(shape[:2]))
-
     def reference(self, x, axes, starts, ends):
         return sliced(x, axes, np.ravel(starts), np.ravel(ends))
-
-    def random_sample(self, make):
-        shape = make.shape()
-        starts = [int(make.rng.integers(size)) for size in shape]
-        ends = [int(make.rng.integers(start, size + 2)) + 1 for start, size in zip(starts, shape)]
-        return Sample(make(*shape), list(range(len(shape))), starts, ends)
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3), [0, 1], [0], [1])
@@ -58,20 +67,15 @@ class TestSlice(Movement):
 class StridedSlicing(Movement):
     reference = sliced
 
+    def random_sample(self, make):
+        shape, bounds = shape_and_bounds(make, has_steps=True)
+        return Sample(make.values("x", shape), *bounds)
+
     def samples(self, make):
-        yield Sample(make(4, 5, 17), [0, 2], [1, 3], [4, 14], [2, 3])
-        yield Sample(make(4, 5, 17), [2, 1], [-2, 4], [2, 0], [-4, -1])
         yield Sample(make(4, 5, 17), [2], [100], [-100], [-1])
-        yield Sample(make(5, 515), [1], [1], [1000], [2])
-        yield Sample(make(4, 128), [1], [0], [128], [2])
-        yield Sample(make(2, 3, 1, 4, 2, 3), [1, 3, 5], [0, 3, 1], [3, 0, 2], [2, -2, 1])
         yield Sample(make(4, 5), [1], [3], [3], [2]).named("an empty result")
         yield Sample(make(0, 5), [1], [0], [5], [2]).named("empty")
         yield verbatim(make.extremes(3, 11), [0], [0], [3], [2])
-
-    def real_size_samples(self, make):
-        for shape in make.lengths(SLICED):
-            yield Sample(make(*shape), [0, 1], [0, 1], list(shape[:2]), [1, 2])
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3), [1], [0], [3], [0])
@@ -80,14 +84,6 @@ class StridedSlicing(Movement):
 class TestStridedSlice(StridedSlicing):
     api = paddle.strided_slice
     kernels = ["strided_slice", "strided_slice_grad"]
-
-    def random_sample(self, make):
-        shape = make.shape()
-        starts = [int(make.rng.integers(size)) for size in shape]
-        strides = [make.choice([-3, -1, 1, 2, 5]) for _ in shape]
-        return Sample(
-            make(*shape), list(range(len(shape))), starts, [1000 * step for step in strides], strides
-        )
 
 
 class TestStridedSliceRaw(StridedSlicing):
@@ -122,27 +118,18 @@ class Assignment(Movement):
         result[window(x.ndim, axes, starts, ends, steps)].squeeze(decrease_axes)[...] = value
         return result
 
+    def random_sample(self, make):
+        shape, bounds = shape_and_bounds(make, has_steps=True)
+        whole = sliced(np.broadcast_to(0, shape), *bounds).shape
+        fitting = expanded_from(make, whole) if make.flag("the value is expanded") else whole
+        return Sample(make.values("x", shape), self.value(make, *fitting), *bounds)
+
     def samples(self, make):
-        for x, fitting, *bounds in (
-            (make(4, 5, 17), (2, 5, 4), [0, 2], [1, 3], [4, 14], [2, 3]),
-            (make(4, 5, 17), (4, 1, 4), [2, 1], [-2, 1], [2, 3], [-4, 1]),
-            (make(4, 5, 17), (17,), [1], [-2], [100], [1]),
-            (make(5, 515), (5, 257), [1], [1], [515], [2]),
-            (make(4, 128), (2, 128), [0], [1], [3], [1]),
-            (make(2, 3, 1, 4, 2, 3), (2, 2, 1), [1, 3, 5], [0, 3, 1], [3, 0, 2], [2, -2, 1]),
-            (make(7), (), [0], [2], [3], [1]),
-        ):
-            yield Sample(x, self.value(make, *fitting), *bounds)
         yield Sample(make(4, 5, 3), self.value(make, 4, 3), [1], [2], [3], [1], decrease_axes=(1,))
         yield Sample(make(4, 5), self.value(make, 1), [1], [3], [3], [1]).named("an empty window")
         # Paddle leaves the value's gradient unwritten here, so that it is right or wrong by chance.
         yield Sample(make(0, 5), self.value(make, 1), [1], [1], [3], [1]).named("empty").wrt(0)
         yield verbatim(make.extremes(2, 11), self.value(make, 11), [0], [0], [1], [1])
-
-    def real_size_samples(self, make):
-        for shape in make.lengths(SLICED):
-            value = self.value(make, shape[0], shape[1] // 2, *shape[2:])
-            yield Sample(make(*shape), value, [1], [1], [shape[1]], [2])
 
 
 class TestSetValue(Assignment):

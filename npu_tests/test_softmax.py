@@ -5,7 +5,7 @@ import scipy.special
 
 from npu_tests.families.adjust import FROM_ROUNDED_RESULT
 from npu_tests.families.logits import hard_rows
-from npu_tests.families.reduction import limit_on_the_cpu, random_axis, with_nan
+from npu_tests.families.reduction import limit_on_the_cpu, with_nan
 from op_test_base import OpTest, Sample
 
 import paddle
@@ -13,17 +13,24 @@ import paddle.nn.functional as F
 
 
 class Normalised(OpTest):
+    def random_sample(self, make):
+        is_slow = "log_softmax" in self.kernels and limit_on_the_cpu()
+        shape, axis = make.dims_and_axis((2, 1, 3, 4, 5, 6, 0), most_along=2049 if is_slow else None)
+        kinds = [
+            "tiny",
+            "negative",
+            "ties",
+            *["nan"] * bool(shape),
+            *["far from 0", "masked"] * (not make.gradient),
+        ]
+        x = make.values("x", shape, kinds)
+        if make.kinds.get("x") == "masked" and x.size:  # a row of nothing else has no result
+            np.moveaxis(np.atleast_1d(x), axis, 0)[-1] = 0.5
+        return Sample(x, axis=axis).tagged("nan in any row", make.kinds.get("x") == "nan")
+
     def samples(self, make):
-        yield Sample(make(3, 17), axis=-1)
-        for axis in (0, 1, -1):
-            yield Sample(make(3, 33, 5), axis=axis)
-        yield Sample(make(4, 256))
-        yield Sample(make(2, 3, 1, 2, 5), axis=-4)
         # Terms of one size, so many that a half-precision sum of them stops growing.
         yield Sample(make(1, 4099, low=-0.25, high=0)).named("long")
-        yield Sample(make(5, 1))
-        yield Sample(make()).named("0-D")
-        yield Sample(make(0, 3)).named("empty")
         # exp overflows, or is 0 throughout, unless each row's own maximum is subtracted.
         yield (
             Sample(make.array(make(3, 17, dtype="float64") + [[100], [-120], [0]])).named("far from 0").wrt()
@@ -32,19 +39,6 @@ class Normalised(OpTest):
         yield Sample(make.array([[0.5, -np.inf, 1], [-np.inf, 2, -np.inf]])).named("masked").on_kink()
         yield Sample(with_nan(make(3, 5))).named("nan").on_kink()
         yield from hard_rows(make)
-
-    def real_size_samples(self, make):
-        limit = limit_on_the_cpu() if "log_softmax" in self.kernels else ""
-        for shape in make.lengths(f"rows width=3{limit}; a b c d=2{limit}; a b c d e=2{limit}"):
-            yield Sample(make(*shape))
-        for shape in make.lengths(f"width=3{limit} columns"):
-            yield Sample(make(*shape), axis=0)
-        if not limit:
-            yield Sample(make(1, 152_064)).named("a large vocabulary")
-
-    def random_sample(self, make):
-        shape = make.shape()
-        return Sample(make(*shape), axis=random_axis(make, shape))
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3), axis=2).raises(ValueError)

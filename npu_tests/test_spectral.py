@@ -44,17 +44,17 @@ class TestAsReal(Part):
 
 class TestAsComplex(Part):
     api, kernels = paddle.as_complex, ["as_complex"]
-    axes = "ab."
 
     def reference(self, x):
         return np.ascontiguousarray(x).view(np.result_type(x, np.complex64))[..., 0]
+
+    def random_sample(self, make):
+        return Sample(make.values("x", (*make.dims(ranks=(2, 1, 0, 3, 4)), 2)))
 
     def samples(self, make):
         for sample in super().samples(make):
             (x,) = sample.args
             yield Sample(np.stack([x, np.flip(x)], -1)).named(sample.label)
-
-    random_sample = None
 
 
 class TestAngle(Unary):

@@ -3,11 +3,11 @@
 import numpy as np
 import scipy.special
 
-from npu_tests.families.adjust import stated_gradient
-from npu_tests.families.elementwise import ALIGNED, LARGE, USUAL, Unary
+from npu_tests.families.adjust import each_sample, stated_gradient
+from npu_tests.families.elementwise import LARGE, USUAL, Unary
 from npu_tests.families.kinds import INEXACT, WHOLE, is_complex, is_signed
 from npu_tests.families.legacy import gradient_op
-from op_test_base import OpTest, Sample, Tolerance
+from op_test_base import OpTest, Sample, Tolerance, value_classes
 from op_test_base.dtypes import COMPLEX
 
 import paddle
@@ -17,6 +17,12 @@ from paddle import _C_ops
 FLOATS_FROM_INTEGERS = dict.fromkeys(["inplace", "grad", "second_grad"], WHOLE)
 
 
+exact_if_real = each_sample(
+    lambda sample, make: sample if is_complex(make) else sample.exactly(sample.has_signed_zeros)
+)
+
+
+@exact_if_real
 class TestAbs(Unary):
     api, inplace_api = paddle.abs, paddle.abs_
     kernels = ["abs", "abs_grad", "abs_double_grad"]
@@ -29,8 +35,7 @@ class TestAbs(Unary):
         return np.conj(direction(x))
 
     def samples(self, make):
-        for sample in super().samples(make):
-            yield sample if is_complex(make) else sample.exactly()
+        yield from super().samples(make)
         if make.is_integer:
             yield Sample(np.delete(make.extremes(), 1)).named("extremes")
         elif make.is_float:
@@ -43,6 +48,7 @@ def direction(x):
     return x / np.abs(x) if np.iscomplexobj(x) else np.sign(x)
 
 
+@exact_if_real
 class TestSign(Unary):
     api = paddle.sign
     kernels = ["sign"]
@@ -50,8 +56,7 @@ class TestSign(Unary):
     reference = direction
 
     def samples(self, make):
-        for sample in super().samples(make):
-            yield sample if is_complex(make) else sample.exactly()
+        yield from super().samples(make)
         if make.is_integer:
             yield Sample(make.extremes()).named("extremes")
 
@@ -206,11 +211,10 @@ class TestExpGradOfIntegers(OpTest):
     kernels = ["exp_grad"]
     except_dtypes = {"all": INEXACT}
     modes = ["legacy"]
-    axes = "*"
 
-    def samples(self, make):
-        for shape in (USUAL, LARGE, ALIGNED, (), (2, 0, 3)):
-            yield Sample(make(*shape), make(*shape))
+    def random_sample(self, make):
+        shape = make.dims()
+        return Sample(make(*shape), make(*shape))
 
 
 class Positive(Unary):
@@ -284,6 +288,10 @@ class TestLogit(Unary):
     def derivative(self, x, eps=0):
         return (np.abs(x - 0.5) < 0.5 - eps) / (x * (1 - x))
 
+    def takes_special_values(self, **attributes):
+        """Without an epsilon they lie outside its domain."""
+        return attributes == self.variants[0]
+
 
 class TestSqrt(Positive):
     api, inplace_api = paddle.sqrt, paddle.Tensor.sqrt_
@@ -335,6 +343,7 @@ class TestReciprocal(Unary):
 
 
 @stated_gradient
+@each_sample(lambda sample, make: sample.exactly())
 class Staircase(Unary):
     domain = (-4, 4)
     kinks = tuple(range(-4, 5))
@@ -347,8 +356,7 @@ class Staircase(Unary):
         return make(*shape) if make.is_integer else super().values(make, *shape, domain=domain)
 
     def samples(self, make):
-        for sample in super().samples(make):
-            yield sample.exactly()
+        yield from super().samples(make)
         if make.is_integer:
             yield Sample(make.extremes()).named("extremes")
 
@@ -398,12 +406,14 @@ class TestRound(Nearest):
     kernels = ["round", "round_grad"]
     has_far_gradient = False
 
-    def samples(self, make):
-        yield from super().samples(make)
-        for decimals in (1, 2, -1) if make.is_float else (-1,):
-            # Well away from halves, which no binary number hits at these places.
-            digits = make(*USUAL, dtype="int32") + make(*USUAL, low=-0.3, high=0.3, dtype="float64")
-            yield Sample(make.array(digits / 10.0**decimals), decimals=decimals).named("decimals").on_kink()
+    def random_sample(self, make):
+        decimals = make.choice([0, 1, 2, -1, 3] if make.is_float else [0, -1], "decimals")
+        if not decimals:
+            return super().random_sample(make)
+        # Well away from halves, which no binary number hits at these places.
+        shape = make.dims()
+        digits = make(*shape, dtype="int32") + make(*shape, low=-0.3, high=0.3, dtype="float64")
+        return Sample(make.array(digits / 10.0**decimals), decimals=decimals).named("decimals").on_kink()
 
 
 class TestPow(Unary):
@@ -421,13 +431,17 @@ class TestPow(Unary):
     def derivative(self, x, y):
         return y * x ** (y - 1.0)
 
+    def random_sample(self, make):
+        if make.is_integer or not make.flag("any exponent"):
+            return super().random_sample(make)
+        y = make.choice([0.5, -0.5, -1, -2, 4, None], "exponent") or make.real("y", 1.375, -3, 5)
+        return Sample(make(*make.dims(), low=0.25, high=3), y=y)
+
     def samples(self, make):
         yield from super().samples(make)
         if make.is_integer:
             yield Sample(make.array([-1289, 1289]), y=3).named("past 2^24").wrt()
             return
-        for y in (0.5, -0.5, -1, 1.375):
-            yield Sample(make(*USUAL, low=0.25, high=3), y=y)
         if make.is_float:
             yield Sample(make.array([-2, 0, 3]), y=0.5).named("negative base").wrt()
 
@@ -447,14 +461,18 @@ class TestScale(Unary):
         scale, bias = np.asarray(scale, x.dtype).reshape(()), np.asarray(bias, x.dtype)
         return scale * x + bias if bias_after_scale else scale * (x + bias)
 
+    def attributes(self, make):
+        lowest = -4 * is_signed(make)
+        number = make.real if make.dtype in INEXACT else make.integer
+        scale = number("scale", 3, lowest, 4)
+        special = make.choice({"none": {}, "scale 1": {"scale": 1.0}, "bias 0": {"bias": 0.0}}, "neutral")
+        usual = {"scale": float(scale), "bias": float(number("bias", 2, lowest, 4))}
+        return usual | special | {"bias_after_scale": make.flag("bias after scale", True)}
+
     def samples(self, make):
         yield from super().samples(make)
         yield Sample(make(*USUAL), scale=make.array([5], "float32"), bias=1.0).named("tensor scale")
-        if is_signed(make):
-            yield Sample(make(*USUAL), scale=-3.0, bias=-1.0)
-        if make.dtype in INEXACT:
-            yield Sample(make(*USUAL), scale=0.375, bias=-0.625)
-        elif make.is_integer:
+        if make.is_integer:
             yield Sample(make.extremes() // 4, scale=3.0, bias=2.0).named("large")
 
 
@@ -481,11 +499,13 @@ class TestIncrement(OpTest):
     def reference(self, x, value):
         return x + np.asarray(value, x.dtype)
 
+    def random_sample(self, make):
+        step = make.real("value", 1, -300, 300) if make.is_float else make.integer("value", 1, -300, 300)
+        return Sample(
+            make.values("x", [1] * make.choice([1, 0, 2, 5], "rank"), value_classes.FINITE), float(step)
+        )
+
     def samples(self, make):
-        yield Sample(make(1, low=1, high=5), 1.0)
-        yield Sample(make(1, low=-5, high=-1), -3.0)
-        yield Sample(make(), 7.0)
-        yield Sample(make(1, 1, 1, 1, 1), 7.0)
         if make.is_float:
             yield Sample(make(1), 0.375)
             for special in (np.nan, -np.inf):
@@ -518,6 +538,17 @@ class TestClip(Unary):
         bounds = [None for bound in (min, max) if isinstance(bound, np.ndarray)]
         return [upstream * ((x > min) & (x < max)), *bounds]
 
+    def random_sample(self, make):
+        if not make.is_float or not make.flag("any bounds"):
+            return super().random_sample(make)
+        low = make.real("min", -0.375, -3, 3)
+        high = low + make.real("width", 1, 0.25, 4)
+        return Sample(make(*make.dims(), low=-4, high=4, avoid=(low, high)), min=low, max=high)
+
+    def takes_special_values(self, **bounds):
+        """For an absent bound Paddle passes the limit of float32, to which an infinity is then clipped."""
+        return len(bounds) == 2
+
     def samples(self, make):
         yield from super().samples(make)
         low, high = make.array([-1]), make.array([2])
@@ -542,7 +573,7 @@ class Classification(Unary):
 
     def samples(self, make):
         yield from super().samples(make)
-        yield Sample(make(*LARGE))
+        yield Sample(make(*LARGE)).named("all finite")
 
 
 class TestIsFinite(Classification):

@@ -5,14 +5,12 @@ import numpy as np
 from npu_tests.families.adjust import each_sample
 from npu_tests.families.elementwise import Binary
 from npu_tests.families.gradient import WithRealUpstream
-from npu_tests.families.kinds import REAL, is_complex, real_dtype
-from npu_tests.families.reduction import Reduction, random_axis, spread, with_nan
-from op_test_base import OpTest, Sample, Tolerance
+from npu_tests.families.kinds import REAL, is_complex, real_dtype, signs
+from npu_tests.families.reduction import Reduction, as_list, spread, with_nan
+from op_test_base import OpTest, Sample, Tolerance, value_classes
 from op_test_base.dtypes import COMPLEX, HALVES
 
 import paddle
-
-SHAPES = [(3, 17), (16, 32), (2, 3, 1, 2, 5), (1,), ()]
 
 
 def hard_to_square(make):
@@ -24,7 +22,6 @@ def hard_to_square(make):
 
 class TestPNorm(OpTest):
     kernels = ["p_norm", "p_norm_grad"]
-    axes = "abc c=3"
 
     def api(self, x, p, axis=None, keepdim=False):
         """`vector_norm` passes an epsilon of 1e-12, which shows in a float64 gradient."""
@@ -39,28 +36,25 @@ class TestPNorm(OpTest):
         ratio = np.abs(x) / spread(self.reference(x, p, axis), x, axis)
         return spread(upstream, x, axis) * np.sign(x) * (ratio == 1 if np.isinf(p) else ratio ** (p - 1))
 
+    def random_sample(self, make):
+        shape, axis = make.dims_and_axis((3, 1, 2, 4, 5), least_along=1)
+        p = make.choice([2.0, 1.0, 3.0, 4.0, 0.5, -1.5], "p")
+        x = make.values("x", shape, ["negative", *value_classes.SIZES * (p in (1, 2))], avoid=[0])
+        return Sample(
+            x, p, None if all(shape) and make.flag("as a vector") else axis, make.flag("keepdim")
+        ).named(f"p = {p}")
+
     def samples(self, make):
-        for p, axis in [(2.0, -1), (2.0, 0), (2.0, None), (1.0, 1), (3.0, 1), (0.5, -1), (-1.5, -1)]:
-            yield Sample(make(3, 17, 5, avoid=[0]), p, axis, keepdim=axis == 1).named(f"p = {p}")
         for p in (np.inf, -np.inf):
             yield Sample(
                 make.array(make.rng.permutation(np.arange(-20.25, 30)).reshape(3, 17)), p, 1
             ).on_kink()
         yield Sample(make.array([[0, 2, -3], [0, 0, 0]]), 0.0, 1).wrt()
-        yield Sample(make(2, 256), 2.0, 0)
-        yield Sample(make(1031, 2), 2.0, 1)
-        yield Sample(make(2, 3, 1, 2, 5), 2.0, -4)
-        yield Sample(make(0, 3), 2.0, 1).named("empty")
         yield Sample(make(avoid=[0]), 2.0).named("0-D")
         for label, x in hard_to_square(make):
             yield Sample(x, 2.0, -1).named(label)
         yield Sample(with_nan(make(3, 5)), 2.0, 1).named("nan").on_kink()
         yield Sample(make.array([[1, -np.inf], [3, 4]]), 2.0, 1).named("infinite").on_kink()
-
-    def random_sample(self, make):
-        shape = make.shape()
-        p = make.choice([1.0, 2.0, 4.0])
-        return Sample(make(*shape, avoid=[0]), p, random_axis(make, shape), make.choice([False, True]))
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3), 2.0, 2)
@@ -93,14 +87,14 @@ class TestNorm(OpTest):
         out, norm = self.reference(x, axis, epsilon)
         return (upstream[0] - out * np.sum(upstream[0] * out, axis, keepdims=True)) / norm
 
+    def random_sample(self, make):
+        """Among many short vectors around 0, one would be so short that its gradient drowns the others."""
+        shape, axis = make.dims_and_axis((3, 1, 2, 4, 5), least=1, least_along=1 + 2 * make.gradient)
+        x = make.varied("x", make.array(signs(make, *shape) * make(*shape, low=0.5)), ["huge", "negative"])
+        attributes = {"is_test": True} if not make.gradient and make.flag("is_test") else {}
+        return Sample(x, axis, epsilon=make.choice([2.0**-40, 0.125, 0.375], "epsilon"), **attributes)
+
     def samples(self, make):
-        for axis in (-1, 1):
-            yield Sample(make(3, 17, 5), axis)
-        yield Sample(make(3, 17, 5), 0, epsilon=0.375)
-        yield Sample(make(3, 17, 5), 1, is_test=True).wrt()
-        yield Sample(make(4, 256), 0, epsilon=0.125)
-        yield Sample(make(1031, 2), 1, epsilon=0.125)
-        yield Sample(make(2, 5, 1, 2, 3), -4)
         yield Sample(make.array([[0, 0], [3, -4]]), 1, epsilon=0.25)
         for label, x in hard_to_square(make):
             yield Sample(x, -1).named(label)
@@ -108,14 +102,9 @@ class TestNorm(OpTest):
         yield Sample(make.array([[1, -np.inf], [3, 4]]), 1).named("infinite").on_kink()
         yield Sample(make(0, 3), 1).named("empty")
 
-    def real_size_samples(self, make):
-        """Among many short vectors around 0, one would be so short that its gradient drowns the others."""
-        return self.stretched(make, Sample(make(3, 17, 5, low=0.5), -1), "abc c=3")
-
 
 class TestSquaredL2Norm(OpTest):
     kernels = ["squared_l2_norm", "squared_l2_norm_grad"]
-    axes = "*"
 
     def api(self, x):
         return paddle._C_ops.squared_l2_norm(x)
@@ -126,9 +115,10 @@ class TestSquaredL2Norm(OpTest):
     def reference_grad(self, upstream, x):
         return 2 * x * upstream[0]
 
+    def random_sample(self, make):
+        return Sample(make.values("x", make.dims(least=1), value_classes.SMOOTH))
+
     def samples(self, make):
-        for shape in SHAPES:
-            yield Sample(make(*shape))
         yield Sample(make(4099, low=0.7, high=1)).named("long")
         yield Sample(with_nan(make(3, 5))).named("nan").on_kink()
         yield Sample(make.array([1, -np.inf])).named("infinite").on_kink()
@@ -138,15 +128,18 @@ class TestSquaredL2Norm(OpTest):
 class TestClipByNorm(OpTest):
     api = paddle.nn.clip.clip_by_norm
     kernels = ["clip_by_norm"]
-    axes = "*"
 
     def reference(self, x, max_norm):
         return x * max_norm / np.maximum(np.linalg.norm(x.ravel()), max_norm)
 
+    def random_sample(self, make):
+        return Sample(
+            make.values("x", make.dims(least=1), value_classes.FINITE),
+            make.real("max_norm", 0.375, 1 / 64, 300),
+        )
+
     def samples(self, make):
-        for shape in SHAPES:
-            yield Sample(make(*shape), 0.375)
-        yield Sample(make(*SHAPES[0]), 64.0).named("within the bound")
+        yield Sample(make(3, 17), 64.0).named("within the bound")
         yield Sample(make.array([3, -4]), 5.0).named("on the bound")
         yield Sample(make.array([0, 0]), 1.0)
         for label, x in hard_to_square(make):
@@ -189,7 +182,7 @@ class TestFrobeniusNorm(Reduction):
     except_dtypes = {"grad": COMPLEX}
 
     def api(self, x, axis=(), keepdim=False):
-        return paddle._C_ops.frobenius_norm(x, np.ravel(axis).tolist(), keepdim, not np.size(axis))
+        return paddle._C_ops.frobenius_norm(x, as_list(axis), keepdim, not as_list(axis))
 
     def function(self, x, axis, keepdims):
         return np.sqrt(np.sum(np.abs(x) ** 2, axis, keepdims=keepdims))

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from op_test_base.op_test import OpTest as OpTest
     from op_test_base.oracle import distribution as distributions  # noqa: F401
     from op_test_base.ranks.base import RankTest as RankTest
+    from op_test_base.sampling import value_classes as value_classes
     from op_test_base.sources.declared.generate import device_test as device_test
 
 _HOMES = {
@@ -36,6 +37,7 @@ _HOMES = {
     "device_test": "sources.declared.generate:device_test",
     "distributions": "oracle.distribution:",
     "legacy_op": "backend.modes.legacy:legacy_op",
+    "value_classes": "sampling.value_classes:",
 }
 __all__ = [*_HOMES, "dtypes"]
 

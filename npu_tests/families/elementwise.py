@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from npu_tests.families.kinds import is_complex
+from npu_tests.families.kinds import is_complex, signs
 from op_test_base import OpTest, Sample
 
 import paddle
@@ -25,6 +25,37 @@ def special_values(make):
         "zeros": [0.0, -0.0, float(limits.smallest_subnormal), -float(limits.smallest_subnormal)],
         "largest": [float(limits.max), float(limits.min)],
     }
+
+
+# How an operand may be smaller than the result.
+_EXPANDED = {
+    "leading axes absent": lambda shape: shape[-1:],
+    "last axis": lambda shape: (*shape[:-1], 1)[: len(shape)],
+    "first axis": lambda shape: (1, *shape[1:])[: len(shape)],
+    "inner axes": lambda shape: tuple(
+        1 if 0 < at < len(shape) - 1 else size for at, size in enumerate(shape)
+    ),
+    "all but the second": lambda shape: (*shape[1:2], *[1] * len(shape[2:])),
+    "every other axis": lambda shape: tuple(1 if at % 2 else size for at, size in enumerate(shape)),
+    "one element": lambda shape: (1,)[: len(shape)],
+    "0-D": lambda shape: (),
+}
+
+
+def expanded_from(make, shape, name="expanded along"):
+    """A shape that is broadcast to this one."""
+    return make.choice(_EXPANDED, name)(shape)
+
+
+def broadcast_shapes(make, shape):
+    """Of two operands whose result has this shape."""
+    which = make.choice(["neither", "y", "x", "both"], "expanded")
+    if which == "neither":
+        return shape, shape
+    small = expanded_from(make, shape)
+    padded = (1,) * (len(shape) - len(small)) + small
+    rest = tuple(size if other == 1 else 1 for size, other in zip(shape, padded))
+    return {"y": (shape, small), "x": (small, shape), "both": (rest, small)}[which]
 
 
 def sum_to(gradient, shape):
@@ -53,7 +84,7 @@ class Unary(OpTest):
     complex_domain = (-1, 1)  # of both parts
     kinks = ()  # or jumps, under any of the variants; they get a sample of their own
     stated_kinks = ()  # those at which frameworks agree on the gradient, which `derivative` gives
-    variants = ({},)  # attributes; the first is used on every shape
+    variants = ({},)  # attributes; the first is the typical one
     magnitudes = ()  # further domains, a sample each
     saturated = ()  # likewise, where a gradient computed from the rounded output cancels
     far = FAR
@@ -61,7 +92,6 @@ class Unary(OpTest):
     is_periodic = False  # far out, an argument is taken as exact, or else any result would do
     undefined = ()  # labels of special values whose result Paddle leaves open
     nan_gradient = True  # the gradient at NaN is NaN; piecewise derivatives may take either branch
-    axes = "*"
 
     def reference_grad(self, upstream, x, **attributes):
         return [upstream * np.conj(self.derivative(x, **attributes))]
@@ -73,12 +103,6 @@ class Unary(OpTest):
 
     def samples(self, make):
         usual = self.variants[0]
-        for attributes in self.variants:
-            yield Sample(self.values(make, *USUAL), **attributes)
-        for shape in (LARGE, ALIGNED):
-            yield Sample(self.values(make, *shape), **usual)
-        yield Sample(self.values(make), **usual).named("0-D")
-        yield Sample(make(2, 0, 3), **usual).named("empty")
         if is_complex(make):
             yield from self.complex_samples(make)
         elif make.is_float:
@@ -114,11 +138,12 @@ class Unary(OpTest):
                 # Long enough for the vector loop as well as its tail.
                 yield Sample(np.resize(make.array(values), 19), **usual).named(label)
 
+    def far_ranges(self, make):
+        most = (15 if self.has_far_gradient else 0) if make.gradient else make.limits.maxexp - 1
+        return [(low, high) for low, high in self.far if high <= min(most, make.limits.maxexp - 1)]
+
     def far_samples(self, make):
-        """Usual values among the far ones set the scale, where the function or its slope dies away."""
-        for low, high in self.far:
-            if high >= make.limits.maxexp or (make.gradient and not (self.has_far_gradient and high <= 15)):
-                break
+        for low, high in self.far_ranges(make):
             sizes = 2 ** (np.arange(low, high, 0.25) + make.rng.uniform(0, 0.25))
             far = np.concatenate([sizes, -sizes])
             x = np.concatenate([make.array(far), self.values(make, 17)])
@@ -126,25 +151,41 @@ class Unary(OpTest):
                 sample = Sample(x, **attributes).named("far out").on_kink().once()
                 yield sample.at_face_value() if self.is_periodic else sample
 
+    def takes_special_values(self, **attributes):
+        return True
+
+    def attributes(self, make):
+        return make.choice(self.variants, "attributes")
+
     def random_sample(self, make):
-        return Sample(self.values(make, *make.shape(0, 6)), **make.choice(self.variants))
+        shape, attributes = make.dims(), self.attributes(make)
+        domains = (*self.magnitudes, *(() if make.gradient else self.saturated)) if make.is_float else ()
+        ranges = {"ordinary": None, **{f"{low} to {high}": (low, high) for low, high in domains}}
+        is_defined = make.is_float and not make.gradient and self.takes_special_values(**attributes)
+        special = special_values(make) if is_defined else {}
+        others = [label for label in special if label not in (*self.undefined, "largest")]
+        far = self.far_ranges(make) if make.is_float else []
+        kind = make.kind("x", [*ranges, *others, *["far out"] * bool(far)])
+        x = self.values(make, *shape, domain=ranges.get(kind))
+        if ranges.get(kind) and 0 < x.size < 33:  # too few to be sure of a result that sets the scale
+            x.flat[0] = self.values(make, 1)[0]
+        if kind in others and x.size:
+            x.flat[make.rng.integers(x.size, size=3)] = np.resize(make.array(special[kind]), 3)
+        if kind != "far out":
+            return Sample(x, **attributes)
+        # A usual value among the far ones sets the scale, where the function or its slope dies away.
+        octaves = make.integer("x scale", 20, 4 * far[0][0], 4 * far[-1][1] - 4, minor=True) / 4
+        sizes = signs(make, *shape) * 2 ** (octaves + make.rng.random(shape))
+        x = make.array(np.where(np.arange(x.size).reshape(shape) % 2, sizes, x))
+        sample = Sample(x, **attributes).on_kink()
+        return sample.at_face_value() if self.is_periodic else sample
 
 
 class Binary(OpTest):
     """A subclass gives `reference` and, if there is a gradient, `partials(self, x, y)`."""
 
     shares_operands = True
-    shapes = (
-        (USUAL, USUAL),
-        (USUAL, (17,)),
-        ((3, 1), USUAL),
-        ((2, 3, 1, 5, 2), (3, 4, 1, 2)),
-        (LARGE, LARGE),
-        (ALIGNED, ALIGNED),
-        ((), USUAL),
-        ((), ()),
-    )
-    axes = "*; ab b"
+    kinds = ((), ())  # the classes of values that each operand may have, beside those of `operands`
 
     def reference_grad(self, upstream, x, y):
         slopes = map(np.conj, self.partials(x, y))
@@ -159,17 +200,18 @@ class Binary(OpTest):
         yield Sample(*(grid.copy() for grid in np.meshgrid(values, values))).named("extremes")
 
     def samples(self, make):
-        for shapes in self.shapes:
-            yield Sample(*self.operands(make, *shapes)).named("{} with {}".format(*shapes))
-        yield Sample(*self.operands(make, (2, 0, 3), (1, 3))).named("empty")
+        yield Sample(*self.operands(make, (), USUAL)).named("a 0-D x with a larger y").tagged("broadcast")
         if make.gradient and make.dtype not in ("int8", "uint8"):  # which cannot hold the sum
             yield Sample(*self.operands(make, (1031, 4), (4,))).named("long sum")
         yield from self.edge_samples(make)
 
     def random_sample(self, make):
-        shape = make.shape(1, 6)
-        x_shape, y_shape = ([make.choice([size, size, 1]) for size in shape] for _ in "xy")
-        return Sample(*self.operands(make, x_shape, y_shape[make.rng.integers(len(shape)) :]))
+        return self.with_shapes(make, *broadcast_shapes(make, make.dims()))
+
+    def with_shapes(self, make, x_shape, y_shape, **attributes):
+        operands = map(make.varied, "xy", self.operands(make, x_shape, y_shape), self.kinds)
+        sample = Sample(*operands, **attributes).tagged("broadcast", x_shape != y_shape)
+        return sample.tagged("a 0-D x with a larger y", y_shape and not x_shape)
 
     def invalid_samples(self, make):
         yield Sample(*self.operands(make, (2, 3), (2, 4))).raises(ValueError)
@@ -179,17 +221,7 @@ class AtAxis:
     """The `_raw` kernels: the operand of lower rank starts at `axis` of the other, not at its end."""
 
     modes = ["legacy"]
-    random_sample = invalid_samples = None
-    placements = (
-        ((3, 3, 17), (3,), 1),
-        ((3, 3, 17), (3,), 0),
-        ((3,), (2, 3, 5), 1),
-        (LARGE, (5,), 0),
-        (ALIGNED, (2, 2), 2),
-        ((), (), 0),
-        ((2, 0, 3), (2,), 0),
-    )
-    axes = "abc b"
+    invalid_samples = None
 
     @staticmethod
     def aligned(x, y, axis):
@@ -205,8 +237,17 @@ class AtAxis:
         return [gradient.reshape(array.shape) for gradient, array in zip(gradients, (x, y))]
 
     def samples(self, make):
-        for x_shape, y_shape, axis in self.placements:
-            yield Sample(*self.operands(make, x_shape, y_shape), axis=axis)
         for sample in self.edge_samples(make):
             sample.kwargs["axis"] = 0
             yield sample
+
+    def placement(self, make):
+        """The shapes of the larger and of the smaller operand, and where the smaller starts."""
+        shape = make.dims(ranks=(3, 2, 1, 4, 5, 0))
+        axis = make.integer("axis", 1, 0, len(shape) - 1)
+        return shape, shape[axis : axis + make.integer("smaller rank", 1, 1, len(shape) - axis)], axis
+
+    def random_sample(self, make):
+        *shapes, axis = self.placement(make)
+        shapes = shapes[::-1] if make.flag("x is the smaller") else shapes
+        return self.with_shapes(make, *shapes, axis=axis)

@@ -22,7 +22,7 @@ class WithRealUpstream:
     """
 
     modes = ["dygraph", "static"]
-    inplace_api = random_sample = invalid_samples = None
+    inplace_api = invalid_samples = None
 
     def api(self, upstream, x, *args, **kwargs):
         x.stop_gradient = False
@@ -35,16 +35,19 @@ class WithRealUpstream:
     def samples(self, make):
         return self.with_upstream(make, super().samples(make))
 
-    def real_size_samples(self, make):
-        own = super().real_size_samples(make)
-        return own if self.axes else self.with_upstream(make, own)
+    def random_sample(self, make):
+        make.gradient = True
+        return self.given_upstream(make, super().random_sample(make))
 
     def with_upstream(self, make, samples):
         make.gradient = True
         for sample in samples:
             arrays = [array for array in sample.args if isinstance(array, np.ndarray)]
             if sample.differentiable != () and all(np.isfinite(array).all() for array in arrays):
-                result = super().reference
-                upstream = make(*np.shape(result(*sample.args, **sample.kwargs)))
-                upstream = make.array(upstream.real) if is_complex(make) else upstream
-                yield Sample(upstream, *sample.args, **sample.kwargs).named(sample.label)
+                yield self.given_upstream(make, sample)
+
+    def given_upstream(self, make, sample):
+        result = super().reference
+        upstream = make(*np.shape(result(*sample.args, **sample.kwargs)))
+        upstream = make.array(upstream.real) if is_complex(make) else upstream
+        return Sample(upstream, *sample.args, **sample.kwargs).named(sample.label)

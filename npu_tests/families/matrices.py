@@ -87,7 +87,3 @@ class Square(OpTest):
     def real_size_samples(self, make):
         for batch, *sizes in make.lengths(self.lengths):
             yield self.sample(make, *[batch] * (batch > 1), *sizes, **self.variants[0])
-
-    def random_sample(self, make):
-        shape = (*make.shape(0, 2, elements=6), int(make.rng.integers(1, 9)))
-        return self.sample(make, *shape, **make.choice(self.variants))

@@ -2,7 +2,11 @@
 
 from typing import Any
 
+import numpy as np
+
 from op_test_base import OpTest, Sample
+
+_MOST_AXES = 9  # of any tensor in Paddle
 
 
 class Movement(OpTest):
@@ -15,8 +19,31 @@ def verbatim(*args: Any, **kwargs: Any) -> Sample:
     return Sample(*args, **kwargs).named("extremes").exactly(signed_zeros=True)
 
 
-def any_axis(make: Any, rank: int) -> int:
-    return int(make.rng.integers(-rank, rank))
+def chosen_indices(make: Any, size: int, *shape: int, may_be_negative: bool = False) -> np.ndarray:
+    """Into an axis of this size. Kernels have short cuts for runs of equal or of neighbouring indices."""
+    index = make.indices(size, *shape, dtype=make.choice(["int64", "int32"], "index dtype"))
+    orders = ["random", "sorted", "all the same", *["negative"] * may_be_negative]
+    order = make.choice(orders, "indices")
+    if index.size:
+        index.flat[-1] = size - 1
+    if order == "sorted" and index.ndim:
+        index = np.sort(index, -1)
+    return np.asarray(
+        {"all the same": index * 0 + size // 2, "negative": index - size}.get(order, index), index.dtype
+    )
+
+
+def unrepeated(make: Any, size: int, count: int, dtype: str = "int64") -> np.ndarray:
+    return make.rng.permutation(size)[:count].astype(dtype)
+
+
+def coordinates(make: Any, shape: tuple[int, ...], may_be_negative: bool = False) -> np.ndarray:
+    """Of some leading axes of the shape, along the last axis of an index of any rank."""
+    depth = make.integer("indexed axes", 2, 1, len(shape))
+    count = make.dims("index", (1, 2, 0, 3, 4, 5), typical=(2, 11))
+    count = count[max(0, len(count) + len(shape) - depth - _MOST_AXES) :]
+    parts = [chosen_indices(make, size, *count, may_be_negative=may_be_negative) for size in shape[:depth]]
+    return np.stack(parts, -1)
 
 
 def resized(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:

@@ -12,10 +12,27 @@ def axes(x, axis):
     return tuple(int(one) % x.ndim for one in np.ravel(axis))
 
 
+def as_list(axis):
+    return np.ravel(() if axis is None else axis).tolist()
+
+
 def spread(reduced, x, axis):
     """A result or its upstream gradient, repeated along the reduced axes."""
     kept = [1 if position in axes(x, axis) else size for position, size in enumerate(x.shape)]
     return np.broadcast_to(np.reshape(reduced, kept), x.shape)
+
+
+def shape_and_axes(make, least_along=0, most_along=None):
+    """A shape and the axes to reduce: one, several, or all of them in either spelling."""
+    shape, axis = make.dims_and_axis((3, 1, 2, 4, 5, 6, 0), least_along=least_along, most_along=most_along)
+    others = [each for each in range(len(shape)) if each != axis % len(shape)]
+    lists = {"one": axis, "all": None, "an empty list": [], "a list of one": [axis]}
+    if others:
+        lists |= {"with the first": [others[0], axis], "all but the first": [axis, *others[1:]]}
+        lists |= {"all, by name": [*others, axis]}
+    axis = make.choice(lists, "axes")
+    reduced = axes(np.broadcast_to(0, shape), axis)
+    return tuple(max(size, least_along) if at in reduced else size for at, size in enumerate(shape)), axis
 
 
 def random_axis(make, shape):
@@ -46,6 +63,7 @@ class Reduction(OpTest):
     function = None
     has_identity = True  # whether an axis of length 0 may be reduced
     has_slow_gradient = False  # on Paddle's CPU
+    kinds = ()  # the classes of values that it takes, beside those of `values`
 
     def reference(self, x, axis=None, keepdim=False):
         return np.asarray(self.function(x, axis=axes(x, axis), keepdims=keepdim)).astype(x.dtype)
@@ -57,37 +75,16 @@ class Reduction(OpTest):
         return ()
 
     def sample(self, make, *shape, **attributes):
-        return Sample(self.values(make, *shape), **attributes)
+        return Sample(make.varied("x", self.values(make, *shape), self.kinds), **attributes)
 
     def samples(self, make):
-        yield self.sample(make, 3, 17, 5, axis=-1)
-        yield self.sample(make, 3, 17, 5, axis=1, keepdim=True)
-        yield self.sample(make, 3, 17, 5, axis=[0, -1])
-        yield self.sample(make, 3, 17, 5, axis=[])
-        yield self.sample(make, 16, 32, axis=0)
-        yield self.sample(make, 1031, 2, axis=1)
-        yield self.sample(make, 2, 3, 1, 2, 5, 3, axis=[-5, 3])
-        yield self.sample(make, 2, 3, 1, 2, 5, axis=-4, keepdim=True)
-        yield self.sample(make, 33)
-        yield self.sample(make, axis=-1)
-        yield self.sample(make, 0, 3, axis=1).named("empty result")
-        if self.has_identity:
-            yield self.sample(make, 0, 3, axis=0).named("empty axis").wrt()
-        yield from self.special_samples(make)
-
-    def real_size_samples(self, make):
-        limit = limit_on_the_cpu() * (self.has_slow_gradient and make.gradient)
-        for kept, reduced in make.lengths(f"kept=3 reduced=3{limit}"):
-            yield self.sample(make, kept, reduced, axis=-1)
-            yield self.sample(make, reduced, kept, axis=0)
-        for shape in make.lengths(f"; a b={limit} c={limit}" + "; a b c d e f" * (not limit)):
-            yield self.sample(make, *shape, axis=list(range(1, len(shape))))
+        return self.special_samples(make)
 
     def random_sample(self, make):
-        shape = make.shape()
-        chosen = make.rng.permutation(len(shape))[: make.rng.integers(1, len(shape), endpoint=True)]
-        axis = [int(one) - len(shape) * make.choice([0, 1]) for one in chosen]
-        return self.sample(make, *shape, axis=axis, keepdim=make.choice([False, True]))
+        is_slow = self.has_slow_gradient and make.gradient and limit_on_the_cpu()
+        least = 0 if self.has_identity and not make.gradient else 1
+        shape, axis = shape_and_axes(make, least, 2049 if is_slow else None)
+        return self.sample(make, *shape, axis=axis, keepdim=make.flag("keepdim"))
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3), axis=2)
@@ -110,24 +107,12 @@ class RawReduction(Reduction):
     """Put this before an operator's samples to reduce everything, whatever the axis."""
 
     modes = ["legacy"]
-    random_sample = invalid_samples = None
+    invalid_samples = None
 
     def reference(self, x, axis=None, keepdim=False):
         return super().reference(x, keepdim=keepdim)
 
-    def samples(self, make):
-        yield self.sample(make, 3, 17, axis=0)
-        yield self.sample(make, 3, 17, axis=-1, keepdim=True)
-        yield self.sample(make, 3, 17, axis=[])
-        yield self.sample(make, 16, 32)
-        yield self.sample(make, 2, 3, 1, 2, 5, keepdim=True)
-        yield self.sample(make, 1031)
-        yield self.sample(make, 1)
-        yield self.sample(make)
-        if self.has_identity:
-            yield self.sample(make, 0, 3).named("empty").wrt()
-        yield from self.special_samples(make)
-
-    def real_size_samples(self, make):
-        for shape in make.lengths("rows columns; a b c d e"):
-            yield self.sample(make, *shape)
+    def random_sample(self, make):
+        shape = make.dims(least=0 if self.has_identity and not make.gradient else 1)
+        axis = make.choice([0, -1, []], "axis")
+        return self.sample(make, *shape, axis=axis, keepdim=make.flag("keepdim"))

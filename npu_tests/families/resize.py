@@ -2,12 +2,23 @@
 
 import numpy as np
 
+from npu_tests.families.images import spatial_lengths
 from npu_tests.families.windows import channels_first, in_format, pixel_weights
-from op_test_base import OpTest, Sample
+from op_test_base import OpTest, Sample, value_classes
 
 import paddle.nn.functional as F
 
 FORMATS = {1: ("NCW", "NWC"), 2: ("NCHW", "NHWC"), 3: ("NCDHW", "NDHWC")}
+_FACTORS = (2, 1, 0.5, 4, 0.25, None)  # None: to a few pixels, in no simple ratio
+
+
+def _sizes(old, factor, corners, is_precise):
+    """Before and after. The ratio is exact, or the sizes share no factor: no position is near a pixel."""
+    if factor is None:
+        return old, corners + (4 if is_precise or old > 10 else 11)
+    steps = max(old - corners, 1)
+    steps += -steps % int(max(1, 1 / factor))
+    return steps + corners, int(steps * factor) + corners
 
 
 def mix(matrices, x):
@@ -27,6 +38,7 @@ class Resize(OpTest):
     """Resizing is linear: a subclass gives `weights`, the matrix of one axis."""
 
     mode, rank = None, 2
+    has_corners = has_scales = True
 
     def api(self, x, data_format=None, **attributes):
         return F.interpolate(
@@ -64,31 +76,44 @@ class Resize(OpTest):
             x, attributes["data_format"] = np.moveaxis(x, 1, -1).copy(), FORMATS[self.rank][1]
         return Sample(x, size=new, **attributes)
 
+    def random_sample(self, make):
+        """A kernel computes positions in float32, so the steps between them are binary fractions or few."""
+        make.allow(1 / 4)
+        leading = make.length("batch", 2), make.length("channels", least=1)
+        old = spatial_lengths(make, self.rank, most=1025)
+        corners = int(make.is_float and self.has_corners and make.flag("align_corners"))
+        factors = [make.choice(_FACTORS, "other factors", minor=True)] * (self.rank - 1) + [
+            make.choice(_FACTORS, "factor")
+        ]
+        if not make.is_float:
+            factors = [2] * self.rank  # how a result is rounded is left open, so all are whole
+        pairs = [_sizes(size, factor, corners, make.dtype == "float64") for size, factor in zip(old, factors)]
+        old, new = map(list, zip(*pairs))
+        is_blended = make.is_integer and not self.exact
+        x = (
+            make(*leading, *old, low=0, high=3) * make.array(64)
+            if is_blended
+            else make.values("x", (*leading, *old), value_classes.FINITE)
+        )
+        attributes = {"size": new, **({"align_corners": True} if corners else self.attributes(make))}
+        if make.flag("channels last"):
+            x, attributes["data_format"] = np.moveaxis(x, 1, -1).copy(), FORMATS[self.rank][1]
+        if self.has_scales and not corners and None not in factors and make.flag("by scale_factor"):
+            attributes["scale_factor"] = [
+                float(after / before) for before, after in zip(old, attributes.pop("size"))
+            ]
+        sample = Sample(x, **attributes).tagged("one pixel", np.prod(new) > 16 * np.prod(old))
+        return sample.tagged("to one pixel", any(after == 1 < before for before, after in zip(old, new)))
+
+    def attributes(self, make):
+        return {}
+
     def samples(self, make):
         # Sizes share no factor or have an exact ratio, so rounding cannot move a position past a pixel.
         usual = make, (2, 3), (3, 5, 7)
-        for new in ((4, 8, 9), (2, 3, 4), (3, 5, 7), (2, 8, 4)):
-            yield self.sample(*usual, new)
-        yield self.sample(*usual, (2, 8, 4), align_corners=True)
-        yield self.sample(*usual, (2, 3, 8), channels_last=True)
-        yield self.sample(*usual, (1, 1, 1), align_corners=True)
         sample = self.sample(*usual, (2, 4, 9))
         yield Sample(*sample.args, size=np.array(sample.kwargs["size"], "int32")).named("size as a tensor")
-        if make.is_float:
-            yield Sample(*self.sample(*usual, (1, 1, 1)).args, scale_factor=[1.0, 2.0, 0.5][-self.rank :])
-        yield self.sample(make, (1, 17 if self.rank > 1 else 131), (1, 9, 7), (2, 10, 11))
-        yield self.sample(make, (1, 16), (2, 4, 4), (2, 8, 8))
         yield self.sample(make, (1, 2), (1, 1, 1), (1, 33, 35)).named("one pixel")
-        yield self.sample(make, (0, 2), (3, 3, 3), (4, 4, 4)).named("empty batch")
-
-    def real_size_samples(self, make):
-        for batch, channels, *old in make.lengths("n c " + " ".join("dhw"[-self.rank :])):
-            # From one pixel to two, or from many to a few: no position needs more digits than float32 has.
-            yield Sample(make(batch, channels, *old), size=[2 if size < 3 else 4 for size in old])
-
-    def random_sample(self, make):
-        old, new = make.rng.choice([3, 5, 7], 3).tolist(), make.rng.choice([2, 4, 8, 11], 3).tolist()
-        return self.sample(make, (make.choice([1, 2]), make.choice([1, 3])), old, new)
 
     def invalid_samples(self, make):
         yield Sample(make(1, 2, *[3] * self.rank), size=[0, 0, -1][-self.rank :])
@@ -99,9 +124,11 @@ class Linear(Resize):
         shift = 0 if align_corners or align_mode else 0.5
         return pixel_weights(np.clip((outputs + shift) * step - shift, 0, size - 1), size)
 
+    def attributes(self, make):
+        return {"align_mode": make.choice([0, 1], "align_mode")}
+
     def samples(self, make):
         yield from super().samples(make)
-        yield self.sample(make, (2, 3), (3, 5, 7), (4, 8, 9), align_mode=1)
         if make.is_float:
             x = make(1, 3, *[4] * self.rank)
             x[(0, slice(None), *[1] * self.rank)] = np.nan, np.inf, -np.inf

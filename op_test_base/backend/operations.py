@@ -13,7 +13,8 @@ from op_test_base.backend.modes.guards import static_on
 from op_test_base.backend.modes.operator import Graph
 from op_test_base.backend.tensors import to_paddle
 from op_test_base.core.call import Case
-from op_test_base.core.operation import Operation, TensorInfo
+from op_test_base.core.operation import RESULT, Operation, TensorInfo
+from op_test_base.dtypes import widen
 from op_test_base.operators import facts
 
 import paddle
@@ -64,7 +65,11 @@ def _operation(op: Any, given: Mapping[str, np.ndarray]) -> Operation:
     arguments = {key: plain(value) for key, value in _attributes(op).items() if key in kinds}
     for key, value in zip(op.get_input_names() if kinds else (), op.operands_source()):
         kind = kinds.get(key, "Tensor")
-        arguments[key] = _tensor(value) if "Tensor" in kind else as_attribute(_numbers(value, given), kind)
+        arguments[key] = (
+            _tensor(value, given) if "Tensor" in kind else as_attribute(_numbers(value, given), kind)
+        )
+    if kinds and op.num_results() and RESULT not in kinds and op.result(0).is_dense_tensor_type():
+        arguments[RESULT] = _tensor(op.result(0), {})
     return Operation(name, {key: value for key, value in arguments.items() if value is not _UNKNOWN})
 
 
@@ -96,14 +101,28 @@ def as_attribute(numbers: list[Any] | None, kind: str) -> Any:
     return plain(numbers if is_list else numbers[0])
 
 
-def _tensor(value: Any) -> Any:
+def _tensor(value: Any, given: Mapping[str, np.ndarray]) -> Any:
     if not value.initialized():
         return None
     if (maker := value.get_defining_op()).name() == "builtin.combine":
-        return list(map(_tensor, maker.operands_source()))
+        return [_tensor(each, given) for each in maker.operands_source()]
     if not (value.is_dense_tensor_type() or value.is_selected_row_type()):
         return _UNKNOWN
-    return TensorInfo(dtype_text(value.dtype), None if -1 in value.shape else tuple(value.shape))
+    shape = None if -1 in value.shape else tuple(value.shape)
+    return TensorInfo(dtype_text(value.dtype), shape, *_range(_given_array(maker, given)))
+
+
+def _given_array(maker: Any, given: Mapping[str, np.ndarray]) -> np.ndarray | None:
+    attributes = _attributes(maker)
+    return given.get(attributes.get("parameter_name") or attributes.get("name", ""))
+
+
+def _range(array: np.ndarray | None) -> tuple[Any, ...]:
+    if array is None or array.dtype.kind in "cb":
+        return ()
+    values = widen(array)
+    values = values[np.isfinite(values)]
+    return (values.min().item(), values.max().item()) if values.size else ()
 
 
 def _numbers(value: Any, given: Mapping[str, np.ndarray]) -> list[Any] | None:
@@ -115,7 +134,7 @@ def _numbers(value: Any, given: Mapping[str, np.ndarray]) -> list[Any] | None:
     if name in facts.HOLDS_AN_ATTRIBUTE and attributes:
         whole = "int" in dtype_text(attributes["dtype"])
         return [int(each) if whole else each for each in np.ravel(attributes["value"]).tolist()]
-    if (array := given.get(attributes.get("parameter_name") or attributes.get("name", ""))) is not None:
+    if (array := _given_array(maker, given)) is not None:
         return array.ravel().tolist()
     if name not in facts.JOINS_AN_ATTRIBUTE:
         return None

@@ -76,11 +76,6 @@ def parameters(op: str) -> dict[str, str]:
     return _parameters(op) or _parameters(op.rstrip("_")) or _parameters(f"{op}_")
 
 
-def operator_of(kernel: str) -> str:
-    name = facts.KERNEL_ENDINGS.sub("", kernel)
-    return facts.OPERATOR_OF_KERNEL.get(name, name)
-
-
 @cache
 def defaults(op: str) -> dict[str, Any]:
     """Those that are plain values. An optional tensor is None."""

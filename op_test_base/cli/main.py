@@ -15,6 +15,7 @@ from op_test_base.formats.text import visible
 # name: the module with `add_arguments(parser)` and `main(args)`, and a line of help
 COMMANDS = {
     "run": ("run", "run tests on a device and write the results and reports"),
+    "search": ("search", "draw random calls for a given time, and report each fault that they show"),
     "model": ("model", "run a model on a device: what is missing, what is wrong, and where"),
     "capture": ("capture", "write the distinct operator calls of a model to a .calls file"),
     "bench": ("bench", "time the kernels, and list those to tune first"),
@@ -78,7 +79,7 @@ def _parse(parser: argparse.ArgumentParser, arguments: list[str], command: str) 
             arguments[:cut], argparse.Namespace(script_arguments=arguments[cut + 1 :])
         )
     except SystemExit as refusal:
-        if refusal.code and command in ("run", "model", "bench", "report"):
+        if refusal.code and command in ("run", "search", "model", "bench", "report"):
             _withdraw_reports(arguments[:cut], command)
         raise
 

@@ -38,6 +38,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="only this fault, fault:trigger, row or line of the report; may be repeated",
     )
     add("--sample", type=options.whole(1), metavar="N", help="only N mutants, drawn at random")
+    add(
+        "--conditions",
+        type=int,
+        choices=(2, 3),
+        help="plant only faults on so many random conditions: --sample of them, or one for each kernel",
+    )
     add("--seed", type=int, default=0, help="decides the sample, and which faults take turns (default: 0)")
     add("-n", dest="workers", type=options.whole(1), help="processes (default: one for each core)")
     add("--timeout", type=options.seconds, default=300.0, metavar="S", help="for a test without a fault")
@@ -47,6 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     """0 if every mutant was caught, 1 if any was missed."""
+    if args.conditions and args.fault:
+        raise SetupError("--conditions draws its own faults, and takes no --fault")
     for fault in args.fault:
         if not _is_group(fault) and fault not in faults.FAULTS:
             faults.spell_out_fault(fault)
@@ -65,7 +73,10 @@ def main(args: argparse.Namespace) -> int:
         tested = campaign.survey()
         # The shipped suite answers for every kernel of the device; other files for those that they test.
         names = args.kernel or [name for name in offered if not args.paths or name in tested]
-        chosen, left_out = _choose([offered[name] for name in dict.fromkeys(names)], args)
+        if args.conditions:
+            chosen, left_out = _on_conditions(campaign, list(dict.fromkeys(names)), args)
+        else:
+            chosen, left_out = _choose([offered[name] for name in dict.fromkeys(names)], args)
         if not chosen:
             raise SetupError(_why_nothing(left_out, campaign))
         campaign.mutate(chosen)
@@ -121,6 +132,17 @@ def _choose(kernels: Sequence[control.Kernel], args: argparse.Namespace) -> tupl
         drawn = set(random.Random(args.seed).sample(chosen, args.sample))
         chosen = [mutant for mutant in chosen if mutant in drawn]
     return chosen, [mutant for mutant in found.values() if mutant.left_out]
+
+
+def _on_conditions(
+    campaign: Campaign, names: list[str], args: argparse.Namespace
+) -> tuple[list[Mutant], list[Mutant]]:
+    total = args.sample or len(names)
+    # Some kernels will allow no such fault, so a few more are surveyed than are needed.
+    names = random.Random(args.seed).sample(names, min(len(names), total + total // 8 + 1))
+    calls = campaign.accepted_calls(names, args.seed)
+    found = list(dict.fromkeys(mutants.on_conditions(calls, args.conditions, total, args.seed)))
+    return [each for each in found if not each.left_out], [each for each in found if each.left_out]
 
 
 def _is_group(fault: str) -> bool:

@@ -20,7 +20,7 @@ from op_test_base.runner import targets
 DEVICE_HELP = f"cpu, sim, or a plugin's device type with optional cards, as in npu:0,1 (or {settings.DEVICE})"
 REPLAY_DTYPES = ("float16", "bfloat16", "float32", "float64")
 # What --resume may change, since none of it alters which tests run or what they check.
-_FREE_ON_RESUME = ("timeout", "workers", "machines", "device")
+_FREE_ON_RESUME = ("timeout", "workers", "machines", "device", "explain", "search")
 _PLAIN_MACHINE = re.compile(r"(ssh|socket)=\w[\w@.:-]*(//python=[\w/.-]*/python[\d.]*)?")
 
 
@@ -75,6 +75,8 @@ def add_arguments(parser: argparse.ArgumentParser, without: Container[str] = ())
     add("--seed", type=whole(0), metavar="N", help="the seed of all inputs (default: 0)")
     add("--known-failures", type=path, metavar="FILE", help="failures to record as `known`")
     add("--device-file", type=path, metavar="FILE", help="promised kernels, limits and relaxed tolerances")
+    explain_help = "seconds for each kernel to find when it fails (default: 20; 0 for none)"
+    add("--explain", type=whole(0), metavar="S", help=explain_help)
     add("--dtype", choices=REPLAY_DTYPES, help="replay a capture's float32 calls in this dtype")
     add("--fluid", action="store_const", const=True, help="supply paddle.fluid for files of Paddle 2")
     add("--shard", type=_shard, metavar="K/N", help="run only the Kth of N parts")

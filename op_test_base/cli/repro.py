@@ -16,6 +16,7 @@ from pathlib import Path
 
 from op_test_base.cli import options
 from op_test_base.core import settings
+from op_test_base.core.draw import Draw, Drawing
 from op_test_base.core.errors import SetupError
 from op_test_base.core.findings import Probe
 from op_test_base.core.problem import FINGERPRINT
@@ -37,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="the run that has the fingerprint",
     )
+    add("--draw", metavar="JSON", help="the call to make, as the report of a search gives it")
     add("--device", metavar="D", help="as for run")
     add("--seed", type=options.whole(0), help="the seed of the run that failed")
     add("--level", choices=settings.LEVELS, help="the level of the run that failed")
@@ -47,14 +49,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    chosen, wanted = _request(args)
+    chosen, wanted, draw = _request(args)
     path, *names = chosen.paths[0].split("::")
     if len(names) != 2:
         raise SetupError(f"{args.id} is not one test; write file.py::Class::method")
     out = args.out or Path(re.sub(r"\W", "_", f"repro_{names[0]}_{names[1]}") + ".py")
     if os.path.lexists(out):
         raise SetupError(f"{out} exists; remove it or choose another name with --out")
-    scripts = _scripts(chosen, wanted)
+    scripts = _scripts(chosen, None if draw else wanted, draw)
     if not scripts:
         say(f"No call of this test fails{' in that way' * bool(wanted)} with this device, level and seed.")
         return 1
@@ -82,27 +84,46 @@ def _fails(script: Path, seconds: float) -> bool:
         return True
 
 
-def _request(args: argparse.Namespace) -> tuple[Options, str | None]:
+def _request(args: argparse.Namespace) -> tuple[Options, str | None, Draw | None]:
     """A fingerprint alone takes its test and its settings from the run that reported it."""
     args.resume, wanted = False, args.fingerprint
     if wanted and not FINGERPRINT.fullmatch(wanted):
         raise SetupError(f"{wanted!r} is not a fingerprint; the report and results.jsonl give them")
     if not FINGERPRINT.fullmatch(args.id):
-        header = Header()
-        with contextlib.suppress(SetupError):  # it only helps to find the file
-            header = results.read(args.results).header
+        run = results.Run(Header())
+        with contextlib.suppress(SetupError):  # it only helps to find the file, and what a search drew
+            run = results.read(args.results)
         args.paths = [args.id]
-        return options.resolve(args, None, header.files), wanted
+        return options.resolve(args, None, run.header.files), wanted, _given(args.draw) or _drawn(run, wanted)
     run = results.read(args.results)
     args.paths = [result.id for result in run.results if args.id in result.fingerprints][:1]
     if not args.paths:
         raise SetupError(f"no failure in {args.results} has the fingerprint {args.id}")
-    return options.resolve(
-        args, replace(run.header.options, machines=[], model=None), run.header.files
-    ), args.id
+    return (
+        options.resolve(args, replace(run.header.options, machines=[], model=None), run.header.files),
+        args.id,
+        _drawn(run, args.id),
+    )
 
 
-def _scripts(chosen: Options, wanted: str | None) -> list[str]:
+def _given(text: str | None) -> Draw | None:
+    try:
+        return schema.loads(Draw, text) if text else None
+    except ValueError as error:
+        raise SetupError(f"--draw is not a draw as a report gives it: {error}") from None
+
+
+def _drawn(run: results.Run, fingerprint: str | None) -> Draw | None:
+    """A failure that a search found is not among its test's own calls."""
+    problems = (
+        (problem for result in run.results for problem in result.problems)
+        if run.header.options.search
+        else ()
+    )
+    return next((problem.draw for problem in problems if problem.fingerprint == fingerprint), None)
+
+
+def _scripts(chosen: Options, wanted: str | None, draw: Draw | None) -> list[str]:
     """Largest first. The test is run as under `run`, so its first problem is the one in the report."""
     with pool.started(pool.worker_variables(**chosen.variables()), 1, timeout=chosen.timeout) as workers:
         found = workers.collect(targets.find(chosen.paths))
@@ -110,7 +131,8 @@ def _scripts(chosen: Options, wanted: str | None) -> list[str]:
             raise SetupError(f"{result.id}: {result.message}")
         workers.probe(probe for probe in Probe if probe is not Probe.COLLECTIVES)
         (test,) = found.tests.values()
-        (result,) = workers.run([test])
+        drawing = Drawing([draw]) if draw else None
+        (result,) = workers.each(lambda slot: workers.recovery(slot, test, drawing=drawing).result())
         if result.status == Status.UNSUPPORTED:
             raise SetupError(f"unsupported: {result.message}")
         if not (
@@ -120,7 +142,9 @@ def _scripts(chosen: Options, wanted: str | None) -> list[str]:
         with tempfile.TemporaryDirectory() as scratch:
             request = "op_test_base.tools.repro.shrink:write"
             (reply,) = workers.each(
-                lambda slot: workers.recovery(slot, test).perform(request, schema.dumps([problem, scratch]))
+                lambda slot: workers.recovery(slot, test, drawing=drawing).perform(
+                    request, schema.dumps([problem, scratch])
+                )
             )
             if not (drafts := sorted(Path(scratch).glob("*.py"))):
                 raise SetupError(

@@ -27,6 +27,8 @@ def main(args: argparse.Namespace) -> int:
         stored = earlier.header.options if earlier and (args.resume or args.last_failed) else None
         if stored and stored.timed:
             raise SetupError(f"the results in {args.out} are of `bench`, which checks only what it times")
+        if stored and stored.search:
+            raise SetupError(f"the results in {args.out} are of `search`; give the flag to that command")
         chosen = options.resolve(args, stored, earlier.header.files if earlier else {})
         require_capture_for_dtype(chosen)
         if earlier and args.last_failed:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from op_test_base.core.draw import Draw, Drawing
 from op_test_base.core.findings import Finding
 from op_test_base.core.problem import Origin, Problem, fingerprint, with_output
 from op_test_base.core.variant import Variant
@@ -19,10 +20,12 @@ class CutOff:
     kind: Kind  # crash or timeout
     trait: Trait | None = None  # None: every call in the dtype
     dtype: str | None = None
+    only_drawn: bool = False  # of the calls in the dtype, only those from a space
 
     def __str__(self) -> str:
         ending = "crashed" if self.kind is Kind.CRASH else "hung"
         cause = f"three times on `{self.trait}`" if self.trait else f"on every call so far in {self.dtype}"
+        cause = f"again and again on drawn calls in {self.dtype}" if self.only_drawn else cause
         return f"{self.kernel} has {ending} {cause}"
 
 
@@ -42,6 +45,7 @@ class Attempt:
     hung: list[str] = field(default_factory=list)  # kernels
     harmful: list[str] = field(default_factory=list)  # kernels that were seen to spoil memory
     ignores_defects: bool = False  # it is run to learn how it goes wrong
+    drawing: Drawing | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ class Step:
     elements: int = 0
     seconds: float | None = None  # its deadline; None leaves the test's own
     origin: Origin | None = None
+    draw: Draw | None = None
 
     def problem(self, kind: Kind, text: str, candidates: Sequence[str], output: str = "") -> Problem:
         """`output` is what the process wrote meanwhile."""
@@ -76,6 +81,7 @@ class Step:
             origin=self.origin,
             dtype=self.dtype,
             kind=kind,
+            draw=self.draw,
         ).accusing(candidates)
 
 

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from op_test_base.core.draw import Draw
 from op_test_base.core.legacy_operator import LegacyOperator
 from op_test_base.core.operation import Operation
 from op_test_base.core.problem import Origin
@@ -104,6 +105,7 @@ class Depth(Enum):
 
     ONE_MODE = auto()
     EACH_MODE = auto()
+    IN_TURN = auto()  # the first mode with guard bands, and the one further variant whose turn it is
     GUARDED = auto()  # each mode, with guard bands around the results
     EVERY_VARIANT = auto()
 
@@ -117,6 +119,7 @@ class Call:
     # By position of the input. They cost several runs on the CPU, so only a call that is run asks for them.
     find_gradients: Callable[[], dict[int, Any]] = dict
     depth: Depth = Depth.EACH_MODE
+    turn: int | None = None  # for `Depth.IN_TURN`; None gives no further variant
     dynamic: bool = False  # also run with a -1 in the first input's shape
     warm_up: Case | None = None  # the same call with other values; run first, it fills a stale cache
     verify: Callable[[Observation], None] | None = None  # asserts what values cannot say
@@ -148,6 +151,10 @@ class Call:
         found = traits_of(self.case.inputs, results + [(array.shape, array) for array in upstream], is_update)
         has_view = self.case.keeps_layout and any(map(is_view, self.case.inputs))
         return found | {Trait.VIEW} if has_view else found
+
+    @property
+    def draw(self) -> Draw | None:
+        return self.sample.draw if self.sample else None
 
     @property
     def elements(self) -> int:

@@ -32,7 +32,7 @@ _PROPERTIES: dict[str, Callable[[Any], Any]] = {
     "ndim": lambda tensor: len(tensor.shape),
     "size": lambda tensor: math.prod(tensor.shape),
     "shape": lambda tensor: list(tensor.shape),
-    "dtype": lambda tensor: tensor.dtype,
+    **{name: operator.attrgetter(name) for name in ("dtype", "min", "max", "absmax")},
 }
 
 Arguments = Mapping[str, Any]
@@ -157,8 +157,9 @@ def _value(term: ast.expr, arguments: Arguments) -> Any:
             return [_value(item, arguments) for item in items]
         case ast.Attribute(value=owner, attr=name):
             tensor = _value(owner, arguments)
-            if isinstance(tensor, TensorInfo) and (name == "dtype" or tensor.shape is not None):
-                return _PROPERTIES[name](tensor)
+            is_known = isinstance(tensor, TensorInfo) and (name == "dtype" or tensor.shape is not None)
+            if is_known and (found := _PROPERTIES[name](tensor)) is not None:
+                return found
         case ast.Subscript(value=owner, slice=position):
             items, index = _value(owner, arguments), _value(position, arguments)
             if isinstance(items, list) and type(index) is int and -len(items) <= index < len(items):

@@ -6,11 +6,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+RESULT = "out"  # the name of an operator's first result
+
 
 @dataclass(frozen=True)
 class TensorInfo:
     dtype: str
     shape: tuple[int, ...] | None  # None where it depends on values
+    min: float | None = None  # of its finite values, if it is an input of the call and has any
+    max: float | None = None
+
+    @property
+    def absmax(self) -> float | None:
+        return None if self.min is None or self.max is None else max(abs(self.min), abs(self.max))
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
+from op_test_base.core.draw import Draw
 from op_test_base.core.variant import Variant
 from op_test_base.core.vocabulary import Kind, Status
 
@@ -71,6 +72,9 @@ class Problem:
     origin: Origin | None = None
     dtype: str | None = None
     kind: Kind | None = None
+    when: list[str] | None = None  # its tested condition; without clauses, every call fails
+    smallest: str = ""  # the smallest call that was found to fail in this way
+    draw: Draw | None = None  # of a call from a space
 
     @classmethod
     def of_test(cls, kind: Kind, kernels: Sequence[str], call: str, message: str) -> Problem:
@@ -103,6 +107,7 @@ class Problem:
         traits = f"  ({', '.join(self.traits)})" if self.traits else ""
         lines = [f"{who} on {where}: {headline}", *filter(None, [rest]), f"  call:  {self.sample}{traits}"]
         lines += [f"  where: {self.origin}"] * bool(self.origin)
+        lines += [f"  when:  {' and '.join(self.when) or 'always'}"] if self.when is not None else []
         return "\n".join(lines + [f"  suspects: {', '.join(self.suspects)}"] * bool(self.suspects))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from op_test_base.core.draw import Draw
 from op_test_base.core.spelling import shown, signature
 
 Argument = int | str  # a position or a keyword
@@ -51,13 +52,25 @@ class Sample:
         self.is_random = False  # its arguments change with the seed
         self.has_exact_inputs = self.is_once = False
         self.remark = ""  # for messages: how it differs from the sample that it was made of
-        self.is_real_size = False  # it comes from `real_size_samples`
+        self.is_real_size = False  # its lengths were chosen for it, and may be long
+        self.draw: Draw | None = None  # its choices, if it comes from a space
+        self.tags: tuple[str, ...] = ()  # further labels, which are not shown
+        self.frozen: tuple[str, ...] = ()  # the names of the arrays that get no gradient
         self.is_stretched = False  # its label is that of a sample of other shapes, and so is not shown
 
     def named(self, label: str) -> Sample:
         """A label for failure messages and for the list of Paddle's defects."""
         self.label = label
         return self
+
+    def tagged(self, tag: str, holds: object = True) -> Sample:
+        """A further label for the list of Paddle's defects, which a space gives to some of its samples."""
+        self.tags += (tag,) * bool(holds)
+        return self
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.label, *self.tags
 
     def only_in(self, *modes: str) -> Sample:
         self.modes = modes
@@ -118,6 +131,7 @@ class Sample:
         return [
             (argument, f"{argument}{path}", array)
             for argument, value in arguments
+            if isinstance(value, (np.ndarray, list, tuple))
             for path, array in _arrays(value)
         ]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Subject:
     ranks: int = 0
     forward: tuple[str, ...] = ()  # the kernels that a test of gradients runs first
     is_guess: bool = False  # only the dispatch trace can say which kernel a legacy operator chooses
+    has_space: bool = field(default=False, compare=False)  # fresh calls can be drawn for it
     ends_worker: bool = False  # the test may leave the process in any state
 
     @property

@@ -73,6 +73,8 @@ class Tally:
         entry = next((each for each in omitted if (each.status, each.reason, each.dtype) == key), None)
         if entry is None:
             omitted.append(entry := Omission(status, outcome.reason, dtype=self.subject.dtype))
+        if status is Status.REFUSED and outcome.call not in entry.calls:
+            entry.calls.append(outcome.call)
         if feared:
             entry.fingerprints.append(feared.fingerprint)
             entry.fatal_kernel = feared.blamed[0]

@@ -18,13 +18,15 @@ def refusal(
     call: str,
     helpers: Callable[[], Sequence[str]] = tuple,
     operations: Callable[[], Sequence[Operation]] = tuple,
+    is_drawn: bool = False,
 ) -> Outcome | None:
     """The outcome of a call with these traits and this hash, if it is not to be run."""
     kernels, dtype = context.subject.all_kernels, context.subject.dtype
     if limit := limit_on(traits, kernels, dtype, helpers, operations):
         return Outcome(Status.LIMITED, str(limit))
     for cut in context.attempt.cut_offs:
-        if cut.kernel in kernels and (cut.trait in traits if cut.trait else cut.dtype == dtype):
+        is_alike = cut.trait in traits if cut.trait else cut.dtype == dtype and is_drawn >= cut.only_drawn
+        if cut.kernel in kernels and is_alike:
             feared = Problem.of_test(cut.kind, kernels, call, "").accusing([cut.kernel])
             return Outcome(Status.SKIPPED, str(cut), feared=feared)
     return None

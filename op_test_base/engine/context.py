@@ -65,6 +65,7 @@ class Context:
             numbered.index,
             elements=call.elements,
             origin=call.origin,
+            draw=call.draw,
         )
 
     def on_device(self, numbered: NumberedCall, variant: Variant) -> contextlib.AbstractContextManager[None]:

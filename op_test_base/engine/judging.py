@@ -107,7 +107,12 @@ def _refusal(batch: Batch, numbered: NumberedCall, traits: Collection[Trait]) ->
             return call.find_operations()
 
     return admission.refusal(
-        context, traits, numbered.hash, helpers if context.asks_cpu else tuple, operations
+        context,
+        traits,
+        numbered.hash,
+        helpers if context.asks_cpu else tuple,
+        operations,
+        call.draw is not None,
     )
 
 

@@ -8,10 +8,11 @@ from functools import cache
 from op_test_base.backend import internals, signatures
 from op_test_base.core.condition import Condition, Use
 from op_test_base.core.errors import SetupError, did_you_mean
-from op_test_base.core.operation import Operation
+from op_test_base.core.operation import RESULT, Operation
 from op_test_base.formats import device_file
 from op_test_base.formats.device_file import Limit
 from op_test_base.formats.globs import GlobIndex
+from op_test_base.operators import facts
 
 
 def limit_on(
@@ -30,7 +31,7 @@ def limit_on(
     )
 
     def fits(limit: Limit, operation: Operation) -> bool:
-        own = [kernel for kernel in kernels if signatures.operator_of(kernel) == operation.name]
+        own = [kernel for kernel in kernels if facts.operator_of(kernel) == operation.name]
         return limit.covers([operation.name, *own], dtype) and limit.when.fits_arguments(operation.arguments)
 
     of_arguments = [each for each in limits if each.when.uses and (not each.dtypes or dtype in each.dtypes)]
@@ -56,8 +57,12 @@ def check_conditions() -> None:
 def _operators(patterns: tuple[str, ...]) -> dict[str, dict[str, str]]:
     """The parameters of each operator that has a kernel of such a name."""
     index = GlobIndex(patterns)
-    names = map(signatures.operator_of, filter(index.matching, internals.registry.kernel_names()))
-    return {name: signatures.parameters(name) for name in sorted(names)}
+    names = map(facts.operator_of, filter(index.matching, internals.registry.kernel_names()))
+    return {name: _with_result(signatures.parameters(name)) for name in sorted(names)}
+
+
+def _with_result(parameters: dict[str, str]) -> dict[str, str]:
+    return {**parameters, RESULT: parameters.get(RESULT, "Tensor")} if parameters else {}
 
 
 def _mistake(name: str, use: Use, operators: dict[str, dict[str, str]], who: str) -> str | None:

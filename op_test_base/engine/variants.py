@@ -22,7 +22,7 @@ class PlannedRun:
     @property
     def has_guard_bands(self) -> bool:
         is_first = self.variant == Variant(Mode.DYGRAPH) and not self.is_warm_up
-        is_due = self.call.depth in (Depth.GUARDED, Depth.EVERY_VARIANT)
+        is_due = self.call.depth in (Depth.IN_TURN, Depth.GUARDED, Depth.EVERY_VARIANT)
         return is_due and (is_first or self.variant.mode is not Mode.DYGRAPH)
 
     @property
@@ -39,6 +39,8 @@ class Planner:
         self._given: Counter[Rule] = Counter()
 
     def runs_of(self, call: Call) -> list[PlannedRun]:
+        if call.depth is Depth.IN_TURN:
+            return _in_turn(call)
         planned: list[PlannedRun] = []
         for mode in call.modes[:1] if call.depth is Depth.ONE_MODE else call.modes:
             runs = [run for rule in _RULES for run in self._runs_by(rule, call, mode)]
@@ -54,6 +56,15 @@ class Planner:
             return runs
         self._given[rule] += 1
         return runs if self._given[rule] <= most else []
+
+
+def _in_turn(call: Call) -> list[PlannedRun]:
+    """A turn stands for the same variant whichever calls came before, so that a call can be made alone."""
+    first = PlannedRun(Variant(call.modes[0]), call)
+    if call.turn is None:
+        return [first]
+    others = [run for mode in call.modes for rule in _RULES for run in rule(call, mode)][1:]
+    return [first, *others[call.turn % len(others) :][:1]] if others else [first]
 
 
 def _plain(call: Call, mode: Mode) -> Iterator[PlannedRun]:
@@ -93,7 +104,7 @@ def _on_views(call: Call, mode: Mode) -> Iterator[PlannedRun]:
 
 def _gets_all(call: Call, mode: Mode) -> bool:
     is_eager_extreme = mode is Mode.DYGRAPH and call.form is Form.EXTREME_UPSTREAM
-    return call.depth is Depth.EVERY_VARIANT and not is_eager_extreme
+    return call.depth in (Depth.EVERY_VARIANT, Depth.IN_TURN) and not is_eager_extreme
 
 
 def _is_operator(call: Call, mode: Mode) -> bool:

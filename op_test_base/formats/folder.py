@@ -13,7 +13,8 @@ from op_test_base.core.errors import SetupError
 from op_test_base.formats import files, model, results, timings
 
 DEFAULT = "npu-results"
-REPORTS = ("report.html", "junit.xml", "summary.md", "support.md", "support.csv")
+SUGGESTED = "suggested-limits.toml"
+REPORTS = ("report.html", "junit.xml", "summary.md", "support.md", "support.csv", SUGGESTED)
 DATA = (results.FILE_NAME, model.FILE_NAME, timings.FILE_NAME)
 _LOCK = ".npu-qualify.lock"
 _WRITTEN = ".npu-qualify.sha256"  # of each report, as it was written

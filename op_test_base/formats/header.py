@@ -79,6 +79,9 @@ class Options:
     only: list[str] | None = None  # under --last-failed: the ids to run again
     model: Job | None = None
     timed: bool = False  # the run is of `bench`, which checks only the calls that it times
+    explain: int = 20  # seconds for each kernel
+    search: float = 0.0  # the seconds of a `search`
+    elements: int = 1 << 25  # its bound on the size of a call
 
     def variables(self) -> dict[str, str]:
         return {
@@ -97,7 +100,12 @@ class Options:
         kernels = [f"--kernel {kernel}" for kernel in self.kernels]
         keyword = [f"-k {shlex.quote(self.keyword)}"] if self.keyword else []
         return (
-            ["bench"] * self.timed + parts + kernels + keyword + ["--last-failed"] * (self.only is not None)
+            ["bench"] * self.timed
+            + ["search"] * bool(self.search)
+            + parts
+            + kernels
+            + keyword
+            + ["--last-failed"] * (self.only is not None)
         )
 
     @property
@@ -163,7 +171,7 @@ class Header:
 
     def identity(self) -> dict[str, Any]:
         return {
-            "command": "bench" if self.options.timed else "run",
+            "command": "bench" if self.options.timed else "search" if self.options.search else "run",
             "version of npu-qualify": f"{self.version} {self.code_sha256[:12]}".strip(),
             "device": self.device_name,
             "level": self.level,

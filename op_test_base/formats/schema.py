@@ -17,6 +17,11 @@ def dumps(value: Any) -> str:
     return json.dumps(value, default=plain)
 
 
+def dumps_whole(value: Any) -> str:
+    """With the fields that are at their default too, which is several times quicker."""
+    return json.dumps(msgspec.to_builtins(value, enc_hook=plain))
+
+
 def plain(value: Any) -> Any:
     """A record's fields. Those after its first `REQUIRED`, if it says, are left out at their default."""
     if not dataclasses.is_dataclass(value):

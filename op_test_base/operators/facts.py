@@ -64,6 +64,12 @@ NOT_REPLAYED = {
 KERNEL_ENDINGS = re.compile(r"(_(grad|double|triple|raw|infer|sr|with_xshape))+$")
 OPERATOR_OF_KERNEL = {"determinant": "det", "hard_shrink": "hardshrink"}
 
+
+def operator_of(kernel: str) -> str:
+    name = KERNEL_ENDINGS.sub("", kernel)
+    return OPERATOR_OF_KERNEL.get(name, name)
+
+
 # Dtypes
 
 # Their dtype attribute says what they do, and so does not follow their operands to a wider dtype.

@@ -22,6 +22,7 @@ class Reference:
     backward: gradient.Backward | None  # believed only where central differences of `forward` agree
     inputs: Arrays  # in float64
     precision: Precision = Precision.DOUBLE
+    is_confirmed: bool = False  # on other inputs
 
 
 def true_gradient(
@@ -29,7 +30,14 @@ def true_gradient(
 ) -> TrueGradient:
     wide = as_real(cotangents)
     return gradient.true_gradient(
-        reference.forward, reference.backward, reference.inputs, wrt, wide, rng, reference.precision
+        reference.forward,
+        reference.backward,
+        reference.inputs,
+        wrt,
+        wide,
+        rng,
+        reference.precision,
+        reference.is_confirmed,
     )
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 import numpy as np
@@ -79,8 +79,12 @@ def true_gradient(
     cotangents: Cotangents,
     rng: np.random.Generator,
     precision: Precision = Precision.DOUBLE,
+    is_confirmed: bool = False,
 ) -> TrueGradient:
-    """`backward`'s gradient if differences confirm it; else differences taken element by element."""
+    """`backward`'s gradient if differences confirm it; else differences taken element by element.
+
+    One direction is enough for a function that `is_confirmed` on other inputs.
+    """
     is_small = sum(inputs[position].size for position in wrt) <= _MOST_ELEMENTS
     if backward is None:
         if not is_small:
@@ -91,7 +95,8 @@ def true_gradient(
     except Exception as error:  # in the test's reference, or on Paddle's CPU
         doubt = f"raised {type(error).__name__}: {str(error).strip()[:300]}"
     else:
-        if precision is not Precision.SINGLE and agrees(forward, inputs, wrt, cotangents, values, rng):
+        first = replace(DOUBLE, directions=1) if is_confirmed else DOUBLE
+        if precision is not Precision.SINGLE and agrees(forward, inputs, wrt, cotangents, values, rng, first):
             return TrueGradient(values, backward)
         if precision is not Precision.DOUBLE and agrees(
             forward, inputs, wrt, cotangents, values, rng, SINGLE

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from op_test_base.formats import model as model_file
-from op_test_base.formats.folder import write_reports
+from op_test_base.formats.folder import SUGGESTED, write_reports
 from op_test_base.formats.results import Run
-from op_test_base.report import html, junit, markdown, model, support
+from op_test_base.report import html, junit, markdown, model, suggested, support
 from op_test_base.report.diff import Diff
 from op_test_base.report.verdict import Verdict
 
@@ -25,4 +25,6 @@ def write(run: Run, folder: Path, sections: Sequence[str] = (), changes: Diff | 
         "support.md": support.as_markdown(verdict),
         "support.csv": support.as_csv(verdict),
     }
+    if limits := suggested.render(verdict):
+        reports[SUGGESTED] = iter(limits)
     write_reports(folder, reports)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from op_test_base.core.problem import Problem
 from op_test_base.core.result import Result
-from op_test_base.core.vocabulary import Status, Trait, Word
+from op_test_base.core.vocabulary import Kind, Status, Trait, Word
 from op_test_base.formats.header import Header
 from op_test_base.formats.results import Run
 
@@ -78,6 +78,14 @@ class Kernel:
         return min(self.bad_calls, key=size)
 
     @property
+    def conditions(self) -> list[str]:
+        """A sentence for each tested condition, that of the most bad calls first."""
+        groups: dict[tuple[Status, tuple[str, ...]], list[Problem]] = {}
+        for problem in (bad.problem for bad in self.bad_calls if bad.problem.when is not None):
+            groups.setdefault((problem.status, tuple(problem.when or ())), []).append(problem)
+        return [_condition(problems) for problems in sorted(groups.values(), key=len, reverse=True)]
+
+    @property
     def sentence(self) -> str:
         """As in: 9 of 212 calls crash, all `empty`."""
         parts: list[str] = []
@@ -91,6 +99,19 @@ class Kernel:
         return "; ".join(
             parts + [f"other tests that suspect it: {len(self.suspected)}"] * bool(self.suspected)
         )
+
+
+def _condition(problems: Sequence[Problem]) -> str:
+    first = problems[0]
+    verb = {Kind.CRASH: "crashes", Kind.RAISED: "raises"}.get(first.kind or Kind.VALUES, "wrong")
+    when = " and ".join(f"`{clause}`" for clause in first.when or ())
+    variants = {problem.variant for problem in problems}
+    how = f", run as {first.variant}" if len(variants) == 1 and not variants & {"dygraph", "legacy"} else ""
+    dtypes = ", ".join(sorted({problem.dtype for problem in problems if problem.dtype}))
+    smallest = min(
+        (problem.smallest for problem in problems), key=lambda text: ("float32" not in text, len(text))
+    )
+    return f"{verb} {f'when {when}' if when else 'in every call'}{how} ({dtypes}); smallest call `{smallest}`"
 
 
 def standings(run: Run) -> dict[str, Kernel]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from op_test_base.formats.text import published
 from op_test_base.report.environment import setting
+from op_test_base.report.kernels import Kernel
 from op_test_base.report.verdict import Verdict
 
 SHOWN = 25
@@ -47,6 +48,11 @@ def changes(conclusion: str, sections: dict[str, list[str]]) -> list[str]:
     return lines
 
 
+def _example(kernel: Kernel) -> str:
+    conditions = [each.replace("`", "") for each in kernel.conditions]
+    return next(iter(conditions), kernel.smallest.problem.sample or kernel.smallest.result.id)
+
+
 def render(verdict: Verdict) -> Iterator[str]:
     header = verdict.header
     lines = [f"## npu-qualify on {escaped(header.device)}: {verdict.word}", "", escaped(verdict.sentence)]
@@ -56,8 +62,7 @@ def render(verdict: Verdict) -> Iterator[str]:
     headings, *rows = verdict.table()
     lines += ["", *table(headings, rows)]
     broken = [
-        f"**{escaped(each.name)}**: {_with_code(each.sentence)}. "
-        f"{code(each.smallest.problem.sample or each.smallest.result.id)}"
+        f"**{escaped(each.name)}**: {_with_code(each.sentence)}. {code(_example(each))}"
         for each in verdict.broken
     ]
     lines += section("Broken kernels", broken)

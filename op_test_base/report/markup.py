@@ -51,7 +51,7 @@ def anchor(kind: str, name: str) -> str:
 
 def with_code(sentence: str) -> Markup:
     """Our own sentences have names between backquotes."""
-    parts = re.split(r"`(\w+)`", sentence)
+    parts = re.split(r"`([^`]+)`", sentence)
     return joined(tag("code", part) if number % 2 else part for number, part in enumerate(parts))
 
 

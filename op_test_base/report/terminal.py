@@ -16,6 +16,7 @@ from op_test_base.report.environment import device_warning, setting
 from op_test_base.report.verdict import Verdict
 
 SHOWN = 10  # kernels in full, and lines of any list; the report has them all
+_MOST_CONDITIONS = 3  # of one kernel
 _MOST_LINES = 14  # of one message
 
 
@@ -85,6 +86,8 @@ def failures(verdict: Verdict) -> None:
     device = verdict.header.device_name
     for number, kernel in enumerate(verdict.broken):
         say(f"{chr(10) * (number <= SHOWN)}{visible(kernel.name)}: {kernel.sentence}")
+        for condition in kernel.conditions[: _MOST_CONDITIONS if number < SHOWN else 1]:
+            say(f"    {visible(condition)}")
         if number < SHOWN:
             bad = kernel.smallest
             _message(bad.problem.describe(device, bad.result.dtype), verdict.command(bad.result, bad.problem))

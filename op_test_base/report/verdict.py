@@ -13,6 +13,7 @@ from functools import cached_property
 from op_test_base.core.problem import Problem
 from op_test_base.core.result import WRONG, Result
 from op_test_base.core.vocabulary import Status, Word
+from op_test_base.formats import schema
 from op_test_base.formats.header import SUITE
 from op_test_base.formats.model import CLASS_NAME
 from op_test_base.formats.results import Run
@@ -244,6 +245,8 @@ class Verdict:
             if problem and is_call
             else ["npu-qualify", "run", result.id]
         )
+        if options.search and problem and problem.draw:
+            words = ["npu-qualify", "repro", result.id, "--draw", schema.dumps(problem.draw)]
         words = ["npu-qualify", "bench", result.id] if options.timed else words
         level = [] if options.timed else ["--level", header.level]
         words += ["--device", header.device_name, *level, "--seed", str(header.seed)]

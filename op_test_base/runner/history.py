@@ -77,8 +77,13 @@ class DeviceHistory:
         self._deaths[kernel, trait] += 1
         if trait and self._deaths[kernel, trait] == _DEATHS:
             self._cut_offs.append(CutOff(kernel, Kind(problem.status), Trait(trait)))
+        is_known = any(each.kernel == kernel and each.only_drawn for each in self._cut_offs)
+        if step.draw and not is_explained and len(earlier) + 1 >= (1 if is_known else _DEATHS):
+            self._cut_offs.append(CutOff(kernel, Kind(problem.status), dtype=step.dtype, only_drawn=True))
         # A kernel that dies on each call from the first is given up, the sooner if it was in another dtype.
-        is_given_up = any(each.kernel == kernel and not each.trait for each in self._cut_offs)
+        is_given_up = any(
+            each.kernel == kernel and not (each.trait or each.only_drawn) for each in self._cut_offs
+        )
         if (
             not is_explained
             and step.call == len(earlier)

@@ -14,11 +14,13 @@ from typing import Any, TypeVar
 
 from op_test_base import bootstrap
 from op_test_base.core import settings
+from op_test_base.core.draw import Drawing
 from op_test_base.core.errors import SetupError
 from op_test_base.core.findings import Finding, Probe
 from op_test_base.core.result import Result
 from op_test_base.formats.header import first_difference
 from op_test_base.runner import deaths, recovery, workers
+from op_test_base.runner.explaining import Explanations
 from op_test_base.runner.history import DeviceHistory
 from op_test_base.runner.orders import IMPORT_SECONDS, Listed, Order, Selection
 from op_test_base.runner.slot import Slot
@@ -90,7 +92,7 @@ def started(
 
 class Pool:
     def __init__(self, slots: Sequence[Slot]) -> None:
-        self._slots = slots
+        self._slots, self.size = slots, len(slots)
         self._targets: dict[str, Target] = {}
         replies = dict(self.each(lambda slot: (slot, slot.describe())))
         first = replies[slots[0]]
@@ -162,12 +164,16 @@ class Pool:
                 found.unloadable.append(reply.result.finish(self.history.environment.device))
         return found
 
-    def run(self, tests: Sequence[Listed]) -> Iterator[Result]:
+    def run(self, tests: Sequence[Listed], explanations: Explanations | None = None) -> Iterator[Result]:
         """Large tests run last, one at a time."""
 
         def work(slot: Slot, batch: list[Listed]) -> Iterator[Result]:
             for test, following in itertools.zip_longest(batch, batch[1:]):
-                yield self.recovery(slot, test).result(following.id if following else None)
+                attempts = self.recovery(slot, test)
+                result = attempts.result(following.id if following else None)
+                if explanations and self.history.known.unlisted(result):
+                    explanations.add_to(result, attempts)
+                yield result.finish(self.history.environment.device)
 
         yield from self.share(
             _batches([test for test in tests if not test.subject.large], len(self._slots)), work
@@ -176,8 +182,10 @@ class Pool:
             list(self.each(lambda slot: slot.dismiss()))
             yield from self.share(large, work, alone=True)
 
-    def recovery(self, slot: Slot, test: Listed, body: str | None = None) -> recovery.Recovery:
-        return recovery.Recovery(slot, self.history, self._targets[file_of(test.id)], test, body)
+    def recovery(
+        self, slot: Slot, test: Listed, body: str | None = None, drawing: Drawing | None = None
+    ) -> recovery.Recovery:
+        return recovery.Recovery(slot, self.history, self._targets[file_of(test.id)], test, body, drawing)
 
 
 def _batches(tests: Sequence[Listed], slots: int) -> Iterator[list[Listed]]:

@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from op_test_base.core.attempt import Attempt, Step
+from op_test_base.core.draw import Drawing
 from op_test_base.core.findings import wrong_helpers
 from op_test_base.core.problem import Problem, call_hash
 from op_test_base.core.result import Result
-from op_test_base.core.vocabulary import Status
+from op_test_base.core.vocabulary import Kind, Status
 from op_test_base.runner import blame, deaths
 from op_test_base.runner.history import DeviceHistory
 from op_test_base.runner.orders import Listed, Order, Reply
@@ -26,8 +27,15 @@ class Recovery:
     """`body` stands in for the test's own, as in an Order; `answer` is what it gave."""
 
     def __init__(
-        self, slot: Slot, history: DeviceHistory, target: Target, test: Listed, body: str | None = None
+        self,
+        slot: Slot,
+        history: DeviceHistory,
+        target: Target,
+        test: Listed,
+        body: str | None = None,
+        drawing: Drawing | None = None,
     ) -> None:
+        self._drawing, self.has_space = drawing, test.subject.has_space
         self._body, self.answer = body, ""
         self._slot, self._history, self._target, self._test = slot, history, target, test
         self._fatal: list[Problem] = []
@@ -68,8 +76,24 @@ class Recovery:
         """Of a task that ended the worker."""
         return deaths.problem_of(death.note.step or self._whole_test(), death, self._history)
 
+    def replace_worker(self) -> None:
+        self._slot.dismiss()
+
+    def is_not_the_devices(self, problem: Problem) -> bool:
+        """Whether a drawn call goes wrong on Paddle's CPU too, by an error or a crash."""
+        if problem.call is None or not problem.draw:
+            return False
+        if problem.kind is Kind.ERROR or not problem.run:
+            return True
+        dtype = problem.dtype or self._test.subject.dtype
+        kernels = [name for name in problem.named if self._history.can_move(name, dtype)]
+        if problem.kind is not Kind.CRASH or kernels != problem.named:
+            return False
+        attempt = self._attempt(only=problem.call, singly=True, isolating=True, cut_offs=[])
+        return self._ask(attempt, on_cpu=kernels).death is not None
+
     def _attempt(self, **fields: object) -> Attempt:
-        attempt = self._history.attempt()
+        attempt = replace(self._history.attempt(), drawing=self._drawing)
         return replace(attempt, hung=attempt.hung + self._hung, **fields)  # type: ignore[arg-type]
 
     def _ask(self, attempt: Attempt, following: str | None = None, on_cpu: list[str] | None = None) -> Reply:
@@ -111,7 +135,8 @@ class Recovery:
         problem = self._blamed(confirmed, step.dtype)
         if death.signal == "SIGABRT":  # glibc found the heap spoiled
             self._history.harmful.update(problem.blamed)
-        self._history.count_death(self._test.id, step, problem, self._fatal)
+        if not self._drawing:  # a search leaves out the calls of a crash by its condition
+            self._history.count_death(self._test.id, step, problem, self._fatal)
         self._fatal.append(problem)
         if step.call is not None:
             return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
 from importlib.metadata import version
@@ -22,6 +22,7 @@ from op_test_base.formats.header import Header, Options
 from op_test_base.formats.model import CLASS_NAME
 from op_test_base.formats.results import FILE_NAME, PROBES, Run
 from op_test_base.runner import digests, keyword, pool, targets
+from op_test_base.runner.explaining import Explanations
 from op_test_base.runner.kernel_index import KernelIndex
 from op_test_base.runner.orders import Listed, Selection
 from op_test_base.runner.pool import Collection, Pool
@@ -34,20 +35,28 @@ class Progress(Protocol):
 
 
 class Session:
-    def __init__(self, options: Options, out: Path, resumed: Run | None, progress: Progress) -> None:
+    def __init__(
+        self,
+        options: Options,
+        out: Path,
+        resumed: Run | None,
+        progress: Progress,
+        paths: Sequence[str] | None = None,
+    ) -> None:
+        """`paths` are those of the tests, where the options name other files too."""
         self.options, self.out, self._resumed, self._progress = options, out, resumed, progress
         self._variables = pool.worker_variables(**options.variables())
         self._device_file = device_file.current()
         self._known = known.load(options.known_failures) if options.known_failures else known.KnownFailures()
-        self._targets = targets.find(options.paths)
+        self._targets = targets.find(options.paths if paths is None else paths)
         self._index = KernelIndex(self._targets, self._variables) if options.kernels else None
         keyword.matcher(options.keyword)  # a mistake in it shows before any worker starts
         self.run: Run | None = None
-        self.choose: Callable[[list[Listed]], list[Listed]] = list
+        self.choose: Callable[[list[Listed], Pool], list[Listed]] = lambda tests, _: tests
 
     def execute(self) -> None:
         with self.started() as (workers, tests):
-            for result in workers.run(tests):
+            for result in workers.run(tests, Explanations(self.options.explain)):
                 self.record(result)
 
     @contextlib.contextmanager
@@ -66,7 +75,9 @@ class Session:
             )
             self._device_file.check_names({*workers.history.kernel_names, *self._tested_kernels(found)})
             self._require_tests_of_kernels(found, workers)
-            tests = [test for test in self.choose(list(found.tests.values())) if self._selects(test.id)]
+            tests = [
+                test for test in self.choose(list(found.tests.values()), workers) if self._selects(test.id)
+            ]
             has_ranks = any(test.subject.ranks for test in tests)
             workers.probe(probe for probe in Probe if has_ranks or probe is not Probe.COLLECTIVES)
             settled = [

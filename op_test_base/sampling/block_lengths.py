@@ -20,7 +20,7 @@ class OnAndOffBlocks(Make):
     def in_turn(self, axes: Sequence[Axis], is_further: bool = False) -> Iterator[dict[str, int]]:
         on = [_on_block(axis) for axis in axes]
         off = [replace(axis, longest=(axis.longest or _LONG) + _can_grow(axis)) for axis in on]
-        pairs = [(a.by_axis, b.by_axis) for a, b in zip(long_in_turn(on, _LONG), long_in_turn(off, _LONG))]
+        pairs = list(zip(long_in_turn(on, _LONG), long_in_turn(off, _LONG)))
         if not pairs or (is_further and self.dtype != "float32"):
             return
         bulk = {

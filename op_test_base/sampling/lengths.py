@@ -6,13 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 # Past what a 16-bit counter holds: by one element, and by a whole block.
 LONGEST = (2**16 + 1, 2**16 + 256)
-_OF_MODELS = (768, 3072, 11_008, 32_000, 50_257)
-_POWERS = [2**power + offset for power in range(8, 18) for offset in (-1, 0, 1)]
-IN_TURN = tuple(sorted({*_OF_MODELS, *_POWERS}))
 
 _AXIS = re.compile(r"(?P<name>[a-zA-Z]+)(=(?P<short>\d+)?(\.\.(?P<longest>\d+))?)?")
 
@@ -32,27 +27,11 @@ class Axis:
         return cls(match["name"], *(int(match[key]) if match[key] else None for key in ("short", "longest")))
 
 
-@dataclass(frozen=True)
-class Lengths:
-    by_axis: dict[str, int]
-    is_drawn: bool  # the long one changes with the seed
-
-
-def long_in_turn(
-    axes: Sequence[Axis], longest: int, rng: np.random.Generator | None = None
-) -> Iterator[Lengths]:
-    """Each axis at its longest and, with `rng`, also at one of the lengths that take turns."""
+def long_in_turn(axes: Sequence[Axis], longest: int) -> Iterator[dict[str, int]]:
     for position, axis in enumerate(axes):
-        if axis.longest is not None and axis.longest == axis.short:
-            continue
-        short = _short([*axes[position + 1 :], *axes[:position]])
-        yield Lengths(_in_order(axes, short | {axis.name: axis.longest or longest}), False)
-        others = [length for length in IN_TURN if axis.longest is None or length < axis.longest]
-        if rng and others:
-            # A call costs as much as it is long, so the longer lengths have fewer turns.
-            shares = np.minimum(1, 8192 / np.array(others))
-            length = int(rng.choice(others, p=shares / shares.sum()))
-            yield Lengths(_in_order(axes, short | {axis.name: length}), True)
+        if axis.longest is None or axis.longest != axis.short:
+            short = _short([*axes[position + 1 :], *axes[:position]])
+            yield _in_order(axes, short | {axis.name: axis.longest or longest})
 
 
 def _short(axes: Sequence[Axis]) -> dict[str, int]:

@@ -12,6 +12,11 @@ import numpy as np
 
 from op_test_base import dtypes
 from op_test_base.core import settings
+from op_test_base.core.draw import ChoiceKind
+from op_test_base.core.sample import Sample
+from op_test_base.sampling import classes, value_classes
+from op_test_base.sampling.choices import Choices
+from op_test_base.sampling.choosers import Chooser, Sketch
 from op_test_base.sampling.lengths import LONGEST, Axis, long_in_turn
 
 _MOST_REMEMBERED = 1 << 16
@@ -20,21 +25,41 @@ _MOST_OCTAVES = {"float16": 8, "bfloat16": 40}  # beyond them values repeat, so 
 
 def seed_of(*names: str) -> int:
     """From the test's name and the run's seed alone, so that order and workers change nothing."""
-    text = "/".join((*names, str(settings.seed())))
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "big")
+    return fixed_seed(*names, str(settings.seed()))
 
 
-class Make:
+def fixed_seed(*names: str) -> int:
+    """For the choices of a space, which are the same in every run."""
+    return int.from_bytes(hashlib.sha256("/".join(names).encode()).digest()[:8], "big")
+
+
+class Make(Choices):
     """`make(3, 17)` is a random array of that shape. `make.rng` draws anything else."""
 
     def __init__(self, dtype: str, seed: int, gradient: bool = False) -> None:
         self.dtype = dtype
         self.gradient = gradient  # whether the samples are for a gradient check
         self.rng = np.random.default_rng(seed)
-        self.is_drawn = False  # whether the latest of `lengths` changes with the seed
+        self.chooser = Chooser()
+        self.kinds: dict[str, str] = {}  # of the values that are not ordinary, by the name of their choice
+        self.frozen: dict[int, np.ndarray] = {}  # by id: the optional inputs that get no gradient
+        self.named: list[Sample] | None = None  # the test's samples, once they were made to be stretched
+        self.stretches_all = False  # also the samples that differ from the first only in a switch
         self.is_left_out: Callable[[str], bool] = lambda label: False  # for a mistake of Paddle's own
         # By id: an array, a copy that shows whether it was changed since, and how to draw another.
         self._origins: dict[int, tuple[np.ndarray, bytes, Callable[..., np.ndarray]]] = {}
+        self._kept = dict(self._origins)
+
+    def begin(self, chooser: Chooser, seed: int) -> None:
+        """Start on another sample of a space."""
+        self.chooser = chooser
+        if not isinstance(chooser, Sketch):  # whose elements nobody looks at
+            self.rng = np.random.default_rng(seed)
+        self.kinds, self.frozen, self._origins = {}, {}, dict(self._kept)
+
+    def keep_origins(self) -> None:
+        """The arrays made so far can be drawn again in every later sample."""
+        self._kept = dict(self._origins)
 
     @property
     def is_float(self) -> bool:
@@ -62,6 +87,37 @@ class Make:
         No element is near a value in `avoid`, such as a kink or a zero divisor.
         """
         return self._drawn(partial(self._away_from, avoid, low, high, dtype or self.dtype), shape)
+
+    def values(
+        self, name: str, shape: Sequence[int], kinds: Sequence[str] = value_classes.ANY, **bounds: Any
+    ) -> np.ndarray:
+        """An array whose class of values is a choice: ordinary, or one of `kinds`."""
+        return self.varied(name, self(*shape, **bounds), kinds)
+
+    def varied(self, name: str, array: np.ndarray, kinds: Sequence[str] = value_classes.ANY) -> np.ndarray:
+        """As `values`, with this array for the ordinary ones."""
+        offered = value_classes.offered(kinds, array.dtype.name, self.gradient)
+        if (kind := self.kind(name, offered)) == value_classes.ORDINARY:
+            return array
+
+        def how_far(low: int, high: int) -> int:
+            return self._number(f"{name} scale", (low + high) // 2, low, high, (classes.ANY,), True)
+
+        return value_classes.changed(array, kind, self.rng, how_far)
+
+    def kind(self, name: str, kinds: Sequence[str]) -> str:
+        """A choice among classes of values. Any but the first also labels the sample."""
+        position = self._option(f"{name} values", tuple(kinds), ChoiceKind.VALUES)
+        if position:
+            self.kinds[name] = kinds[position]
+        return kinds[position]
+
+    def optional(self, name: str, array: np.ndarray) -> np.ndarray | None:
+        """The array as an input that is trained, absent or, in a check of gradients, frozen."""
+        state = self.choice(["trained", "absent", "frozen"][: 2 + self.gradient], name)
+        if state == "frozen":
+            self.frozen[id(array)] = array
+        return None if state == "absent" else array
 
     def _drawn(self, draw: Callable[..., np.ndarray], shape: Sequence[int]) -> np.ndarray:
         array = draw(*shape)
@@ -93,6 +149,8 @@ class Make:
         margin = 0.5 if dtype in dtypes.INTEGERS else (high - low) / 100
         values = self._uniform(shape, low, high, dtype)
         for _ in range(100):
+            if not len(avoid):
+                return values
             near = np.zeros(shape, bool)
             for point in avoid:
                 near |= np.abs(dtypes.widen(values) - float(point)) < margin
@@ -166,16 +224,10 @@ class Make:
                 yield tuple(lengths.values())
 
     def in_turn(self, axes: Sequence[Axis], is_further: bool = False) -> Iterator[dict[str, int]]:
-        """Further axes are long in float32 alone, and only at their longest."""
+        """Further axes are long in float32 alone."""
         if self.dtype == "float32" or not is_further:
             longest = LONGEST[self.dtype == "float16"]
-            for lengths in long_in_turn(axes, longest, None if is_further else self.rng):
-                self.is_drawn = lengths.is_drawn
-                yield lengths.by_axis
-        self.is_drawn = False
-
-    def choice(self, options: Sequence[Any]) -> Any:
-        return options[int(self.rng.integers(len(options)))]
+            yield from long_in_turn(axes, longest)
 
     def shape(self, min_rank: int = 1, max_rank: int = 5, elements: int = 600) -> tuple[int, ...]:
         """A random shape with at most about this many elements."""

@@ -83,16 +83,41 @@ def of_samples(make: Make, samples: Sequence[Sample], text: str) -> Iterator[Sam
         if not part:
             continue
         if part == _ALIKE:
-            yield from _stretched(make, samples[0], _alike(samples[0]), is_further)
+            yield from _stretched(
+                make, _with_its_like(make, samples[0], samples), _alike(samples[0]), is_further
+            )
             highest = max(filter(_is_uniform, samples), key=_rank, default=samples[0])
             if _rank(highest) > _rank(samples[0]):
-                yield from _stretched(make, highest, _alike(highest), True)
+                yield from _stretched(make, [highest], _alike(highest), True)
             continue
         description = _Description.parse(part)
         if sample := next(filter(description.fits, samples), None):
-            yield from _stretched(make, sample, description, is_further)
+            yield from _stretched(make, _with_its_like(make, sample, samples), description, is_further)
         elif make.dtype == "float32" or not is_further:
             raise ValueError(f"the axes {part!r} fit no sample in {make.dtype}; the first is {samples[0]!r}")
+
+
+def _with_its_like(make: Make, sample: Sample, samples: Sequence[Sample]) -> list[Sample]:
+    """Those that differ in a switch, a word or a real number. A whole number may depend on a length."""
+
+    def fixed(each: Sample) -> dict[Argument, str]:
+        shown = each.call(
+            lambda *args, **kwargs: Sample(*args, **kwargs), [(x.dtype, x.shape) for x in _arrays(each)]
+        )
+        arguments = _arguments(shown).items()
+        return {name: repr(value) for name, value in arguments if not _is_free(value)}
+
+    def is_like(other: Sample) -> bool:
+        return other is not sample and other.label == sample.label and fixed(other) == fixed(sample)
+
+    # Between equal lengths, a switch such as a transposition fits by chance.
+    is_telling = all(len(set(x.shape)) == x.ndim for x in _arrays(sample))
+    return [sample, *filter(is_like, samples if make.stretches_all and is_telling else ())]
+
+
+def _is_free(value: Any) -> bool:
+    """A layout gives the axes other roles."""
+    return isinstance(value, (bool, float)) or (isinstance(value, str) and not value.isupper())
 
 
 def _arrays(sample: Sample) -> list[np.ndarray]:
@@ -123,8 +148,10 @@ def _alike(sample: Sample) -> _Description:
     return _Description([_Word(letters if x.shape == shape else None) for x in _arrays(sample)], {}, {})
 
 
-def _stretched(make: Make, sample: Sample, description: _Description, is_further: bool) -> Iterator[Sample]:
-    least = description.least_lengths(sample)
+def _stretched(
+    make: Make, alike: Sequence[Sample], description: _Description, is_further: bool
+) -> Iterator[Sample]:
+    least = description.least_lengths(alike[0])
     for name in description.stated.keys() - least.keys():
         raise ValueError(f"the length of {name} is stated, but no axis has that letter")
     axes = [description.stated.get(letter, Axis(letter)) for letter in least]
@@ -133,6 +160,7 @@ def _stretched(make: Make, sample: Sample, description: _Description, is_further
         for axis in axes:
             if axis.name.isupper() and axis.short:
                 lengths[axis.name] += -lengths[axis.name] % axis.short
+        sample = make.choice({str(at): each for at, each in enumerate(alike)}, f"attributes {len(alike)}")
         yield _Resizing(make, least, lengths).sample(sample, description)
 
 

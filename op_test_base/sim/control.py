@@ -94,6 +94,18 @@ def trace() -> Iterator[list[Calls]]:
             calls.append(Calls(kernel, dtype, int(count), frozenset(triggers)))
 
 
+@contextmanager
+def arguments(kernel: str) -> Iterator[list[dict[str, str]]]:
+    """Give a list that, once the `with` block has ended, holds the terms of each call of the kernel in it."""
+    calls: list[dict[str, str]] = []
+    _ask("arguments", kernel.encode())
+    try:
+        yield calls
+    finally:
+        for line in _ask("arguments", b"").splitlines():
+            calls.append(dict(item.partition("=")[::2] for item in line.split("\t") if item))
+
+
 def _ask(name: str, *arguments: object) -> str:
     function = _plugin()[f"npu_sim_{name}"]
     function.restype = ctypes.c_char_p

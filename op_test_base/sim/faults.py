@@ -93,6 +93,9 @@ FAULTS = {
     ),
     "from_zero": Fault("E8", "a running maximum starts at 0, so negative inputs count as 0"),
     "one_pass_variance": Fault("E8", "layer_norm and batch_norm take the variance as E[x^2] - E[x]^2"),
+    "rounded_quotient": Fault(
+        "E8", "a remainder is x - y * floor(x / y) where the dtype cannot hold the quotient"
+    ),
     "small_variance_lost": Fault("E8", "layer_norm and batch_norm take a variance below 1e-6 as 0"),
     "through_float": Fault(
         "E9", "integers pass through a float of BITS digits", "through_float={}", r"\d\d?"
@@ -183,6 +186,9 @@ TRIGGERS = {
     "view": "E6",
     "same_input": "E7",
 }
+_OF_A_TENSOR = r"[io]\d\d?\.(ndim|size|shape-?\d|len|given|min|max|absmax)"
+_TERM = rf"({_OF_A_TENSOR}|a\d\d?(\.len|\.item-?\d\d?)?)(%[1-9]\d{{0,8}})?"
+_WHERE = rf"where=({_TERM}/(eq|ne|gt|lt)|i\d\d?/has)/({_TERM}|(?![iao]\d)[\w.+-]{{1,40}})"
 # Triggers with numbers: how each is written, and its pattern.
 _NUMBERED_TRIGGERS = {
     "outputN": r"output\d{1,9}",
@@ -197,6 +203,7 @@ _NUMBERED_TRIGGERS = {
     "least=N/VALUE": r"least=\d\d?/-?\d{1,18}",
     "shape=2x3x4": r"shape=\d{1,18}(x\d{1,18})*",
     "call=N": r"call=\d{1,18}",
+    "where=TERM/RELATION/VALUE": _WHERE,
 }
 
 

@@ -69,7 +69,7 @@ def die_at_once() -> None:
 def note(record: Note) -> None:
     """Leave word of what the process is doing, for the case that it dies. Each note replaces the last."""
     if _files:
-        os.pwrite(_files[NOTE], schema.dumps(record).encode() + b"\n", 0)
+        os.pwrite(_files[NOTE], schema.dumps_whole(record).encode() + b"\n", 0)
 
 
 def allow(seconds: float | None) -> None:

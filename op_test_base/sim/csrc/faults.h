@@ -70,6 +70,11 @@ std::string shapes_of(const std::vector<DenseTensor*>& tensors);
 std::string text_of(const phi::Attribute& attribute);
 std::vector<int64_t> integers_of(const phi::Attribute& attribute);
 
+// arguments.cc
+using Terms = std::map<std::string, std::string>;
+Terms terms_of(const Call& call, bool with_values);
+bool meets_comparison(const Call& call, const std::vector<std::string>& words);  // left, relation, right
+
 // noise.cc
 void compute_with_noise(Call& call, uint64_t seed);
 

@@ -51,6 +51,7 @@ class OutputCalls:
     mode_names: Sequence[str]
     depth: Depth = Depth.EVERY_VARIANT
     warm_up: Sample | None = None
+    turn: int | None = None
     may_crash_cpu: bool = False  # as some of its gradient kernels do, if a gradient is not asked for
 
     def __post_init__(self) -> None:
@@ -123,6 +124,7 @@ class OutputCalls:
             (Mode.DYGRAPH,) if in_place else self._modes,
             self._outputs[:1] if in_place else self._outputs,
             depth=self.depth,
+            turn=self.turn,
             dynamic=_DYNAMIC in self.mode_names and self.depth is Depth.EVERY_VARIANT,
             warm_up=replace(case, inputs=others, cotangents=upstream) if others else None,
             verify=self.test.verify and self._verify,

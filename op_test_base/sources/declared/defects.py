@@ -7,6 +7,7 @@ right. A failure is an expected one only if the device does just what Paddle's C
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
 from functools import cache
@@ -42,10 +43,9 @@ class Defect:
     def concerns(self, check: str, dtype: str) -> bool:
         return check in self.checks and (not self.dtypes or dtype in self.dtypes)
 
-    def covers(self, label: str, mode: str) -> bool:
-        return any(fnmatchcase(label, glob) for glob in self.samples) and (
-            not self.modes or mode in self.modes
-        )
+    def covers(self, labels: Iterable[str], mode: str) -> bool:
+        is_listed = any(fnmatchcase(label, glob) for label in labels for glob in self.samples)
+        return is_listed and (not self.modes or mode in self.modes)
 
 
 @cache

@@ -11,6 +11,7 @@ from op_test_base.core.errors import did_you_mean
 from op_test_base.core.sample import Argument, Sample, Tolerance
 from op_test_base.core.subject import Subject
 from op_test_base.core.vocabulary import Word
+from op_test_base.dtypes import ALL
 from op_test_base.sampling import stretch
 from op_test_base.sampling.make import Make
 from op_test_base.sources.device_test_case import DeviceTestCase
@@ -46,7 +47,7 @@ class Declared(DeviceTestCase):
     differentiable_outputs: ClassVar[Sequence[int] | None] = None
     reference_grad: ClassVar[Any] = None  # (upstream, *args, **kwargs) -> a gradient for each array
     verify: ClassVar[Any] = None  # (self, outputs, *args, **kwargs); asserts
-    random_sample: ClassVar[Any] = None  # (self, make) -> Sample
+    random_sample: ClassVar[Any] = None  # (self, make) -> Sample; with named choices, the argument space
     invalid_samples: ClassVar[Any] = None  # (self, make) -> Samples
     shares_operands: ClassVar[bool] = False  # also call it with one tensor as two operands
     axes: ClassVar[str] = ""  # of the arrays of a sample, such as "mk kn"
@@ -57,7 +58,9 @@ class Declared(DeviceTestCase):
         return ()
 
     def real_size_samples(self, make: Make) -> Iterable[Sample]:
-        return stretch.of_samples(make, list(self.samples(make)), self.axes) if self.axes else ()
+        if self.axes and make.named is None:
+            make.named = list(self.samples(make))
+        return stretch.of_samples(make, make.named or (), self.axes)
 
     def stretched(self, make: Make, sample: Sample, axes: str) -> Iterable[Sample]:
         """The sample with each of its axes long in turn."""
@@ -66,7 +69,7 @@ class Declared(DeviceTestCase):
 
 def function_of(test: Declared, name: str) -> Any:
     """A class attribute that may be a plain function (`api = paddle.abs`) or a method."""
-    function = inspect.getattr_static(test, name)
+    function = next(vars(owner)[name] for owner in (test, *type(test).__mro__) if name in vars(owner))
     is_method = inspect.isfunction(function) and function.__code__.co_varnames[:1] == ("self",)
     return getattr(test, name) if is_method or isinstance(function, staticmethod) else function
 
@@ -82,6 +85,14 @@ def kernels_of(test_class: type[Declared], check: Check) -> tuple[str, ...]:
     if test_class.second_order and not second:  # Paddle composes it of first-order kernels
         second = first
     return {Check.GRAD: first, Check.SECOND_GRAD: second}.get(check, forward)
+
+
+def tested_dtypes(test_class: type[Declared], check: Check) -> list[str]:
+    return [name for name in ALL if getattr(test_class, f"test_{check}_{name}", None)]
+
+
+def has_real_size_samples(test_class: type[Declared]) -> bool:
+    return bool(test_class.axes) or test_class.real_size_samples is not Declared.real_size_samples
 
 
 def subject_of(test_class: type[Declared], check: Check, dtype: str) -> Subject:

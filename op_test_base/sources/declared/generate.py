@@ -18,9 +18,17 @@ from op_test_base.engine.conclusion import Unproven, unseen_kernels
 from op_test_base.operators import facts
 from op_test_base.sampling.make import Make
 from op_test_base.sources.declared import defect_tests, defects
-from op_test_base.sources.declared.description import Check, Declared, kernels_of, misspelling, subject_of
+from op_test_base.sources.declared.description import (
+    Check,
+    Declared,
+    has_real_size_samples,
+    kernels_of,
+    misspelling,
+    subject_of,
+)
+from op_test_base.sources.declared.drawing import declared_source
 from op_test_base.sources.declared.plan import class_seed
-from op_test_base.sources.declared.source import DeclaredSource, InvalidSource
+from op_test_base.sources.declared.source import InvalidSource
 from op_test_base.sources.hand_written.checks import HandWritten
 from op_test_base.sources.source import generated_test, source_test
 
@@ -105,11 +113,12 @@ def _add_declared(test_class: type[Declared]) -> None:
     for mode in set(test_class.modes).difference(_MODES):
         raise TypeError(f"{test_class.__name__}: {mode!r} is not a mode{did_you_mean(mode, _MODES)}")
     checked, is_quick = _dtypes_by_check(test_class), settings.level() == "quick"
+    has_space = test_class.random_sample is not None or has_real_size_samples(test_class)
     covered: set[tuple[str, ...]] = set()
     for check, names in checked.items():
         kernels = kernels_of(test_class, check)
         for dtype in () if is_quick and kernels in covered else names:
-            method = source_test(Subject(kernels, dtype), DeclaredSource, check, dtype)
+            method = source_test(Subject(kernels, dtype, has_space=has_space), declared_source, check, dtype)
             _add(test_class, f"test_{check}_{dtype}", method)
         covered.add(kernels)
     if is_quick:

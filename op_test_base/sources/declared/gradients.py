@@ -137,7 +137,9 @@ class SampleCalls(OutputCalls):
 
         def gradients() -> dict[int, Expected]:
             wide = [*self._real_inputs, *as_real(upstream)]
-            reference = Reference(forward, self._as_on_cpu(case).backward, wide)
+            reference = Reference(
+                forward, self._as_on_cpu(case).backward, wide, is_confirmed=self.sample.is_real_size
+            )
             return self._expected(true_gradient(reference, case.wrt, case.cotangents, self.rng), wide, case)
 
         # It is not run with a -1, since the inner upstream gradient has fixed sizes.
@@ -148,6 +150,7 @@ class SampleCalls(OutputCalls):
             [None] * len(self._wrt),
             gradients,
             self.depth,
+            self.turn,
             sample=self.sample,
             form=Form.SECOND_ORDER,
             find_operations=self._operations,
@@ -167,8 +170,9 @@ class SampleCalls(OutputCalls):
             return ()  # Paddle cannot add up two gradients in every integer type
         wrt = tuple(
             position
-            for position, (argument, _, array) in enumerate(self.sample.arrays())
+            for position, (argument, name, array) in enumerate(self.sample.arrays())
             if (chosen is None or argument in chosen)
+            and name not in self.sample.frozen
             and (dtypes.is_inexact(array.dtype) if dtypes.is_inexact(tested) else array.dtype == tested)
         )
         largest = np.inf if dtypes.is_inexact(tested) else _LARGEST_DIFFERENTIABLE_INTEGER
@@ -235,7 +239,13 @@ class SampleCalls(OutputCalls):
         if self.test.reference is None:
             precision = Precision.SINGLE if self._on_cpu.is_single else Precision.MIXED
         is_usable = is_stated or not has_custom_operator(type(self.test))
-        reference = Reference(self._forward, backward if is_usable else None, self._real_inputs, precision)
+        reference = Reference(
+            self._forward,
+            backward if is_usable else None,
+            self._real_inputs,
+            precision,
+            self.sample.is_real_size,
+        )
         return true_gradient(reference, self._wrt, self._cotangents, self.rng)
 
     @cached_property

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from functools import partial
 
 from op_test_base.core.call import Call, Form
@@ -15,9 +14,9 @@ from op_test_base.sources.source import Recipe
 
 
 class DeclaredRecipe(Recipe):
-    def __init__(self, test: Declared, check: Check, plan: Plan, index: int) -> None:
+    def __init__(self, test: Declared, check: Check, plan: Plan, call: Call) -> None:
         self._test, self._check, self._plan = test, check, plan
-        self.call, self.kernels = next(itertools.islice(plan.calls(), index, None)), test.kernels
+        self.call, self.kernels = call, test.kernels
 
     def like(self, model: Call, sample: Sample, warm_up: Sample | None) -> Call:
         if not (builder := self._plan.builder(sample, "smaller", model.depth, warm_up)):

@@ -70,7 +70,9 @@ class DeclaredSource(Source):
             yield from sorted(fixed, key=lambda call: call.elements)[-1:]
 
     def recipe(self, index: int) -> Recipe | None:
-        return DeclaredRecipe(self._test, self._check, self.plan, index)
+        return DeclaredRecipe(
+            self._test, self._check, self.plan, next(itertools.islice(self.plan.calls(), index, None))
+        )
 
     def _without_samples(self, context: Context) -> Outcome:
         for defect in defects.of_class(self._class):

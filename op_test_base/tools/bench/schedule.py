@@ -16,6 +16,7 @@ from op_test_base.formats import device_file, schema, timings
 from op_test_base.formats.timings import BYTES, Bench, BenchHeader, Timing
 from op_test_base.runner import recovery
 from op_test_base.runner.orders import Listed, Order
+from op_test_base.runner.pool import Pool
 from op_test_base.runner.session import Session
 from op_test_base.runner.slot import Slot
 from op_test_base.tools.bench import orders
@@ -71,7 +72,7 @@ class Schedule:
                 self.bench.timings += found
                 session.record(result)
 
-    def _choose(self, tests: list[Listed]) -> list[Listed]:
+    def _choose(self, tests: list[Listed], _: Pool) -> list[Listed]:
         """Of a declared class the dtypes that models compute in, or else its first, unless the user chose."""
         options = self._session.options
         is_named = options.keyword or any("::" in path for path in options.paths)

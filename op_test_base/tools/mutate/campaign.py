@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from tqdm import tqdm
 
 from op_test_base.core.findings import Probe
+from op_test_base.core.vocabulary import DTYPES
 from op_test_base.formats import schema
 from op_test_base.runner.orders import Listed
 from op_test_base.runner.pool import Pool
@@ -16,10 +17,12 @@ from op_test_base.runner.targets import Target, file_of
 from op_test_base.sim import faults
 from op_test_base.tools.mutate import orders
 from op_test_base.tools.mutate.mutants import Mutant
-from op_test_base.tools.mutate.orders import Trial, TrialResult
+from op_test_base.tools.mutate.orders import Survey, Terms, Trial, TrialResult
 
 # A test under a fault has hung once it takes this much longer than it did without.
 _SLOWER, _GRACE_SECONDS = 20, 10.0
+_ACCEPTED_CALLS = 60  # from each test
+_MAIN_FIRST = ("float32", "int32", "int64", *DTYPES)
 
 
 class Campaign:
@@ -46,6 +49,27 @@ class Campaign:
         total = sum(_is_undeclared(test) for tests in self._files.values() for test in tests)
         self._by_file(self._files.values(), work, "reading tests", total)
         return {kernel for tests in self._files.values() for kernel in self._kernels_in(tests)}
+
+    def accepted_calls(self, kernels: Sequence[str], seed: int) -> dict[str, list[Terms]]:
+        """Of each kernel, from the declared tests in its main dtype."""
+        found: dict[str, list[Terms]] = {kernel: [] for kernel in kernels}
+
+        def work(slot: Slot, tests: list[Listed]) -> Iterator[bool]:
+            for kernel in kernels:
+                own = [test for test in tests if test.subject.has_space and kernel in test.subject.kernels]
+                own = [
+                    test for test in own if "::test_inplace" not in test.id and "::test_second" not in test.id
+                ]
+                dtype = min((test.subject.dtype or "" for test in own), key=_MAIN_FIRST.index, default="")
+                for test in [test for test in own if test.subject.dtype == dtype][: 2 * (not found[kernel])]:
+                    survey = schema.dumps(Survey(kernel, _ACCEPTED_CALLS, seed))
+                    answer = self._workers.recovery(slot, test).perform(orders.SURVEY, survey).answer
+                    found[kernel] += schema.loads(list[Terms], answer or "[]")
+                    yield True
+
+        files = [tests for tests in self._files.values() if self._kernels_in(tests).intersection(kernels)]
+        self._by_file(files, work, "finding calls", len(kernels))
+        return found
 
     def mutate(self, mutants: Sequence[Mutant]) -> None:
         by_kernel = defaultdict(list)

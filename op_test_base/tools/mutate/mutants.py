@@ -6,7 +6,7 @@ import functools
 import importlib
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -17,6 +17,8 @@ import tomli
 from op_test_base.core.vocabulary import Word
 from op_test_base.sim import faults
 from op_test_base.sim.control import Kernel
+from op_test_base.tools.mutate.conjunctions import conjunction
+from op_test_base.tools.mutate.orders import Terms
 
 # One of these a kernel, in turn: any test that runs the kernel meets them all alike.
 _ENDINGS = ("error", "sticky_error", "crash", "abort", "hang")
@@ -28,7 +30,7 @@ _NOT_IN_CAMPAIGN = ("garbage", "tf32", "index16", "index32", "leak")
 # These imitate one formula of one kernel, and field_bugs.toml plants them there.
 _OF_THE_FIELD = (
     *("nan_between", "through_one", "coarse_angle", "from_zero", "through_float"),
-    *("one_pass_variance", "small_variance_lost"),
+    *("one_pass_variance", "small_variance_lost", "rounded_quotient"),
 )
 # These try out the runner and the timing, and say nothing about a test's samples.
 _FOR_THE_RUNNER = ("explained_error", "unimplemented", "thread_crash")
@@ -53,6 +55,7 @@ class LeftOut:
 
 _NO_ATTRIBUTE = LeftOut(Exclusion.IMPOSSIBLE, "the kernel has no attribute")
 _UNLISTED = LeftOut(Exclusion.NOT_SIMULATED, "attributes.toml lists no such attribute for the kernel")
+_NO_CONJUNCTION = LeftOut(Exclusion.NOT_SIMULATED, "too few different calls of the kernel were found")
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,8 @@ class Mutant:
         """Its line in the report: the fault, or else the kind of trigger."""
         if self.source or not self.trigger:
             return FIELD if self.source else self.name
+        if count := self.trigger.count("where="):
+            return f"where {count} conditions meet"
         if self.trigger in faults.DTYPES:
             return "one dtype only"
         return f"{'one output' if self.trigger.startswith('output') else self.trigger.partition('=')[0]} only"
@@ -136,6 +141,22 @@ def of_kernel(kernel: Kernel, seed: int) -> Iterator[Mutant]:
         # The right answer to a NaN may well be zero.
         name = rng.choice(plain[:1] if trigger in ("nan", "negative") else plain)
         yield Mutant(kernel.name, f"{name}:{trigger}", left_out=rule_against(kernel, trigger))
+
+
+def on_conditions(
+    calls: Mapping[str, Sequence[Terms]], count: int, total: int, seed: int
+) -> Iterator[Mutant]:
+    """The kernels take turns. One whose accepted calls allow no such fault is left out, once."""
+    rng = random.Random(f"{seed} {count}")
+    waiting, made = rng.sample(sorted(calls), len(calls)), 0
+    while waiting and made < total:
+        kernel = waiting.pop(0)
+        if found := conjunction(calls[kernel], count, rng):
+            made += 1
+            waiting.append(kernel)
+            yield Mutant(kernel, ":".join(["garbage", *map(str, found)]))
+        else:
+            yield Mutant(kernel, "garbage", left_out=_NO_CONJUNCTION)
 
 
 def by_name(kernel: Kernel, fault: str) -> Mutant:

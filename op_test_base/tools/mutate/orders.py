@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 TRY = "op_test_base.tools.mutate.trial:run"
+SURVEY = "op_test_base.tools.mutate.witnesses:run"
+Terms = dict[str, str]  # the arguments of one call of a kernel, as the simulator names them
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,15 @@ class Trial:
     seconds: float
     mutant: str = ""  # as NPU_SIM_FAULT takes it; none for the baseline
     is_fatal: bool = False
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Find so many calls of the kernel that Paddle accepts."""
+
+    kernel: str
+    count: int
+    seed: int
 
 
 @dataclass(frozen=True)

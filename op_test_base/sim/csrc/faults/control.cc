@@ -35,11 +35,11 @@ std::mutex replanting;  // callbacks run inside kernels, which hold the other lo
 std::map<std::string, Planted> planted;
 std::map<std::pair<std::string, std::string>, Traced> trace;
 bool tracing = false;
-std::string trace_file;
+std::string trace_file, watched, watched_arguments;
 std::optional<uint64_t> noise;
 int64_t* strikes = nullptr;
 
-void refresh() { plain = planted.empty() && !tracing && trace_file.empty() && !noise; }
+void refresh() { plain = planted.empty() && !tracing && trace_file.empty() && watched.empty() && !noise; }
 
 // Takes `kernel:fault[=argument][:trigger...],...` as faults.py has checked and spelled it out.
 // A `?` before a kernel lets the device lack it. Returns what is wrong with it, if anything.
@@ -92,6 +92,10 @@ void append_to_trace_file(const std::string& line) {
 }
 
 void trace_call(const Call& call) {
+  if (call.entry.name == watched) {
+    for (auto& [term, value] : terms_of(call, true)) watched_arguments += term + "=" + value + "\t";
+    watched_arguments += "\n";
+  }
   if (!tracing && trace_file.empty()) return;
   std::string dtype = phi::DataTypeToString(call.entry.dtype());
   if (!trace_file.empty())
@@ -201,6 +205,14 @@ const char* npu_sim_trace(int go_on) {
   tracing = go_on;
   refresh();
   return answer(text);
+}
+
+// Returns the arguments of the calls so far of the watched kernel, a line each, and watches this one.
+const char* npu_sim_arguments(const char* kernel) {
+  std::lock_guard lock(switches);
+  watched = kernel;
+  refresh();
+  return answer(std::exchange(watched_arguments, ""));
 }
 
 // A line for each kernel: name; dtypes; inputs; outputs; kinds.

@@ -102,7 +102,26 @@ double one_pass(const Moments& moments, DataType dtype) {
 
 double zero_if_small(const Moments& moments, DataType) { return moments.variance() < 1e-6 ? 0 : moments.variance(); }
 
+// For operands of one shape, which is all that it takes to show the formula.
+void rounded_quotient(Strike& strike) {
+  Call& call = strike.call;
+  auto inputs = input_tensors(call);
+  std::vector<Values::Number> wrong;
+  if (inputs.size() == 2 && inputs[0]->dims() == inputs[1]->dims() && is_floating(call.entry.dtype())) {
+    Values x = values(*inputs[0]), y = values(*inputs[1]);
+    for (int64_t i = 0; i < x.size; ++i) {
+      double quotient = std::floor(rounded(x.get(i) / y.get(i), x.dtype));
+      wrong.push_back(std::abs(quotient) * epsilon(x.dtype) > 1 ? x.get(i) - rounded(quotient * y.get(i), x.dtype) : NAN);
+    }
+  }
+  strike.change_results([&](Values out) {
+    for (size_t i = 0; i < wrong.size(); ++i)
+      if (std::isfinite(wrong[i])) out.set(i, wrong[i]);
+  });
+}
+
 Faults formula_faults{
+    {"rounded_quotient", rounded_quotient},
     {"nan_between", nan_between},
     {"through_one", through_one},
     {"coarse_angle", coarse_angle},

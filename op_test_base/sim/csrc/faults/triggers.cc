@@ -308,6 +308,8 @@ Trigger trigger_named(const std::string& text) {
   if (text == "first") return [](Facts& f) { return f.ordinal() == 1; };
   if (text == "nonfinite") return meets_nonfinite;
   if (auto parts = split(text, '='); parts.size() == 2) {
+    if (parts[0] == "where")
+      return [words = split(parts[1], '/')](Facts& f) { return meets_comparison(f.call, words); };
     std::vector<int64_t> numbers;
     for (auto& word : split(parts[1], parts[0] == "shape" ? 'x' : '/')) numbers.push_back(std::stoll(word));
     if (parts[0] == "length") return long_axis(numbers);

@@ -1,0 +1,1 @@
+"""Find the smallest call that shows a failure, and the condition under which calls fail."""

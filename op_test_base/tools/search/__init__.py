@@ -1,0 +1,1 @@
+"""`search`: random calls from the argument spaces, for a given time."""
