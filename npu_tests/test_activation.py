@@ -314,7 +314,7 @@ class TestSoftsign(Unary):
         return x / (1 + np.abs(x))
 
     def reference_grad(self, upstream, x):
-        along = np.real(np.conj(upstream) * x) / np.abs(x)
+        along = np.real(np.conj(upstream) * x) / np.where(x, np.abs(x), 1)
         return [upstream / (1 + np.abs(x)) - along * x / (1 + np.abs(x)) ** 2]
 
 
@@ -379,6 +379,12 @@ class TestGelu(Gate):
 
 class TestMish(Gate):
     kernels = ["mish", "mish_grad"]
+    tolerance = Tolerance(
+        reason="far below 0, 1 + exp(x) rounds to 1, and what that loses is then multiplied by x",
+        floor=1,
+        dtypes=["float32", "float64"],
+        gradient=True,
+    )
     variants = [{}, {"threshold": 30.0}, {"threshold": 64.0}]
 
     def reference(self, x, threshold=None):

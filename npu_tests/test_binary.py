@@ -456,7 +456,7 @@ class TestLerp(OpTest):
         x, y = (make.values(*each, value_classes.FINITE) for each in zip("xy", broadcast_shapes(make, shape)))
         forms = {"whole": shape, "like y": y.shape, "last axis": shape[-1:], "0-D": (), "a number": None}
         weight = make.choice(forms, "weight")
-        return Sample(x, y, 0.375 if weight is None else make(*weight, low=-0.5, high=1.5))
+        return Sample(x, y, 0.375 if weight is None and shape else make(*weight or (), low=-0.5, high=1.5))
 
     def samples(self, make):
         yield Sample(make(17), make(17), make(3, 1)).named("the weight is the largest")

@@ -141,6 +141,8 @@ class TestNllLoss(Weighted):
         shape = batch, classes, *make.dims("positions", (0, 2, 1, 3), typical=(3, 7), least=1)
         reduction, weighted = make.choice(["mean", "none", "sum"], "reduction"), make.flag("weighted", True)
         ignored = make.choice({"none": None, "-100": -100, "a class": classes - 1 or None}, "ignored")
+        if reduction == "mean" and make.dtype == "float16" and np.prod(shape) > 2**15 * classes:
+            reduction = "none"  # the total weight is a float16 too, and would overflow
         if reduction == "mean" and np.prod(shape) == classes:
             ignored = None  # the mean of nothing has no value
         return self.sample(make, *shape, weighted=weighted, ignore_index=ignored, reduction=reduction)

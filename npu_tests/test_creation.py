@@ -146,7 +146,7 @@ class TestFullBatchSizeLike(Movement):
         shape, source = make.dims_and_axis(least=1, signed=False)
         others = [make.choice([3, 1, 16, 33], "other lengths")] * make.choice([2, 1, 3], "rank of the result")
         target = make.axis(len(others), "target", signed=False)
-        value = make.choice([1, 0, 3], "value")
+        value = make.choice([1, 0, 3][: 2 if make.dtype == "bool" else 3], "value")
         return Sample(make(*shape), others, value, source=source, target=target)
 
     def samples(self, make):

@@ -34,6 +34,7 @@ class Scan(OpTest):
         return make(*shape)
 
     def random_sample(self, make):
+        make.allow(1 / 32 if self.longest and make.gradient else 1)
         shape, axis = make.dims_and_axis((3, 1, 2, 4, 5), most_along=self.longest if make.gradient else None)
         x = make.varied("x", self.values(make, *shape), self.kinds)
         exclusive = self.has_exclusive and make.flag("exclusive")

@@ -139,7 +139,8 @@ class TestSplit(Splitting):
         count, (shape, axis) = chosen_count(make), make.dims_and_axis()
         sizes = part_lengths(make, count, shape[axis])
         x = make.values("x", resized(shape, axis, sum(sizes)))
-        return Sample(x, [-1, *sizes[1:]] if make.flag("one is -1") and sizes[0] else sizes, axis=axis)
+        sample = Sample(x, [-1, *sizes[1:]] if make.flag("one is -1") and sizes[0] else sizes, axis=axis)
+        return sample.only_in("dygraph") if count > sum(sizes) else sample  # which a program refuses
 
     def real_size_samples(self, make):
         yield Sample(make(2, 3 * many(make)), [1, 2] * many(make), axis=1).only_in("dygraph")

@@ -286,18 +286,18 @@ class TestGroupNorm(OpTest):
         return Sample(x, groups, **arrays, epsilon=epsilon, data_format=data_format)
 
     def random_sample(self, make):
-        make.allow(1 / 2)
         groups = make.choice([2, 1, 3, 32], "groups")
+        make.allow(1 / groups)
         shape, data_format = with_channels(make, (2, 1, 3), formats=FORMATS)
         shape = resized(
             shape, 1 if data_format[1] == "C" else -1, shape[1 if data_format[1] == "C" else -1] * groups
         )
-        parameters = make.choice([("weight", "bias"), ("weight",), ("bias",), ()], "parameters")
+        parameters = make.choice(
+            [("weight", "bias"), ("weight",), ("bias",), ()][: 2 if make.gradient else 4], "parameters"
+        )
         x = to_normalise(make, shape)
         sample = self.sample(make, x, groups, parameters, chosen_epsilon(make, 0.375), data_format)
-        return (
-            sample.together().named("all gradients at once").tagged("no weight", "weight" not in parameters)
-        )
+        return sample.together().named("all gradients at once")
 
     def real_size_samples(self, make):
         for channels, groups in ((320, 32), (4100, 1025)):

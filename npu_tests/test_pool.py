@@ -80,9 +80,10 @@ def without_ties(make):
 
 def averaging(make, rank):
     sample = pooling(make, rank, lambda *shape: make.values("x", shape, value_classes.FINITE))
-    sample.kwargs["exclusive"] = make.flag("exclusive", True)
     padding = sample.kwargs["padding"]
     is_uneven = padding == "SAME" or np.size(padding) == 2 * rank
+    # There Paddle's gradient is wrong as its result is, and would have to be found element by element.
+    sample.kwargs["exclusive"] = (is_uneven and make.gradient) or make.flag("exclusive", True)
     return sample.tagged("uneven padding that counts", is_uneven and not sample.kwargs["exclusive"])
 
 

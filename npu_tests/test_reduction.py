@@ -415,7 +415,11 @@ class TestLogsumexp(Reduction):
     kinds = ("tiny", "negative", "ties", "nan")
 
     def function(self, x, axis, keepdims):
-        return scipy.special.logsumexp(x, axis or None, keepdims=keepdims) if x.size else x.sum(axis)
+        return (
+            scipy.special.logsumexp(x, axis, keepdims=keepdims)
+            if x.size and x.ndim
+            else x.sum(axis, keepdims=keepdims)
+        )
 
     def reference_grad(self, upstream, x, axis=None, keepdim=False):
         return spread(upstream, x, axis) * np.exp(x - spread(self.reference(x, axis), x, axis))
@@ -436,7 +440,7 @@ class TestLogsumexp(Reduction):
             yield sample
         yield Sample(make.array([[-np.inf, -np.inf], [np.inf, 1]]), axis=1).named("infinite")
         yield Sample(with_nan(make(3, 5)), axis=1).named("nan").on_kink()
-        yield Sample(make(2, 3, 2, 5), axis=[1, 3])
+        yield self.sample(make, 0, 3, axis=1, keepdim=True)
 
 
 class Spread(Reduction):

@@ -38,7 +38,8 @@ class TestPNorm(OpTest):
 
     def random_sample(self, make):
         shape, axis = make.dims_and_axis((3, 1, 2, 4, 5), least_along=1)
-        p = make.choice([2.0, 1.0, 3.0, 4.0, 0.5, -1.5], "p")
+        # Below 1 the norm of a long vector leaves the range of float16.
+        p = make.choice([2.0, 1.0, 3.0, 4.0, *[0.5, -1.5] * (make.dtype != "float16")], "p")
         x = make.values("x", shape, ["negative", *value_classes.SIZES * (p in (1, 2))], avoid=[0])
         return Sample(
             x, p, None if all(shape) and make.flag("as a vector") else axis, make.flag("keepdim")

@@ -21,6 +21,7 @@ LAYERS = [
     ["core"],
     ["formats"],
     ["supervisor", "sim", "report", "oracle", "sampling"],
+    ["explain"],
     ["bootstrap", "backend"],
     ["probes"],
     ["engine"],
@@ -34,7 +35,7 @@ LAYERS = [
 ]
 RANK = {part: rank for rank, parts in enumerate(LAYERS) for part in parts}
 PRIVATE = re.compile(r"paddle\.(base\b|pir\.core|pir_utils|autograd\.ir_backward|(\w+\.)*_[a-zA-Z])")
-WITHOUT_PADDLE = ("core", "operators", "formats", "oracle", "sampling", "report", "supervisor")
+WITHOUT_PADDLE = ("core", "operators", "formats", "oracle", "sampling", "explain", "report", "supervisor")
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")

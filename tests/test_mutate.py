@@ -1,16 +1,20 @@
 """`npu-qualify mutate`: what it counts, what it leaves out, and a seeded sample of the shipped suite."""
 
 import json
+import random
 import shlex
 import subprocess
 import sys
 from fnmatch import filter as matching
 
+import numpy as np
 import pytest
 import tomli
+from runner_support import qualify
 
 from op_test_base.sim import build, control, faults
 from op_test_base.tools.mutate import mutants
+from op_test_base.tools.mutate.conjunctions import conjunction
 
 import paddle
 
@@ -188,3 +192,39 @@ def test_the_tables_name_only_what_exists():
     lists = [rule.get("only") or rule["kernels"] for rule in rules]
     lists += [key for table in read("attributes.toml").values() for key in table]
     assert not [word for words in lists for word in words.split() if not matching(kernels, word)]
+
+
+def test_faults_on_conditions_are_reachable_and_stable(tmp_path):
+    arguments = (
+        "mutate",
+        "npu_tests/test_softmax.py",
+        "--kernel=softmax",
+        "--conditions=2",
+        "--sample=4",
+        "-n1",
+    )
+    files = [tmp_path / name for name in ("a.json", "b.json")]
+    for file in files:
+        assert qualify(tmp_path, *arguments, "--out", file).returncode in (0, 1)
+    one, other = (json.loads(file.read_text())["mutants"] for file in files)
+    assert [each["fault"] for each in one] == [each["fault"] for each in other]
+    assert [each["fault"].count("where=") for each in one] == [2] * 4
+    assert any(each["status"] == "caught" for each in one)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_simulator_and_python_agree_on_a_condition(on_the_npu, seed):
+    rng = random.Random(seed)
+    calls = [
+        (np.full((rng.randint(1, 40), rng.randint(1, 40)), rng.uniform(-9, 9), "float32"), rng.randint(-1, 1))
+        for _ in range(30)
+    ]
+    with control.arguments("cumsum") as seen:
+        right = [paddle.cumsum(paddle.to_tensor(x), axis).numpy() for x, axis in calls]
+    found = conjunction(seen, 2, rng)
+    with control.planted(":".join(["cumsum", "garbage", *map(str, found)])):
+        is_struck = [
+            (paddle.cumsum(paddle.to_tensor(x), axis).numpy() != each).any()
+            for (x, axis), each in zip(calls, right)
+        ]
+    assert any(is_struck) and is_struck == [all(each.holds(terms) for each in found) for terms in seen]

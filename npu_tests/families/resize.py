@@ -78,15 +78,14 @@ class Resize(OpTest):
 
     def random_sample(self, make):
         """A kernel computes positions in float32, so the steps between them are binary fractions or few."""
-        make.allow(1 / 4)
-        leading = make.length("batch", 2), make.length("channels", least=1)
-        old = spatial_lengths(make, self.rank, most=1025)
         corners = int(make.is_float and self.has_corners and make.flag("align_corners"))
-        factors = [make.choice(_FACTORS, "other factors", minor=True)] * (self.rank - 1) + [
-            make.choice(_FACTORS, "factor")
-        ]
+        factors = [make.choice(_FACTORS, "other factors", minor=True)] * (self.rank - 1)
+        factors.append(make.choice(_FACTORS, "factor"))
         if not make.is_float:
             factors = [2] * self.rank  # how a result is rounded is left open, so all are whole
+        make.allow(1 / np.prod([max(each or 4, 1 / (each or 1)) for each in factors]))
+        leading = make.length("batch", 2), make.length("channels", least=1)
+        old = spatial_lengths(make, self.rank, most=1025)
         pairs = [_sizes(size, factor, corners, make.dtype == "float64") for size, factor in zip(old, factors)]
         old, new = map(list, zip(*pairs))
         is_blended = make.is_integer and not self.exact
@@ -102,7 +101,7 @@ class Resize(OpTest):
             attributes["scale_factor"] = [
                 float(after / before) for before, after in zip(old, attributes.pop("size"))
             ]
-        sample = Sample(x, **attributes).tagged("one pixel", np.prod(new) > 16 * np.prod(old))
+        sample = Sample(x, **attributes).tagged("one pixel", np.prod(new) > 8 * np.prod(old))
         return sample.tagged("to one pixel", any(after == 1 < before for before, after in zip(old, new)))
 
     def attributes(self, make):

@@ -156,7 +156,7 @@ class Call:
     def draw(self) -> Draw | None:
         return self.sample.draw if self.sample else None
 
-    @property
+    @cached_property
     def elements(self) -> int:
         shapes = [array.shape for array in self.case.inputs] + [out.shape for out in self.outputs if out]
         return sum(map(math.prod, shapes))

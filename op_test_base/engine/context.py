@@ -51,7 +51,8 @@ class Context:
     def step(self, numbered: NumberedCall, variant: Variant | None) -> Step:
         call, name = numbered.call, numbered.hash
         is_view = variant is not None and variant.layout is not Layout.DENSE
-        traits = [trait.value for trait in Trait if trait in call.traits or (is_view and trait is Trait.VIEW)]
+        held = call.traits | {Trait.VIEW} if is_view else call.traits
+        traits = [trait.value for trait in Trait if trait in held] if held else []
         # A crash has no variant in its fingerprint, and that of the forward kernel may be a known one.
         if variant and variant.given_forward:
             name = call_hash(name, "given forward", name.startswith("r"))

@@ -72,8 +72,10 @@ def _begin(batch: Batch, numbered: NumberedCall, runs: list[PlannedRun], started
         yield refused
         return
     is_runnable = all(problem.run for problem in deaths)
-    with context.on_cpu(numbered):
-        doubt = _without_gradient(context, numbered) if is_runnable else None
+    doubt = None
+    if is_runnable and numbered.call.case.wrt:
+        with context.on_cpu(numbered):
+            doubt = _without_gradient(context, numbered)
     numbered = replace(numbered, effort=time.perf_counter() - started)
     for outcome in filter(None, [*lost, doubt]):
         batch.note(numbered, outcome)

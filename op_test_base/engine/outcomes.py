@@ -87,7 +87,7 @@ def _decisive(call: Call, runs: Sequence[Outcome]) -> Outcome:
     if alike[0].status is not Status.PASS:
         return alike[-1]
     outcome = passed(alike[0].compared, (error for run in alike for error in run.errors), under_test(call))
-    return replace(outcome, observation=alike[0].observation)
+    return replace(outcome, observation=alike[0].observation) if alike[0].observation else outcome
 
 
 def _facts_of(runs: Sequence[Outcome]) -> dict:

@@ -19,7 +19,6 @@ from op_test_base.oracle.tolerance import Rule, finite_size
 _DRAWS = 4
 # Four draws can all be small by chance, so look harder before blaming a kernel.
 DRAWS_BEFORE_BLAME = 16
-_COSTLY = 1 << 12  # elements; from here on, no draws are made just to report a smaller error
 _WORST_SHOWN = 5
 _MAP_SHAPE = (32, 64)
 _NEAR = 0.05  # of the largest expected value: a smaller error is a loss of accuracy, not a wrong formula
@@ -78,6 +77,15 @@ class Expected:
         size = finite_size(self.values.astype(np.result_type(self.values, np.float64), copy=False))
         if self.undecided is not None:
             size = np.where(self.undecided, 0.0, size)
+        rule = self.rule
+        # The largest element's unit is at most twice its own rounding, with the floors.
+        largest, floors = float(size.max()), rule.eps * rule.floor + rule.smallest
+        if (
+            not np.any(self.bound)
+            and self.undecided is None
+            and largest > rule.allowed * (2 * rule.eps * largest + floors)
+        ):
+            return True
         with np.errstate(all="ignore"):
             return bool((size > (self.rule.allowed and self.rule.allowed * self.unit(self.values, 0))).any())
 
@@ -149,7 +157,7 @@ class Expected:
             raise _difference(wide, comparison["rounded"], error, np.zeros(()), 0.0)
         worst = 0.0
         for draws, count, enough in (
-            (0, None, 1.0 if got.size < _COSTLY else self.rule.allowed / 4),
+            (0, None, self.rule.allowed / 2),  # no draws are made just to report a smaller error
             (_DRAWS, None, self.rule.allowed),
             (_DRAWS, _Count.ROUGH, self.rule.allowed),
             (DRAWS_BEFORE_BLAME, _Count.FINE, self.rule.allowed),

@@ -13,6 +13,7 @@ from op_test_base.sampling.choosers import Chooser, Numbers, Row, Sketch, length
 from op_test_base.sampling.lengths import LONGEST
 
 _MOST_VARIATIONS = 120
+_LONGEST_OF_DEAR_CALLS = 2**13 + 1
 _SAME_LENGTH = 4
 _TRIPLES_WEIGHED = 6
 
@@ -45,14 +46,17 @@ def variations(rng: Random, with_equal_lengths: bool) -> Iterator[Chooser]:
 
 
 def at_longest(rows: Sequence[Sketch], major: int, minor: int, rng: Random) -> Iterator[Chooser]:
-    """Each length in turn is this long, unless that is 0. The others are short, the rest as in some row."""
+    """Each length in turn is long, and one of the minor ones. The other choices are as in some row."""
     rows = [row for row in rows if 0 not in row.least.values()]
-    for name, choice in {each.name: each for row in rows for each in row.lengths}.items():
-        if longest := minor if choice.is_minor else major:
+    choices = {each.name: each for row in rows for each in row.lengths}
+    lucky = rng.choice([name for name, each in choices.items() if each.is_minor] or [""])
+    for name, choice in choices.items():
+        if longest := minor * (name == lucky) if choice.is_minor else major:
             having = [row for row in rows if name in row.asked]
             cheapest = min(1, max(row.allowance for row in having))
             row = rng.choice([row for row in having if 3 * row.allowance >= cheapest])
-            longest = min(longest, LONGEST[0]) if row.allowance < 1 / 2 else longest
+            if row.allowance < 1 / 2:
+                longest = min(longest, LONGEST[0] if row.allowance > 1 / 16 else _LONGEST_OF_DEAR_CALLS)
             lengths = {each.name: max(1, each.low) for each in row.lengths}
             others = [each for each in lengths if each != name]
             if others and longest < 1 << 17 and row.allowance >= 1 / 2:

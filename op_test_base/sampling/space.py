@@ -49,7 +49,7 @@ class _ChosenLengths(Make):
             return
         lengths = {axis.name: axis.short or 1 for axis in axes}
         if number == self.wanted:  # a stated limit says that the work grows faster than the length
-            self.allow(1 / 32 if any(axis.longest for axis in axes) else 1 / 4)
+            self.allow(1 / 128 if any(axis.longest for axis in axes) else 1 / 16)
         for at, axis in enumerate(axes if number == self.wanted else ()):
             # Pairs among many axes would take hundreds of calls, so those between the ends are minor.
             is_minor = is_further or 0 < at < len(axes) - 2
@@ -75,7 +75,10 @@ def of_real_sizes(
 
     def function(_: Make) -> Sample:
         position = make.choice(list(sets), "form")
-        make.count, make.wanted = 0, sets[position]
-        return next(itertools.islice(samples(make), position, None))
+        for make.wanted in (sets[position], -1):  # at some lengths, a test may give fewer samples
+            make.count = 0
+            for sample in itertools.islice(samples(make), position, None):
+                return sample
+        raise ValueError("real_size_samples must give as many samples each time")
 
     return Space(function, make) if sets else None

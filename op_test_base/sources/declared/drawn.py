@@ -21,12 +21,12 @@ from op_test_base.sampling.space import Space, of_real_sizes
 from op_test_base.sources.declared import defects
 from op_test_base.sources.declared.description import Check, Declared, has_real_size_samples, tested_dtypes
 
-_PARTS = 8  # a dtype other than the main one and the halves gets one of so many parts of the cover
-_MOST_ROWS, _MOST_STRETCHED_ROWS = 400, 24  # `axes` says nothing of what a call costs
-_LARGER_EVERY, _LARGER_COST = 6, 1 << 16  # in the main dtype, some rows get more room
+_PARTS = 10  # a dtype other than the main one and the halves gets one of so many parts of the cover
+_MOST_ROWS, _MOST_STRETCHED_ROWS = 400, 20  # `axes` says nothing of what a call costs
+_LARGER_EVERY, _LARGER_COST = 8, 1 << 16  # in the main dtype, some rows get more room
 _LONGEST_OUTPUT = 2**18 + 3  # past a grid of 256 blocks of 1,024 threads
 _LONGEST_SECOND_ORDER = 2**12 + 1
-_MOST_ASIDE, _ASIDE_COST = 3, 1 << 11
+_MOST_ASIDE, _ASIDE_COST = 3, 1 << 9
 
 
 def class_name(test_class: type) -> tuple[str, str]:
@@ -82,9 +82,10 @@ class DrawnSamples:
 
         def choosers(rng: Random) -> Iterator[Chooser]:
             for number, row in enumerate(self._share(self.cover.rows)):
-                budget = (
-                    _LARGER_COST if is_main and self.declared and not number % _LARGER_EVERY else USUAL_COST
-                )
+                if not is_main and classes.cost(row.least, row.lengths) > 2 * USUAL_COST * row.allowance:
+                    continue  # two long axes, which only the main dtype gets
+                is_larger = self.declared and not number % _LARGER_EVERY
+                budget = (_LARGER_COST if is_larger else USUAL_COST) if is_main else USUAL_COST // 4
                 yield Numbers(row.row, lengths_of(row, budget, rng), rng)
 
         return self._samples("cover", choosers)

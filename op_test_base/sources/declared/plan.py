@@ -58,14 +58,15 @@ class Plan:
         self.has_refused = False  # whether samples were left out, since this Paddle takes no empty tensors
 
     def real_size_calls(self, make: Make | None = None) -> Iterator[Call]:
-        """With `make`, at the lengths that it gives. Without, the two half types share them out."""
-        is_shared = not make and self._dtype in dtypes.HALVES and self.drawn.main_dtype not in dtypes.HALVES
+        """With `make`, at the lengths that it gives. Without, only the main dtype gets them all."""
+        is_whole = make or self._dtype == self.drawn.main_dtype
         drawn = () if not self.drawn.declared else self.drawn.timed(make) if make else self.drawn.longest()
         make = make or self._make("real sizes")
         make.is_left_out = lambda label: not any(self._is_wanted([label], mode) for mode in self.test.modes)
         samples: Iterable[Sample] = itertools.chain(drawn, self.test.real_size_samples(make))
-        if is_shared:
-            samples = itertools.islice(samples, dtypes.HALVES.index(self._dtype), None, 2)
+        if not is_whole:  # the first lengths are those that kernels sum along
+            turn = dtypes.ALL.index(self._dtype) % 2
+            samples = itertools.islice(samples, turn, None, 4)
         for number, sample in enumerate(samples):
             sample.is_real_size = True
             is_twice = self._dtype == "float32" and not number
