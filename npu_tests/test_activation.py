@@ -427,6 +427,12 @@ class TestSoftplus(Unary):
     def derivative(self, x, beta=1, threshold=20):
         return np.where(beta * x > threshold, 1, expit(beta * x))
 
+    def values(self, make, *shape, domain=None):
+        # Far below 0, 1 + exp(x) loses the result's digits, so a sample needs larger results to set its scale.
+        return super().values(
+            make, *shape, domain=(-0.5, 2) if np.prod(shape) < 16 and make.is_float else domain
+        )
+
 
 class TestSoftRelu(Unary):
     """softplus of the input, clipped to the threshold. Only models that an older Paddle saved have it."""

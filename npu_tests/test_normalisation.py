@@ -241,8 +241,12 @@ class TestLayerNorm(OpTest):
     def random_sample(self, make):
         shape = make.dims(ranks=(2, 3, 4, 5, 6), least=1)
         axes = make.integer("normalised axes", 1, 1, len(shape) - 1)
-        if make.gradient:  # among only a few values some are nearly equal, and magnify every rounding
-            shape = (*shape[:-1], max(shape[-1], -(-FEWEST // math.prod(shape[-axes:-1]))))
+        # Among only a few values some are nearly equal, and magnify every rounding.
+        if make.gradient or 1 < math.prod(shape[-axes:]) < 4:
+            shape = (
+                *shape[:-1],
+                max(shape[-1], -(-(FEWEST if make.gradient else 4) // math.prod(shape[-axes:-1]))),
+            )
         if make.flag("empty batch"):
             shape = (0, *shape[1:])
         width = math.prod(shape[-axes:])

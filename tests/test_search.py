@@ -34,7 +34,7 @@ def search(folder, *arguments, **variables):
 
 def test_a_fault_that_full_misses_is_found_once_shrunk_and_replayed(tmp_path):
     fault = {"NPU_SIM_FAULT": "abs:garbage:where=i0.ndim/eq/3:where=i0.shape1/gt/20:where=i0.shape0/gt/9"}
-    done, found = search(tmp_path, ABS, "--seconds=30", **fault)
+    done, found = search(tmp_path, ABS, "--seconds=16", **fault)
     (problem,) = problems(found)
     assert done.returncode == 1 and problem["blamed"] == ["abs"] and "[10, 21, 1]" in problem["sample"]
     assert qualify(tmp_path, "repro", problem["fingerprint"], **fault).returncode == 0
@@ -56,7 +56,7 @@ def test_a_fault_that_full_misses_is_found_once_shrunk_and_replayed(tmp_path):
 
 
 def test_a_crash_costs_one_call_and_is_reported_once(tmp_path):
-    _, found = search(tmp_path, ABS, "--seconds=25", NPU_SIM_FAULT="abs:crash:where=i0.ndim/eq/5")
+    _, found = search(tmp_path, ABS, "--seconds=14", NPU_SIM_FAULT="abs:crash:where=i0.ndim/eq/5")
     assert found[ABS]["status"] == "crash" and found[ABS]["calls"]["pass"] > 5
     assert len(problems(found)) <= 2 and {name for each in problems(found) for name in each["blamed"]} == {
         "abs"
@@ -75,9 +75,9 @@ def test_what_the_reference_gets_wrong_is_counted_and_not_held_against_the_devic
 
 
 def test_the_bound_on_elements_holds(tmp_path):
-    fault = {"NPU_SIM_FAULT": "abs:garbage:elements=300000"}
-    assert search(tmp_path, ABS, "--seconds=8", "--max-elements=4096", **fault)[0].returncode == 0
-    assert search(tmp_path, ABS, "--seconds=40", "--explain=0", **fault)[0].returncode == 1
+    fault = {"NPU_SIM_FAULT": "abs:garbage:elements=20000"}
+    assert search(tmp_path, ABS, "--seconds=5", "--max-elements=4096", **fault)[0].returncode == 0
+    assert search(tmp_path, ABS, "--seconds=12", "--explain=0", **fault)[0].returncode == 1
 
 
 def test_a_capture_brings_its_kernels_and_its_lengths(tmp_path):
@@ -88,7 +88,7 @@ def test_a_capture_brings_its_kernels_and_its_lengths(tmp_path):
         "own.calls",
         "-k",
         "output_float32",
-        "--seconds=25",
+        "--seconds=16",
         "--explain=0",
         NPU_SIM_FAULT="abs:garbage:shape=37x91",
     )
@@ -113,7 +113,7 @@ def test_an_interrupted_search_is_finished_by_resume(tmp_path):
         process.send_signal(signal.SIGINT)
     before = records(file.parent)
     assert "of `search`" in qualify(tmp_path, "run", "--resume").stderr
-    done, after = search(tmp_path, "--resume", "--seconds=30")
+    done, after = search(tmp_path, "--resume", "--seconds=18")
     assert (
         done.returncode == 0
         and len(before) < len(after) == 3

@@ -46,7 +46,7 @@ def test_a_cover_has_every_pair_of_classes_in_a_call_with_elements(space):
     for one, other in itertools.combinations(choices.values(), 2):
         for first, second in itertools.product(one.classes, other.classes):
             is_impossible = {one.name, other.name} == {"mode", "step"} and "b" not in (first, second)
-            if not is_impossible and (one.name, first) != ("rows", classes.EMPTY):
+            if not is_impossible and ("rows", classes.EMPTY) not in ((one.name, first), (other.name, second)):
                 assert any((row.get(one.name), row.get(other.name)) == (first, second) for row in rows)
     assert {row.row["mode"] for row in cover.rows if row.row["rows"] == classes.EMPTY} == set("abc")
     assert not cover.unreached and len(cover.rows) < 90
@@ -183,3 +183,23 @@ WHERE_TWO_FEATURES_MEET = [
 def test_full_finds_a_bug_that_no_sample_was_written_for(verdict, test_class, check, fault):
     test = verdict(test_class, f"test_{check}_float32", fault)
     assert test.status == "fail" and set(test.named) == {fault.partition(":")[0]}
+
+
+def test_elements_on_which_the_cpu_is_wrong_too_excuse_only_that_call(verdict):
+    class Unlucky(OpTest):
+        api, kernels, dtypes = paddle.abs, ["abs"], ["float32"]
+        first = {}
+        is_always_wrong = False
+
+        def reference(self, x):
+            is_first = x.size == 1 and self.first.setdefault("x", x.item()) == x.item()
+            return np.abs(x) * (1.01 if is_first or (self.is_always_wrong and x.size == 1) else 1)
+
+        def random_sample(self, make):
+            return Sample(make(make.length("size")))
+
+    test = verdict(Unlucky, "test_output_float32")
+    assert test.status == "pass" and test.result.calls["refused"] == 1
+    assert verdict(Unlucky, "test_output_float32", "abs:garbage:shape=1").status == "fail"
+    Unlucky.is_always_wrong = True
+    assert verdict(Unlucky, "test_output_float32").status == "fail"

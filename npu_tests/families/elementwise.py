@@ -169,8 +169,8 @@ class Unary(OpTest):
         x = self.values(make, *shape, domain=ranges.get(kind))
         if ranges.get(kind) and 0 < x.size < 33:  # too few to be sure of a result that sets the scale
             x.flat[0] = self.values(make, 1)[0]
-        if kind in others and x.size:
-            x.flat[make.rng.integers(x.size, size=3)] = np.resize(make.array(special[kind]), 3)
+        if kind in others and x.size > 1:  # the first element sets the scale
+            x.flat[make.rng.integers(1, x.size, size=3)] = np.resize(make.array(special[kind]), 3)
         if kind != "far out":
             return Sample(x, **attributes)
         # A usual value among the far ones sets the scale, where the function or its slope dies away.

@@ -114,5 +114,5 @@ class RawReduction(Reduction):
 
     def random_sample(self, make):
         shape = make.dims(least=0 if self.has_identity and not make.gradient else 1)
-        axis = make.choice([0, -1, []], "axis")
+        axis = make.choice({"first": 0, "-1": -1, "last": max(0, len(shape) - 1), "none": []}, "axis")
         return self.sample(make, *shape, axis=axis, keepdim=make.flag("keepdim"))

@@ -28,7 +28,7 @@ class Status(Word):
     LIMITED = "limited"
     EXCUSED = "excused"  # an expected failure: just as on Paddle's CPU, where that is a listed defect
     TOO_LOOSE = "too_loose"  # it passed, and so would a grossly wrong result
-    REFUSED = "refused"  # drawn by `search`, and the reference had no answer: a bug of ours
+    REFUSED = "refused"  # it was drawn from a space, and the reference could not judge it
     SKIPPED = "skipped"  # meant to be judged, and was not
     KNOWN = "known"  # of a test: it went wrong as the known-failures file says
 

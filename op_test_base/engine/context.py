@@ -21,6 +21,8 @@ from op_test_base.supervisor.watchdog import Watchdog
 
 # The reason why a run was expected to end as it has, if it was.
 ExpectedFailure = Callable[["Context", Call, Variant, Exception | Observation], str | None]
+# Whether a wrong result is due to these particular elements, on which Paddle's CPU is wrong too.
+Unlucky = Callable[["Context", Call, Variant, Observation], bool]
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Context:
     watchdog: Watchdog = field(default_factory=Watchdog)
     runs_on_cpu: bool = True  # off for the vendor's own code, and for samples that crash Paddle's CPU
     expected_failure: ExpectedFailure | None = None
+    is_unlucky: Unlucky | None = None
 
     @property
     def attempt(self) -> Attempt:

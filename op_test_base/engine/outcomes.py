@@ -17,7 +17,14 @@ from op_test_base.engine.variants import PlannedRun
 from op_test_base.oracle.judge import Failure, compared, judge, under_test
 
 # If no run went wrong, the first of these that a run has is the call's.
-_PRECEDENCE = (Status.LIMITED, Status.SKIPPED, Status.EXCUSED, Status.PASS, Status.UNSUPPORTED)
+_PRECEDENCE = (
+    Status.LIMITED,
+    Status.SKIPPED,
+    Status.EXCUSED,
+    Status.REFUSED,
+    Status.PASS,
+    Status.UNSUPPORTED,
+)
 _NO_VARIANT = Outcome(Status.UNSUPPORTED, "no variant of the call could be run")
 
 

@@ -20,6 +20,9 @@ from op_test_base.operators import facts
 from op_test_base.oracle.judge import Failure
 from op_test_base.probes.carriers import wrong_carriers
 
+_OF_ROUNDING = (Kind.INEXACT, Kind.ONE_ELEMENT, Kind.VALUES)
+_UNLUCKY = "Paddle's CPU is wrong too on the elements that were drawn; with other elements the call is right"
+
 
 def left_out(finding: Finding, variant: Variant | None) -> Outcome:
     """Of a run that needs a helper which is missing or wrong."""
@@ -80,6 +83,10 @@ def triage(
         with context.on_cpu(numbered):
             if reason := context.expected_failure(context, call, variant, result):
                 return Outcome(Status.EXCUSED, reason)
+    if context.is_unlucky and seen and failure.kind in _OF_ROUNDING and not context.attempt.isolating:
+        with context.on_device(numbered, variant):
+            if context.is_unlucky(context, call, variant, seen):
+                return Outcome(Status.REFUSED, _UNLUCKY)
     if error and errors.is_unimplemented(error):
         text = f"is registered, but only throws Unimplemented for this call: {failure.text}"
         failure = replace(failure, text=text)

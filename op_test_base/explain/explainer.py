@@ -156,6 +156,11 @@ class Explainer:
             return None, None
         inside = [each for each in self.failing if holds(rule, each.terms)]
         base = self._rng.choice(inside[-12:] if self._rng.random() < 0.5 else inside)
+        # From one that just passes too: two terms that have gone together so far may part there.
+        beside = [each for each in self._passing[-60:] if sum(not one.holds(each.terms) for one in rule) == 1]
+        base = (
+            self._rng.choice(beside) if beside and not self.is_fatal and self._rng.random() < 0.25 else base
+        )
         assert base.draw
         choices = sorted(base.choices, key=lambda each: self._turns[each.name] + 2 * self._rng.random())
         count = self._rng.choice([1, 1, 1, 2, 2, 3, len(choices) // 2, len(choices)])

@@ -68,7 +68,11 @@ class Recovery:
 
     def perform(self, task: str, argument: str, seconds: float = 0.0) -> Reply:
         order = Order(
-            target=self._target, test=self._test.id, attempt=self._attempt(), task=task, argument=argument
+            target=self._target,
+            test=self._test.id,
+            attempt=self._attempt(cut_offs=[]),
+            task=task,
+            argument=argument,
         )
         return self._slot.ask(order, max(seconds, self._test.subject.seconds or 0))
 

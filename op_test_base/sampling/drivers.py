@@ -32,7 +32,11 @@ def variations(rng: Random, with_equal_lengths: bool) -> Iterator[Chooser]:
         keys = varied | {(choice.name, choice.classes) for choice in asked}
         for choice in asked:
             if choice.kind is ChoiceKind.LENGTH:
-                if choice.name not in lengths and choice.low == 0:
+                if (
+                    (choice.name, choice.classes) not in varied
+                    and choice.low == 0
+                    and (len(row) < 2 or choice.name not in lengths)
+                ):
                     yield Numbers(row, {choice.name: 0}, rng)
             elif (choice.name, choice.classes) not in varied and choice.name not in row:
                 others = choice.classes[1:] if choice.is_option else (classes.ANY,)
@@ -46,15 +50,18 @@ def variations(rng: Random, with_equal_lengths: bool) -> Iterator[Chooser]:
 
 
 def at_longest(rows: Sequence[Sketch], major: int, minor: int, rng: Random) -> Iterator[Chooser]:
-    """Each length in turn is long, and one of the minor ones. The other choices are as in some row."""
+    """Each length in turn is long, and one of the minor ones. The options are those of some row."""
     rows = [row for row in rows if 0 not in row.least.values()]
     choices = {each.name: each for row in rows for each in row.lengths}
     lucky = rng.choice([name for name, each in choices.items() if each.is_minor] or [""])
+    met = {(each.name, each.classes[0]) for row in rows for each in row.asked.values()}  # the rarer go first
     for name, choice in choices.items():
         if longest := minor * (name == lucky) if choice.is_minor else major:
             having = [row for row in rows if name in row.asked]
             cheapest = min(1, max(row.allowance for row in having))
-            row = rng.choice([row for row in having if 3 * row.allowance >= cheapest])
+            having = [row for row in having if 3 * row.allowance >= cheapest]
+            row = max(having, key=lambda row: len(_options(row) - met) + rng.random())
+            met |= _options(row)
             if row.allowance < 1 / 2:
                 longest = min(longest, LONGEST[0] if row.allowance > 1 / 16 else _LONGEST_OF_DEAR_CALLS)
             lengths = {each.name: max(1, each.low) for each in row.lengths}
@@ -65,6 +72,10 @@ def at_longest(rows: Sequence[Sketch], major: int, minor: int, rng: Random) -> I
                 key: each for key, each in row.row.items() if row.asked[key].kind is not ChoiceKind.VALUES
             }
             yield Numbers(ordinary, {**lengths, name: longest}, rng)
+
+
+def _options(row: Sketch) -> set[tuple[str, str]]:
+    return {item for item in row.row.items() if row.asked[item[0]].kind is ChoiceKind.OPTION}
 
 
 class RandomSketches:

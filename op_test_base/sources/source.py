@@ -16,7 +16,7 @@ from op_test_base.core.sample import Sample
 from op_test_base.core.subject import Subject
 from op_test_base.core.vocabulary import ReferenceKind
 from op_test_base.engine.conclusion import Unproven, unseen_kernels
-from op_test_base.engine.context import Context, ExpectedFailure
+from op_test_base.engine.context import Context, ExpectedFailure, Unlucky
 from op_test_base.sources.checker import Checker
 from op_test_base.sources.device_test_case import DeviceTestCase
 from op_test_base.sources.python_writer import PythonWriter
@@ -34,6 +34,7 @@ class Source(ABC):
     seed = 0
     runs_on_cpu = True
     expected_failure: ExpectedFailure | None = None
+    is_unlucky: Unlucky | None = None
     checks_names = True  # a kernel that Paddle does not know is a mistake in the test
     is_a_model = False  # its calls are timed even if they launch several kernels
 
@@ -66,7 +67,12 @@ class Source(ABC):
     def open(self, test: DeviceTestCase) -> Checker:
         """Ends the test if the device lacks the kernels."""
         context = test._context(self.subject)
-        context = replace(context, runs_on_cpu=self.runs_on_cpu, expected_failure=self.expected_failure)
+        context = replace(
+            context,
+            runs_on_cpu=self.runs_on_cpu,
+            expected_failure=self.expected_failure,
+            is_unlucky=self.is_unlucky,
+        )
         checker = Checker(context, test._tally)
         checker.require_kernels(self.checks_names)
         return checker

@@ -15,14 +15,15 @@ from op_test_base.core.errors import first_line
 from op_test_base.core.outcome import Outcome
 from op_test_base.core.sample import Sample
 from op_test_base.core.variant import Variant
-from op_test_base.core.vocabulary import Kind, Status
-from op_test_base.engine import endings, same_as_cpu
+from op_test_base.core.vocabulary import Status
+from op_test_base.engine import endings
 from op_test_base.engine.context import Context
-from op_test_base.oracle.judge import Failure, judge, under_test
+from op_test_base.oracle.judge import under_test
 from op_test_base.sampling.choosers import Chooser, Replay
 from op_test_base.sampling.drivers import RandomSketches
 from op_test_base.sources.checker import Checker
 from op_test_base.sources.declared.description import Check, Declared
+from op_test_base.sources.declared.expected_failures import is_as_on_the_cpu
 from op_test_base.sources.declared.recipe import DeclaredRecipe
 from op_test_base.sources.declared.source import DeclaredSource
 
@@ -105,18 +106,7 @@ class DrawingSource(DeclaredSource):
     ) -> str | None:
         if self._listed and (reason := self._listed(context, call, variant, ending)):
             return reason
-        kernels = context.subject.all_kernels
-        if not self.runs_on_cpu:
-            return None
-        if same_as_cpu.is_same_as_cpu(call, variant, ending, kernels, True):
-            return _AS_ON_THE_CPU
-        # Where the CPU's rounding is past the tolerance too, a sound device's may be so in other elements.
-        runs = same_as_cpu.runs_on_cpu(call, variant, kernels, True) if _is_inexact(call, ending) else ()
-        return (
-            _AS_ON_THE_CPU
-            if any(run.seen and _is_inexact(call, run.seen[0]) for run, types in runs if not types)
-            else None
-        )
+        return _AS_ON_THE_CPU if is_as_on_the_cpu(context, call, variant, ending) else None
 
     def conclude(self, checker: Checker) -> None:
         """One round need not reach every kernel of the test, and then credits none."""
@@ -129,12 +119,3 @@ class DrawingSource(DeclaredSource):
     def recipe(self, index: int) -> DeclaredRecipe | None:
         calls = [each for each in self.calls(Context(current(), self.subject)) if isinstance(each, Call)]
         return DeclaredRecipe(self._test, self._check, self.plan, calls[index])
-
-
-def _is_inexact(call: Call, ending: Exception | Observation) -> bool:
-    try:
-        if isinstance(ending, Observation):
-            judge(call, ending)
-    except Failure as failure:
-        return failure.kind is Kind.INEXACT
-    return False

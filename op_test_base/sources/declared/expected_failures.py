@@ -1,18 +1,21 @@
-"""Whether a run that went wrong shows a listed defect of Paddle's, and nothing else."""
+"""Whether a run that went wrong shows a defect of Paddle's or of the sample, and nothing else."""
 
 from __future__ import annotations
 
 from op_test_base.core.call import Call, Observation
 from op_test_base.core.variant import Variant
+from op_test_base.core.vocabulary import Kind
 from op_test_base.engine import same_as_cpu
-from op_test_base.engine.context import Context, ExpectedFailure
-from op_test_base.oracle.judge import is_right
+from op_test_base.engine.context import Context, ExpectedFailure, Unlucky
+from op_test_base.oracle.judge import Failure, is_right, judge
+from op_test_base.sampling.choosers import Replay
 from op_test_base.sources.declared.defects import Defect
 from op_test_base.sources.declared.plan import Plan
 
 import paddle
 
 _SPARE_HOLES = 8
+_OTHER_ELEMENTS = 1 << 32  # added to a seed
 
 
 def listed_defects(plan: Plan) -> ExpectedFailure:
@@ -23,6 +26,41 @@ def listed_defects(plan: Plan) -> ExpectedFailure:
         return None
 
     return reason
+
+
+def is_as_on_the_cpu(context: Context, call: Call, variant: Variant, ending: Exception | Observation) -> bool:
+    """The CPU does the same, or its rounding too is past the tolerance, perhaps in other elements."""
+    kernels = context.subject.all_kernels
+    if not context.runs_on_cpu:
+        return False
+    if same_as_cpu.is_same_as_cpu(call, variant, ending, kernels, True):
+        return True
+    runs = same_as_cpu.runs_on_cpu(call, variant, kernels, True) if _is_inexact(call, ending) else ()
+    return any(run.seen and _is_inexact(call, run.seen[0]) for run, types in runs if not types)
+
+
+def _is_inexact(call: Call, ending: Exception | Observation) -> bool:
+    try:
+        if isinstance(ending, Observation):
+            judge(call, ending)
+    except Failure as failure:
+        return failure.kind is Kind.INEXACT
+    return False
+
+
+def unlucky_elements(plan: Plan) -> Unlucky:
+    """Among so many drawn calls, a few get elements that cancel. With others, the device must be right."""
+
+    def is_unlucky(context: Context, call: Call, variant: Variant, seen: Observation) -> bool:
+        if not (call.draw and plan.drawn.space and is_as_on_the_cpu(context, call, variant, seen)):
+            return False
+        sample = plan.drawn.space.sample(Replay(call.draw.choices), call.draw.seed + _OTHER_ELEMENTS)
+        if not (again := plan.drawn_call(sample)):
+            return False
+        run = context.executor.run([(again.case, Variant(variant.mode))])
+        return not run.error and is_right(again, run.seen[0])
+
+    return is_unlucky
 
 
 def _shows(

@@ -20,7 +20,7 @@ from op_test_base.sources.declared.description import (
     misspelling,
     subject_of,
 )
-from op_test_base.sources.declared.expected_failures import listed_defects
+from op_test_base.sources.declared.expected_failures import listed_defects, unlucky_elements
 from op_test_base.sources.declared.plan import Plan, class_seed
 from op_test_base.sources.declared.recipe import DeclaredRecipe
 from op_test_base.sources.source import Recipe, Source
@@ -38,6 +38,7 @@ class DeclaredSource(Source):
         self.reference = ReferenceKind.PADDLE_CPU if test.reference is None else ReferenceKind.INDEPENDENT
         self.runs_on_cpu = not (test.passes or has_custom_operator(self._class))
         self.expected_failure = listed_defects(self.plan)
+        self.is_unlucky = unlucky_elements(self.plan)
         # The shipped suite names kernels that only some versions of Paddle have.
         self.checks_names = not defects.is_shipped(self._class)
 
