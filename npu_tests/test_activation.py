@@ -428,7 +428,7 @@ class TestSoftplus(Unary):
         return np.where(beta * x > threshold, 1, expit(beta * x))
 
     def values(self, make, *shape, domain=None):
-        # Far below 0, 1 + exp(x) loses the result's digits, so a sample needs larger results to set its scale.
+        # Far below 0, 1 + exp(x) loses the result's digits, so larger results must set a sample's scale.
         return super().values(
             make, *shape, domain=(-0.5, 2) if np.prod(shape) < 16 and make.is_float else domain
         )
