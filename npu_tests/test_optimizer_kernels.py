@@ -24,7 +24,7 @@ class Update(OpTest):
     variants = ({},)
     takes_master = has_wide_state = True
     specials = (np.nan, np.inf)  # in the gradient
-    ranks, least = (2, 1, 3, 4, 5, 0), 0
+    tensor_ranks, least = (2, 1, 3, 4, 5, 0), 0
 
     def __init_subclass__(cls):
         cls.updates = ["param", *cls.state, "master"]
@@ -74,7 +74,7 @@ class Update(OpTest):
     def random_sample(self, make):
         variants = {f"{at}: {' '.join(each)}": each for at, each in enumerate(self.variants)}
         attributes = make.choice(variants, "attributes")
-        sample = self.sample(make, make.dims(ranks=self.ranks, least=self.least), **attributes)
+        sample = self.sample(make, make.dims(ranks=self.tensor_ranks, least=self.least), **attributes)
         return sample.named(" ".join(attributes))
 
     def samples(self, make):
@@ -287,7 +287,7 @@ class Several(Adam):
 
     modes = ["dygraph"]
     variants = [each for each in Adam.variants if "skip" not in each]
-    ranks, least = (2, 3, 4), 3
+    tensor_ranks, least = (2, 3, 4), 3
 
     def api(self, grad, rate, skip, **arguments):
         def parts(name, tensor):
@@ -496,7 +496,7 @@ class TestDgcMomentumKernel(Update):
 
     kernels = ["dgc_momentum"]
     modes, state, takes_master = ["legacy"], ["grad", "velocity"], False
-    ranks, least = (2, 1, 3, 4, 5), 1
+    tensor_ranks, least = (2, 1, 3, 4, 5), 1
     variants = [
         {"begin": 5.0, "mu": 0.875},
         {"begin": 5.0, "mu": 0.25, "nesterov": True},
@@ -553,7 +553,7 @@ class TestSparseMomentumKernel(Update):
     state = ["velocity"]
     variants = [{"mu": 0.875, "axis": 0}, {"mu": 0.25, "axis": 1, "nesterov": True}]
     takes_master = has_wide_state = False
-    ranks, least, specials = (2,), 1, ()
+    tensor_ranks, least, specials = (2,), 1, ()
 
     def api(self, param, grad, rate, velocity, index, master, nesterov=False, **attributes):
         operator = legacy_op(
@@ -612,7 +612,7 @@ class WithSelectedRows:
     """
 
     modes = ["dygraph"]
-    ranks, least = (2,), 3
+    tensor_ranks, least = (2,), 3
 
     def rows(self, height):
         return [*range(height - 1, 0, -1), height - 1]

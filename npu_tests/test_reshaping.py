@@ -315,7 +315,7 @@ class TestTile(Movement):
     kernels = ["tile", "tile_grad"]
     second_order = True
     reference = np.tile
-    ranks, further_repeats, least = (2, 1, 3, 4, 5, 6, 0), (0, -1, 1), 0
+    tensor_ranks, further_repeats, least = (2, 1, 3, 4, 5, 6, 0), (0, -1, 1), 0
 
     def api(self, x, repeats):
         # In a program, paddle.tile refuses the gradient of a bool tensor, and the narrow integers.
@@ -323,7 +323,7 @@ class TestTile(Movement):
         return (_C_ops.tile if is_refused else paddle.tile)(x, repeats)
 
     def random_sample(self, make):
-        shape = make.dims(ranks=self.ranks, least=self.least)
+        shape = make.dims(ranks=self.tensor_ranks, least=self.least)
         count = len(shape) + make.choice(self.further_repeats, "further repeats")
         repeats = [1] * max(1, min(6, count))
         repeats[make.axis(len(repeats), "repeated axis", signed=False)] = make.length("repeats", least=1)
@@ -346,7 +346,7 @@ class TestLegacyExpand(TestTile):
     kernels = ["legacy_expand", "legacy_expand_grad"]
     modes = ["legacy"]
     second_order, invalid_samples = False, None
-    ranks, further_repeats = (2, 1, 3, 4, 5, 6), (0,)
+    tensor_ranks, further_repeats = (2, 1, 3, 4, 5, 6), (0,)
     least = 1  # without elements, Paddle's gradient kernel divides by zero
 
     def api(self, x, repeats):

@@ -96,9 +96,9 @@ def is_alive(pid):
         return False
 
 
-def run_on_sim(folder, *arguments, **variables):
-    """A run on the simulated NPU, with what it wrote."""
-    words = list(map(str, arguments))
+def run_on_sim(folder, *arguments, explains=False, **variables):
+    """A run on the simulated NPU, with what it wrote. Explanations take seconds, and change no verdict."""
+    words = ["--explain=0"] * (not explains) + list(map(str, arguments))
     done = qualify(folder, "run", "--device=sim", *words, **variables)
     assert done.returncode in (0, 1) and not done.stderr.replace(COMPILING, ""), done.stderr
     named = re.search(r"--out[= ](\S+)", " ".join(words))

@@ -35,6 +35,7 @@ from op_test_base.supervisor.watchdog import Watchdog
 import paddle
 
 RELU = ["--kernel", "relu", "-k", "paddle_defect or output_float32 or NamedOutputs"]
+LONG = "length=60000/-1"  # few calls meet it, and each known crash costs a process
 SOFTMAX = "npu_tests/test_softmax.py::TestSoftmax::test_grad_"
 
 
@@ -80,7 +81,7 @@ def test_crashes_on_a_defects_samples_switch_off_no_test_in_silence(tmp_path):
 
 @pytest.mark.parametrize(
     ("dtype", "forward"),
-    [("float32", "scaled"), ("bfloat16", "garbage"), ("float16", "error"), ("float32", "crash:rank4")],
+    [("float32", "scaled"), ("bfloat16", "garbage"), ("float16", "error"), ("float32", f"crash:{LONG}")],
 )
 def test_a_known_forward_kernel_does_not_hide_its_gradient_kernel(tmp_path, dtype, forward):
     test, fault = SOFTMAX + dtype, f"softmax:{forward}"
@@ -89,7 +90,7 @@ def test_a_known_forward_kernel_does_not_hide_its_gradient_kernel(tmp_path, dtyp
     qualify(tmp_path, "known-failures", first.out, "known.txt")
     listed = [test, "--known-failures=known.txt"]
     assert run_on_sim(tmp_path, *listed, NPU_SIM_FAULT=fault).results[test]["status"] == "known"
-    trigger = ":rank4" * forward.endswith("rank4")
+    trigger = f":{LONG}" * forward.endswith(LONG)
     both = run_on_sim(tmp_path, *listed, NPU_SIM_FAULT=f"{fault},softmax_grad:zeros{trigger}")
     assert both.verdict.startswith("FAILED") and support(both)["softmax_grad"][dtype] == "fail"
 
@@ -108,6 +109,7 @@ def test_no_untested_limit_is_suggested(tmp_path):
         "--kernel=layer_norm_grad",
         "-k",
         "TestLayerNorm and float32",
+        explains=True,
         NPU_SIM_FAULT="layer_norm_grad:scaled",
     )
     assert problems(run.results) and "[[limit]]" not in run.stdout + (run.out / "report.html").read_text()

@@ -147,9 +147,8 @@ def test_a_crash_is_explained_across_fresh_workers(tmp_path):
 
 
 def test_an_always_wrong_kernel_is_said_to_be_so_and_gets_no_limit(tmp_path):
-    run = run_on_sim(
-        tmp_path, "npu_tests/test_unary.py::TestAbs::test_output_float32", NPU_SIM_FAULT="abs:garbage"
-    )
+    test = "npu_tests/test_unary.py::TestAbs::test_output_float32"
+    run = run_on_sim(tmp_path, test, explains=True, NPU_SIM_FAULT="abs:garbage")
     assert "wrong in every call" in run.stdout and not (run.out / "suggested-limits.toml").exists()
 
 

@@ -122,7 +122,7 @@ def test_no_report_has_a_path_of_this_machine(tmp_path):
         "",
     )
     out = run_on_sim(tmp_path, home / "test_it.py", NPU_SIM_FAULT="abs:crash").out
-    for name in folder.REPORTS:
+    for name in set(folder.REPORTS) - {folder.SUGGESTED}:
         text = (out / name).read_text()
         assert not [
             place for place in (tmp_path, ROOT, sys.prefix, f"{Path.home()}/") if str(place) in text

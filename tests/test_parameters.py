@@ -16,8 +16,9 @@ from op_test_base.backend import signatures
 from op_test_base.backend.operations import operations_of
 from op_test_base.operators import facts
 from op_test_base.sampling.make import Make
+from op_test_base.sources.declared import description
 from op_test_base.sources.declared.calls import case_of
-from op_test_base.sources.declared.description import Check, function_of, tested_dtypes
+from op_test_base.sources.declared.description import Check, function_of
 from op_test_base.sources.declared.drawn import DrawnSamples
 
 import paddle
@@ -34,8 +35,8 @@ def shipped_classes():
 
 def samples_of(test_class):
     """In its main dtype and in a half type, which may bring master weights."""
-    check = next(each for each in Check if tested_dtypes(test_class, each))
-    names = tested_dtypes(test_class, check)
+    check = next(each for each in Check if description.tested_dtypes(test_class, each))
+    names = description.tested_dtypes(test_class, check)
     main = DrawnSamples(test_class(), check, names[0]).main_dtype
     for dtype in dict.fromkeys([main, names[0], names[-1]]):
         drawn = DrawnSamples(test_class(), check, dtype)
@@ -54,7 +55,7 @@ def constant_parameters(classes):
         if (
             test_class.api is None
             or not programs
-            or not any(tested_dtypes(test_class, each) for each in Check)
+            or not any(description.tested_dtypes(test_class, each) for each in Check)
         ):
             continue
         own, api = set(map(facts.operator_of, test_class.kernels)), function_of(test_class(), "api")

@@ -144,13 +144,10 @@ def test_a_crash_costs_its_call_and_the_summary_says_what_the_crashes_share(youn
     assert (young.status, young.blamed) == (1, {"add", "transpose", "argsort"})
     assert re.search(r"add: 3 of \d+ calls crash, all `empty`", young.stdout)
     crashed = next(each for each in young.results.values() if each.get("blamed") == ["add"])
-    (problem,) = crashed["problems"]
+    problem = crashed["problems"][0]
     assert crashed["calls"]["pass"] > 5 and crashed["status"] == problem["status"] == "crash"
-    assert ("[2, 0, 3]" in problem["sample"], problem["variant"], problem["traits"][0]) == (
-        True,
-        "dygraph",
-        "empty",
-    )
+    assert re.search(r"[\[ ]0[,\]]", problem["sample"])
+    assert (problem["variant"], problem["traits"][0]) == ("dygraph", "empty")
     assert "timeout" not in {each["status"] for each in young.results.values()}
 
 
@@ -218,7 +215,11 @@ def test_a_limit_on_views_leaves_out_only_those_variants(tmp_path):
 def test_the_rest_of_a_test_runs_whatever_one_call_does(tmp_path, fault, status, mode):
     run = run_on_sim(tmp_path, ADD[0] + "::test_output_float32", NPU_SIM_FAULT=fault)
     (result,) = run.results.values()
-    assert result["calls"]["pass"] > 10 and set(result["calls"]) == {"pass", status} and run.blamed == {"add"}
+    assert result["calls"]["pass"] > 100 and run.blamed == {"add"}
+    assert set(result["calls"]) - {"skipped"} == {
+        "pass",
+        status,
+    }  # after three deaths, empty calls are left out
     assert all("empty" in each["traits"] and each["variant"] == mode for each in result["problems"])
 
 

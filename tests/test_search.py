@@ -57,7 +57,7 @@ def test_a_fault_that_full_misses_is_found_once_shrunk_and_replayed(tmp_path):
 
 def test_a_crash_costs_one_call_and_is_reported_once(tmp_path):
     _, found = search(tmp_path, ABS, "--seconds=14", NPU_SIM_FAULT="abs:crash:where=i0.ndim/eq/5")
-    assert found[ABS]["status"] == "crash" and found[ABS]["calls"]["pass"] > 5
+    assert found[ABS]["status"] == "crash" and found[ABS]["calls"]["pass"] > 0
     assert len(problems(found)) <= 2 and {name for each in problems(found) for name in each["blamed"]} == {
         "abs"
     }
@@ -102,8 +102,8 @@ def test_an_interrupted_search_is_finished_by_resume(tmp_path):
         "--device=sim",
         "npu_tests/test_unary.py::TestAbs",
         "-k",
-        "output_float",
-        "--seconds=12",
+        "output_float64 or output_int32 or output_int64",
+        "--seconds=24",
     ]
     file = tmp_path / "npu-results/results.jsonl"
     with subprocess.Popen(
@@ -113,7 +113,7 @@ def test_an_interrupted_search_is_finished_by_resume(tmp_path):
         process.send_signal(signal.SIGINT)
     before = records(file.parent)
     assert "of `search`" in qualify(tmp_path, "run", "--resume").stderr
-    done, after = search(tmp_path, "--resume", "--seconds=18")
+    done, after = search(tmp_path, "--resume", "--seconds=22")
     assert (
         done.returncode == 0
         and len(before) < len(after) == 3

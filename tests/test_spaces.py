@@ -192,7 +192,7 @@ def test_elements_on_which_the_cpu_is_wrong_too_excuse_only_that_call(verdict):
         is_always_wrong = False
 
         def reference(self, x):
-            is_first = x.size == 1 and self.first.setdefault("x", x.item()) == x.item()
+            is_first = x.size == 1 and abs(self.first.setdefault("x", x.item()) - x.item()) < 0.01
             return np.abs(x) * (1.01 if is_first or (self.is_always_wrong and x.size == 1) else 1)
 
         def random_sample(self, make):

@@ -86,15 +86,14 @@ def test_each_listed_gradient_kernel_has_a_float32_gradient_test():
     assert {kernel for kernel in LISTED if kernel.endswith("_grad")} - tested <= set(unreachable())
 
 
-def test_the_references_run_in_float32_stay_within_the_tolerance(monkeypatch):
+def test_the_references_run_in_float32_stay_within_the_tolerance():
     """A second honest implementation: NumPy and SciPy, rounding at every step as a kernel does."""
-    monkeypatch.setattr(Plan, "real_size_calls", lambda _: ())  # scripts/second_opinion.py has them
     judged, problems = 0, []
     for test_class, name, _ in METHODS:
         if name != "test_output_float32" or not (test_class.api and test_class.reference):
             continue
         reference = function_of(test_class(), "reference")
-        for call in Plan(test_class, Check.OUTPUT, "float32").calls():
+        for call in Plan(test_class, Check.OUTPUT, "float32").usual_calls():
             sizes = [np.abs(array[array != 0]) for array in call.case.inputs if array.dtype.kind == "f"]
             if not all(((size > 1e-6) & (size < 30)).all() for size in sizes):
                 continue  # a formula may overflow or cancel here, where a kernel must not

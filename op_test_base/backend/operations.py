@@ -109,7 +109,7 @@ def _tensor(value: Any, given: Mapping[str, np.ndarray]) -> Any:
     if not (value.is_dense_tensor_type() or value.is_selected_row_type()):
         return _UNKNOWN
     shape = None if -1 in value.shape else tuple(value.shape)
-    return TensorInfo(dtype_text(value.dtype), shape, *_range(_given_array(maker, given)))
+    return TensorInfo(dtype_text(value.dtype), shape, *value_range(_given_array(maker, given)))
 
 
 def _given_array(maker: Any, given: Mapping[str, np.ndarray]) -> np.ndarray | None:
@@ -117,7 +117,7 @@ def _given_array(maker: Any, given: Mapping[str, np.ndarray]) -> np.ndarray | No
     return given.get(attributes.get("parameter_name") or attributes.get("name", ""))
 
 
-def _range(array: np.ndarray | None) -> tuple[Any, ...]:
+def value_range(array: np.ndarray | None) -> tuple[Any, ...]:
     if array is None or array.dtype.kind in "cb":
         return ()
     values = widen(array)

@@ -13,7 +13,7 @@ import numpy as np
 
 from op_test_base import dtypes
 from op_test_base.backend import internals, signatures
-from op_test_base.backend.operations import as_attribute, dtype_text, plain
+from op_test_base.backend.operations import as_attribute, dtype_text, plain, value_range
 from op_test_base.capture import master_weights
 from op_test_base.core.call import flatten
 from op_test_base.core.operation import Operation, TensorInfo
@@ -92,7 +92,8 @@ class Invocation:
 
     def operation(self, arrays: Sequence[np.ndarray]) -> Operation:
         """Without a program, which cannot be built in the middle of a model's step."""
-        name, marks = signatures.stem(self.op), [TensorInfo(each.dtype.name, each.shape) for each in arrays]
+        name = signatures.stem(self.op)
+        marks = [TensorInfo(each.dtype.name, each.shape, *value_range(each)) for each in arrays]
         args, kwargs = self.arguments(marks, spelled=_brief)
         if self.op in signatures.METHODS:  # of their arguments, only tensors are the operator's own
             args = list(itertools.takewhile(lambda each: isinstance(each, TensorInfo), args))

@@ -48,6 +48,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     started = time.monotonic() - (time.time() - psutil.Process().create_time())
+    if args.level not in (None, "full"):
+        raise SetupError(f"a search draws its own calls, and has no level {args.level}")
+    if not (args.search or args.resume or args.last_failed):
+        raise SetupError("say for how long, with --seconds N")
     with claimed(args) as earlier:
         is_continued = earlier and (args.resume or args.last_failed)
         chosen = options.resolve(
@@ -61,8 +65,7 @@ def main(args: argparse.Namespace) -> int:
                 if args.resume and earlier
                 else "say for how long, with --seconds N"
             )
-        if chosen.level == "quick":
-            raise SetupError("a search draws its own calls, and has no level quick")
+        chosen.level = "full"  # whatever the environment names for other runs
         failed = (
             [result for result in earlier.results if result.status in WRONG]
             if earlier and args.last_failed

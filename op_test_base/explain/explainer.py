@@ -131,7 +131,7 @@ class Explainer:
             for _ in range(0 if guesses else standard.inside):
                 self._fresh(())
             guesses = self._guesses()
-            if self._sharpen(guesses):
+            while self._sharpen(guesses):  # the calls that it makes may move another threshold
                 guesses = self._guesses()
             if (guesses and self._foretell(guesses, standard)) or not self.has_time:
                 break

@@ -54,8 +54,9 @@ class Schedule:
 
         def work(slot: Slot, test: Listed) -> Iterator[Result]:
             left, total = self._deadline - time.monotonic(), sum(list(waiting.values()))
+            is_first = len(waiting) == len(tests)  # it gets a round, however long the start has taken
             share = waiting.pop(test.id) / total * self._workers.size
-            if left > 0:
+            if left > 0 or is_first:
                 yield self._search(slot, test, left * min(1.0, share))
 
         # The weightiest first, in each file: the last to start are the ones that may be cut short.
