@@ -146,6 +146,13 @@ def test_a_crash_is_explained_across_fresh_workers(tmp_path):
     assert ["keepdim == true"] in [each.get("when") for each in problems(run.results)]
 
 
+def test_crashes_of_empty_calls_are_not_put_down_to_their_other_lengths(tmp_path):
+    test = "npu_tests/test_binary.py::TestMultiply::test_output_float32"
+    fault = "multiply:crash:where=i1.size/eq/0:where=i0.size/gt/0"
+    found = problems(run_on_sim(tmp_path, test, "--explain=10", NPU_SIM_FAULT=fault).results)
+    assert found and all(set(each.get("when", ())) <= {"empty", "broadcast"} for each in found)
+
+
 def test_an_always_wrong_kernel_is_said_to_be_so_and_gets_no_limit(tmp_path):
     test = "npu_tests/test_unary.py::TestAbs::test_output_float32"
     run = run_on_sim(tmp_path, test, explains=True, NPU_SIM_FAULT="abs:garbage")

@@ -15,7 +15,7 @@ from random import Random
 from op_test_base.core.draw import Choice, ChoiceKind, Draw
 from op_test_base.core.vocabulary import Kind, Trait
 from op_test_base.explain import neighbours
-from op_test_base.explain.clauses import Clause, Rule, holds, simplest
+from op_test_base.explain.clauses import Clause, Rule, Terms, holds, simplest
 from op_test_base.explain.example import Example, Symptom, symptom
 from op_test_base.sampling import classes
 
@@ -169,9 +169,15 @@ class Explainer:
 
     def _guesses(self) -> list[Rule]:
         """One condition if that fits, and else one for each cluster of failing calls."""
-        left, passing, found = list(self.failing), [each.terms for each in self._passing], list[Rule]()
+        # A length of 0 fits almost any comparison of lengths, and a few crashes cannot tell them apart.
+        has_tensors = not (self.is_fatal and all(each.terms[Trait.EMPTY] for each in self.failing))
+
+        def terms(example: Example) -> Terms:
+            return {name: value for name, value in example.terms.items() if has_tensors or "." not in name}
+
+        left, passing, found = list(self.failing), list(map(terms, self._passing)), list[Rule]()
         while left and len(found) < _MOST_RULES:
-            near = [each.terms for each in sorted(left, key=lambda each: _distance(each, left[0]))]
+            near = [terms(each) for each in sorted(left, key=lambda each: _distance(each, left[0]))]
             spare = int(_STRAY_PASSES * len(near))
             tries = [(near, 3, 0), *[(near, 3, spare)] * bool(spare), (near, _MOST_CLAUSES, 0)]
             tries += [
