@@ -88,6 +88,7 @@ def _remoteness(term: str) -> float:
     return (
         0.3 * term.startswith("out")
         + 0.3 * term.endswith(_OF_VALUES)
+        - 0.05 * term.endswith(".absmax")  # where one sign fits as well, the other may only be untried
         + 0.05 * (is_inner + term.endswith(".size"))
         + 0.0001 * len(term)
     )

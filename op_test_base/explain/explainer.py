@@ -157,10 +157,14 @@ class Explainer:
         inside = [each for each in self.failing if holds(rule, each.terms)]
         base = self._rng.choice(inside[-12:] if self._rng.random() < 0.5 else inside)
         # From one that just passes too: two terms that have gone together so far may part there.
-        beside = [each for each in self._passing[-60:] if sum(not one.holds(each.terms) for one in rule) == 1]
-        base = (
-            self._rng.choice(beside) if beside and not self.is_fatal and self._rng.random() < 0.25 else base
-        )
+        if rule and not self.is_fatal and self._rng.random() < 0.25:
+            missed = self._rng.choice(rule)  # each clause has its share, however seldom it is missed alone
+            beside = [
+                each
+                for each in self._passing
+                if all(clause.holds(each.terms) != (clause is missed) for clause in rule)
+            ]
+            base = self._rng.choice(beside[-60:] or [base])
         assert base.draw
         choices = sorted(base.choices, key=lambda each: self._turns[each.name] + 2 * self._rng.random())
         count = self._rng.choice([1, 1, 1, 2, 2, 3, len(choices) // 2, len(choices)])
