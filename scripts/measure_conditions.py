@@ -11,7 +11,6 @@ import contextlib
 import importlib
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -52,7 +51,7 @@ def search(mutant: dict[str, str], seconds: str) -> str:
         while True:
             has_ended = process.poll() is not None
             if file.exists() and any(mutant["kernel"] in each.blamed for each in results.read(file).results):
-                process.send_signal(signal.SIGINT)
+                process.terminate()
                 return "caught"
             if has_ended:
                 return "missed"

@@ -1,7 +1,6 @@
 """`search`, as a user calls it."""
 
 import json
-import signal
 import subprocess
 
 import pytest
@@ -110,7 +109,7 @@ def test_an_interrupted_search_is_finished_by_resume(tmp_path):
         command, cwd=tmp_path, env=environment(tmp_path), stdout=subprocess.DEVNULL
     ) as process:
         wait_until(lambda: file.exists() and file.read_text().count("\n") > 1)
-        process.send_signal(signal.SIGINT)
+        process.terminate()
     before = records(file.parent)
     assert "of `search`" in qualify(tmp_path, "run", "--resume").stderr
     done, after = search(tmp_path, "--resume", "--seconds=22")
