@@ -24,6 +24,7 @@ from op_test_base.sampling.drivers import RandomSketches
 from op_test_base.sources.checker import Checker
 from op_test_base.sources.declared.description import Check, Declared
 from op_test_base.sources.declared.expected_failures import is_as_on_the_cpu
+from op_test_base.sources.declared.plan import turn_of
 from op_test_base.sources.declared.recipe import DeclaredRecipe
 from op_test_base.sources.declared.source import DeclaredSource
 
@@ -86,7 +87,7 @@ class DrawingSource(DeclaredSource):
         return sketches.chooser(min(most, budget), shape)
 
     def _call(self, sample: Sample, number: int) -> Call | None:
-        turn = None if number % _SECOND_VARIANT_EVERY else number // _SECOND_VARIANT_EVERY
+        turn = turn_of(number, _SECOND_VARIANT_EVERY)
         call = self.plan.drawn_call(
             sample, turn, Depth.EVERY_VARIANT if self._drawing.draws else Depth.IN_TURN
         )

@@ -31,11 +31,17 @@ _RANDOM_SAMPLES = 3  # of a `random_sample` that names no choice
 _TURNS = 8  # other dtypes than the main one and the halves get their real sizes in one class in so many
 _WITH_EVERY_VARIANT = 2  # samples, in those dtypes and in the halves
 _SECOND_VARIANT_EVERY = 5  # of drawn calls
+_NAMED_SECOND_VARIANT_EVERY = 3
 _WARM_UP_STREAM, _SWAPPED_STREAM = "decoys", "decoy"  # they seed values, and so may not change
 
 
 def class_seed(test_class: type, *names: str) -> int:
     return seed_of(*class_name(test_class), *names)
+
+
+def turn_of(number: int, every: int) -> int | None:
+    """One call in `every` gets a second variant, and the variants take turns."""
+    return None if number % every else number // every
 
 
 class Plan:
@@ -124,7 +130,7 @@ class Plan:
             samples = self.drawn.aside(self.takes)  # a crash costs a process, and a named sample shows it
         for number, sample in enumerate(samples):
             # Without elements, programs and eager calls take other ways around the kernel.
-            turn = None if number % _SECOND_VARIANT_EVERY else number // _SECOND_VARIANT_EVERY
+            turn = turn_of(number, _SECOND_VARIANT_EVERY)
             is_edge = "empty" in sample.tags and self._dtype == self.drawn.main_dtype and turn is not None
             yield from filter(
                 None, [self.drawn_call(sample, turn, Depth.GUARDED if is_edge else Depth.IN_TURN)]
@@ -171,7 +177,7 @@ class Plan:
         depth = Depth.GUARDED if is_main or self._defect else Depth.IN_TURN
         named = zip(itertools.chain(self.test.samples(self._make("")), shared), itertools.repeat(depth))
         for number, (sample, depth) in enumerate(itertools.chain(first, named)):
-            turn = None if sample.is_once or number % 3 else number // 3
+            turn = None if sample.is_once else turn_of(number, _NAMED_SECOND_VARIANT_EVERY)
             yield from filter(None, [self.builder(sample, str(number), depth, turn=turn)])
 
     def _named(self) -> Iterator[SampleCalls]:
@@ -184,9 +190,8 @@ class Plan:
             warm_up = next(warm_ups, None) if depth is Depth.EVERY_VARIANT else None
             if self._is_quick or sample.is_once:
                 depth, warm_up = Depth.EACH_MODE, None
-            if builder := self.builder(
-                sample, str(number), depth, warm_up if pairs else None, None if number % 3 else number // 3
-            ):
+            turn = turn_of(number, _NAMED_SECOND_VARIANT_EVERY)
+            if builder := self.builder(sample, str(number), depth, warm_up if pairs else None, turn):
                 pairs += [(sample, warm_up)] if warm_up and len(pairs) < _WITH_EVERY_VARIANT else []
                 yield builder
         if len(pairs) == 1:  # no other sample would show a stale cache
