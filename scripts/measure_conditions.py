@@ -101,15 +101,10 @@ def fresh_calls(mutant: dict[str, str], said: list[Condition]) -> list[tuple[boo
             return met[-1] >= max(met)
 
         for call, terms in accepted(source, mutant["kernel"], Random(seed), 700, is_kept):
-            arguments = [
-                each.arguments
-                for each in call.find_operations()
-                if each.name == facts.operator_of(mutant["kernel"])
+            own = [
+                each for each in call.find_operations() if each.name == facts.operator_of(mutant["kernel"])
             ]
-            is_said = any(
-                each.fits_traits(call.traits) and any(map(each.fits_arguments, arguments or [{}]))
-                for each in said
-            )
+            is_said = any(each.fits(call.traits, own.copy) for each in said)
             channel.send((str(terms), all(each.holds(terms) for each in planted), is_said))
 
     for seed in range(1000, 1003):

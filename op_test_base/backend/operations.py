@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,8 +13,8 @@ from op_test_base.backend.errors import Caught
 from op_test_base.backend.modes.guards import static_on
 from op_test_base.backend.modes.operator import Graph
 from op_test_base.backend.tensors import to_paddle
-from op_test_base.core.call import Case
-from op_test_base.core.operation import RESULT, Operation, TensorInfo
+from op_test_base.core.call import Case, flatten
+from op_test_base.core.operation import RESULT, UPSTREAM, Operation, TensorInfo
 from op_test_base.dtypes import widen
 from op_test_base.operators import facts
 
@@ -22,21 +23,26 @@ import paddle
 _UNKNOWN: Any = object()
 
 
-def operations_of(case: Case, is_legacy: bool) -> list[Operation]:
-    """The function must be one that works in a program: making an eager tensor there kills the process."""
+def operations_of(case: Case, is_legacy: bool, results: Sequence[np.ndarray | None] = ()) -> list[Operation]:
+    """The function must be one that works in a program: making an eager tensor there kills the process.
+
+    `results` are the right values of what it returns.
+    """
     names = (
         [each.name for each in case.operator.inputs]
         if case.operator
         else [f"input_{name}" for name in range(len(case.inputs))]
     )
     with static_on(current()), internals.programs.without_stacks():
-        program = _translated(case, names) if is_legacy else _built(case, names)
+        program, returned = (_translated(case, names), []) if is_legacy else _built(case, names)
         ops = [op for op in program.global_block().ops if op.name().startswith("pd_op.")] if program else []
-        return [_operation(op, dict(zip(names, case.inputs))) for op in ops]
+        known = list(itertools.zip_longest(returned, results, case.cotangents))
+        return [_operation(op, dict(zip(names, case.inputs)), known) for op in ops]
 
 
-def _built(case: Case, names: Sequence[str]) -> Any:
-    program = paddle.static.Program()
+def _built(case: Case, names: Sequence[str]) -> tuple[Any, list[Any]]:
+    """The program, and what the function returned."""
+    program, returned = paddle.static.Program(), []
     # A program may not take these arguments. The operators up to the error still count.
     with Caught(), paddle.static.program_guard(program, paddle.static.Program()):
         if case.operator:
@@ -44,14 +50,16 @@ def _built(case: Case, names: Sequence[str]) -> Any:
         else:
             dtypes = (to_paddle(np.empty(0, array.dtype)).dtype for array in case.inputs)
             shapes = (list(array.shape) for array in case.inputs)
-            case.function(list(map(internals.programs.program_input, names, shapes, dtypes)))
-    return program
+            returned = flatten(
+                case.function(list(map(internals.programs.program_input, names, shapes, dtypes)))
+            )
+    return program, returned
 
 
 def _translated(case: Case, names: Sequence[str]) -> Any:
     """Paddle's own translation gives a legacy operator's slots and attributes today's names."""
     with internals.programs.legacy_programs():
-        legacy = _built(case, names)
+        legacy, _ = _built(case, names)
         for name in filter(legacy.global_block().has_var, names):
             legacy.global_block().var(name).persistable = True  # else nothing would define it
     with Caught():  # Paddle has no newer form of it
@@ -59,7 +67,8 @@ def _translated(case: Case, names: Sequence[str]) -> Any:
     return None
 
 
-def _operation(op: Any, given: Mapping[str, np.ndarray]) -> Operation:
+def _operation(op: Any, given: Mapping[str, np.ndarray], known: Sequence[tuple[Any, Any, Any]]) -> Operation:
+    """`known` has each value that the function returns, with its right elements and its upstream gradient."""
     name = op.name().removeprefix("pd_op.").rstrip("_")
     kinds = signatures.parameters(name)
     arguments = {key: plain(value) for key, value in _attributes(op).items() if key in kinds}
@@ -69,7 +78,12 @@ def _operation(op: Any, given: Mapping[str, np.ndarray]) -> Operation:
             _tensor(value, given) if "Tensor" in kind else as_attribute(_numbers(value, given), kind)
         )
     if kinds and op.num_results() and RESULT not in kinds and op.result(0).is_dense_tensor_type():
-        arguments[RESULT] = _tensor(op.result(0), {})
+        arguments[RESULT] = info = _tensor(op.result(0), {})
+        for value, *arrays in known:
+            if isinstance(value, paddle.pir.Value) and value.is_same(op.result(0)):
+                for key, array in zip((RESULT, UPSTREAM), arrays):
+                    if array is not None and key not in kinds:
+                        arguments[key] = TensorInfo(info.dtype, array.shape, *value_range(array))
     return Operation(name, {key: value for key, value in arguments.items() if value is not _UNKNOWN})
 
 

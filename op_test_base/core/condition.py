@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Any
 
 from op_test_base.core.errors import did_you_mean
-from op_test_base.core.operation import TensorInfo
+from op_test_base.core.operation import Operation, TensorInfo
 from op_test_base.core.vocabulary import DTYPES, Trait
 
 MOST_CHARACTERS = 200
@@ -83,6 +83,12 @@ class Condition:
             for term, other in ((left, right), (right, left))
             for use in _uses(term, Use.PRESENCE if _is_none(other) else Use.VALUE)
         ]
+
+    def fits(self, traits: Collection[str], operations: Callable[[], Iterable[Operation]]) -> bool:
+        """Whether it holds for one of a call's operations. They are dear to find."""
+        return self.fits_traits(traits) and (
+            not self.uses or any(self.fits_arguments(each.arguments) for each in operations())
+        )
 
     def fits_traits(self, traits: Collection[str]) -> bool:
         return all(trait in traits for trait in self._traits)

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-RESULT = "out"  # the name of an operator's first result
+RESULT, UPSTREAM = "out", "out_grad"  # the names of an operator's first result, and of its gradient
 
 
 @dataclass(frozen=True)
 class TensorInfo:
     dtype: str
     shape: tuple[int, ...] | None  # None where it depends on values
-    min: float | None = None  # of its finite values, if it is an input of the call and has any
+    min: float | None = None  # of its finite values, if the call gives or returns it and it has any
     max: float | None = None
 
     @property

@@ -56,6 +56,7 @@ class Sample:
         self.draw: Draw | None = None  # its choices, if it comes from a space
         self.tags: tuple[str, ...] = ()  # further labels, which are not shown
         self.frozen: tuple[str, ...] = ()  # the names of the arrays that get no gradient
+        self.upstream_change = 1.0, 0.0  # a factor and a shift, for the elements of its upstream gradient
         self.is_stretched = False  # its label is that of a sample of other shapes, and so is not shown
 
     def named(self, label: str) -> Sample:

@@ -8,7 +8,7 @@ from functools import cache
 from op_test_base.backend import internals, signatures
 from op_test_base.core.condition import Condition, Use
 from op_test_base.core.errors import SetupError, did_you_mean
-from op_test_base.core.operation import RESULT, Operation
+from op_test_base.core.operation import RESULT, UPSTREAM, Operation
 from op_test_base.formats import device_file
 from op_test_base.formats.device_file import Limit
 from op_test_base.formats.globs import GlobIndex
@@ -62,7 +62,11 @@ def _operators(patterns: tuple[str, ...]) -> dict[str, dict[str, str]]:
 
 
 def _with_result(parameters: dict[str, str]) -> dict[str, str]:
-    return {**parameters, RESULT: parameters.get(RESULT, "Tensor")} if parameters else {}
+    return (
+        parameters | {name: "Tensor" for name in (RESULT, UPSTREAM) if name not in parameters}
+        if parameters
+        else {}
+    )
 
 
 def _mistake(name: str, use: Use, operators: dict[str, dict[str, str]], who: str) -> str | None:

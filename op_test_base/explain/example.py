@@ -35,7 +35,7 @@ class Example:
     elements: int = 0
     problems: list[Problem] = field(default_factory=list)
     has_passed: bool = False
-    compared: int = 0
+    tells_values: bool = False  # whether wrong values would have shown
 
 
 def symptom(problem: Problem) -> Symptom:

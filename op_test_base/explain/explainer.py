@@ -17,7 +17,7 @@ from op_test_base.core.vocabulary import Kind, Trait
 from op_test_base.explain import neighbours
 from op_test_base.explain.clauses import Clause, Rule, Terms, holds, simplest
 from op_test_base.explain.example import Example, Symptom, symptom
-from op_test_base.sampling import classes
+from op_test_base.sampling import classes, rescaling
 
 _LEAST_BUDGET, _ROOM = 1 << 15, 8  # a fresh call may be this many times as large as the smallest that fails
 _MOST_RULES, _MOST_CLAUSES = 3, 4
@@ -71,7 +71,7 @@ class Explainer:
             self.failing.append(example)
             return example, True
         # Where there are no values, none can be wrong.
-        if not example.has_passed or (self._wanted[0] is Kind.VALUES and not example.compared):
+        if not example.has_passed or (self._wanted[0] is Kind.VALUES and not example.tells_values):
             return example, None
         self._passing.append(example)
         return example, False
@@ -79,7 +79,7 @@ class Explainer:
     def shrunk(self, draw: Draw) -> Example | None:
         """None if the failure does not come again, as that of a race need not."""
         self._budget = 0.0
-        example, fails = self.tried(draw)
+        example, fails = self.tried(draw if self.is_fatal else rescaling.opened(draw))
         if not (example and fails) or not (self.is_fatal or all(self.tried(draw)[1] for _ in range(2))):
             return None
         end = time.monotonic() + (self._deadline - time.monotonic()) / 3
@@ -148,7 +148,8 @@ class Explainer:
         return self._has_survived(rule, [rule, *others], standard)
 
     def smallest(self, rule: Rule) -> Example:
-        return min((each for each in self.failing if holds(rule, each.terms)), key=lambda each: each.elements)
+        inside = (each for each in self.failing if holds(rule, each.terms))
+        return min(inside, key=lambda each: (rescaling.is_rescaled(each.draw), each.elements))
 
     def _fresh(self, rule: Rule) -> tuple[Example | None, bool | None]:
         """A failing call with a few choices changed. Every choice has its turn, and at times all do."""

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from op_test_base import dtypes
 from op_test_base.backend import current
 from op_test_base.backend.errors import Caught
-from op_test_base.core.call import Call, Depth
+from op_test_base.core.call import Call, Depth, Expectation
 from op_test_base.core.draw import Choice, Draw
 from op_test_base.core.variant import Variant
 from op_test_base.core.vocabulary import Status
@@ -20,8 +21,10 @@ from op_test_base.explain.example import Example, Trial
 from op_test_base.explain.terms import terms_of
 from op_test_base.formats import schema
 from op_test_base.operators import facts
+from op_test_base.oracle.judge import under_test
 from op_test_base.runner.collector import Task
 from op_test_base.sampling.choosers import Replay
+from op_test_base.sources.declared.expected_failures import of_unchecked_calls
 from op_test_base.sources.declared.source import DeclaredSource
 from op_test_base.sources.source import source_of
 
@@ -31,9 +34,8 @@ def run(task: Task) -> str:
     assert task.test
     test_class: Any = task.test.test_class
     trial, source = schema.loads(Trial, task.argument), _source(test_class, task.test.method)
-    context = Context(
-        current(), source.subject, "", task.watchdog, source.runs_on_cpu, source.expected_failure
-    )
+    expected_failure = of_unchecked_calls(source.plan)
+    context = Context(current(), source.subject, "", task.watchdog, source.runs_on_cpu, expected_failure)
     with source.environment():
         calls = [*(_drawn(source, draw, trial) for draw in trial.draws), *_own(source, trial.places)]
         return schema.dumps_whole([_example(*each, trial, context) if each else None for each in calls])
@@ -63,12 +65,18 @@ def _own(source: DeclaredSource, places: list[int]) -> Iterator[tuple[Call, list
     return ((found[place], []) if place in found else None for place in places)
 
 
+def _tells_values(expected: Expectation) -> bool:
+    """A real result that is all zeros, as a saturated gradient is, would hide most faults."""
+    return not dtypes.is_inexact(expected.dtype) or expected.tells_gross_errors()
+
+
 def _example(call: Call, choices: list[Choice], trial: Trial, context: Context) -> Example:
     operator = facts.operator_of(trial.kernel)
     arguments = next((each.arguments for each in call.find_operations() if each.name == operator), {})
     example = Example(call.draw, choices, terms_of(arguments, call.traits), call.description, call.elements)
     if trial.variant:
         outcome = judge_call(call, context)
-        example.problems, example.compared = list(outcome.problems), outcome.compared
-        example.has_passed = outcome.status is Status.PASS
+        example.problems, example.has_passed = list(outcome.problems), outcome.status is Status.PASS
+        if example.has_passed and outcome.compared:
+            example.tells_values = bool(call.verify) or any(map(_tells_values, under_test(call)))
     return example

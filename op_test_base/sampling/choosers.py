@@ -40,10 +40,10 @@ class Chooser:
 class Replay(Chooser):
     def __init__(self, values: Mapping[str, int], budget: float = float("inf")) -> None:
         super().__init__()
-        self._given, self._budget = values, budget
+        self.given, self._budget = values, budget
 
     def _answer(self, choice: Choice) -> int:
-        value = choice.clamped(self._given.get(choice.name, choice.typical))
+        value = choice.clamped(self.given.get(choice.name, choice.typical))
         cost = classes.cost({**self.values, choice.name: value}, self.asked.values())
         if cost > self._budget * self.allowance:
             raise TooCostly

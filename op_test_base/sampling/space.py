@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from op_test_base.core.draw import Draw
 from op_test_base.core.sample import Sample
-from op_test_base.sampling import classes
-from op_test_base.sampling.choosers import Chooser, Sketch
+from op_test_base.sampling import classes, rescaling
+from op_test_base.sampling.choosers import Chooser, Replay, Sketch
 from op_test_base.sampling.lengths import Axis
 from op_test_base.sampling.make import Make
 
@@ -25,6 +25,8 @@ class Space:
         if isinstance(chooser, Sketch):  # options such as a number of groups multiply the elements too
             largest = max((array.size for _, _, array in arrays), default=0)
             chooser.allowance /= max(1, largest / (2 * classes.cost(chooser.values, chooser.lengths)))
+        if isinstance(chooser, Replay) and rescaling.SWITCH in chooser.given:
+            sample = rescaling.rescaled(sample, chooser, make.gradient)
         sample.draw = Draw(dict(chooser.values), seed)
         sample.frozen = tuple(name for _, name, array in arrays if id(array) in make.frozen)
         is_empty = any(not array.size for _, _, array in arrays) or not all(

@@ -130,13 +130,17 @@ class OutputCalls:
             verify=self.test.verify and self._verify,
             sample=self.sample,
             form=form,
-            find_operations=self._operations,
+            find_operations=partial(self._operations, self._outputs, case.cotangents),
         )
 
-    def _operations(self) -> list[Operation]:
+    def _operations(
+        self, outputs: Sequence[Expected | None] = (), upstream: gradient.Cotangents = ()
+    ) -> list[Operation]:
         """Those of the plain form stand for all. Only a function that is declared for programs can tell."""
         in_programs = set(self.test.modes) - {Mode.DYGRAPH}
-        return operations_of(self._case("api"), in_programs == {Mode.LEGACY}) if in_programs else []
+        case = replace(self._case("api"), cotangents=upstream)
+        results = [each.values if each else None for each in outputs]
+        return operations_of(case, in_programs == {Mode.LEGACY}, results) if in_programs else []
 
     def _verify(self, seen: Observation) -> None:
         outputs = [None if array is None else dtypes.widen(array) for array in seen.outputs]

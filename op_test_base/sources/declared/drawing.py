@@ -8,13 +8,12 @@ from random import Random
 
 from op_test_base.backend import current
 from op_test_base.backend.errors import Caught
-from op_test_base.core.call import Call, Depth, Observation
+from op_test_base.core.call import Call, Depth
 from op_test_base.core.condition import Condition
 from op_test_base.core.draw import Drawing
 from op_test_base.core.errors import first_line
 from op_test_base.core.outcome import Outcome
 from op_test_base.core.sample import Sample
-from op_test_base.core.variant import Variant
 from op_test_base.core.vocabulary import Status
 from op_test_base.engine import endings
 from op_test_base.engine.context import Context
@@ -23,14 +22,13 @@ from op_test_base.sampling.choosers import Chooser, Replay
 from op_test_base.sampling.drivers import RandomSketches
 from op_test_base.sources.checker import Checker
 from op_test_base.sources.declared.description import Check, Declared
-from op_test_base.sources.declared.expected_failures import is_as_on_the_cpu
+from op_test_base.sources.declared.expected_failures import of_unchecked_calls
 from op_test_base.sources.declared.plan import turn_of
 from op_test_base.sources.declared.recipe import DeclaredRecipe
 from op_test_base.sources.declared.source import DeclaredSource
 
 _LEAST_ELEMENTS = 1 << 9
 _SECOND_VARIANT_EVERY = 3
-_AS_ON_THE_CPU = "Paddle's CPU differs from the reference in the same way, so one of those two is wrong"
 
 
 def declared_source(test: Declared, check: Check, dtype: str) -> DeclaredSource:
@@ -43,11 +41,7 @@ class DrawingSource(DeclaredSource):
 
     def __init__(self, test: Declared, check: Check, dtype: str, drawing: Drawing) -> None:
         super().__init__(test, check, dtype)
-        self._drawing, self._listed, self.expected_failure = (
-            drawing,
-            self.expected_failure,
-            self._as_on_the_cpu,
-        )
+        self._drawing, self.expected_failure = drawing, of_unchecked_calls(self.plan)
         self._explained = [Condition(tuple(when)) for when in drawing.explained]
 
     def calls(self, context: Context) -> Iterator[Call | Outcome]:
@@ -91,23 +85,10 @@ class DrawingSource(DeclaredSource):
         call = self.plan.drawn_call(
             sample, turn, Depth.EVERY_VARIANT if self._drawing.draws else Depth.IN_TURN
         )
-        if call is None or any(self._is_inside(call, each) for each in self._explained):
+        if call is None or any(each.fits(call.traits, call.find_operations) for each in self._explained):
             return None
         under_test(call)  # a gradient that cannot be found raises here
         return call
-
-    def _is_inside(self, call: Call, condition: Condition) -> bool:
-        return condition.fits_traits(call.traits) and (
-            not condition.uses
-            or any(condition.fits_arguments(each.arguments) for each in call.find_operations())
-        )
-
-    def _as_on_the_cpu(
-        self, context: Context, call: Call, variant: Variant, ending: Exception | Observation
-    ) -> str | None:
-        if self._listed and (reason := self._listed(context, call, variant, ending)):
-            return reason
-        return _AS_ON_THE_CPU if is_as_on_the_cpu(context, call, variant, ending) else None
 
     def conclude(self, checker: Checker) -> None:
         """One round need not reach every kernel of the test, and then credits none."""

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from op_test_base.backend import cpu
 from op_test_base.core.call import Call, Observation
 from op_test_base.core.variant import Variant
 from op_test_base.core.vocabulary import Kind
 from op_test_base.engine import same_as_cpu
 from op_test_base.engine.context import Context, ExpectedFailure, Unlucky
+from op_test_base.engine.on_cpu import passes_on_cpu
 from op_test_base.oracle.judge import Failure, is_right, judge
 from op_test_base.sampling.choosers import Replay
+from op_test_base.sampling.rescaling import is_rescaled
 from op_test_base.sources.declared.defects import Defect
 from op_test_base.sources.declared.plan import Plan
 
@@ -16,6 +19,8 @@ import paddle
 
 _SPARE_HOLES = 8
 _OTHER_ELEMENTS = 1 << 32  # added to a seed
+_AS_ON_THE_CPU = "Paddle's CPU differs from the reference in the same way, so one of those two is wrong"
+_OUTSIDE_THE_DOMAIN = "Paddle's CPU too differs from the reference, so the values may not suit the operator"
 
 
 def listed_defects(plan: Plan) -> ExpectedFailure:
@@ -28,7 +33,24 @@ def listed_defects(plan: Plan) -> ExpectedFailure:
     return reason
 
 
-def is_as_on_the_cpu(context: Context, call: Call, variant: Variant, ending: Exception | Observation) -> bool:
+def of_unchecked_calls(plan: Plan) -> ExpectedFailure:
+    """For calls that are drawn afresh. Nobody has made sure that their reference holds."""
+    listed = listed_defects(plan)
+
+    def reason(context: Context, call: Call, variant: Variant, ending: Exception | Observation) -> str | None:
+        if defect := listed(context, call, variant, ending):
+            return defect
+        kernels, seen = context.subject.all_kernels, ending if isinstance(ending, Observation) else None
+        if is_rescaled(call.draw) and context.runs_on_cpu and all(map(cpu().has, kernels)):
+            return None if passes_on_cpu(call, variant, kernels, seen) else _OUTSIDE_THE_DOMAIN
+        return _AS_ON_THE_CPU if _is_as_on_the_cpu(context, call, variant, ending) else None
+
+    return reason
+
+
+def _is_as_on_the_cpu(
+    context: Context, call: Call, variant: Variant, ending: Exception | Observation
+) -> bool:
     """The CPU does the same, or its rounding too is past the tolerance, perhaps in other elements."""
     kernels = context.subject.all_kernels
     if not context.runs_on_cpu:
@@ -52,7 +74,7 @@ def unlucky_elements(plan: Plan) -> Unlucky:
     """Among so many drawn calls, a few get elements that cancel. With others, the device must be right."""
 
     def is_unlucky(context: Context, call: Call, variant: Variant, seen: Observation) -> bool:
-        if not (call.draw and plan.drawn.space and is_as_on_the_cpu(context, call, variant, seen)):
+        if not (call.draw and plan.drawn.space and _is_as_on_the_cpu(context, call, variant, seen)):
             return False
         sample = plan.drawn.space.sample(Replay(call.draw.choices), call.draw.seed + _OTHER_ELEMENTS)
         if not (again := plan.drawn_call(sample)):

@@ -24,6 +24,7 @@ from op_test_base.oracle.expected_gradients import (
 )
 from op_test_base.oracle.gradient import NoGradient, Precision, TrueGradient, draw_cotangent
 from op_test_base.oracle.tolerance import Rule, finite_size
+from op_test_base.sampling.rescaling import moved
 from op_test_base.sources.declared.calls import OutputCalls, read_only
 from op_test_base.sources.declared.description import Check, function_of, has_custom_operator
 
@@ -188,7 +189,7 @@ class SampleCalls(OutputCalls):
         heads = self.test.differentiable_outputs
         tested = np.dtype(self.dtype)
         return [
-            draw_cotangent(output.shape, output.dtype, self.rng)
+            moved(draw_cotangent(output.shape, output.dtype, self.rng), *self.sample.upstream_change)
             if output
             and output.values is not None
             and (heads is None or position in heads)
