@@ -45,7 +45,7 @@ def random_samples(seed, count):
 def explained(is_wrong):
     """The explainer, and its conditions, on a pretended device."""
 
-    def run(draw, budget):
+    def run(draw, budget, is_run=True):
         chooser = Replay(draw.choices, budget or float("inf"))
         try:
             sample = SPACE.sample(chooser, draw.seed)

@@ -123,7 +123,21 @@ def _tensor(value: Any, given: Mapping[str, np.ndarray]) -> Any:
     if not (value.is_dense_tensor_type() or value.is_selected_row_type()):
         return _UNKNOWN
     shape = None if -1 in value.shape else tuple(value.shape)
-    return TensorInfo(dtype_text(value.dtype), shape, *value_range(_given_array(maker, given)))
+    return TensorInfo(dtype_text(value.dtype), shape, *_range(value, given))
+
+
+def _range(value: Any, given: Mapping[str, np.ndarray]) -> tuple[Any, ...]:
+    """Of an input of the call, also where the function has reshaped or broadcast it on the way."""
+    maker = value.get_defining_op()
+    name, operands = maker.name().partition(".")[2], maker.operands_source()
+    if name in facts.KEEPS_VALUES:
+        return () if dtype_text(value.dtype) == "bool" else _range(operands[0], given)
+    if name in facts.FILLS:
+        return tuple(_numbers(operands[-1] if operands else value, given) or ())[:1] * 2
+    if name == facts.ADDS:
+        left, right = (_range(each, given) for each in operands)
+        return left if right == (0, 0) else right if left == (0, 0) else ()
+    return value_range(_given_array(maker, given))
 
 
 def _given_array(maker: Any, given: Mapping[str, np.ndarray]) -> np.ndarray | None:

@@ -8,18 +8,19 @@ from __future__ import annotations
 import itertools
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from random import Random
+from typing import Protocol
 
 from op_test_base.core.draw import Choice, ChoiceKind, Draw
 from op_test_base.core.vocabulary import Kind, Trait
 from op_test_base.explain import neighbours
-from op_test_base.explain.clauses import Clause, Rule, Terms, holds, simplest
+from op_test_base.explain.clauses import Clause, Rule, holds, simplest
 from op_test_base.explain.example import Example, Symptom, symptom
 from op_test_base.sampling import classes, rescaling
 
-_LEAST_BUDGET, _ROOM = 1 << 15, 8  # a fresh call may be this many times as large as the smallest that fails
+_LEAST_BUDGET, _ROOM = 1 << 15, 10  # a fresh call may be this many times as large as the smallest that fails
 _MOST_RULES, _MOST_CLAUSES = 3, 4
 _MOST_GUESSES = 40
 _STRAY_PASSES = 0.04  # a wrong formula may give the right value by chance
@@ -34,8 +35,14 @@ class Standard:
     calls: int  # in a row, that it foretells
 
 
-USUAL, FATAL = Standard(40, 4, 160), Standard(6, 2, 12)  # a call that ends the process costs a hundred others
-AGAIN, FATAL_AGAIN = Standard(6, 0, 12), Standard(1, 0, 2)  # for one that has been tested in another test
+class Runner(Protocol):
+    def __call__(self, draw: Draw, budget: float, /, is_run: bool = True) -> Example | None:
+        """Describes the call, and runs it if asked. None if the draw has no call within the budget."""
+
+
+# A call that ends the process costs fifty others, so few are made inside the condition of a crash.
+USUAL, FATAL = Standard(40, 4, 200), Standard(8, 4, 100)
+AGAIN, FATAL_AGAIN = Standard(6, 0, 12), Standard(1, 0, 6)  # for one that has been tested in another test
 
 
 @dataclass
@@ -45,11 +52,7 @@ class _Evidence:
 
 
 class Explainer:
-    """`run` makes a call of a draw within a budget, and gives None if there is no such call."""
-
-    def __init__(
-        self, run: Callable[[Draw, float], Example | None], kernel: str, wanted: Symptom, deadline: float
-    ) -> None:
+    def __init__(self, run: Runner, kernel: str, wanted: Symptom, deadline: float) -> None:
         self._run, self._kernel, self._wanted, self._deadline = run, kernel, wanted, deadline
         self.is_fatal = wanted[0] is Kind.CRASH
         self.failing: list[Example] = []
@@ -58,6 +61,8 @@ class Explainer:
         self._evidence: dict[Rule, _Evidence] = defaultdict(_Evidence)
         self._turns: Counter[str] = Counter()
         self._sharpened: set[Clause] = set()
+        self._lengths: dict[str, None] = {}  # the names of all that any call has had
+        self._single_changes: list[Draw] = []
 
     @property
     def has_time(self) -> bool:
@@ -67,6 +72,7 @@ class Explainer:
         """The call, and whether it fails in the way that is to be explained. None: it tells nothing."""
         if not (example := self._run(draw, self._budget)):
             return None, None
+        self._lengths |= {each.name: None for each in example.choices if each.kind is ChoiceKind.LENGTH}
         if any(self._kernel in each.named and symptom(each) == self._wanted for each in example.problems):
             self.failing.append(example)
             return example, True
@@ -91,6 +97,8 @@ class Explainer:
                 if choice and time.monotonic() < end:
                     example = self._simpler(example, choice)
         self._budget = max(_LEAST_BUDGET, _ROOM * _cost(example))
+        assert example.draw
+        self._single_changes = neighbours.one_at_a_time(example.draw, example.choices, self._rng)
         return example
 
     def _simpler(self, example: Example, choice: Choice) -> Example:
@@ -129,12 +137,15 @@ class Explainer:
         standard, guesses = FATAL if self.is_fatal else USUAL, list[Rule]()
         for _ in range(_MOST_GUESSES):
             for _ in range(0 if guesses else standard.inside):
-                self._fresh(())
+                if self.has_time:
+                    self.tried(self._fresh(()))
             guesses = self._guesses()
             while self._sharpen(guesses):  # the calls that it makes may move another threshold
                 guesses = self._guesses()
             if (guesses and self._foretell(guesses, standard)) or not self.has_time:
                 break
+            if not guesses and not any("." in name for name in self.failing[0].terms):
+                break  # nothing is known of the operator's arguments, so more calls would not help
         return [rule for rule in guesses if self._has_survived(rule, guesses, standard)]
 
     def confirms(self, rule: Rule, draws: Sequence[Draw], others: Sequence[Rule]) -> bool:
@@ -151,14 +162,14 @@ class Explainer:
         inside = (each for each in self.failing if holds(rule, each.terms))
         return min(inside, key=lambda each: (rescaling.is_rescaled(each.draw), each.elements))
 
-    def _fresh(self, rule: Rule) -> tuple[Example | None, bool | None]:
+    def _fresh(self, rule: Rule) -> Draw:
         """A failing call with a few choices changed. Every choice has its turn, and at times all do."""
-        if not self.has_time:
-            return None, None
+        if self._single_changes and self._rng.random() < 0.5:
+            return self._single_changes.pop()
         inside = [each for each in self.failing if holds(rule, each.terms)]
         base = self._rng.choice(inside[-12:] if self._rng.random() < 0.5 else inside)
         # From one that just passes too: two terms that have gone together so far may part there.
-        if rule and not self.is_fatal and self._rng.random() < 0.25:
+        if rule and self._rng.random() < 0.25:
             missed = self._rng.choice(rule)  # each clause has its share, however seldom it is missed alone
             beside = [
                 each
@@ -170,19 +181,14 @@ class Explainer:
         choices = sorted(base.choices, key=lambda each: self._turns[each.name] + 2 * self._rng.random())
         count = self._rng.choice([1, 1, 1, 2, 2, 3, len(choices) // 2, len(choices)])
         self._turns.update(each.name for each in choices[:count])
-        return self.tried(neighbours.changed(base.draw, base.choices, choices[:count], self._rng))
+        unasked = [name for name in self._lengths if name not in base.draw.choices]
+        return neighbours.changed(base.draw, base.choices, choices[:count], unasked, self._rng)
 
     def _guesses(self) -> list[Rule]:
         """One condition if that fits, and else one for each cluster of failing calls."""
-        # A length of 0 fits almost any comparison of lengths, and a few crashes cannot tell them apart.
-        has_tensors = not (self.is_fatal and all(each.terms[Trait.EMPTY] for each in self.failing))
-
-        def terms(example: Example) -> Terms:
-            return {name: value for name, value in example.terms.items() if has_tensors or "." not in name}
-
-        left, passing, found = list(self.failing), list(map(terms, self._passing)), list[Rule]()
+        left, passing, found = list(self.failing), [each.terms for each in self._passing], list[Rule]()
         while left and len(found) < _MOST_RULES:
-            near = [terms(each) for each in sorted(left, key=lambda each: _distance(each, left[0]))]
+            near = [each.terms for each in sorted(left, key=lambda each: _distance(each, left[0]))]
             spare = int(_STRAY_PASSES * len(near))
             tries = [(near, 3, 0), *[(near, 3, spare)] * bool(spare), (near, _MOST_CLAUSES, 0)]
             tries += [
@@ -217,10 +223,13 @@ class Explainer:
     def _foretell(self, rules: Sequence[Rule], standard: Standard, only_first: bool = False) -> bool:
         """Whether fresh calls end as the rules say, until there are enough of them."""
         tested, told = rules[:1] if only_first else rules, 0
-        for rule in itertools.islice(itertools.cycle(tested), 6 * standard.calls):
+        for rule in itertools.islice(itertools.cycle(tested), 4 * standard.calls):
             if not self.has_time:
                 break
-            example, fails = self._fresh(rule)
+            draw = self._fresh(rule)
+            if self.is_fatal and self._is_known_to_fail(draw, rules, standard):
+                continue
+            example, fails = self.tried(draw)
             if example is None or fails is None:
                 continue
             if fails != any(holds(each, example.terms) for each in rules):
@@ -233,6 +242,12 @@ class Explainer:
             if told >= standard.calls and all(self._is_tested(each, standard) for each in tested):
                 break
         return True
+
+    def _is_known_to_fail(self, draw: Draw, rules: Sequence[Rule], standard: Standard) -> bool:
+        """Whether it lies inside a rule that has had its share of such calls."""
+        settled = [each for each in rules if self._evidence[_form(each)].inside >= standard.inside]
+        example = self._run(draw, self._budget, is_run=False) if settled else None
+        return example is not None and any(holds(each, example.terms) for each in settled)
 
     def _is_tested(self, rule: Rule, standard: Standard) -> bool:
         evidence = self._evidence[_form(rule)]

@@ -9,12 +9,32 @@ from op_test_base.core.draw import Choice, ChoiceKind, Draw
 from op_test_base.sampling.classes import log_uniform
 
 _STEPS = (1, 1, 2, 3, 4, 5, 7, 8, 16, 32)
+_MOST_SINGLE = 90
 
 
-def changed(draw: Draw, choices: Sequence[Choice], which: Sequence[Choice], rng: Random) -> Draw:
-    """With other values for some of its choices, and other elements."""
+def one_at_a_time(draw: Draw, choices: Sequence[Choice], rng: Random) -> list[Draw]:
+    """With each other option, and each length moved by each step: a remainder then shows as one."""
+    found = []
+    for choice in choices:
+        old = draw.choices[choice.name]
+        steps = _STEPS if choice.kind is ChoiceKind.LENGTH else ()
+        values = (
+            range(choice.high + 1) if choice.is_option else [choice.clamped(old + step) for step in steps]
+        )
+        found += [{**draw.choices, choice.name: value} for value in sorted({*values} - {old})]
+    return [Draw(values, rng.getrandbits(31)) for values in rng.sample(found, min(len(found), _MOST_SINGLE))]
+
+
+def changed(
+    draw: Draw, choices: Sequence[Choice], which: Sequence[Choice], unasked: Sequence[str], rng: Random
+) -> Draw:
+    """With other values for some of its choices, and other elements.
+
+    `unasked` are the lengths that other options would bring in. They may take over one of the draw's.
+    """
     values = dict(draw.choices)
     lengths = [values[choice.name] for choice in choices if choice.kind is ChoiceKind.LENGTH]
+    values |= {name: rng.choice(lengths) for name in unasked if lengths and rng.random() < 0.4}
     for choice in which:
         old = values[choice.name]
         tried = (choice.clamped(_another(choice, old, lengths, rng)) for _ in range(4))

@@ -95,6 +95,9 @@ PREPARES_OPERANDS = Names("cast full full_like")
 SUMS_GRADIENTS = Names("add contiguous")
 # In a program, these make a tensor of an attribute, and a list of such tensors.
 HOLDS_AN_ATTRIBUTE, JOINS_AN_ATTRIBUTE = Names("full full_int_array"), Names("combine stack")
+# Their result holds the values of their first operand, and no others.
+KEEPS_VALUES = Names("assign cast expand expand_as flatten reshape squeeze tile transpose unsqueeze")
+FILLS, ADDS = Names("full full_like"), "add"  # a program broadcasts by adding zeros
 PROMOTES = "cast"
 MAKES_VIEWS, GATHERS_VIEWS, WRITES_INTO_VIEWS = "as_strided", "contiguous", "strided_copy"
 TO_HOST, TO_DEVICE = "memcpy_d2h", "memcpy_h2d"

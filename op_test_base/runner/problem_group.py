@@ -68,8 +68,8 @@ class ProblemGroup:
         drawn, named = iter(found[: len(draws)]), iter(found[len(draws) :])
         return [next(drawn if problem.draw else named) for problem in self.problems]
 
-    def _run(self, draw: Draw, budget: float) -> Example | None:
-        trial = Trial(self._kernel, [draw], [], self._variant, budget)
+    def _run(self, draw: Draw, budget: float, is_run: bool = True) -> Example | None:
+        trial = Trial(self._kernel, [draw], [], self._variant if is_run else None, budget)
         reply = self._recovery.perform(_TRIALS, schema.dumps_whole(trial))
         if not reply.death:
             return schema.loads(list[Example | None], reply.answer)[0] if reply.answer else None
