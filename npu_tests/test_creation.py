@@ -1,5 +1,7 @@
 """Tensors made from numbers and sizes, and the encodings of an index."""
 
+import math
+
 import numpy as np
 
 from npu_tests.families.adjust import eager_only
@@ -143,8 +145,9 @@ class TestFullBatchSizeLike(Movement):
         return np.full([*shape[:target], x.shape[source], *shape[target + 1 :]], value, x.dtype)
 
     def random_sample(self, make):
-        shape, source = make.dims_and_axis(least=1, signed=False)
         others = [make.choice([3, 1, 16, 33], "other lengths")] * make.choice([2, 1, 3], "rank of the result")
+        make.allow(1 / max(1, math.prod(others[1:]) / 32))  # the result is that much larger than the input
+        shape, source = make.dims_and_axis(least=1, signed=False)
         target = make.axis(len(others), "target", signed=False)
         value = make.choice([1, 0, 3][: 2 if make.dtype == "bool" else 3], "value")
         return Sample(make(*shape), others, value, source=source, target=target)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
-_dtype_name = cache(str)  # NumPy works it out anew each time
+dtype_name = cache(str)  # NumPy works it out anew each time
 
 
 class Code(str):
@@ -19,7 +19,7 @@ class Code(str):
 
 
 def shown(array: Any) -> Code:
-    return Code(f"{_dtype_name(array.dtype)}{list(array.shape)}")
+    return Code(f"{dtype_name(array.dtype)}{list(array.shape)}")
 
 
 def signature(*args: Any, **kwargs: Any) -> str:

@@ -35,11 +35,11 @@ class Batch:
         self.has_problem = self.is_device_broken = self.has_ended = False
         self._runs: dict[NumberedCall, list[Outcome]] = {}
         self._shared: list[Job] = []
+        self._shared_bytes = 0
 
     @property
     def is_full(self) -> bool:
-        arrays = (array for job in self._shared for array in job.planned.call.case.inputs)
-        return sum(array.nbytes for array in arrays) > _BYTES_PER_PROGRAM
+        return self._shared_bytes > _BYTES_PER_PROGRAM
 
     def note(self, numbered: NumberedCall, outcome: Outcome) -> None:
         self._runs.setdefault(numbered, []).append(outcome)
@@ -63,6 +63,9 @@ class Batch:
                 self._run(jobs)
             else:
                 self._shared += jobs
+                self._shared_bytes += sum(
+                    array.nbytes for job in jobs for array in job.planned.call.case.inputs
+                )
 
     def add_gradient_alone(self, numbered: NumberedCall, mode: Mode | None) -> None:
         """After the forward kernel has gone wrong, which would hide whatever the gradient kernel does."""
@@ -86,7 +89,7 @@ class Batch:
 
     def finish(self) -> Iterator[Outcome]:
         """If the test has ended, a call that has shown nothing wrong lacks some runs, and does not count."""
-        shared, self._shared = self._shared, []
+        shared, self._shared, self._shared_bytes = self._shared, [], 0
         for mode in Mode:
             self._run([job for job in shared if job.planned.variant.mode is mode])
         found = list(map(self.take, list(self._runs)))
@@ -123,7 +126,7 @@ class Batch:
             size for job in jobs if job.planned.has_guard_bands for size in job.numbered.call.result_sizes()
         ]
         is_traced = context.attempt.singly or first.is_traced
-        step = replace(context.step(numbered, first.variant), shared=len(jobs) > 1)
+        step = context.step(numbered, first.variant, shared=len(jobs) > 1)
         with context.watchdog.taking(step, sum(job.numbered.effort for job in jobs)):
             run = context.executor.run([(each.call.case, each.variant) for _, each in jobs], sizes, is_traced)
         if call.form is Form.INVALID:

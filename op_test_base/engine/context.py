@@ -51,7 +51,7 @@ class Context:
     def about(self, subject: Subject | None) -> Context:
         return replace(self, subject=subject) if subject and subject != self.subject else self
 
-    def step(self, numbered: NumberedCall, variant: Variant | None) -> Step:
+    def step(self, numbered: NumberedCall, variant: Variant | None, shared: bool = False) -> Step:
         call, name = numbered.call, numbered.hash
         is_view = variant is not None and variant.layout is not Layout.DENSE
         held = call.traits | {Trait.VIEW} if is_view else call.traits
@@ -67,6 +67,7 @@ class Context:
             traits,
             variant,
             numbered.index,
+            shared=shared,
             elements=call.elements,
             origin=call.origin,
             draw=call.draw,

@@ -13,6 +13,7 @@ from op_test_base.backend.trace import Trace
 from op_test_base.core.call import Case, Observation
 from op_test_base.core.findings import Finding, Probe, wrong_helpers
 from op_test_base.core.launches import Launch
+from op_test_base.core.spelling import dtype_name
 from op_test_base.core.variant import Variant
 from op_test_base.core.vocabulary import Layout, Mode
 from op_test_base.operators import facts
@@ -46,7 +47,9 @@ class Executor:
 
     def obstacle(self, case: Case, variant: Variant) -> Finding | None:
         """What keeps this variant from being run, if anything."""
-        dtypes = [array.dtype.name for array in case.inputs] if variant.layout is Layout.STRIDED else []
+        dtypes = (
+            [dtype_name(array.dtype) for array in case.inputs] if variant.layout is Layout.STRIDED else []
+        )
         if variant.mode is not Mode.DYGRAPH and not case.operator:
             return self.spoiled(Probe.PROGRAMS)
         if variant.layout is Layout.DENSE:
@@ -73,7 +76,7 @@ class Executor:
     ) -> Execution:
         case, variant = jobs[0]
         may_make_views = not case.operator or variant.layout is Layout.STRIDED
-        views = may_make_views and self.makes_views([array.dtype.name for array in case.inputs])
+        views = may_make_views and self.makes_views([dtype_name(array.dtype) for array in case.inputs])
         if case.keeps_layout and not views:
             jobs = [(replace(each, keeps_layout=False), how) for each, how in jobs]
         seen, raised = [], None

@@ -12,6 +12,7 @@ from op_test_base.core.call import Call, NumberedCall
 from op_test_base.core.operation import Operation
 from op_test_base.core.outcome import Outcome
 from op_test_base.core.problem import Problem, call_hash
+from op_test_base.core.spelling import dtype_name
 from op_test_base.core.variant import Variant
 from op_test_base.core.vocabulary import Kind, Layout, Status, Trait
 from op_test_base.engine import admission, given_forward, triage
@@ -31,7 +32,7 @@ class Numbering:
 
     def numbered(self, call: Call, index: int) -> NumberedCall:
         is_random = bool(call.sample and call.sample.is_random)
-        shapes = "" if is_random else [(array.dtype.name, array.shape) for array in call.case.inputs]
+        shapes = "" if is_random else [(dtype_name(array.dtype), array.shape) for array in call.case.inputs]
         key = f"{call.form.name} {call.sample.label if call.sample and not is_random else None} {shapes}"
         self._counts[key] += 1
         return NumberedCall(call, index, call_hash(self._test, f"{key} {self._counts[key]}", is_random))

@@ -45,6 +45,8 @@ class Accuracy:
                 rule = rule.loosened(tolerance.units, tolerance.floor)
                 reason = f"set by the test: {tolerance.reason}"
                 self.reasons += [reason] * (reason not in self.reasons)
+        if rule is strict:
+            return rule
         # That denormals become zero is the very thing that a device file may state.
         strict = replace(strict, smallest=rule.smallest).loosened(min(rule.allowed, 1))
         return rule if rule == strict else replace(rule, strict=strict)

@@ -107,7 +107,9 @@ class Expected:
         if self._accepted is None or self._accepted[0] != bits:
             with np.errstate(all="ignore"):
                 try:
-                    self._accepted = (bits, self._measure(got, self.values))
+                    rounded = self.values.astype(self.dtype)
+                    is_same = bits == rounded.tobytes()
+                    self._accepted = (bits, 0.0 if is_same else self._measure(got, self.values, rounded))
                 except Difference:
                     if self.find_kinks is None:
                         raise
@@ -124,12 +126,12 @@ class Expected:
             allowed = self.rule.allowed * self.unit(self.values, DRAWS_BEFORE_BLAME, _Count.FINE)
         return self.values, np.where(False if self.undecided is None else self.undecided, np.inf, allowed)
 
-    def comparison(self, values: np.ndarray) -> dict[str, Any]:
+    def comparison(self, values: np.ndarray, rounded: np.ndarray | None = None) -> dict[str, Any]:
         """The arguments of `element_errors` after the result."""
         largest = float(dtypes.finfo(self.dtype).max) if dtypes.is_inexact(self.dtype) else np.inf
         return {
             "values": values,
-            "rounded": dtypes.widen(dtypes.narrow(values, self.dtype)),
+            "rounded": dtypes.widen(dtypes.narrow(values, self.dtype) if rounded is None else rounded),
             "largest": largest if self.rule.allowed else 0.0,
             "signed_zeros": self.rule.signed_zeros,
         }
@@ -141,10 +143,10 @@ class Expected:
             unit = np.maximum(unit, self.bound / self.rule.allowed)
         return unit + self.spread(draws) * growth if draws and self.spread else unit
 
-    def _measure(self, got: np.ndarray, values: np.ndarray) -> float:
+    def _measure(self, got: np.ndarray, values: np.ndarray, rounded: np.ndarray) -> float:
         if got.dtype == bool:
             got = got.view(np.uint8)  # an unwritten byte is neither True nor False
-        wide, comparison = dtypes.widen(got), self.comparison(values)
+        wide, comparison = dtypes.widen(got), self.comparison(values, rounded)
         error = element_errors(wide, **comparison)
         if self.undecided is not None:
             error = np.where(self.undecided, 0.0, error)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -33,6 +34,7 @@ class Rule:
     strict: Rule | None = None  # the derived rule, if this one was loosened from it
 
     @classmethod
+    @cache
     def of(cls, *types: np.dtype) -> Rule:
         """The rule of the coarsest of these dtypes."""
         limits = [dtypes.finfo(dtype) for dtype in types if dtypes.is_inexact(dtype)]

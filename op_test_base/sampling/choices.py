@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from op_test_base.sampling import classes
 from op_test_base.sampling.choosers import Chooser
 
 _STEPS = 64  # of a real number in 1, so that every float dtype holds it exactly
+_choice = lru_cache(maxsize=1024)(Choice)  # every sample of a space asks for the same ones
 ANY_RANK = (2, 1, 3, 4, 5, 6, 0)
 
 
@@ -30,7 +32,7 @@ class Choices:
     def _option(self, name: str, labels: tuple[str, ...], kind: ChoiceKind, minor: bool = False) -> int:
         if len(labels) == 1:
             return 0
-        return self.chooser.ask(Choice(name, kind, 0, len(labels) - 1, 0, labels, minor))
+        return self.chooser.ask(_choice(name, kind, 0, len(labels) - 1, 0, labels, minor))
 
     def flag(self, name: str, typical: bool = False) -> bool:
         return self.choice([typical, not typical], name)
@@ -52,7 +54,7 @@ class Choices:
         found = classes.of_lengths(least, high, bool(self.chooser.lengths))
         typical = max(least, min(high, typical))
         return self.chooser.ask(
-            Choice(name, ChoiceKind.LENGTH, least, high, typical, found, minor, beside or name)
+            _choice(name, ChoiceKind.LENGTH, least, high, typical, found, minor, beside or name)
         )
 
     def allow(self, factor: float) -> None:
@@ -72,7 +74,7 @@ class Choices:
     ) -> int:
         high = max(low, high)
         return self.chooser.ask(
-            Choice(name, ChoiceKind.NUMBER, low, high, max(low, min(high, typical)), found, minor)
+            _choice(name, ChoiceKind.NUMBER, low, high, max(low, min(high, typical)), found, minor)
         )
 
     def order(self, name: str, count: int) -> list[int]:

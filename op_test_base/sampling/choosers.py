@@ -21,17 +21,15 @@ class Chooser:
     def __init__(self) -> None:
         self.asked: dict[str, Choice] = {}
         self.values: dict[str, int] = {}
+        self.lengths: list[Choice] = []  # among those asked
         self.allowance = 1.0  # a factor on the budget, which the space may set
 
     def ask(self, choice: Choice) -> int:
         if choice.name not in self.asked:
             self.asked[choice.name] = choice
+            self.lengths += [choice] * (choice.kind is ChoiceKind.LENGTH)
             self.values[choice.name] = self._answer(choice)
         return choice.clamped(self.values[choice.name])
-
-    @property
-    def lengths(self) -> list[Choice]:
-        return [choice for choice in self.asked.values() if choice.kind is ChoiceKind.LENGTH]
 
     def _answer(self, choice: Choice) -> int:
         return choice.typical
@@ -44,7 +42,7 @@ class Replay(Chooser):
 
     def _answer(self, choice: Choice) -> int:
         value = choice.clamped(self.given.get(choice.name, choice.typical))
-        cost = classes.cost({**self.values, choice.name: value}, self.asked.values())
+        cost = classes.cost({**self.values, choice.name: value}, self.lengths)
         if cost > self._budget * self.allowance:
             raise TooCostly
         return value
@@ -66,7 +64,7 @@ class Sketch(Chooser):
 
     def cost_with(self, choice: Choice, name: str) -> float:
         lengths = {**self.least, choice.name: self.least_of(choice, name)}
-        return classes.cost(lengths, self.asked.values()) / self.allowance
+        return classes.cost(lengths, self.lengths) / self.allowance
 
     def _answer(self, choice: Choice) -> int:
         name = self.row[choice.name] = self._pick(self, choice)

@@ -14,6 +14,7 @@ from op_test_base.sampling.lengths import LONGEST
 
 _MOST_VARIATIONS = 120
 _LONGEST_OF_DEAR_CALLS = 2**13 + 1
+_SHORT_LENGTH, _MOST_ELEMENTS = 64, 1 << 21
 _SAME_LENGTH = 4
 _TRIPLES_WEIGHED = 6
 
@@ -49,8 +50,13 @@ def variations(rng: Random, with_equal_lengths: bool) -> Iterator[Chooser]:
             yield Numbers(row, dict.fromkeys(lengths, _SAME_LENGTH), rng)
 
 
-def at_longest(rows: Sequence[Sketch], major: int, minor: int, rng: Random) -> Iterator[Chooser]:
-    """Each length in turn is long, and one of the minor ones. The options are those of some row."""
+def at_longest(
+    rows: Sequence[Sketch], major: int, minor: int, elements: Callable[[Chooser], int], rng: Random
+) -> Iterator[Chooser]:
+    """Each length in turn is long, and one of the minor ones. The options are those of some row.
+
+    `elements` counts those of a chooser's sample.
+    """
     rows = [row for row in rows if 0 not in row.least.values()]
     choices = {each.name: each for row in rows for each in row.lengths}
     lucky = rng.choice([name for name, each in choices.items() if each.is_minor] or [""])
@@ -71,6 +77,9 @@ def at_longest(rows: Sequence[Sketch], major: int, minor: int, rng: Random) -> I
             ordinary = {
                 key: each for key, each in row.row.items() if row.asked[key].kind is not ChoiceKind.VALUES
             }
+            if longest > LONGEST[1]:  # where the other axes make the call large, this one need not
+                short = elements(Numbers(ordinary, {**lengths, name: _SHORT_LENGTH}, Random(0)))
+                longest = longest if short * longest < _MOST_ELEMENTS * _SHORT_LENGTH else LONGEST[0]
             yield Numbers(ordinary, {**lengths, name: longest}, rng)
 
 

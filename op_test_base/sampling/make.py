@@ -14,6 +14,7 @@ from op_test_base import dtypes
 from op_test_base.core import settings
 from op_test_base.core.draw import ChoiceKind
 from op_test_base.core.sample import Sample
+from op_test_base.core.spelling import dtype_name
 from op_test_base.sampling import classes, value_classes
 from op_test_base.sampling.choices import Choices
 from op_test_base.sampling.choosers import Chooser, Sketch
@@ -96,7 +97,7 @@ class Make(Choices):
 
     def varied(self, name: str, array: np.ndarray, kinds: Sequence[str] = value_classes.ANY) -> np.ndarray:
         """As `values`, with this array for the ordinary ones."""
-        offered = value_classes.offered(kinds, array.dtype.name, self.gradient)
+        offered = value_classes.offered(kinds, dtype_name(array.dtype), self.gradient)
         if (kind := self.kind(name, offered)) == value_classes.ORDINARY:
             return array
 

@@ -39,11 +39,13 @@ def set_log_level(source_files: str, level: int) -> None:
     getattr(_library(), _SET_LOG_LEVEL)(source_files.encode(), level)
 
 
+@functools.cache
 def least_log_severity() -> ctypes.c_int:
     """glog's threshold: 0 shows information, 1 warnings, 2 errors."""
     return ctypes.c_int.in_dll(_library(), _LEAST_SEVERITY)
 
 
+@functools.cache
 def default_log_level() -> ctypes.c_int:
     """glog's verbosity for log lines that first ran before their file had a level of its own."""
     return ctypes.c_int.in_dll(_library(), _DEFAULT_LOG_LEVEL)

@@ -28,7 +28,7 @@ def _mode(device: Device, dynamic: bool) -> Iterator[None]:
     internals.state.use_pir(True)
     if was_dynamic != dynamic:
         (paddle.disable_static if dynamic else paddle.enable_static)()
-    if paddle.get_device() != device.paddle_name:
+    if (device_before if was_dynamic == dynamic else paddle.get_device()) != device.paddle_name:
         paddle.set_device(device.paddle_name)
     try:
         yield

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -47,7 +47,7 @@ class OutputCalls:
     sample: Sample
     dtype: str
     accuracy: Accuracy
-    rng: np.random.Generator
+    find_seed: Callable[[], int]  # only gradients need one
     mode_names: Sequence[str]
     depth: Depth = Depth.EVERY_VARIANT
     warm_up: Sample | None = None
@@ -102,6 +102,10 @@ class OutputCalls:
         name = getattr(function_of(self.test, api_name), "__name__", "").lstrip("_")
         is_telling = name.isidentifier() and name != api_name
         return f"{name if is_telling else f'{type(self.test).__name__}.{api_name}'}{self._signature}"
+
+    @cached_property
+    def rng(self) -> np.random.Generator:
+        return np.random.default_rng(self.find_seed())
 
     @cached_property
     def _signature(self) -> str:

@@ -26,7 +26,7 @@ _MOST_ROWS, _MOST_STRETCHED_ROWS = 400, 20  # `axes` says nothing of what a call
 _LARGER_EVERY, _LARGER_COST = 8, 1 << 16  # in the main dtype, some rows get more room
 _LONGEST_OUTPUT = 2**18 + 3  # past a grid of 256 blocks of 1,024 threads
 _LONGEST_SECOND_ORDER = 2**12 + 1
-_MOST_ASIDE, _ASIDE_COST = 3, 1 << 9
+_MOST_ASIDE, _ASIDE_COST = 3, 1 << 7  # where the CPU is wrong, a gradient costs runs for every element
 
 
 def class_name(test_class: type) -> tuple[str, str]:
@@ -105,11 +105,15 @@ class DrawnSamples:
     def longest(self) -> Iterator[Sample]:
         is_output = self._dtype == self.main_dtype and self._check is Check.OUTPUT
 
+        def elements(chooser: Chooser) -> int:
+            assert self.space
+            return sum(array.size for _, _, array in self.space.sample(chooser).arrays())
+
         def choosers(rng: Random) -> Iterator[Chooser]:
             longest = LONGEST[self._dtype == "float16"]
             longest = _LONGEST_SECOND_ORDER if self._check is Check.SECOND_GRAD else longest
             return drivers.at_longest(
-                self.cover.rows, _LONGEST_OUTPUT if is_output else longest, longest * is_output, rng
+                self.cover.rows, _LONGEST_OUTPUT if is_output else longest, longest * is_output, elements, rng
             )
 
         return self._samples("longest", choosers)

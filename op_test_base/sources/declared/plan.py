@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -92,8 +93,8 @@ class Plan:
 
     def invalid_calls(self) -> Iterator[Call]:
         for sample in self.test.invalid_samples(Make(self._dtype, class_seed(self._class, "invalid"))):
-            rng, modes = np.random.default_rng(0), sample.modes or self.test.modes
-            yield from SampleCalls(self.test, sample, self._dtype, self.accuracy, rng, modes).invalid()
+            modes = sample.modes or self.test.modes
+            yield from SampleCalls(self.test, sample, self._dtype, self.accuracy, lambda: 0, modes).invalid()
 
     def builder(
         self,
@@ -105,8 +106,10 @@ class Plan:
     ) -> SampleCalls | None:
         """Each sample draws from a stream of its own, so that leaving one out changes no other."""
         modes = [mode for mode in sample.modes or self.test.modes if self._is_wanted(sample.labels, mode)]
-        rng = np.random.default_rng(class_seed(self._class, self.check, self._dtype, "cotangents", stream))
-        builder = SampleCalls(self.test, sample, self._dtype, self.accuracy, rng, modes, depth, warm_up, turn)
+        seed = partial(class_seed, self._class, self.check, self._dtype, "cotangents", stream)
+        builder = SampleCalls(
+            self.test, sample, self._dtype, self.accuracy, seed, modes, depth, warm_up, turn
+        )
         builder.may_crash_cpu = any(each.crashes and each.name == self._defect for each in self._listed)
         if modes and not handles_empty_tensors() and builder.has_empty_tensor():
             self.has_refused = True

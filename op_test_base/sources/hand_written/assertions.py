@@ -11,6 +11,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 _NOT_JUDGING = ("assert_close", "assertRaises", "assertRaisesRegex")  # the first counts for itself
+_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), "<")
 
 
 class AssertionWatch:
@@ -35,9 +36,7 @@ class AssertionWatch:
 
 @cache
 def asserts(code: CodeType) -> bool:
-    is_library = code.co_filename.startswith(
-        (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), "<")
-    )
+    is_library = code.co_filename.startswith(_LIBRARIES)
     if is_library and "/paddle/" in code.co_filename:
         return False
     if code.co_name.startswith("assert"):
