@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from op_test_base.explain.terms import GIVEN, TRAITS, Value
+from op_test_base.explain.terms import FILLED, GIVEN, TRAITS, Value
 
 Terms = Mapping[str, Value]
 _RELATIONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -39,6 +39,9 @@ class Clause:
     other: str = ""
 
     def holds(self, terms: Terms) -> bool:
+        if self.term.endswith(FILLED):
+            size = terms.get(self.term.removesuffix(FILLED), terms.get(self.term))
+            return size is not None and bool(size) == self.value
         left, right = terms.get(self.term), terms.get(self.other) if self.other else self.value
         if left is None or right is None or isinstance(left, str) != isinstance(right, str):
             return False
@@ -58,6 +61,8 @@ class Clause:
             return self.term
         if self.term.endswith(GIVEN):
             return f"{self.term.removesuffix(GIVEN)} {'!=' if self.value else '=='} none"
+        if self.term.endswith(FILLED):
+            return f"{self.term.removesuffix(FILLED)} {'>' if self.value else '=='} 0"
         value = str(self.value).lower() if isinstance(self.value, bool) else repr(self.value)
         return f"{self.term}{f' % {self.modulus}' * bool(self.modulus)} {self.relation} {self.other or value}"
 

@@ -16,13 +16,13 @@ from typing import Protocol
 from op_test_base.core.draw import Choice, ChoiceKind, Draw
 from op_test_base.core.vocabulary import Kind, Trait
 from op_test_base.explain import neighbours
-from op_test_base.explain.clauses import Clause, Rule, holds, simplest
+from op_test_base.explain.clauses import Clause, Rule, Terms, holds, simplest
 from op_test_base.explain.example import Example, Symptom, symptom
+from op_test_base.explain.terms import without_lengths
 from op_test_base.sampling import classes, rescaling
 
 _LEAST_BUDGET, _ROOM = 1 << 15, 10  # a fresh call may be this many times as large as the smallest that fails
 _MOST_RULES, _MOST_CLAUSES = 3, 4
-_MOST_GUESSES = 40
 _STRAY_PASSES = 0.04  # a wrong formula may give the right value by chance
 
 
@@ -33,6 +33,7 @@ class Standard:
     inside: int  # that fail
     beside: int  # for each clause, that miss only this one and pass
     calls: int  # in a row, that it foretells
+    guesses: int = 1  # after which the search is given up
 
 
 class Runner(Protocol):
@@ -41,7 +42,7 @@ class Runner(Protocol):
 
 
 # A call that ends the process costs fifty others, so few are made inside the condition of a crash.
-USUAL, FATAL = Standard(40, 4, 200), Standard(8, 4, 100)
+USUAL, FATAL = Standard(40, 4, 200, 40), Standard(8, 4, 100, 8)
 AGAIN, FATAL_AGAIN = Standard(6, 0, 12), Standard(1, 0, 6)  # for one that has been tested in another test
 
 
@@ -135,7 +136,7 @@ class Explainer:
     def rules(self) -> list[Rule]:
         """The conditions that have survived. One without clauses says that every call fails."""
         standard, guesses = FATAL if self.is_fatal else USUAL, list[Rule]()
-        for _ in range(_MOST_GUESSES):
+        for _ in range(standard.guesses):
             for _ in range(0 if guesses else standard.inside):
                 if self.has_time:
                     self.tried(self._fresh(()))
@@ -160,7 +161,10 @@ class Explainer:
 
     def smallest(self, rule: Rule) -> Example:
         inside = (each for each in self.failing if holds(rule, each.terms))
-        return min(inside, key=lambda each: (rescaling.is_rescaled(each.draw), each.elements))
+        return min(
+            inside,
+            key=lambda each: (rescaling.is_rescaled(each.draw), each.terms[Trait.EMPTY], each.elements),
+        )
 
     def _fresh(self, rule: Rule) -> Draw:
         """A failing call with a few choices changed. Every choice has its turn, and at times all do."""
@@ -186,9 +190,15 @@ class Explainer:
 
     def _guesses(self) -> list[Rule]:
         """One condition if that fits, and else one for each cluster of failing calls."""
-        left, passing, found = list(self.failing), [each.terms for each in self._passing], list[Rule]()
+        # A length of 0 fits almost any comparison of lengths, which would then be claimed of all calls.
+        is_empty = all(each.terms[Trait.EMPTY] for each in self.failing)
+
+        def terms(example: Example) -> Terms:
+            return without_lengths(example.terms) if is_empty else example.terms
+
+        left, passing, found = list(self.failing), list(map(terms, self._passing)), list[Rule]()
         while left and len(found) < _MOST_RULES:
-            near = [each.terms for each in sorted(left, key=lambda each: _distance(each, left[0]))]
+            near = [terms(each) for each in sorted(left, key=lambda each: _distance(each, left[0]))]
             spare = int(_STRAY_PASSES * len(near))
             tries = [(near, 3, 0), *[(near, 3, spare)] * bool(spare), (near, _MOST_CLAUSES, 0)]
             tries += [
@@ -223,6 +233,9 @@ class Explainer:
     def _foretell(self, rules: Sequence[Rule], standard: Standard, only_first: bool = False) -> bool:
         """Whether fresh calls end as the rules say, until there are enough of them."""
         tested, told = rules[:1] if only_first else rules, 0
+        needed = (
+            standard.calls if any(tested) else standard.calls // 3
+        )  # without clauses, there is no outside
         for rule in itertools.islice(itertools.cycle(tested), 4 * standard.calls):
             if not self.has_time:
                 break
@@ -239,7 +252,7 @@ class Explainer:
                 self._evidence[_form(each)].inside += not missed
                 self._evidence[_form(each)].beside.update(missed if len(missed) == 1 and not fails else ())
             told += 1
-            if told >= standard.calls and all(self._is_tested(each, standard) for each in tested):
+            if told >= needed and all(self._is_tested(each, standard) for each in tested):
                 break
         return True
 

@@ -12,8 +12,10 @@ from op_test_base.core.vocabulary import Trait
 
 Value = bool | int | float | str
 GIVEN = " is given"  # the end of the term of an optional input
+FILLED = " has elements"  # and of one that stands in for a size
 TRAITS = (Trait.EMPTY, Trait.NONFINITE, Trait.ZERO_RANK, Trait.BROADCAST)  # no one comparison says these
 _AXIS = re.compile(r"(\w+_)?(axis|axes|dim|dims)\d?")
+_OF_ELEMENTS = re.compile(r"\.(shape\[.*|size|min|max|absmax)$")
 _MOST_ITEMS = 6  # of a list
 
 
@@ -31,6 +33,12 @@ def terms_of(arguments: Mapping[str, Any], traits: Collection[str]) -> dict[str,
             found[name + GIVEN] = value is not None
         found.update(_terms(name, value, axes))
     return found
+
+
+def without_lengths(terms: Mapping[str, Value]) -> dict[str, Value]:
+    """Of a size there remains only whether it is 0."""
+    sizes = {name + FILLED: bool(value) for name, value in terms.items() if name.endswith(".size")}
+    return {name: value for name, value in terms.items() if not _OF_ELEMENTS.search(name)} | sizes
 
 
 def _terms(name: str, value: Any, axes: Mapping[str, int]) -> Iterator[tuple[str, Value]]:

@@ -173,7 +173,8 @@ class Pool:
                 result = attempts.result(following.id if following else None)
                 if explanations and self.history.known.unlisted(result):
                     explanations.add_to(result, attempts)
-                yield result.finish(self.history.environment.device)
+                    result.finish(self.history.environment.device)  # its message now has the conditions
+                yield result
 
         yield from self.share(
             _batches([test for test in tests if not test.subject.large], len(self._slots)), work

@@ -43,16 +43,17 @@ class ProblemGroup:
             if (draws := unexplained(rule)) and explainer.confirms(rule, [smallest, draws[0]], list(known)):
                 self._note(rule, examples, explainer.smallest(rule))
         for draw in unexplained()[:_MOST_SEEDS] if may_search else ():
-            if explainer.has_time and draw in unexplained() and (shrunk := explainer.shrunk(draw)):
-                at = next(at for at in order if self.problems[at].draw == draw)
-                self.problems[at], self.smallest[at] = (
-                    replace(self.problems[at], smallest=shrunk.description),
-                    shrunk,
-                )
-                for rule in explainer.rules():
-                    example = explainer.smallest(rule)
-                    known.setdefault(rule, example.draw or draw)
-                    self._note(rule, examples, example)
+            if not (explainer.has_time and draw in unexplained() and (shrunk := explainer.shrunk(draw))):
+                continue
+            at = next(at for at in order if self.problems[at].draw == draw)
+            self.problems[at] = replace(self.problems[at], smallest=shrunk.description)
+            self.smallest[at] = shrunk
+            if not (rules := explainer.rules()):
+                break  # the calls that no condition fits would be among those of the next search too
+            for rule in rules:
+                example = explainer.smallest(rule)
+                known.setdefault(rule, example.draw or draw)
+                self._note(rule, examples, example)
 
     def _note(self, rule: Rule, examples: Sequence[Example | None], smallest: Example) -> None:
         when = [*[Trait.VIEW.value] * (self._variant.layout is not Layout.DENSE), *map(str, rule)]
