@@ -15,6 +15,10 @@ _MISSING_KERNEL = re.compile(
     # As a program is built or lowered.
     r"|Check data type error for op: (\w+)|op \[pd_op\.(\w+?)_?\] kernel output args \(0\) defs"
 )
+_MISSING_DTYPE = re.compile(
+    r"kernel with key \(.*, (\w+)\) of kernel"
+    r"|data_type\[(?:::phi::dtype::)?(\w+?)(?:_t)?\]|(float16) can only"
+)
 _MISSING_CALLBACK = re.compile(
     r"\((?:Unimplemented|Unavailable)\).*?(\w+) is not (?:implemented|supported) on"
 )
@@ -57,6 +61,12 @@ def is_native(message: str) -> bool:
 def missing_kernel(error: BaseException) -> str | None:
     """The kernel that neither the device nor the CPU has."""
     match = _MISSING_KERNEL.search(str(error))
+    return match[match.lastindex or 0] if match else None
+
+
+def missing_dtype(error: BaseException) -> str | None:
+    """That of the missing kernel, where the error says it."""
+    match = _MISSING_DTYPE.search(str(error))
     return match[match.lastindex or 0] if match else None
 
 

@@ -7,9 +7,9 @@ import platform
 
 import numpy as np
 
-from op_test_base.backend import internals
+from op_test_base.backend import internals, variables
 from op_test_base.backend.places import Device, plugins
-from op_test_base.formats import files
+from op_test_base.formats import device_file, files
 from op_test_base.formats.header import Environment
 
 import paddle
@@ -17,9 +17,9 @@ import paddle
 
 def describe(device: Device) -> Environment:
     driver, runtime = (0, 0) if device.is_cpu else internals.native.plugin_versions(device.place)
-    prefixes = ("FLAGS_", "CUSTOM_DEVICE_BLACK_LIST", *["NPU_SIM_"] * (device.name == "sim"))
+    named = (*device_file.current().variables, *["NPU_SIM_*"] * (device.name == "sim"))
     # The simulator derives the first three, and the others only name files.
-    unsaid = [f"NPU_SIM_{name}" for name in ("SELECTION", "PLANTED", "DROPPED", "CACHE", "TRACE")]
+    unsaid = [f"NPU_SIM_{name}" for name in ("SELECTION", "PLANTED", "DROPPED", "CACHE", "TRACE", "LOCKS")]
     return Environment(
         device=device.name,
         device_type=device.device_type,
@@ -35,8 +35,8 @@ def describe(device: Device) -> Environment:
         runtime_version=str(runtime or ""),
         flags={
             name: value
-            for name, value in sorted(os.environ.items())
-            if name.startswith(prefixes) and name not in unsaid and value
+            for name, value in variables.recorded(device.device_type, named).items()
+            if name not in unsaid
         },
         python=platform.python_version(),
         numpy=np.__version__,

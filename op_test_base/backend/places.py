@@ -57,6 +57,11 @@ class Device:
         return {name: dtypes for name, dtypes in found.items() if dtypes}
 
     @cached_property
+    def dtypes(self) -> set[str]:
+        """Those for which it has any kernel."""
+        return set().union(*self.kernels.values())
+
+    @cached_property
     def kernels_from_paddle(self) -> dict[str, set[str]]:
         """Those that Paddle runs on any plugin's device, such as `empty` and `numel`. Views apart."""
         found = {

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from op_test_base.backend import internals
+from op_test_base.backend import internals, waits
 from op_test_base.dtypes import BFLOAT16
 
 import paddle
@@ -24,6 +24,7 @@ def to_device(array: np.ndarray, place: Any) -> Any:
 
 def to_host(value: Any) -> np.ndarray:
     """A tensor, or what an executor fetched, as an array of its true dtype."""
+    waits.before_reading()
     array = value.numpy() if hasattr(value, "numpy") else np.asarray(value)
     return array.view(BFLOAT16) if array.dtype == np.uint16 else array
 

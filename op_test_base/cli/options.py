@@ -70,7 +70,12 @@ def add_arguments(parser: argparse.ArgumentParser, without: Container[str] = ())
     )
     add("-k", dest="keyword", metavar="EXPR", help="run the tests whose names match, as in pytest")
     add("-n", dest="workers", type=whole(1), help="workers on each machine (default: one per named card)")
-    add("--timeout", type=seconds, metavar="S", help="seconds that a test may take (default: 300)")
+    add(
+        "--timeout",
+        type=seconds,
+        metavar="S",
+        help="seconds for a test, or for one compilation (default: 300)",
+    )
     add("--level", choices=settings.LEVELS, help="how many samples, and how large (default: full)")
     add("--seed", type=whole(0), metavar="N", help="the seed of all inputs (default: 0)")
     add("--known-failures", type=path, metavar="FILE", help="failures to record as `known`")
@@ -78,6 +83,8 @@ def add_arguments(parser: argparse.ArgumentParser, without: Container[str] = ())
     explain_help = "seconds for each kernel to find when it fails (default: 20; 0 for none)"
     add("--explain", type=whole(0), metavar="S", help=explain_help)
     add("--dtype", choices=REPLAY_DTYPES, help="replay a capture's float32 calls in this dtype")
+    shapes_help = "the most distinct shapes in one test, for a card that compiles each (default: no bound)"
+    add("--max-shapes", dest="most_shapes", type=whole(1), metavar="N", help=shapes_help)
     add("--fluid", action="store_const", const=True, help="supply paddle.fluid for files of Paddle 2")
     add("--shard", type=_shard, metavar="K/N", help="run only the Kth of N parts")
     machine_help = "run on this machine, not here: ssh=HOST or socket=HOST:PORT, then //python=PATH"
@@ -119,5 +126,6 @@ def _from_environment(given: dict[str, Any]) -> dict[str, Any]:
         "seed": settings.seed,
         "device_file": lambda: (path := os.environ.get(settings.DEVICE_FILE, "")) and os.path.abspath(path),
         "fluid": settings.fluid,
+        "most_shapes": settings.most_shapes,
     }
     return {name: read() for name, read in readers.items() if name not in given}

@@ -8,8 +8,17 @@ from dataclasses import dataclass, field
 from op_test_base.core.draw import Draw, Drawing
 from op_test_base.core.findings import Finding
 from op_test_base.core.problem import Origin, Problem, fingerprint, with_output
+from op_test_base.core.settings import DEFAULT_TIMEOUT
 from op_test_base.core.variant import Variant
-from op_test_base.core.vocabulary import Kind, Trait
+from op_test_base.core.vocabulary import Kind, Trait, Word
+
+
+class Access(Word):
+    """How a test's process stands to the card."""
+
+    SHARED = "shared"  # it has the card, and other processes may too, as far as is known
+    EXCLUSIVE = "exclusive"  # it has the card, and no other process can
+    LENT = "lent"  # it has not opened the card, so that a process which it starts can
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,8 @@ class Attempt:
     harmful: list[str] = field(default_factory=list)  # kernels that were seen to spoil memory
     ignores_defects: bool = False  # it is run to learn how it goes wrong
     drawing: Drawing | None = None
+    access: Access = Access.SHARED
+    timeout: float = DEFAULT_TIMEOUT
 
 
 @dataclass(frozen=True)

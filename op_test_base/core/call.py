@@ -158,8 +158,12 @@ class Call:
 
     @cached_property
     def elements(self) -> int:
-        shapes = [array.shape for array in self.case.inputs] + [out.shape for out in self.outputs if out]
-        return sum(map(math.prod, shapes))
+        return sum(map(math.prod, self.shapes))
+
+    @cached_property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of its inputs and outputs. A card that compiles does so at least once for each such tuple."""
+        return *(array.shape for array in self.case.inputs), *(out.shape for out in self.outputs if out)
 
     def result_sizes(self) -> list[int]:
         results: list[Any] = [

@@ -15,6 +15,7 @@ class Probe(Word):
     COPIES = "copies"
     DEVICE_COPIES = "device_copies"
     STREAMS = "streams"
+    KERNEL_WAITS = "kernel_waits"
     PROGRAMS = "programs"
     TRANSFERS = "transfers"
     VIEWS = "views"
@@ -35,7 +36,7 @@ class Probe(Word):
             Probe.STRIDED_COPY: [Probe.VIEWS, Probe.CONTIGUOUS],
         }
         wrong = {finding.probe for finding in findings if finding.problem}
-        is_blind = Probe.COPIES in unsound or wrong & {Probe.DEVICE_COPIES, Probe.STREAMS}
+        is_blind = Probe.COPIES in unsound or wrong & {Probe.DEVICE_COPIES, *WAITS}
         return not (is_blind or unsound.intersection(needs.get(self, [])))
 
     @property
@@ -44,10 +45,12 @@ class Probe(Word):
         return _WORDS[self][1]
 
 
+WAITS = (Probe.STREAMS, Probe.KERNEL_WAITS)
 _WORDS = {
     Probe.COPIES: ("Copies to and from the host", "no kernel can be judged"),
     Probe.DEVICE_COPIES: ("Copies within a card", "a call that fails is not held against its kernel"),
-    Probe.STREAMS: ("Streams and events", "a call that fails is not held against its kernel"),
+    Probe.STREAMS: ("Streams and events", "only a plain eager call is held against its kernel"),
+    Probe.KERNEL_WAITS: ("Waiting for a kernel", "only a plain eager call is held against its kernel"),
     Probe.PROGRAMS: ("Static programs", "no call runs in a static program"),
     Probe.TRANSFERS: ("Fetching from a program", "a run that needs it is not held against its kernel"),
     Probe.VIEWS: ("Views", "no call runs on views"),
@@ -64,6 +67,7 @@ class Finding:
     absent: str = ""  # why it is not there, or not in full
     problem: Problem | None = None  # it is there, and wrong
     dtypes: list[str] = field(default_factory=list)  # those that it concerns; none means all
+    kernel: str = ""  # the one that it had to launch
 
     @property
     def is_sound(self) -> bool:
@@ -74,6 +78,12 @@ class Finding:
         return self.probe is probe and not self.is_sound and is_concerned
 
     @property
+    def spares_plain_calls(self) -> bool:
+        """Further waits make up for a wrong one. Nothing does for a wrong copy of a call's inputs."""
+        named = self.problem.named if self.problem else []
+        return self.probe in WAITS and not any(name.endswith("h2d") for name in named)
+
+    @property
     def cause(self) -> str:
         if not self.problem:
             return self.absent
@@ -81,6 +91,8 @@ class Finding:
 
     @property
     def loss(self) -> str:
+        if self.probe is Probe.KERNEL_WAITS and not self.problem:
+            return f"{self.cause}, so a wait that misses a kernel may get that kernel blamed"
         dtypes = f" in {', '.join(self.dtypes)}" if self.dtypes else ""
         return f"{self.cause}{dtypes}, so {self.probe.cost}"
 

@@ -20,6 +20,8 @@ ON_CPU = "NPU_TEST_ON_CPU"  # the kernels that a worker has Paddle run on the CP
 BLACK_LIST = "CUSTOM_DEVICE_BLACK_LIST"  # Paddle's own variable for that
 PROCESS_FOLDER = "NPU_TEST_PROCESS_FOLDER"  # of a supervised process, for what must outlive it
 TRACE_FILE = "trace.log"
+MOST_SHAPES = "NPU_TEST_MAX_SHAPES"
+DEFAULT_TIMEOUT = 300.0
 LEVELS = ("quick", "full", "large")
 
 
@@ -75,7 +77,16 @@ def fluid() -> bool:
 
 
 def seed() -> int:
-    text = os.environ.get(SEED) or "0"
+    return _whole_number(SEED)
+
+
+def most_shapes() -> int:
+    """For each test; 0 is no bound."""
+    return _whole_number(MOST_SHAPES)
+
+
+def _whole_number(name: str) -> int:
+    text = os.environ.get(name) or "0"
     if not text.strip().isdecimal():
-        raise SetupError(f"{SEED} is {text!r}; it must be a whole number, 0 or more")
+        raise SetupError(f"{name} is {text!r}; it must be a whole number, 0 or more")
     return int(text)

@@ -11,7 +11,7 @@ from op_test_base.backend.modes.run import run
 from op_test_base.backend.places import require_runnable_on_cpu
 from op_test_base.backend.trace import Trace
 from op_test_base.core.call import Case, Observation
-from op_test_base.core.findings import Finding, Probe, wrong_helpers
+from op_test_base.core.findings import WAITS, Finding, Probe, wrong_helpers
 from op_test_base.core.launches import Launch
 from op_test_base.core.spelling import dtype_name
 from op_test_base.core.variant import Variant
@@ -39,6 +39,11 @@ class Executor:
         return next(
             (each for each in self.health.findings() for one in which if each.spoils(one, dtypes)), None
         )
+
+    def wrong_runtime(self) -> Finding | None:
+        """A copy or a wait that a probe has shown to be wrong."""
+        probes = Probe.DEVICE_COPIES, *WAITS
+        return next((each for each in self.health.findings() if each.problem and each.probe in probes), None)
 
     def wrong_helper(self, kernels: Iterable[str]) -> Finding | None:
         """A kernel among these that a probe has reported already, unless it is the one under test."""

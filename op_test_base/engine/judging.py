@@ -18,6 +18,7 @@ from op_test_base.core.vocabulary import Kind, Layout, Status, Trait
 from op_test_base.engine import admission, given_forward, triage
 from op_test_base.engine.batch import Batch
 from op_test_base.engine.context import Context
+from op_test_base.engine.needs import Needs
 from op_test_base.engine.on_cpu import run_on_cpu
 from op_test_base.engine.variants import PlannedRun, Planner
 from op_test_base.oracle.gradient import NoGradient
@@ -46,13 +47,17 @@ def judge_call(call: Call, context: Context, index: int = 0) -> Outcome:
 def judge_calls(calls: Iterable[NumberedCall], context: Context) -> Iterator[Outcome]:
     """A call whose views are limited or cut off has a further outcome, for those."""
     batch, planner, attempt, supply = Batch(context), Planner(), context.attempt, iter(calls)
+    needs = Needs(context)
     while not (batch.has_ended or (batch.has_problem and attempt.stops_early)):
         started = time.perf_counter()
         context.watchdog.leave_step()
         if (numbered := next(supply, None)) is None:
             break
-        runs = planner.runs_of(numbered.call)
-        if attempt.only in (None, numbered.index):
+        runs, lacking = planner.runs_of(numbered.call), needs.lacking_dtypes(numbered.call)
+        is_due = bool(lacking or needs.takes_shapes(numbered.call)) and attempt.only in (None, numbered.index)
+        if is_due and lacking:
+            yield Outcome(Status.UNSUPPORTED, f"the device has no kernel at all for {' or '.join(lacking)}")
+        elif is_due:
             yield from _begin(batch, numbered, runs, started)
         if batch.is_full:
             yield from batch.finish()

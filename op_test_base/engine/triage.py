@@ -8,7 +8,7 @@ from dataclasses import replace
 from op_test_base.backend import errors
 from op_test_base.core.attempt import Step
 from op_test_base.core.call import Call, NumberedCall, Observation
-from op_test_base.core.findings import Finding, Probe
+from op_test_base.core.findings import Finding
 from op_test_base.core.outcome import LostCheck, Outcome
 from op_test_base.core.variant import Variant
 from op_test_base.core.vocabulary import Kind, Layout, Mode, Status
@@ -37,7 +37,8 @@ def absence(error: Exception, variant: Variant) -> Outcome | None:
         reason = errors.NO_VIEW_WITH_GAPS
         return Outcome(Status.UNSUPPORTED, reason, lost=(LostCheck(reason, variant),))
     if kernel := errors.missing_kernel(error):
-        reason = f"the call needs a kernel {kernel} that neither the device nor the CPU has"
+        dtype = f" for {named}" if (named := errors.missing_dtype(error)) else " for its dtypes"
+        reason = f"the call needs a kernel {kernel}{dtype} that neither the device nor the CPU has"
         lost = LostCheck(f"{variant} was left out: {reason}", variant)
         return Outcome(Status.UNSUPPORTED, reason, lost=(lost,), missing_kernel=kernel)
     return None
@@ -50,11 +51,15 @@ def attribute(
     launched: Sequence[str],
     output: str,
     narrow: Callable[[], Sequence[str]] | None = None,
+    is_plain: bool = False,
 ) -> Outcome:
-    """Hold a failure against the launched kernels, unless a probe has reported what may have caused it."""
+    """Hold a failure against the launched kernels, unless a probe has reported what may have caused it.
+
+    A run that `is_plain` is eager, launches only the test's kernels, and is read after every kind of wait.
+    """
     if helper := context.executor.wrong_helper(launched):
         return left_out(helper, step.variant)
-    if (runtime := context.executor.spoiled(Probe.DEVICE_COPIES, Probe.STREAMS)) and runtime.problem:
+    if (runtime := context.executor.wrong_runtime()) and not (is_plain and runtime.spares_plain_calls):
         return Outcome(Status.SKIPPED, runtime.loss)
     kernels, tested = narrow() if narrow else launched, context.subject.kernels
     is_raised = failure.kind is Kind.RAISED
@@ -107,7 +112,8 @@ def triage(
         with context.on_device(numbered, variant):
             return _without_replaced(context, planned, seen, _suspects(context, planned, run, failure))
 
-    outcome = attribute(context, step, failure, launched, output, narrow)
+    is_plain = variant == Variant(Mode.DYGRAPH) and set(launched) <= set(subject.all_kernels)
+    outcome = attribute(context, step, failure, launched, output, narrow, is_plain)
     if call.case.passes:  # the rewrite may be what is wrong
         return replace(outcome, problems=tuple(each.suspecting(each.named) for each in outcome.problems))
     return outcome

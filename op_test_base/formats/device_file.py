@@ -82,6 +82,7 @@ class DeviceFile:
     limits: tuple[Limit, ...] = ()
     peaks: Mapping[str, float] = field(default_factory=dict)  # bytes, or operations in a dtype, per second
     path: str = field(default="", compare=False)
+    variables: tuple[str, ...] = ()  # globs for those of the driver that change a result
 
     def relaxations(self, kernels: Iterable[str], dtype: str | None) -> list[Relaxation]:
         """The entries that apply to a check of any of `kernels` in `dtype`."""
@@ -154,6 +155,15 @@ class _Reader:
                 self.refuse(kernel or key, f"{kernel!r} is not a kernel name or glob")
         return kernels
 
+    def variables(self, value: object) -> tuple[str, ...]:
+        names = self.names("variables", value)
+        for name in names:
+            if not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_*?]{1,199}", name):
+                self.refuse(
+                    name or "variables", f"{name!r} is not a variable's name, or a glob such as ACME_*"
+                )
+        return names
+
     def dtypes(self, key: str, value: object) -> tuple[str, ...]:
         dtypes = self.names(key, value)
         if not dtypes:
@@ -164,10 +174,17 @@ class _Reader:
     def device_file(self, document: dict[str, Any]) -> DeviceFile:
         if (stated := document.get("format", FORMAT)) not in (FORMAT, str(FORMAT)):
             self.refuse("format", f"format is {stated!r}, and this version reads format {FORMAT}")
-        self.among(document, ("format", "promised", "relax", "limit", "peak"), "a key of the device file")
+        self.among(
+            document,
+            ("format", "promised", "variables", "relax", "limit", "peak"),
+            "a key of the device file",
+        )
         promised, peaks = self.promised(document.get("promised", [])), self.peaks(document.get("peak", {}))
+        variables = self.variables(document.get("variables", []))
         relax = self.entries("relax", document, self.relaxation)
-        return DeviceFile(promised, relax, self.entries("limit", document, self.limit), peaks, self.path)
+        return DeviceFile(
+            promised, relax, self.entries("limit", document, self.limit), peaks, self.path, variables
+        )
 
     def entries(self, key: str, document: dict[str, Any], read: Callable[[Any], Entry]) -> tuple[Entry, ...]:
         entries, self.start = document.get(key, []), 0
@@ -198,8 +215,8 @@ class _Reader:
 
     def scope(self, table: str, entry: dict[str, Any], *keys: str) -> tuple[Any, Any, str]:
         """The kernels, dtypes and reason, which every entry has."""
-        if "promised" in entry:
-            self.refuse("promised", f"move promised above the first [[{table}]]")
+        for key in {"promised", "variables"}.intersection(entry):
+            self.refuse(key, f"move {key} above the first [[{table}]]")
         self.among(entry, ("kernels", "dtypes", "reason", *keys), f"a key of [[{table}]]")
         what = "relaxation" if table == "relax" else table
         if not isinstance(reason := entry.get("reason"), str) or not reason.strip():

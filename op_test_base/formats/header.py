@@ -68,7 +68,7 @@ class Options:
     keyword: str = ""
     level: str = "full"
     seed: int = 0
-    timeout: float = 300.0
+    timeout: float = settings.DEFAULT_TIMEOUT
     workers: int = 0
     machines: list[str] = field(default_factory=list)
     shard: list[int] | None = None
@@ -82,12 +82,14 @@ class Options:
     explain: int = 20  # seconds for each kernel
     search: float = 0.0  # the seconds of a `search`
     elements: int = 1 << 25  # its bound on the size of a call
+    most_shapes: int = 0  # for each test; 0 is no bound
 
     def variables(self) -> dict[str, str]:
         return {
             settings.DEVICE: self.device,
             settings.LEVEL: self.level,
             settings.SEED: str(self.seed),
+            settings.MOST_SHAPES: str(self.most_shapes or ""),
             settings.DEVICE_FILE: self.device_file,
             settings.FLUID: "1" if self.fluid else "",
             settings.REPLAY_DTYPE: self.dtype,
@@ -105,6 +107,7 @@ class Options:
             + parts
             + kernels
             + keyword
+            + [f"--max-shapes {self.most_shapes}"] * bool(self.most_shapes)
             + ["--last-failed"] * (self.only is not None)
         )
 
@@ -179,6 +182,7 @@ class Header:
             **self.environment.identity(),
             "device file": self.device_file_sha256[:12],
             "known-failures file": self.known_failures_sha256[:12],
+            "bound on shapes": self.options.most_shapes,
             "dtype of the replay": self.options.dtype,
         }
 

@@ -24,6 +24,7 @@ from op_test_base.core.variant import Variant
 from op_test_base.core.vocabulary import Kind, Layout, Mode
 from op_test_base.oracle.judge import Failure
 from op_test_base.probes.carriers import carried, scattered
+from op_test_base.probes.kernel_waits import KernelRecipes, usable_kernel
 from op_test_base.probes.streams import Recipes
 from op_test_base.supervisor.watchdog import Watchdog
 
@@ -70,6 +71,14 @@ class Prober:
         )
         raise Failed(Finding(self.probe, problem=problem))
 
+    def check_if_there(self, callback: str, what: str, expected: np.ndarray, act: Callable[[], Any]) -> None:
+        """A callback that is missing misses no wait, and has a test of its own."""
+        try:
+            self.check([callback], what, expected, act)
+        except Failed as failure:
+            if failure.finding.problem:
+                raise
+
     def passes(self, names: Sequence[str], expected: np.ndarray, act: Callable[[], Any]) -> bool:
         try:
             self.check(names, "a copy", expected, act)
@@ -78,19 +87,21 @@ class Prober:
         return True
 
     def in_each_dtype(self, kernel: str, check: Callable[[np.ndarray], None]) -> Finding:
-        absent = [dtype for dtype in dtypes.ALL if not self.device.has(kernel, dtype)]
+        """Of those that the card has."""
+        offered = [dtype for dtype in dtypes.ALL if dtype in self.device.dtypes] or dtypes.ALL
+        absent = [dtype for dtype in offered if not self.device.has(kernel, dtype)]
         failures = {}
-        for dtype in dtypes.ALL:
+        for dtype in offered:
             try:
                 for shape in () if dtype in absent else _SHAPES[1:]:
                     check(_values(dtype, shape))
             except Failed as failure:
                 failures[dtype] = failure.finding
-        concerned = [dtype for dtype in dtypes.ALL if dtype in absent or dtype in failures]
+        concerned = [dtype for dtype in offered if dtype in absent or dtype in failures]
         finding = next(
             iter(failures.values()), Finding(self.probe, f"the plugin has no {kernel}" * bool(absent))
         )
-        return replace(finding, dtypes=concerned if len(concerned) < len(dtypes.ALL) else [])
+        return replace(finding, dtypes=concerned if len(concerned) < len(offered) else [])
 
     def upload(self, array: np.ndarray) -> Any:
         return to_device(array, self.device.place)
@@ -154,11 +165,27 @@ def _device_copies(prober: Prober) -> None:
 def _streams(prober: Prober) -> None:
     recipes = Recipes(prober.device)
     for callback, what, recipe in recipes.in_order():
-        try:
-            prober.check([callback], what, recipes.new, recipe)
-        except Failed as failure:  # a callback that is missing misses no wait, and has a test of its own
-            if failure.finding.problem:
-                raise
+        prober.check_if_there(callback, what, recipes.new, recipe)
+
+
+def _kernel_waits(prober: Prober) -> Finding | None:
+    """Without a runner, a kernel that crashes here would end the run before its first test."""
+    if not (prober.watchdog.is_on and (usable := usable_kernel(prober.device))):
+        return None
+    with Caught(), Trace(is_on=False):  # it has no second stream
+        if Recipes(prober.device).shows_a_missing_wait():
+            return None
+    kernel, dtype = usable
+    recipes, variant = KernelRecipes(prober.device, kernel, dtype), Variant(Mode.DYGRAPH)
+    step = Step([kernel], dtype, kernel, call_hash("probe", prober.probe), variant=variant)
+    with prober.watchdog.taking(step), Trace(is_on=False), Caught() as caught:
+        recipes.run_alone()
+    try:
+        for callback, what, recipe in () if caught.error else recipes.in_order():
+            prober.check_if_there(callback, f"{kernel}, and then {what}", recipes.agreeing, recipe)
+    except Failed as failure:
+        return replace(failure.finding, kernel=kernel)
+    return Finding(prober.probe, f"{kernel} raises" * bool(caught.error), kernel=kernel)
 
 
 def _programs(prober: Prober) -> None:
@@ -225,6 +252,7 @@ PROBES: dict[Probe, Callable[[Prober], Finding | None]] = {
     Probe.COPIES: _copies,
     Probe.DEVICE_COPIES: _device_copies,
     Probe.STREAMS: _streams,
+    Probe.KERNEL_WAITS: _kernel_waits,
     Probe.PROGRAMS: _programs,
     Probe.TRANSFERS: _transfers,
     Probe.VIEWS: _views,

@@ -6,12 +6,12 @@ from functools import cache
 
 import numpy as np
 
-from op_test_base.backend import Device
+from op_test_base.backend import Device, waits
 from op_test_base.backend.errors import Caught
 from op_test_base.backend.modes.run import run
 from op_test_base.backend.trace import Trace
 from op_test_base.core.call import Case
-from op_test_base.core.findings import Finding
+from op_test_base.core.findings import WAITS, Finding
 from op_test_base.core.variant import Variant
 from op_test_base.core.vocabulary import Mode
 from op_test_base.probes import basics
@@ -32,6 +32,11 @@ class Health:
         """Those of the runner, which reports them itself."""
         if findings is not None and not self._device.is_cpu:
             self._findings = findings
+            self._heed_waits()
+
+    def _heed_waits(self) -> None:
+        if any(each.problem and each.probe in WAITS for each in self.findings()):
+            waits.distrusted_cards.add(self._device.paddle_name)
 
     def findings(self) -> list[Finding]:
         """Without a runner the probes run here, once."""
@@ -41,6 +46,7 @@ class Health:
                 if probe.can_run_after(self._findings):
                     self._findings.append(basics.probe(probe, self._device, Watchdog()))
             self._unreported = list(self._findings)
+            self._heed_waits()
         return self._findings
 
     def take_unreported(self) -> list[Finding]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from op_test_base.backend import CPUPlace, Device, internals
+from op_test_base.backend import CPUPlace, Device, internals, waits
 from op_test_base.backend.tensors import to_device, to_host
 
 import paddle
@@ -59,7 +59,7 @@ class Recipes:
                 "reading after synchronize",
                 lambda: after(lambda *_: paddle.device.synchronize()),
             ),
-            ("record_event", "waiting for an event in every way", lambda: after(_wait_in_every_way)),
+            ("record_event", "waiting for an event in every way", lambda: after(wait_for_event_in_every_way)),
             (
                 "stream_wait_event",
                 "reading after wait_event",
@@ -70,9 +70,13 @@ class Recipes:
                 "reading after Event.synchronize",
                 lambda: after(lambda _, event: event.synchronize()),
             ),
-            ("query_event", "reading once an event is ready", lambda: after(lambda _, event: _poll(event))),
-            ("query_stream", "reading once a stream is idle", lambda: after(lambda stream, _: _poll(stream))),
+            ("query_event", "reading once an event is ready", lambda: after(lambda _, event: poll(event))),
+            ("query_stream", "reading once a stream is idle", lambda: after(lambda stream, _: poll(stream))),
         ]
+
+    def shows_a_missing_wait(self) -> bool:
+        """Whether a copy is still pending when its call returns. If not, none of the recipes can fail."""
+        return not np.array_equal(self._copied_after(lambda *_: None), self.new)
 
     def _source_cleared(self, blocking: bool) -> np.ndarray:
         source = to_device(self.new, CPUPlace())
@@ -91,7 +95,7 @@ class Recipes:
             to_device(self.old, self._card),
             to_device(self.old, place),
         )
-        _finish()
+        waits.in_every_way()
         source.copy_(host, False)
         if isinstance(place, CPUPlace):
             return _finished(internals.tensors.copy_to(source, place, False))
@@ -102,7 +106,7 @@ class Recipes:
         """Another stream overwrites a tensor. After the wait, the current stream copies it."""
         source, shared, seen = (to_device(values, self._card) for values in (self.new, self.old, self.old))
         stream = paddle.device.Stream()
-        _finish()
+        waits.in_every_way()
         with paddle.device.stream_guard(stream):
             shared.copy_(source, False)
         event = stream.record_event()  # kept alive, since dropping an event waits for it
@@ -114,24 +118,18 @@ class Recipes:
         return _finished(seen)
 
 
-def _finish() -> None:
-    """Waits in two ways, so that no single fault makes a recipe read too early."""
-    paddle.device.current_stream().synchronize()
-    paddle.device.synchronize()
-
-
 def _finished(tensor: Any) -> np.ndarray:
-    _finish()
+    waits.in_every_way()
     return to_host(tensor)
 
 
-def _poll(thing: Any) -> None:
+def poll(thing: Any) -> None:
     deadline = time.monotonic() + _POLL_SECONDS
     while not thing.query():
         if time.monotonic() > deadline:
             raise RuntimeError(f"it was not ready after {_POLL_SECONDS:g} s")
 
 
-def _wait_in_every_way(_: Any, event: Any) -> None:
+def wait_for_event_in_every_way(_: Any, event: Any) -> None:
     paddle.device.current_stream().wait_event(event)
     event.synchronize()

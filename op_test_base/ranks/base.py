@@ -25,6 +25,7 @@ from op_test_base.ranks.team import Team
 from op_test_base.sources.checker import Checker
 from op_test_base.sources.declared import defects
 from op_test_base.supervisor.address import ClassAddress
+from op_test_base.supervisor.watchdog import Watchdog
 
 __unittest = __tracebackhide__ = True
 
@@ -67,7 +68,7 @@ class RankTest(OpTest):
             checker.require_kernels(checks_names=not defects.is_shipped(test_class))
             checker.add(_without_collectives(checker.context))
             self._watchdog.leave_step()
-            team = vars(test_class).get("_team") or self._start_team()
+            team = vars(test_class).get("_team") or self._start_team(self._watchdog)
             try:
                 request = self.timeout, member.run_test, ClassAddress.of(test_class), self._testMethodName
                 replies = team.ask(self._watchdog.attempt, *request) if team.is_usable else team.greetings
@@ -77,8 +78,8 @@ class RankTest(OpTest):
                     test_class._dismiss()
 
     @classmethod
-    def _start_team(cls) -> Team:
-        cls._team = Team(current(), cls.ranks)
+    def _start_team(cls, watchdog: Watchdog) -> Team:
+        cls._team = Team(current(), cls.ranks, watchdog)
         cls.addClassCleanup(cls._dismiss)
         return cls._team
 

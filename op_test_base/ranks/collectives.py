@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import unittest
 from dataclasses import replace
 
 import numpy as np
 
 from op_test_base.backend import Device, current
 from op_test_base.backend.tensors import to_host
-from op_test_base.core.attempt import Attempt
 from op_test_base.core.findings import Finding, Probe
 from op_test_base.core.problem import call_hash, fingerprint
 from op_test_base.core.vocabulary import Kind
@@ -24,13 +24,17 @@ import paddle.distributed as dist
 _SECONDS = 60.0
 
 
-def probe(device: Device, attempt: Attempt) -> Finding:
+def probe(device: Device, watchdog: Watchdog) -> Finding:
     if device.is_cpu or len(device.cards) < 2:
         return Finding(Probe.COLLECTIVES, "fewer than two cards are in use")
-    with contextlib.closing(Team(device, 2)) as team:
+    try:
+        team = Team(device, 2, watchdog)
+    except unittest.SkipTest:
+        return Finding(Probe.COLLECTIVES, "two processes did not get a card each")
+    with contextlib.closing(team):
         finding = _finding("xccl_comm_init_rank", team.greetings)
         for callback in ("xccl_all_reduce", "xccl_broadcast"):
-            finding = finding or _finding(callback, team.ask(attempt, _SECONDS, _try, callback))
+            finding = finding or _finding(callback, team.ask(watchdog.attempt, _SECONDS, _try, callback))
     return finding or Finding(Probe.COLLECTIVES)
 
 

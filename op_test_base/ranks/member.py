@@ -62,11 +62,10 @@ def serve(channel: Connection) -> None:
             return channel.send(Reply.unsupported(f"the plugin's runtime has no {absent}"))
         return channel.send(Reply.failure(Kind.RAISED, f"did not start:\n{traceback.format_exc()}"))
     channel.send(Reply())
-    warm: set[object] = set()
     while True:
         function, attempt, arguments = channel.recv()
         child.take_output()
-        (watchdog := Watchdog(attempt, warm)).leave_step()
+        (watchdog := Watchdog(attempt)).leave_step()
         channel.send(function(watchdog, *arguments))
 
 

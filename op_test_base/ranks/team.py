@@ -7,15 +7,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from op_test_base.backend import Device
+from op_test_base.backend import Device, card
 from op_test_base.core import settings
 from op_test_base.core.attempt import Attempt
 from op_test_base.core.problem import with_output
 from op_test_base.core.vocabulary import Kind, Status
 from op_test_base.ranks.member import Reply
 from op_test_base.ranks.store import HOST, Store
-from op_test_base.supervisor import server
+from op_test_base.supervisor import patience, server
 from op_test_base.supervisor.process import Died, ready
+from op_test_base.supervisor.watchdog import Watchdog
 
 _GRACE = 3.0  # seconds for the others to answer once a rank has dropped out
 
@@ -23,14 +24,17 @@ _GRACE = 3.0  # seconds for the others to answer once a rank has dropped out
 class Team:
     """The ranks die with this process, however it ends."""
 
-    def __init__(self, device: Device, size: int) -> None:
+    def __init__(self, device: Device, size: int, watchdog: Watchdog) -> None:
+        """Raises SkipTest if a rank does not get its card."""
         with contextlib.ExitStack() as stack:
             store = stack.enter_context(contextlib.closing(Store()))
             self.processes = [
                 stack.enter_context(
                     contextlib.closing(
-                        server.shared().launch(
-                            "op_test_base.ranks.member:serve", _variables(device, rank, size, store.port)
+                        card.launch(
+                            "op_test_base.ranks.member:serve",
+                            _variables(device, rank, size, store.port),
+                            watchdog,
                         )
                     )
                 )
@@ -44,8 +48,14 @@ class Team:
     ) -> list[Reply]:
         """Every rank's reply, after it has called the function with its watchdog and the arguments."""
         for process in self.processes:
-            process.send((function, Attempt(given.findings, isolating=given.isolating), arguments))
-        return self._replies(seconds)
+            process.send(
+                (
+                    function,
+                    Attempt(given.findings, isolating=given.isolating, timeout=given.timeout),
+                    arguments,
+                )
+            )
+        return self._replies(seconds * patience.scale(given.timeout))
 
     def close(self) -> None:
         self.is_usable = False

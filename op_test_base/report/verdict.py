@@ -31,7 +31,10 @@ TABLE_ORDER = (
     Status.SKIPPED,
 )
 _NAMED = 8
-_FLAG = re.compile(r"(FLAGS|NPU|CUSTOM_DEVICE)_(?!selected_)\w+")
+# A results file may be anyone's, so a variable that could load or run code stays out of a command.
+_FLAG = re.compile(
+    r"(FLAGS|NPU|CUSTOM_DEVICE)_(?!selected_)\w+|(?!LD_|PYTHON|BASH|GCONV|.*(PATH|PRELOAD))[A-Z][A-Z0-9]*_[A-Z0-9_]+"
+)
 
 
 class Conclusion(Word):
@@ -251,6 +254,9 @@ class Verdict:
         level = [] if options.timed else ["--level", header.level]
         words += ["--device", header.device_name, *level, "--seed", str(header.seed)]
         words += ["--device-file", os.path.basename(options.device_file)] if options.device_file else []
+        words += (
+            ["--max-shapes", str(options.most_shapes)] if options.most_shapes and words[1] == "run" else []
+        )
         words += ["--dtype", options.dtype] if options.dtype else []
         if options.model and f"::{CLASS_NAME}::" in result.id:
             words[1:3] = ["model", options.model.name]

@@ -38,6 +38,7 @@ class Order:
     body: str | None = None  # runs as the test's method, and takes the test
     task: str | None = None  # runs instead of the test, and takes a Task
     argument: str = ""
+    takes_card: bool = True  # as the device is opened
 
 
 @dataclass
@@ -65,6 +66,8 @@ class Listed:
 @dataclass
 class Reply:
     broken: str | None = None  # a SetupError: the run cannot go on
+    no_card: str | None = None  # why the worker could not open it
+    has_met_a_busy_card: bool = False  # a process that the test started could not
     death: Death | None = None
     environment: Environment | None = None
     cpu_kernels: dict[str, list[str]] = field(default_factory=dict)

@@ -9,11 +9,12 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from op_test_base import bootstrap
 from op_test_base.core import settings
+from op_test_base.core.attempt import Access
 from op_test_base.core.draw import Drawing
 from op_test_base.core.errors import SetupError
 from op_test_base.core.findings import Finding, Probe
@@ -22,7 +23,7 @@ from op_test_base.formats.header import first_difference
 from op_test_base.runner import deaths, recovery, workers
 from op_test_base.runner.explaining import Explanations
 from op_test_base.runner.history import DeviceHistory
-from op_test_base.runner.orders import IMPORT_SECONDS, Listed, Order, Selection
+from op_test_base.runner.orders import IMPORT_SECONDS, Listed, Order, Reply, Selection
 from op_test_base.runner.slot import Slot
 from op_test_base.runner.targets import Target, file_of
 from op_test_base.supervisor.server import Server
@@ -57,7 +58,10 @@ def worker_variables(**chosen: str) -> dict[str, str]:
 
 @contextlib.contextmanager
 def started(
-    variables: Mapping[str, str], count: int = 1, machines: Sequence[str] = (), timeout: float = 300.0
+    variables: Mapping[str, str],
+    count: int = 1,
+    machines: Sequence[str] = (),
+    timeout: float = settings.DEFAULT_TIMEOUT,
 ) -> Iterator[Pool]:
     """`count` workers on each machine, or on this one; 0 is one for each card that was named."""
     device = settings.device()
@@ -87,14 +91,15 @@ def started(
             ]
         pool = Pool(slots)
         yield pool
-        list(pool.each(lambda slot: slot.dismiss()))
+        pool.dismiss()
 
 
 class Pool:
     def __init__(self, slots: Sequence[Slot]) -> None:
-        self._slots, self.size = slots, len(slots)
+        replies = _opened(slots)
+        self._slots, self.size = [slot for slot in slots if slot in replies], len(replies)
+        self.turned_away = len(slots) - self.size  # by cards that take one process at a time
         self._targets: dict[str, Target] = {}
-        replies = dict(self.each(lambda slot: (slot, slot.describe())))
         first = replies[slots[0]]
         assert first.environment
         self.history = DeviceHistory(first.environment, first.cpu_kernels, first.kernel_names)
@@ -133,15 +138,26 @@ class Pool:
         findings, slot = self.history.findings, self._slots[0]
         for probe in which:
             if probe.can_run_after(findings):
-                reply = slot.ask(
-                    Order(probe=probe, attempt=self.history.attempt()),
-                    _PROBE_SECONDS if probe is Probe.COLLECTIVES else IMPORT_SECONDS,
-                )
+                if (reply := self._probed(probe, slot.access)).has_met_a_busy_card:
+                    self.dismiss()
+                    reply = self._probed(probe, Access.LENT)
+                    slot.dismiss()
                 findings.append(reply.finding or self._fatal_finding(probe, reply.death))
+
+    def _probed(self, probe: Probe, access: Access) -> Reply:
+        slot = self._slots[0]
+        attempt = replace(self.history.attempt(), access=access, timeout=max(slot.timeout, IMPORT_SECONDS))
+        seconds = _PROBE_SECONDS if probe is Probe.COLLECTIVES else IMPORT_SECONDS
+        return slot.ask(Order(probe=probe, attempt=attempt), seconds)
+
+    def dismiss(self) -> None:
+        list(self.each(lambda slot: slot.dismiss()))
 
     def _fatal_finding(self, probe: Probe, death: Any) -> Finding:
         if not (step := death.note.step):
             raise SetupError(f"a worker {death.how} in the probe of {probe.title.lower()}:\n{death.output}")
+        if not step.callbacks:  # the kernel that it used has tests of its own
+            return Finding(probe, f"{', '.join(step.kernels)} ended the process")
         return Finding(probe, problem=deaths.problem_of(step, death, self.history))
 
     def collect(self, targets: Sequence[Target], selection: Selection | None = None) -> Collection:
@@ -165,7 +181,7 @@ class Pool:
         return found
 
     def run(self, tests: Sequence[Listed], explanations: Explanations | None = None) -> Iterator[Result]:
-        """Large tests run last, one at a time."""
+        """Large tests run last, one at a time. So do those on several cards, if the cards are exclusive."""
 
         def work(slot: Slot, batch: list[Listed]) -> Iterator[Result]:
             for test, following in itertools.zip_longest(batch, batch[1:]):
@@ -176,17 +192,39 @@ class Pool:
                     result.finish(self.history.environment.device)  # its message now has the conditions
                 yield result
 
-        yield from self.share(
-            _batches([test for test in tests if not test.subject.large], len(self._slots)), work
-        )
-        if large := [[test] for test in tests if test.subject.large]:
-            list(self.each(lambda slot: slot.dismiss()))
-            yield from self.share(large, work, alone=True)
+        def is_last(test: Listed) -> bool:
+            return test.subject.large or bool(test.subject.ranks and is_exclusive)
+
+        is_exclusive = self._slots[0].is_exclusive
+        yield from self.share(_batches([test for test in tests if not is_last(test)], self.size), work)
+        if last := list(filter(is_last, tests)):
+            self.dismiss()
+            on_ranks = _batches([test for test in last if not test.subject.large], 1)
+            large = ([test] for test in last if test.subject.large)
+            yield from self.share([*on_ranks, *large], work, alone=True)
 
     def recovery(
         self, slot: Slot, test: Listed, body: str | None = None, drawing: Drawing | None = None
     ) -> recovery.Recovery:
         return recovery.Recovery(slot, self.history, self._targets[file_of(test.id)], test, body, drawing)
+
+
+def _opened(slots: Sequence[Slot]) -> dict[Slot, Reply]:
+    """The slots that have got a card. One of its own comes first, since a card may take only one."""
+
+    def described(some: Sequence[Slot], is_beside_another: bool = False) -> dict[Slot, Reply]:
+        found = _gather(some, lambda slot: [(slot, slot.describe(is_beside_another))])
+        return {slot: reply for slot, reply in found if reply}
+
+    named = len(device.cards) if (device := settings.device()) else 0
+    replies = described([slot for slot in slots if slot.number < max(1, named)])
+    environment = replies[slots[0]].environment
+    cards = len(environment.cards) if environment and environment.cards else len(slots)
+    replies |= described([slot for slot in slots if slot.number < cards and slot not in replies])
+    replies |= described([slot for slot in slots if slot not in replies], True)
+    for slot in replies:
+        slot.is_exclusive = len(replies) < len(slots)
+    return replies
 
 
 def _batches(tests: Sequence[Listed], slots: int) -> Iterator[list[Listed]]:

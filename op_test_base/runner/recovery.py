@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import replace
 
-from op_test_base.core.attempt import Attempt, Step
+from op_test_base.core.attempt import Access, Attempt, Step
 from op_test_base.core.draw import Drawing
 from op_test_base.core.findings import wrong_helpers
 from op_test_base.core.problem import Problem, call_hash
@@ -43,12 +43,16 @@ class Recovery:
         self._hung: list[str] = []
         self._is_singly = False
         self._deaths: list[Death] = []
+        self._is_lent = slot.is_exclusive and bool(test.subject.ranks)
 
     def result(self, following: str | None = None) -> Result:
         result = None
         while result is None:
             attempt = self._attempt(fatal=self._fatal, singly=self._is_singly or bool(self._unexplained))
             reply = self._ask(attempt, following)
+            if reply.has_met_a_busy_card and not self._is_lent:
+                self._is_lent = True
+                continue
             result = self._after(reply.death) if reply.death else reply.result
             self.answer = reply.answer
             self._history.slowest = max(self._history.slowest, reply.slowest)
@@ -97,7 +101,9 @@ class Recovery:
         return self._ask(attempt, on_cpu=kernels).death is not None
 
     def _attempt(self, **fields: object) -> Attempt:
-        attempt = replace(self._history.attempt(), drawing=self._drawing)
+        access = Access.LENT if self._is_lent else self._slot.access
+        timeout = max(self._slot.timeout, self._test.subject.seconds or 0)
+        attempt = replace(self._history.attempt(), drawing=self._drawing, access=access, timeout=timeout)
         return replace(attempt, hung=attempt.hung + self._hung, **fields)  # type: ignore[arg-type]
 
     def _ask(self, attempt: Attempt, following: str | None = None, on_cpu: list[str] | None = None) -> Reply:

@@ -27,6 +27,8 @@ from op_test_base.runner.kernel_index import KernelIndex
 from op_test_base.runner.orders import Listed, Selection
 from op_test_base.runner.pool import Collection, Pool
 
+_TURNED_AWAY = "A card takes one process at a time, so {} of the {} workers ran."
+
 
 class Progress(Protocol):
     def start(self, run: Run) -> None: ...
@@ -208,7 +210,11 @@ class Session:
             findings=workers.history.findings,
             relaxations=list(map(str, self._device_file.relax)),
             limits=list(map(str, self._device_file.limits)),
-            notes=[f"Promised, but not registered by the device: {', '.join(absent)}."] if absent else [],
+            notes=[
+                *[f"Promised, but not registered by the device: {', '.join(absent)}."] * bool(absent),
+                *[_TURNED_AWAY.format(workers.size, workers.size + workers.turned_away)]
+                * bool(workers.turned_away),
+            ],
             unmatched_known=list(map(str, unmatched)),
             shards=[part] if parts else [],
             shard_count=parts,

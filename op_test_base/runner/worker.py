@@ -10,11 +10,11 @@ from multiprocessing.connection import Connection
 from pkgutil import resolve_name
 
 from op_test_base import backend, compat
-from op_test_base.backend import identity, internals
+from op_test_base.backend import card, identity, internals
 from op_test_base.backend.errors import Caught, is_native
 from op_test_base.backend.modes.guards import dygraph_on
 from op_test_base.core import settings
-from op_test_base.core.attempt import Attempt, Note
+from op_test_base.core.attempt import Access, Attempt, Note
 from op_test_base.core.errors import SetupError, did_you_mean, explain
 from op_test_base.core.findings import Probe
 from op_test_base.core.result import Result
@@ -49,7 +49,9 @@ def serve(channel: Connection) -> None:
             child.allow(None)
             try:
                 worker = worker or Worker(order.slot or 0)
-                reply = worker.obey(order)
+                refusal = card.take() if order.slot is not None and order.takes_card else None
+                reply = Reply(no_card=refusal) if refusal else worker.obey(order)
+
             except SetupError as error:
                 reply = Reply(broken=str(error))
             except Exception as error:
@@ -79,16 +81,19 @@ class Worker:
         child.die_at_once()  # the driver may have taken the signals as it opened the card
         self._device.custom_operators()  # every worker loads them, whatever it goes on to run
         self._collector, self._footprint = Collector(), Footprint()
-        self._warm: set[object] = set()
 
     def obey(self, order: Order) -> Reply:
-        watchdog = Watchdog(order.attempt or Attempt(), self._warm)
+        watchdog = Watchdog(order.attempt or Attempt())
         health_of(self._device).adopt(watchdog.attempt.findings)
         if order.probe:
             child.take_output()
             if order.probe is Probe.COLLECTIVES:
-                return Reply(finding=collectives.probe(self._device, watchdog.attempt))
-            return Reply(finding=probes.probe(order.probe, self._device, watchdog))
+                finding = collectives.probe(self._device, watchdog)
+            else:
+                finding = probes.probe(order.probe, self._device, watchdog)
+            # A kernel's first launch must be one that is judged.
+            is_spent = bool(finding.kernel)
+            return Reply(finding=finding, has_met_a_busy_card=watchdog.has_met_a_busy_card, is_spent=is_spent)
         if order.task and order.target is None:
             return Reply(answer=resolve_name(order.task)(Task(order.argument, watchdog, self._collector)))
         if order.target is None:
@@ -180,12 +185,18 @@ class Worker:
         is_spent = (
             test.subject.large
             or test.subject.ends_worker
+            or (watchdog.attempt.access is Access.LENT and not test.subject.ranks)  # it may have the card now
             or not set(watchdog.attempt.harmful).isdisjoint(tally.launched)
             or self._may_be_harmed(result)
             or (not following and not self._footprint.settle())
         )
         reply = Reply(result=result, answer=answers[-1], lost_variants=tally.lost_variants)
-        return replace(reply, slowest=watchdog.slowest, is_spent=is_spent)
+        return replace(
+            reply,
+            slowest=watchdog.slowest,
+            is_spent=is_spent,
+            has_met_a_busy_card=watchdog.has_met_a_busy_card,
+        )
 
     def _finished(self, result: Result) -> Result:
         result.card = None if self._device.is_cpu else self._device.cards[0]
@@ -207,9 +218,9 @@ class Worker:
         return has_native_error and not (result.plain and _adds(self._device))
 
 
-def _adds(card: backend.Device) -> bool:
+def _adds(device: backend.Device) -> bool:
     """A plain test may count on what the tests before it left, so its worker is not replaced lightly."""
-    with Caught(), dygraph_on(card):
+    with Caught(), dygraph_on(device):
         return (paddle.to_tensor([1.0]) + paddle.to_tensor([2.0])).item() == 3
     return False
 

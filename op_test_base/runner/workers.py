@@ -35,7 +35,7 @@ class LocalWorkers:
             self._processes[name] = self._server.launch("op_test_base.runner.worker:serve", variables)
         self._processes[name].send(order)
         try:
-            return self._processes[name].receive(seconds, self._give_up)
+            return self._processes[name].receive(seconds, self._give_up, may_compile=True)
         except Died as died:
             del self._processes[name]
             return schema.dumps(Reply(death=died.death))

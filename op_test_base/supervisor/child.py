@@ -14,18 +14,20 @@ import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from op_test_base.core import settings
 from op_test_base.core.attempt import Note
 from op_test_base.formats import schema
 
 LOG, NOTE, DEADLINE = "output.log", "note", "deadline"
+DEADLINE_LAYOUT = "dddd"
 DUMP_STACK = signal.SIGUSR2
 _FATAL = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, signal.SIGTERM)
 _PR_SET_PDEATHSIG = 1
 
 _files: dict[str, int] = {}
+_spared = [0.0]
 
 
 def run(main: Callable[[Connection], object], channel: Connection, folder: str) -> NoReturn:
@@ -58,6 +60,8 @@ def run(main: Callable[[Connection], object], channel: Connection, folder: str) 
 
 def die_at_once() -> None:
     """Take the fatal signals from Paddle and the driver. Paddle's handler hangs off the main thread."""
+    if not _files:
+        return
     faulthandler.disable()
     faulthandler.unregister(DUMP_STACK)
     for number in (*_FATAL, DUMP_STACK):
@@ -72,11 +76,24 @@ def note(record: Note) -> None:
         os.pwrite(_files[NOTE], schema.dumps_whole(record).encode() + b"\n", 0)
 
 
-def allow(seconds: float | None) -> None:
+class Deadline(NamedTuple):
+    began: float = 0.0
+    idle: float = math.inf  # when the process is ended, unless it or one that it has started is working
+    working: float = 0.0  # and when it is ended in any case; 0 if nothing is compiled in this step
+    spared: float = 0.0  # all the seconds so far that may have gone into compiling
+
+
+def allow(seconds: float | None, while_working: float = 0.0) -> None:
     """Have the watchdog end the process in so many seconds, unless it calls again. None lifts that."""
     if _files:
         now = time.monotonic()
-        os.pwrite(_files[DEADLINE], struct.pack("dd", now, now + (seconds or math.inf)), 0)
+        ends = now + (seconds or math.inf), while_working and now + while_working
+        os.pwrite(_files[DEADLINE], struct.pack(DEADLINE_LAYOUT, now, *ends, _spared[0]), 0)
+
+
+def spare(seconds: float) -> None:
+    """From the next `allow` on, these do not count towards the time of the test."""
+    _spared[0] += seconds
 
 
 def take_output() -> str:

@@ -18,6 +18,8 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from op_test_base.core import launches, settings
 from op_test_base.core.attempt import Note
 from op_test_base.core.vocabulary import Kind
@@ -25,6 +27,7 @@ from op_test_base.formats import schema
 from op_test_base.supervisor import child
 
 _POLL_SECONDS = 0.2
+_WATCH_SECONDS, _LEAST_LOAD = 3.0, 0.05  # for which a late process is watched, and of one processor
 _STACK_SECONDS = 0.5  # for a hung process to print its stack
 _EXIT_SECONDS = 10.0  # its successor needs the card, but a process stuck in a driver may never die
 _MOST_LOG = 1 << 22
@@ -80,6 +83,7 @@ class Process:
         self._status: int | None = None
         self._has_ended = self._is_closed = False
         self._message: list[Any] = []
+        self._spared = 0.0  # up to its last message
 
     @classmethod
     def fork(cls, main: Callable[[Connection], object]) -> Process:
@@ -105,12 +109,23 @@ class Process:
         with contextlib.suppress(OSError):  # it is dead, as `receive` will say
             self.channel.send(message)
 
-    def receive(self, seconds: float = math.inf, give_up: Callable[[], bool] = bool) -> Any:
-        """Its next message. Raises Died if it ends, or is ended for being late or by `give_up`."""
+    def receive(
+        self, seconds: float = math.inf, give_up: Callable[[], bool] = bool, may_compile: bool = False
+    ) -> Any:
+        """Its next message. Raises Died if it ends, or is ended for being late or by `give_up`.
+
+        With `may_compile`, the time of slow calls does not count: each has a deadline of its own.
+        """
         started = time.monotonic()
-        while not self.poll(min(started + seconds - time.monotonic(), _POLL_SECONDS), started):
-            if time.monotonic() >= started + seconds or give_up():
-                raise Died(self._interrupt(time.monotonic() - max(self._step()[0], started)))
+        end = started + seconds
+        while not self.poll(min(end - time.monotonic(), _POLL_SECONDS), started):
+            step, now = self._step(), time.monotonic()
+            if may_compile:
+                pending = now - step.began + _POLL_SECONDS if step.working else 0.0
+                end = started + seconds + step.spared - self._spared + pending
+            if now >= end or give_up():
+                raise Died(self._interrupt(now - max(step.began, started)))
+        self._spared = self._step().spared if may_compile else 0.0
         return self._message.pop()
 
     def poll(self, seconds: float = 0.0, since: float = 0.0) -> bool:
@@ -120,10 +135,17 @@ class Process:
             return True
         if self._ends_within(0) and not self.channel.poll():  # one that it started may hold the channel open
             raise Died(self._bury())
-        began, deadline = self._step()
-        if time.monotonic() >= deadline:
-            raise Died(self._interrupt(time.monotonic() - max(began, since)))
+        step, now = self._step(), time.monotonic()
+        if now >= step.idle and not (now < step.working and self._is_working()):
+            raise Died(self._interrupt(now - max(step.began, since)))
         return False
+
+    def _is_working(self) -> bool:
+        """A compiler keeps a processor busy, perhaps in a process of its own. Most hangs do not."""
+        before = _processor_seconds(self.pid)
+        has_spoken = self.channel.poll(_WATCH_SECONDS)
+        is_busy = _processor_seconds(self.pid) - before > _LEAST_LOAD * _WATCH_SECONDS
+        return is_busy or has_spoken or time.monotonic() < self._step().idle
 
     def _read_message(self) -> Any:
         try:
@@ -151,11 +173,13 @@ class Process:
                 self._status, self._has_ended = self._reap(seconds), True
         return self._has_ended
 
-    def _step(self) -> tuple[float, float]:
+    def _step(self) -> child.Deadline:
         try:
-            return struct.unpack("dd", Path(self._folder, child.DEADLINE).read_bytes())
+            return child.Deadline(
+                *struct.unpack(child.DEADLINE_LAYOUT, Path(self._folder, child.DEADLINE).read_bytes())
+            )
         except (OSError, struct.error):  # it has set none
-            return 0.0, math.inf
+            return child.Deadline()
 
     def _interrupt(self, seconds: float) -> Death:
         with contextlib.suppress(ProcessLookupError):
@@ -173,6 +197,16 @@ class Process:
             return child.tail(os.path.join(self._folder, name), _MOST_LOG)
         except OSError:
             return ""
+
+
+def _processor_seconds(pid: int) -> float:
+    """Of the process and all its descendants, those that have ended too."""
+    total = 0.0
+    with contextlib.suppress(psutil.Error):
+        for each in (root := psutil.Process(pid), *root.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                total += sum(each.cpu_times()[:4])
+    return total
 
 
 def ready(processes: Sequence[Process], seconds: float) -> list[Process]:

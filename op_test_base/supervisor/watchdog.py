@@ -10,25 +10,22 @@ from dataclasses import replace
 
 from op_test_base.core.attempt import Attempt, Note, Step
 from op_test_base.core.problem import Problem
-from op_test_base.supervisor import child
+from op_test_base.supervisor import child, patience
 
-_FIRST_SECONDS = 60.0  # a kernel may be compiled at its first call
-_LEAST_SECONDS = 10.0
-_AFTER_A_HANG_SECONDS = 3.0
-_SLOWER_THAN_SO_FAR = 10
+# Any call may be compiled, since nearly each has a new shape. Once a kernel has hung, it gets less.
+_IDLE_SECONDS, _AFTER_A_HANG_SECONDS = 60.0, 3.0
+_SLOWER_THAN_SO_FAR, _SLOWER_AFTER_A_HANG = 10, 3
+_LEAST_COMPILATION_SECONDS = 0.5
 _SLOWER_THAN_THE_REFERENCE = 100
 
 
 class Watchdog:
-    """Of one attempt at one test. Without an attempt, as under plain unittest, nobody is told anything.
+    """Of one attempt at one test. Without an attempt, as under plain unittest, nobody is told anything."""
 
-    `warm` holds the kernels that have run in this process, and is shared with the watchdogs of other tests.
-    """
-
-    def __init__(self, attempt: Attempt | None = None, warm: set[object] | None = None) -> None:
+    def __init__(self, attempt: Attempt | None = None) -> None:
         self.is_on, self.attempt = attempt is not None, attempt or Attempt()
         self.slowest = self.attempt.slowest
-        self._warm = set() if warm is None else warm
+        self.has_met_a_busy_card = False  # in a process that the test started
         self._steps: list[Step] = []  # in a test written by hand, one may be taken inside another
 
     @contextlib.contextmanager
@@ -37,23 +34,38 @@ class Watchdog:
         if not self.is_on:
             yield
             return
-        key = (*step.kernels, step.dtype, step.variant and step.variant.mode)
         if step.variant and effort is not None:
-            least = _LEAST_SECONDS if key in self._warm else _FIRST_SECONDS
-            least = _AFTER_A_HANG_SECONDS if set(step.kernels) & set(self.attempt.hung) else least
-            seconds = max(least, _SLOWER_THAN_SO_FAR * self.slowest) + _SLOWER_THAN_THE_REFERENCE * effort
-            step = replace(step, seconds=seconds)
+            step = replace(step, seconds=self._seconds(step, effort))
         self._steps.append(step)
-        _announce(step)
+        self._announce(step)
         started = time.perf_counter()
         try:
             yield
         finally:
             self._steps.pop()
-            _announce(self._steps[-1] if self._steps else None, keeps_note=step.call is not None)
             if step.seconds:
-                self._warm.add(key)
-                self.slowest = max(self.slowest, time.perf_counter() - started)
+                self.slowest = max(self.slowest, taken := time.perf_counter() - started)
+                if taken > _LEAST_COMPILATION_SECONDS and not self._steps:
+                    child.spare(taken)
+            self._announce(self._steps[-1] if self._steps else None, keeps_note=step.call is not None)
+
+    def _has_hung(self, step: Step) -> bool:
+        return not set(step.kernels).isdisjoint(self.attempt.hung)
+
+    def _seconds(self, step: Step, effort: float) -> float:
+        has_hung, timeout = self._has_hung(step), self.attempt.timeout
+        least = (_AFTER_A_HANG_SECONDS if has_hung else _IDLE_SECONDS) * patience.scale(timeout)
+        so_far = (_SLOWER_AFTER_A_HANG if has_hung else _SLOWER_THAN_SO_FAR) * self.slowest
+        return min(timeout, max(least, so_far) + _SLOWER_THAN_THE_REFERENCE * effort)
+
+    def _announce(self, step: Step | None, keeps_note: bool = False) -> None:
+        """A call's step stands until the next, since a spoiled heap kills a process as it frees tensors."""
+        if step or not keeps_note:
+            child.note(Note(step))
+        if step and step.seconds:
+            child.allow(step.seconds, step.seconds if self._has_hung(step) else self.attempt.timeout)
+        else:
+            child.allow(None)
 
     def leave_step(self) -> None:
         """From here on, a death is in the test's own code."""
@@ -65,10 +77,3 @@ class Watchdog:
         if self.is_on and problem.call is not None:
             child.note(Note(problem=problem))
             os._exit(0)
-
-
-def _announce(step: Step | None, keeps_note: bool = False) -> None:
-    """A call's step stands until the next, since a spoiled heap kills the process as tensors are freed."""
-    if step or not keeps_note:
-        child.note(Note(step))
-    child.allow(step.seconds if step else None)

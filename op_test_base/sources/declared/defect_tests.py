@@ -7,7 +7,7 @@ import unittest
 from collections.abc import Iterable, Sequence
 from multiprocessing.connection import Connection
 
-from op_test_base.backend import Device, current
+from op_test_base.backend import Device, card, current
 from op_test_base.core import settings
 from op_test_base.core.attempt import Attempt
 from op_test_base.core.call import Call, Observation
@@ -40,16 +40,21 @@ class DefectSource(DeclaredSource):
     def __init__(self, test: Declared, check: Check, dtype: str, defect: Defect, fatal: FatalSamples) -> None:
         super().__init__(test, check, dtype, defect.name)
         self._defect, self._fatal = defect, fatal
+        self._survivable: list[Call | Outcome] = []
         self.runs_on_cpu &= not defect.crashes
         self._listed, self.expected_failure = listed_defects(self.plan), self._expected_failure
 
     def calls(self, context: Context) -> Iterable[Call | Outcome]:
-        if not self._defect.crashes:
-            return self.plan.calls()
+        return self._survivable if self._defect.crashes else self.plan.calls()
+
+    def try_aside(self, context: Context) -> None:
         samples = Samples(
             ClassAddress.of(self._class), context.name, self._check, self._dtype, self._defect.name
         )
-        return self._fatal.survivable(self.plan.calls(), samples, context, self._defect.explanation)
+        with self.environment():
+            self._survivable = list(
+                self._fatal.survivable(self.plan.calls(), samples, context, self._defect.explanation)
+            )
 
     def _expected_failure(
         self, context: Context, call: Call, variant: Variant, ending: Exception | Observation
@@ -64,7 +69,7 @@ class DefectSource(DeclaredSource):
 def run_defect(test: Declared, defect: Defect, pairs: Sequence[tuple[Check, str]]) -> None:
     device, result = current(), test._tally.result
     offered = [pair for pair in pairs if _offers(device, type(test), *pair)]
-    with test._reporting(), contextlib.closing(FatalSamples(test._watchdog.attempt)) as fatal:
+    with test._reporting(), contextlib.closing(FatalSamples(test._watchdog)) as fatal:
         if not offered:
             checker = test._checker(getattr(test, test._testMethodName).subject)
             kernels = checker.context.subject.kernels
@@ -73,6 +78,10 @@ def run_defect(test: Declared, defect: Defect, pairs: Sequence[tuple[Check, str]
                 endings.unsupported(checker.context, [k for k in kernels if not device.has(k)], reason)
             )
         sources = [DefectSource(test, check, dtype, defect, fatal) for check, dtype in offered]
+        for source in sources if defect.crashes else ():  # all first, since the card may take one process
+            source.try_aside(test._context(source.subject))
+        fatal.close()
+        card.take_back(test._watchdog)
         for source in sources:
             source.judge(checker := source.open(test))
         result.dtype = None
@@ -102,11 +111,15 @@ def skip_if_paddle_is_wrong(test: Declared, check: str, checker: Checker) -> Non
             checker.add(
                 Outcome(Status.EXCUSED, reason, call=context.name, ending=Ending(Status.SKIPPED, reason))
             )
+        card.take_back(test._watchdog)
 
 
 def _failure_aside(test: Declared, variables: dict[str, str]) -> tuple[object, ...]:
     """How a test goes wrong in a process of its own; empty if it does not."""
-    process = server.shared().launch(f"{__name__}:_serve", variables)
+    entry = f"{__name__}:_serve"
+    process = (
+        server.shared().launch(entry, variables) if variables else card.launch(entry, {}, test._watchdog)
+    )
     try:
         method = test._testMethodName.rpartition("_")[0]
         process.send((ClassAddress.of(type(test)), method, test._watchdog.attempt.findings))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 
-from op_test_base.backend import current
+from op_test_base.backend import card, current
 from op_test_base.backend.modes.guards import dygraph_on
 from op_test_base.core.attempt import Attempt, Step
 from op_test_base.core.call import Call, Form
@@ -39,14 +39,16 @@ class Samples:
 
 
 class FatalSamples:
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
+    def __init__(self, watchdog: Watchdog) -> None:
+        self._watchdog, self._attempt = watchdog, watchdog.attempt
         self._process: Process | None = None
+        self._is_on_cpu = False  # that process has not taken the card
         self._places: dict[tuple[int, Form], tuple[Samples, int, Call]] = {}
 
     def close(self) -> None:
         if self._process:
             self._process.close()
+        self._process = None
 
     def survivable(
         self, calls: Iterable[Call], samples: Samples, context: Context, reason: str
@@ -80,9 +82,15 @@ class FatalSamples:
 
     def _death(self, call: Call, variant: Variant, on_cpu: bool) -> Death | None:
         samples, position, _ = self._places[id(call.sample), call.form]
-        self._process = self._process or server.shared().launch(f"{__name__}:_serve", {})
+        if self._is_on_cpu and not on_cpu:
+            self.close()
+        if not self._process:
+            entry, self._is_on_cpu = f"{__name__}:_serve", on_cpu
+            self._process = (
+                server.shared().launch(entry) if on_cpu else card.launch(entry, {}, self._watchdog)
+            )
         try:
-            self._process.send((self._attempt.findings, samples, position, variant, on_cpu))
+            self._process.send((self._attempt, samples, position, variant, on_cpu))
             return self._process.receive()
         except Died as died:
             self._process = None
@@ -97,13 +105,12 @@ def _symptom(death: Death) -> tuple[object, ...]:
 
 def _serve(channel: Connection) -> None:
     plans: dict[tuple[Check, str], list[Call]] = {}
-    warm: set[object] = set()
     with contextlib.suppress(EOFError):
         while True:
-            findings, samples, position, variant, on_cpu = channel.recv()
+            attempt, samples, position, variant, on_cpu = channel.recv()
             test_class, check, dtype = samples.address.load(), samples.check, samples.dtype
-            health_of(current()).adopt(findings)
-            watchdog = Watchdog(Attempt(singly=True), warm)
+            health_of(current()).adopt(attempt.findings)
+            watchdog = Watchdog(Attempt(singly=True, timeout=attempt.timeout))
             context = Context(current(), subject_of(test_class, check, dtype), samples.test, watchdog, False)
             with dygraph_on(context.device):
                 if (check, dtype) not in plans:
