@@ -19,12 +19,13 @@ def to_paddle(array: np.ndarray) -> np.ndarray:
 
 
 def to_device(array: np.ndarray, place: Any) -> Any:
+    waits.before_copying()
     return internals.tensors.eager_tensor(to_paddle(array), place)
 
 
 def to_host(value: Any) -> np.ndarray:
     """A tensor, or what an executor fetched, as an array of its true dtype."""
-    waits.before_reading()
+    waits.before_copying()
     array = value.numpy() if hasattr(value, "numpy") else np.asarray(value)
     return array.view(BFLOAT16) if array.dtype == np.uint16 else array
 

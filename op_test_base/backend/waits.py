@@ -6,7 +6,7 @@ from typing import Any
 
 import paddle
 
-# Those on which a probe has found a wrong wait. Paddle's own may be that one, so every read waits first.
+# Those on which a probe has found a wrong wait. Paddle's own may be that one, so every copy waits first.
 distrusted_cards: set[str] = set()
 
 
@@ -16,6 +16,6 @@ def in_every_way(*streams: Any, card: str | None = None) -> None:
     paddle.device.synchronize(card)
 
 
-def before_reading() -> None:
+def before_copying() -> None:
     for card in distrusted_cards:
         in_every_way(card=card)

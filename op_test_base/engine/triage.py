@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from op_test_base.backend import errors
+from op_test_base.backend import Device, errors
+from op_test_base.backend.modes.guards import waiting_after_each_kernel
 from op_test_base.core.attempt import Step
 from op_test_base.core.call import Call, NumberedCall, Observation
 from op_test_base.core.findings import Finding
+from op_test_base.core.launches import ATTRIBUTE
 from op_test_base.core.outcome import LostCheck, Outcome
 from op_test_base.core.variant import Variant
 from op_test_base.core.vocabulary import Kind, Layout, Mode, Status
@@ -17,7 +19,7 @@ from op_test_base.engine.context import Context
 from op_test_base.engine.executor import Execution
 from op_test_base.engine.variants import PlannedRun
 from op_test_base.operators import facts
-from op_test_base.oracle.judge import Failure
+from op_test_base.oracle.judge import Failure, is_right
 from op_test_base.probes.carriers import wrong_carriers
 
 _OF_ROUNDING = (Kind.INEXACT, Kind.ONE_ELEMENT, Kind.VALUES)
@@ -102,6 +104,8 @@ def triage(
             outcome = context.failed(step, failure, launched[::-1] or subject.all_kernels, output)
             context.watchdog.abandon(outcome.problems[0])
             return replace(outcome, breaks_device=True)
+        if seen and (reason := _race_with_a_fallback(context, planned, run)):
+            return Outcome.of_loss(reason, variant)
     with context.on_cpu(numbered):
         if reason := _fault_of_the_variant(context, numbered.call, variant, run, failure, earlier):
             return Outcome.of_loss(reason, variant)
@@ -112,11 +116,34 @@ def triage(
         with context.on_device(numbered, variant):
             return _without_replaced(context, planned, seen, _suspects(context, planned, run, failure))
 
-    is_plain = variant == Variant(Mode.DYGRAPH) and set(launched) <= set(subject.all_kernels)
+    is_plain = variant == Variant(Mode.DYGRAPH) and all(
+        each.kernel in subject.all_kernels for each in run.launches
+    )
     outcome = attribute(context, step, failure, launched, output, narrow, is_plain)
     if call.case.passes:  # the rewrite may be what is wrong
         return replace(outcome, problems=tuple(each.suspecting(each.named) for each in outcome.problems))
     return outcome
+
+
+def _fallbacks(device: Device, run: Execution) -> list[str]:
+    """The helpers that Paddle ran on the CPU, since the device lacks them."""
+    on_cpu = (each for each in run.launches if not (each.is_on(device.backend) or each.op == ATTRIBUTE))
+    lacking = (each for each in on_cpu if not (each.is_plumbing or device.has(each.kernel, each.dtype)))
+    return sorted({each.kernel for each in lacking})
+
+
+def _race_with_a_fallback(context: Context, planned: PlannedRun, run: Execution) -> str | None:
+    """Around a kernel that falls back to the CPU, a program copies on other streams, and frees too early."""
+    call, variant = planned.call, planned.variant
+    if variant.mode is Mode.DYGRAPH or not (names := _fallbacks(context.device, run)):
+        return None
+    with waiting_after_each_kernel():
+        again = context.executor.run([(call.case, variant)], call.result_sizes())
+    if again.error or not is_right(call, again.seen[0], variant.mode in call.unconfirmed):
+        return None
+    return (
+        f"{variant} was left out: the device has no {', '.join(names)}, and Paddle's fallback does not wait"
+    )
 
 
 def _fault_of_the_variant(

@@ -191,10 +191,13 @@ BINARY(subtract, std::minus())
 BINARY(multiply, std::multiplies())
 
 // The upstream gradient, times the other operand if there is one, summed to the shape of `out`.
+// An operand of lower rank starts at `axis` of the other, or ends with it if that is -1.
 void pass_back(const phi::CustomContext& context, const char* name, const DenseTensor& upstream,
-               const DenseTensor* other, DenseTensor* out) {
+               const DenseTensor* other, int axis, DenseTensor* out) {
   if (!out) return;
   Shape all = shape_of(upstream), own = shape_of(*out), theirs = other ? shape_of(*other) : all;
+  for (Shape* shape : {&own, &theirs})
+    if (axis >= 0 && shape->size() < all.size()) shape->resize(all.size() - axis, 1);
   launch(context, name, {&upstream, other ? other : &upstream}, out, [=](Operands& in) {
     Values factors = other ? expanded(in[1], theirs, all) : Values(in[0].size(), 1);
     return summed(generated(factors.size(), [&](int64_t i) { return in[0][i] * factors[i]; }), all, own);
@@ -202,16 +205,16 @@ void pass_back(const phi::CustomContext& context, const char* name, const DenseT
 }
 
 // Paddle may give the first gradient the memory of the upstream one, so the second goes first.
-KERNEL(add_grad)(const Context& context, const DenseTensor&, const DenseTensor&, const DenseTensor& upstream, int,
-                 DenseTensor* dx, DenseTensor* dy) {
-  pass_back(context, "add_grad", upstream, nullptr, dy);
-  pass_back(context, "add_grad", upstream, nullptr, dx);
+KERNEL(add_grad)(const Context& context, const DenseTensor&, const DenseTensor&, const DenseTensor& upstream,
+                 int axis, DenseTensor* dx, DenseTensor* dy) {
+  pass_back(context, "add_grad", upstream, nullptr, axis, dy);
+  pass_back(context, "add_grad", upstream, nullptr, axis, dx);
 }
 
 KERNEL(multiply_grad)(const Context& context, const DenseTensor& x, const DenseTensor& y,
-                      const DenseTensor& upstream, int, DenseTensor* dx, DenseTensor* dy) {
-  pass_back(context, "multiply_grad", upstream, &x, dy);
-  pass_back(context, "multiply_grad", upstream, &y, dx);
+                      const DenseTensor& upstream, int axis, DenseTensor* dx, DenseTensor* dy) {
+  pass_back(context, "multiply_grad", upstream, &x, axis, dy);
+  pass_back(context, "multiply_grad", upstream, &y, axis, dx);
 }
 
 KERNEL(scale)(const Context& context, const DenseTensor& x, const phi::Scalar& scale, const phi::Scalar& bias,
@@ -307,7 +310,8 @@ struct Matrices {
 Shape joint_batch(Shape a, Shape b) {
   if (a.size() < b.size()) a.swap(b);
   for (size_t back = 1; back <= b.size(); ++back)
-    if (a.end()[-back] == 1) a.end()[-back] = b.end()[-back];
+    if (int64_t &joint = a.end()[-back], other = b.end()[-back]; joint == 1) joint = other;
+    else if (other != 1 && other != joint) PADDLE_THROW(common::errors::InvalidArgument("The batches differ."));
   return a;
 }
 

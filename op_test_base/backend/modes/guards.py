@@ -55,3 +55,8 @@ def flags(**values: Any) -> Iterator[None]:
 def stride_kernels(are_on: bool) -> contextlib.AbstractContextManager[None]:
     """Without them, Paddle runs the device's kernel for operators such as transpose, and makes no view."""
     return flags(**{STRIDE_KERNELS: are_on})
+
+
+def waiting_after_each_kernel() -> contextlib.AbstractContextManager[None]:
+    """In a program."""
+    return flags(FLAGS_benchmark=True)
