@@ -117,6 +117,31 @@ class TestCollectives(RankTest):
             dist.recv(received, sender)
             check(received, values, f"the tensor from rank {sender}")
 
+    @collective_test("xccl_group_start xccl_group_end xccl_send xccl_recv")
+    def test_grouped_sends_and_receives(self, make):
+        """Around a ring, two tensors at a time. Neighbours differ in what they do first."""
+        after, before = (self.rank + 1) % self.ranks, (self.rank - 1) % self.ranks
+        with callbacks(self) as check:
+            for values in self.batches(make, 2):
+                received = [self.blank(part) for part in values[0]]
+                sends = [dist.P2POp(dist.isend, computed(self, part), after) for part in values[self.rank]]
+                receives = [dist.P2POp(dist.irecv, tensor, before) for tensor in received]
+                for task in dist.batch_isend_irecv(receives + sends if self.rank % 2 else sends + receives):
+                    task.wait()
+                for number, (tensor, part) in enumerate(zip(received, values[before])):
+                    check(tensor, part, f"tensor {number} from rank {before}")
+
+    @collective_test("xccl_comm_init_rank xccl_all_reduce")
+    def test_new_groups_beside_the_first(self, make):
+        values = make(3, self.ranks, 1025)
+        with callbacks(self) as check:
+            groups = [dist.new_group(list(range(self.ranks))), None, dist.new_group([0, self.ranks - 1])]
+            members = [slice(None), slice(None), [0, self.ranks - 1]]
+            for group, batch, ranks in zip(groups, values, members):
+                if self.rank in np.arange(self.ranks)[ranks]:
+                    dist.all_reduce(tensor := computed(self, batch[self.rank]), group=group)
+                    check(tensor, dtypes.widen(batch[ranks]).sum(0), "the sum in a group", exact=False)
+
     @collective_test("xccl_all_reduce")
     def test_asynchronous_calls_keep_their_order(self, make):
         values = make(3, self.ranks, 1025)

@@ -8,9 +8,11 @@ from npu_tests.families.runtime import callbacks, computed, runtime_test
 from op_test_base import CPUPlace, NPUPlace, OpTest, buffers, current_device, device_test
 
 import paddle
+from paddle import profiler
 
 # One element, just off a block, and more than a staging buffer is likely to hold.
 SIZES = [1, 1025, 2**20 + 3]
+PROFILER_CALLBACKS = ["initialize", "prepare_tracing", "start_tracing", "stop_tracing", "collect_trace_data"]
 
 
 class RuntimeTest(OpTest):
@@ -141,6 +143,17 @@ class TestStreams(RuntimeTest):
             check(total + total, expected * 2, "a result read after Stream.synchronize", exact=False)
 
 
+class TestProfiler(RuntimeTest):
+    @runtime_test(" ".join(f"profiler_{name}" for name in PROFILER_CALLBACKS), quick=False)
+    def test_results_stay_right_while_it_runs(self, make):
+        values, targets = make(1025), [profiler.ProfilerTarget.CPU, profiler.ProfilerTarget.CUSTOM_DEVICE]
+        with callbacks(self) as check:
+            for number in ("first", "second"):
+                with profiler.Profiler(targets=targets, on_trace_ready=lambda _: None):
+                    result = computed(self, values)
+                check(result, values, f"a result of the {number} profile")
+
+
 class TestMemory(RuntimeTest):
     @runtime_test("device_memory_allocate")
     def test_failed_allocation_is_an_error(self, make):
@@ -155,6 +168,30 @@ class TestMemory(RuntimeTest):
                 refused = False
             check(np.array(refused), True, "whether a request for 1 PiB is refused")
             check(held + computed(self, values), 2 * values, "a sum after the failed allocation", exact=False)
+
+    @runtime_test("device_memory_set")
+    def test_set_changes_only_its_bytes(self, make):
+        with callbacks(self) as check:
+            for size in SIZES:
+                values = make(size + 2, low=1)
+                tensor = computed(self, values)
+                paddle.device.synchronize()
+                buffers.set_bytes(tensor, 3, 3 + size, 0x3C)
+                paddle.device.synchronize()
+                values.view(np.uint8)[3 : 3 + size] = 0x3C
+                check(tensor, values, f"a tensor in which {size} bytes were set")
+
+    @runtime_test("device_memory_stats")
+    def test_statistics_have_room_for_a_tensor(self, make):
+        values = make(SIZES[-1])
+        with callbacks(self) as check:
+            held, (total, free) = computed(self, values), buffers.memory_of_card()
+            if not (total or free):
+                self.skipTest("the plugin's runtime has no device_memory_stats")
+            check(
+                np.array(free <= total >= values.nbytes), True, f"whether {free} free of {total} bytes can be"
+            )
+            check(held, values, "the tensor")
 
     def assert_no_growth(self, step):
         """Only memory from Paddle's allocator is counted: a plugin cannot be asked about its own."""

@@ -161,6 +161,8 @@ def test_wrong_collectives_are_caught(run, monkeypatch):
     callbacks |= {
         "all_to_all_uneven": "all_to_all",
         "send_and_receive": "recv",
+        "grouped_sends_and_receives": "recv",
+        "new_groups_beside_the_first": "all_reduce",
         "asynchronous_calls_keep_their_order": "all_reduce",
         "broadcast_of_lazy_parameters": "broadcast",
     }

@@ -10,7 +10,7 @@ from op_test_base.backend import internals
 from op_test_base.backend.places import CPUPlace, NPUPlace
 from op_test_base.backend.tensors import to_device, to_host, to_paddle
 
-__all__ = ["allocated_bytes", "copy_to", "host_tensor", "read", "write"]
+__all__ = ["allocated_bytes", "copy_to", "host_tensor", "memory_of_card", "read", "set_bytes", "write"]
 
 allocated_bytes = internals.runtime.allocated_bytes
 copy_to = internals.tensors.copy_to
@@ -18,6 +18,15 @@ copy_to = internals.tensors.copy_to
 
 def host_tensor(array: np.ndarray) -> Any:
     return to_device(array, CPUPlace())
+
+
+def memory_of_card() -> tuple[int, int]:
+    return internals.native.memory_of_card(NPUPlace())
+
+
+def set_bytes(tensor: Any, start: int, stop: int, value: int) -> None:
+    """Give these bytes of a contiguous tensor one value, with the runtime's own call."""
+    internals.native.set_memory(NPUPlace(), tensor.data_ptr() + start, value, stop - start)
 
 
 def read(tensor: Any, start: int, stop: int) -> np.ndarray:

@@ -11,6 +11,7 @@ from op_test_base.core import settings
 from op_test_base.core.errors import SetupError
 from op_test_base.core.findings import Probe
 from op_test_base.formats.header import Header
+from op_test_base.report import helpers
 from op_test_base.report.environment import device_warning, environment_rows
 from op_test_base.report.terminal import say
 from op_test_base.runner import pool
@@ -52,6 +53,9 @@ def main(args: argparse.Namespace) -> int:
         )
         if finding and finding.problem:
             say(textwrap.indent(finding.problem.describe(environment.device, None), "    "))
+    if lacking := list(helpers.lines(environment)) if environment.device_type != "cpu" else []:
+        say("\nHelper kernels to write, the most useful first, and what each would unlock:")
+        say(textwrap.indent("\n".join(lacking), "    "))
     if warning := device_warning(header):
         say(f"\n{warning}")
     return int(any(finding.problem for finding in findings))

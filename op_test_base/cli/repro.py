@@ -25,6 +25,9 @@ from op_test_base.formats import files, folder, results, schema
 from op_test_base.formats.header import Header, Options
 from op_test_base.report.terminal import say
 from op_test_base.runner import pool, targets
+from op_test_base.supervisor import patience
+
+_HAS_OPENED = b"The device is open."  # as the script says it
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -78,10 +81,16 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _fails(script: Path, seconds: float) -> bool:
-    try:
-        return bool(subprocess.run([sys.executable, script], capture_output=True, timeout=seconds).returncode)
-    except subprocess.TimeoutExpired:
-        return True
+    """A script that did not get the card, which the workers have only just left, has shown nothing."""
+    for _ in patience.tries(seconds):
+        try:
+            done = subprocess.run([sys.executable, script], capture_output=True, timeout=seconds)
+        except subprocess.TimeoutExpired:
+            return True
+        if _HAS_OPENED in done.stdout:
+            return bool(done.returncode)
+    last_words = done.stderr.decode(errors="replace")[-1000:]
+    raise SetupError(f"wrote {script}, but it ends before it has opened the device:\n{last_words}")
 
 
 def _request(args: argparse.Namespace) -> tuple[Options, str | None, Draw | None]:

@@ -127,6 +127,7 @@ class Header:
     seed: int = 0
     environment: Environment = field(default_factory=Environment)
     planned: int = 0  # a file with fewer results than this is of a run that did not finish
+    shapes: int = 0  # about how many distinct ones its tests have, each counted for itself
     options: Options = field(default_factory=Options)
     files: dict[str, str] = field(default_factory=dict)  # the file part of an id: where that file was
     sources: dict[str, str] = field(

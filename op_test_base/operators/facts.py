@@ -110,6 +110,21 @@ CHOSEN_ONLY_WITH_VIEWS = Names(r"index_elementwise_\w*")
 # For the gradient of a partial view, Paddle fills a tensor with zeros and copies into it.
 PARTIAL_VIEW_GRADIENTS = Names(r"\w*(slice|select\w*|strided|diagonal|unfold|real|imag)_grad\w*")
 
+# What the suite gains by each, the most first. All but the first two can fall back to the CPU.
+HELPERS = {
+    GATHERS_VIEWS: "Calls on strided views, and a model's transposes and slices in dygraph.",
+    WRITES_INTO_VIEWS: "Updates of a strided view, and the gradients of slices in dygraph.",
+    "assign": "Gradients of operators in place, and copies of upstream gradients, without the host.",
+    "full": "Constants, and the start of a backward pass, without the host.",
+    "full_like": "Gradients of zero, and second gradients, without the host.",
+    "cast": "Mixed precision, master weights and operands of two dtypes, without the host.",
+    "add": "The tests of the runtime and of collectives, and sums of gradients in dygraph.",
+    "add_n": "Sums of gradients in a program. A fallback there may cost a call its static run.",
+    "fill": "Clearing gradients between the steps of a model, without the host.",
+    TO_HOST: "Fetching from a program, by a kernel of the device.",
+    TO_DEVICE: "Feeding a program, by a kernel of the device.",
+}
+
 # The least work of a call
 
 # They read only as much of their first input as they return.

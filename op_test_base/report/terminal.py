@@ -43,6 +43,8 @@ class Progress:
         header = run.header
         total, done = self.total, self.done = header.planned, len(run.results)
         say(f"{total} {'test' if total == 1 else 'tests'} on {setting(header)}")
+        if header.shapes:
+            say(f"About {header.shapes:,} distinct shapes. If the card compiles each, see --max-shapes.")
         if warning := device_warning(header):
             say(warning)
         if sys.stderr.isatty():

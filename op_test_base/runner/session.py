@@ -21,7 +21,7 @@ from op_test_base.formats import device_file, files, folder, globs, known
 from op_test_base.formats.header import Header, Options
 from op_test_base.formats.model import CLASS_NAME
 from op_test_base.formats.results import FILE_NAME, PROBES, Run
-from op_test_base.runner import digests, keyword, pool, targets
+from op_test_base.runner import digests, keyword, pool, shapes, targets
 from op_test_base.runner.explaining import Explanations
 from op_test_base.runner.kernel_index import KernelIndex
 from op_test_base.runner.orders import Listed, Selection
@@ -95,7 +95,12 @@ class Session:
             ]
             done = {result.id for result in self._resumed.results} if self._resumed else set()
             planned = done | {test.id for test in tests} | {result.id for result in settled}
-            self._begin(self._header(found, workers, len(planned)))
+            header = self._header(found, workers, len(planned))
+            if workers.history.backend != "CPU" and not (options.search or options.timed or options.model):
+                header.shapes = shapes.estimate(
+                    workers, [each for each in tests if each.id not in done], options
+                )
+            self._begin(header)
             for result in settled:
                 if result.id not in done:
                     done.add(result.id)

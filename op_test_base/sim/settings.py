@@ -23,6 +23,9 @@ PADDING = "NPU_SIM_PADDING"
 AS_STRIDED = "NPU_SIM_AS_STRIDED"
 DRIVER_VERSION = "NPU_SIM_DRIVER_VERSION"
 RUNTIME_VERSION = "NPU_SIM_RUNTIME_VERSION"
+COPIES = "NPU_SIM_COPIES"
+LOCKS = "NPU_SIM_LOCKS"
+RELEASE = "NPU_SIM_RELEASE_MS"
 # KERNELS, WITHOUT and FAULT, with the profile's share, spelled out for the plugin.
 SELECTION = "NPU_SIM_SELECTION"
 DROPPED = "NPU_SIM_DROPPED"
@@ -61,6 +64,12 @@ def export() -> None:
     _check_number(RUNTIME_VERSION, 0, 2**31 - 1)
     _check_choice(MIN_CHUNK, [str(2**power) for power in range(6, 17)])
     _check_choice(AS_STRIDED, ["STRIDED", "ALL_LAYOUT"])
+    _check_number(RELEASE, 0, 600_000)
+    _check_choice(COPIES, ["queued", "draining"])
+    if (locks := os.environ.get(LOCKS)) and not (os.path.isdir(locks) and os.access(locks, os.W_OK)):
+        raise SetupError(f"{LOCKS} is {locks!r}, which is no folder that can be written")
+    if locks:
+        os.environ[LOCKS] = os.path.abspath(locks)
     _check_choice(PROFILE, list(PROFILES))
     try:
         os.environ[PLANTED] = with_profile_faults(os.environ.get(FAULT, ""))

@@ -12,6 +12,9 @@ from paddle.base import libpaddle
 _SET_LOG_LEVEL = "_ZN6google12SetVLOGLevelEPKci"
 _LEAST_SEVERITY = "_ZN3fLI17FLAGS_minloglevelE"
 _DEFAULT_LOG_LEVEL = "_ZN3fLI7FLAGS_vE"
+_MEMORY_STATS = "_ZN3phi13DeviceManager11MemoryStatsERKNS_5PlaceEPmS4_"
+_CARD_OF_PLACE = "_ZN3phi13DeviceManager18GetDeviceWithPlaceERKNS_5PlaceE"
+_MEMORY_SET = "_ZN3phi6Device9MemorySetEPvhm"
 _PLUGIN_VERSIONS = (
     "_ZN3phi13DeviceManager16GetDriverVersionERKNS_5PlaceE",
     "_ZN3phi13DeviceManager17GetRuntimeVersionERKNS_5PlaceE",
@@ -23,10 +26,28 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL(libpaddle.__file__)
 
 
+def _address(place: Any) -> ctypes.c_void_p:
+    """pybind11 keeps the C++ object's address right after the header of the Python one."""
+    return ctypes.c_void_p.from_address(id(place) + object.__basicsize__)
+
+
+def memory_of_card(place: Any) -> tuple[int, int]:
+    """Its total and its free bytes, as the plugin gives them; both 0 if it does not."""
+    total, free = ctypes.c_size_t(), ctypes.c_size_t()
+    getattr(_library(), _MEMORY_STATS)(_address(place), ctypes.byref(total), ctypes.byref(free))
+    return total.value, free.value
+
+
+def set_memory(place: Any, address: int, value: int, size: int) -> None:
+    """An error in the plugin ends the process, since no C++ exception passes through ctypes."""
+    card = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)((_CARD_OF_PLACE, _library()))(_address(place))
+    types = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint8, ctypes.c_size_t
+    ctypes.CFUNCTYPE(None, *types)((_MEMORY_SET, _library()))(card, address, value, size)
+
+
 def plugin_versions(place: Any) -> tuple[int, int]:
     """Of the driver and the runtime; 0 where the plugin gives none. Python has no call for them."""
-    # pybind11 keeps the C++ object's address right after the header of the Python one.
-    address = ctypes.c_void_p.from_address(id(place) + object.__basicsize__)
+    address = _address(place)
     query = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_void_p)
     driver, runtime = (
         query((name, _library()))(address) if hasattr(_library(), name) else 0 for name in _PLUGIN_VERSIONS

@@ -93,6 +93,21 @@ Extension hooks([](C_DeviceInterface& device) {
   HOOK(query_event);
   HOOK(synchronize_stream);
   HOOK(query_stream);
+  accept_faults_in({"device_memory_set", "device_memory_stats", "profiler_start_tracing"});
+  device.device_memory_set = [](C_Device card, void* block, unsigned char value, size_t size) {
+    honest.device_memory_set(card, block, value, size);
+    return finish("device_memory_set", {static_cast<char*>(block), int64_t(size), DataType::UINT8});
+  };
+  device.device_memory_stats = [](C_Device card, size_t* total, size_t* available) {
+    honest.device_memory_stats(card, total, available);
+    return finish("device_memory_stats", {reinterpret_cast<char*>(total), 1, DataType::INT64});
+  };
+  // The profiler has no events of the device's to collect.
+  device.profiler_initialize = [](C_Profiler, void**) { return C_SUCCESS; };
+  device.profiler_finalize = device.profiler_prepare_tracing =
+      device.profiler_stop_tracing = [](C_Profiler, void*) { return C_SUCCESS; };
+  device.profiler_start_tracing = [](C_Profiler, void*) { return finish("profiler_start_tracing"); };
+  device.profiler_collect_trace_data = [](C_Profiler, uint64_t, void*) { return C_SUCCESS; };
   // Only a request that cannot be met is struck.
   accept_faults_in({"device_memory_allocate"});
   device.device_memory_allocate = [](C_Device card, void** block, size_t size) {

@@ -43,6 +43,8 @@ void drop_callbacks(C_DeviceInterface& device) {
   OPTIONAL(async_memory_copy_h2d) OPTIONAL(async_memory_copy_d2h)
   OPTIONAL(async_memory_copy_d2d) OPTIONAL(async_memory_copy_p2p)
   OPTIONAL(device_memory_stats) OPTIONAL(device_min_chunk_size) OPTIONAL(device_extra_padding_size)
+  OPTIONAL(profiler_initialize) OPTIONAL(profiler_finalize) OPTIONAL(profiler_prepare_tracing)
+  OPTIONAL(profiler_start_tracing) OPTIONAL(profiler_stop_tracing) OPTIONAL(profiler_collect_trace_data)
   OPTIONAL(get_driver_version) OPTIONAL(get_runtime_version)
   OPTIONAL(xccl_get_unique_id_size) OPTIONAL(xccl_get_unique_id) OPTIONAL(xccl_comm_init_rank)
   OPTIONAL(xccl_destroy_comm) OPTIONAL(xccl_group_start) OPTIONAL(xccl_group_end)

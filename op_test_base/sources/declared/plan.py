@@ -139,6 +139,16 @@ class Plan:
                 None, [self.drawn_call(sample, turn, Depth.GUARDED if is_edge else Depth.IN_TURN)]
             )
 
+    def samples(self) -> Iterator[Sample]:
+        """Nearly those of `calls`, without the cost of their references."""
+        yield from self.test.samples(self._make(""))
+        if self.drawn.declared:
+            yield from (self.drawn.typical(), *self.drawn.variations())
+        yield from self.drawn.covering() if self.takes_long_axes else ()
+        yield from (
+            self.drawn.longest() if self.drawn.declared and self._dtype == self.drawn.main_dtype else ()
+        )
+
     def takes(self, sample: Sample) -> bool:
         return any(self._is_wanted(sample.labels, mode) for mode in sample.modes or self.test.modes)
 
