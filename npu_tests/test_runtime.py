@@ -23,8 +23,9 @@ class RuntimeTest(OpTest):
     def copy(self, tensor, place, blocking):
         copied = buffers.copy_to(tensor, place, blocking)
         if not blocking:
-            for card in current_device().cards[:2]:
-                paddle.device.synchronize(f"{current_device().device_type}:{card}")
+            for end in (tensor.place, copied.place):
+                if not end.is_cpu_place():
+                    paddle.device.synchronize(f"{end.custom_device_type()}:{end.custom_device_id()}")
         self.assertEqual(str(copied.place), str(place))
         return copied
 
@@ -67,10 +68,8 @@ class TestCopies(RuntimeTest):
                 source.add_(source)
                 check(target, values, f"{name}, after its source was doubled,")
 
-    @runtime_test("memory_copy_p2p")
+    @runtime_test("memory_copy_p2p", cards=2)
     def test_between_cards(self, make):
-        if len(current_device().cards) < 2:
-            self.skipTest(f"needs 2 cards, and {current_device().name} has 1 in use")
         with callbacks(self) as check:
             for values, blocking, name in self.samples_and_ways(make):
                 source = computed(self, values)

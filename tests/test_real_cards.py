@@ -58,7 +58,7 @@ def test_exclusive_cards_give_the_verdicts_of_shared_ones(tmp_path):
         "npu_tests/test_collectives.py::TestCollectives::test_all_reduce_float32",
         "npu_tests/test_collectives.py::TestCollectives::test_reduce_float32",
     ]
-    faults = {"NPU_SIM_FAULT": "sigmoid:scaled,exp:crash:empty,xccl_reduce:zeros"}
+    faults = {"NPU_SIM_FAULT": "sigmoid:scaled,exp:crash,xccl_reduce:zeros"}
     (locks := tmp_path / "locks").mkdir()
     runs = [
         run_on_sim(tmp_path, *tests, "-n", "2", "--max-shapes=3", **faults, **habit)

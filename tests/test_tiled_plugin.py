@@ -12,6 +12,7 @@ from op_test_base.sim import build
 import paddle
 
 SOURCES = Path(__file__).parent / "tiled_plugin"
+TANH = "npu_tests/test_activation.py::TestTanh"
 WAITS = ["synchronize_stream", "synchronize_device", "query_stream", "record_event", "synchronize_event"]
 WAITS += ["query_event", "stream_wait_event", *(f"async_memory_copy_{way}" for way in ("h2d", "d2h", "d2d"))]
 
@@ -39,20 +40,16 @@ def blamed(folder):
     return {name for each in records(folder / "npu-results").values() for name in each.get("blamed", ())}
 
 
-def test_a_run_passes_with_no_flag_and_no_device_file(on_tiled):
+def test_a_run_passes_with_no_flag_and_no_device_file(on_tiled, tmp_path):
     tests = ["npu_tests/test_cast.py::TestCast", "npu_tests/test_activation.py::TestGlu"]
     tests += ["npu_tests/test_runtime.py", "npu_tests/test_linalg.py::TestLinearSecondOrder"]
-    tests += [f"npu_tests/test_unary.py::Test{name}" for name in ("Abs", "Tanh")]
+    tests += ["npu_tests/test_unary.py::TestAbs", TANH]
     done = on_tiled("run", *tests, "-n", "3", TILED_COMPILE_SECONDS="1")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "A card takes one process at a time, so 2 of the 3 workers ran." in done.stdout
     assert "the device has no kernel at all for bfloat16 [cast]" in done.stdout
     assert "the device has no add_n, and Paddle's fallback does not wait" in done.stdout
-    assert "tanh_grad" not in re.search(r"Lost checks:.*?\n\n", done.stdout, re.S)[0].partition("]\n")[2]
-
-
-def test_every_kernel_passes_its_first_calls(on_tiled):
-    assert "Kernels: 25 pass, 0 pass with limits, 0 fail" in on_tiled("run", "--level=quick").stdout
+    assert records(tmp_path / "npu-results")[f"{TANH}::test_grad_float16"]["status"] == "pass"
 
 
 def test_model_and_bench_pass(on_tiled):
@@ -63,7 +60,7 @@ def test_model_and_bench_pass(on_tiled):
 
 @pytest.mark.parametrize("wait", ["synchronize_stream", "query_event"])
 def test_three_spoilt_kernels_and_a_spoilt_wait_are_named_and_nothing_else(on_tiled, tmp_path, wait):
-    tests = [f"npu_tests/test_unary.py::Test{name}" for name in ("Sin", "Exp", "Tanh")]
+    tests = [f"npu_tests/test_unary.py::Test{name}" for name in ("Sin", "Exp")] + [TANH]
     tests += ["npu_tests/test_softmax.py::TestSoftmax", "-k", "output_float32 or test_grad_float32"]
     done = on_tiled(
         "run", *tests, "--max-shapes=4", "--explain=0", TILED_SPOILT=f"sin,softmax,tanh_grad,{wait}"

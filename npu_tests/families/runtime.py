@@ -10,9 +10,9 @@ from op_test_base import device_test
 __unittest = __tracebackhide__ = True
 
 
-def runtime_test(callbacks, *dtypes, quick=True):
+def runtime_test(callbacks, *dtypes, **options):
     """Operands come from the device's `add`: the runtime has to wait for a kernel on a working card."""
-    return device_test([], dtypes or ["float32"], callbacks=callbacks.split(), needs=["add"], quick=quick)
+    return device_test([], dtypes or ["float32"], callbacks=callbacks.split(), needs=["add"], **options)
 
 
 def computed(test, array):

@@ -8,7 +8,7 @@ from multiprocessing.connection import Connection
 from pkgutil import resolve_name
 
 from op_test_base.backend.errors import Caught
-from op_test_base.backend.places import current
+from op_test_base.backend.places import NPUPlace, current
 from op_test_base.core.attempt import Access
 from op_test_base.core.errors import first_line
 from op_test_base.supervisor import child, patience, server
@@ -20,15 +20,24 @@ import paddle
 _BUSY = "it needs the card in another process, which did not get it. `npu-qualify run` lets them take turns"
 
 
-def take() -> str | None:
-    """Why this process cannot have the card now, if it cannot."""
-    if (device := current()).is_cpu:
+def take(index: int = 0) -> str | None:
+    """Why this process cannot have that of the chosen cards now, if it cannot."""
+    if current().is_cpu:
         return None
     with Caught() as caught:
-        paddle.set_device(device.paddle_name)
-        paddle.device.Event()  # after a failure to make a tensor, Paddle would not try again
+        # After a failure to make a tensor, Paddle would not try again.
+        paddle.device.Event(NPUPlace(index))
     child.die_at_once()  # the driver may have taken the signals
     return first_line(caught.error) if caught.error else None
+
+
+def take_further(count: int, watchdog: Watchdog) -> None:
+    """So that this process has so many cards. Raises SkipTest if it cannot."""
+    if count > 1 and len((device := current()).cards) < count:
+        raise unittest.SkipTest(f"needs {count} cards, and {device.name} has {len(device.cards)} in use")
+    for index in range(1, count):
+        if all(take(index) for _ in patience.tries(watchdog.attempt.timeout)):
+            raise unittest.SkipTest(f"needs {count} cards, and another process holds one")
 
 
 def take_back(watchdog: Watchdog) -> None:

@@ -35,7 +35,8 @@ class Example:
     elements: int = 0
     problems: list[Problem] = field(default_factory=list)
     has_passed: bool = False
-    tells_values: bool = False  # whether wrong values would have shown
+    compared: int = 0
+    is_all_zeros: bool = False  # its right result, within the tolerance
 
 
 def symptom(problem: Problem) -> Symptom:

@@ -77,8 +77,9 @@ class Explainer:
         if any(self._kernel in each.named and symptom(each) == self._wanted for each in example.problems):
             self.failing.append(example)
             return example, True
-        # Where there are no values, none can be wrong.
-        if not example.has_passed or (self._wanted[0] is Kind.VALUES and not example.tells_values):
+        # Where there are no values, none can be wrong. Zeros hide a fault, unless it has shown in them.
+        hides = example.is_all_zeros and not any(each.is_all_zeros for each in self.failing)
+        if not example.has_passed or (self._wanted[0] is Kind.VALUES and (hides or not example.compared)):
             return example, None
         self._passing.append(example)
         return example, False

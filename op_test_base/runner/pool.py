@@ -181,7 +181,7 @@ class Pool:
         return found
 
     def run(self, tests: Sequence[Listed], explanations: Explanations | None = None) -> Iterator[Result]:
-        """Large tests run last, one at a time. So do those on several cards, if the cards are exclusive."""
+        """Tests that are large, or need cards that other workers hold, run last and one at a time."""
 
         def work(slot: Slot, batch: list[Listed]) -> Iterator[Result]:
             for test, following in itertools.zip_longest(batch, batch[1:]):
@@ -193,15 +193,16 @@ class Pool:
                 yield result
 
         def is_last(test: Listed) -> bool:
-            return test.subject.large or bool(test.subject.ranks and is_exclusive)
+            subject = test.subject
+            return subject.large or subject.cards > 1 or bool(subject.ranks and is_exclusive)
 
         is_exclusive = self._slots[0].is_exclusive
         yield from self.share(_batches([test for test in tests if not is_last(test)], self.size), work)
         if last := list(filter(is_last, tests)):
             self.dismiss()
-            on_ranks = _batches([test for test in last if not test.subject.large], 1)
-            large = ([test] for test in last if test.subject.large)
-            yield from self.share([*on_ranks, *large], work, alone=True)
+            on_ranks = _batches([test for test in last if test.subject.ranks], 1)
+            others = ([test] for test in last if not test.subject.ranks)
+            yield from self.share([*on_ranks, *others], work, alone=True)
 
     def recovery(
         self, slot: Slot, test: Listed, body: str | None = None, drawing: Drawing | None = None

@@ -66,7 +66,7 @@ def _own(source: DeclaredSource, places: list[int]) -> Iterator[tuple[Call, list
 
 
 def _tells_values(expected: Expectation) -> bool:
-    """A real result that is all zeros, as a saturated gradient is, would hide most faults."""
+    """A real result that is all zeros, as a saturated gradient is, hides most faults."""
     return not dtypes.is_inexact(expected.dtype) or expected.tells_gross_errors()
 
 
@@ -77,6 +77,7 @@ def _example(call: Call, choices: list[Choice], trial: Trial, context: Context) 
     if trial.variant:
         outcome = judge_call(call, context)
         example.problems, example.has_passed = list(outcome.problems), outcome.status is Status.PASS
-        if example.has_passed and outcome.compared:
-            example.tells_values = bool(call.verify) or any(map(_tells_values, under_test(call)))
+        example.compared = outcome.compared
+        with Caught():  # its gradient could not be found
+            example.is_all_zeros = not (call.verify or any(map(_tells_values, under_test(call))))
     return example

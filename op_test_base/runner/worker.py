@@ -185,6 +185,7 @@ class Worker:
         is_spent = (
             test.subject.large
             or test.subject.ends_worker
+            or test.subject.cards > 1
             or (watchdog.attempt.access is Access.LENT and not test.subject.ranks)  # it may have the card now
             or not set(watchdog.attempt.harmful).isdisjoint(tally.launched)
             or self._may_be_harmed(result)

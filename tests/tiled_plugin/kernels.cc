@@ -1,5 +1,5 @@
 // The kernels of the tiled plugin, in float16 and float32. They compute in float32, 32 elements at a time.
-// The plugin has no helpers: no assign, fill, full or contiguous.
+// The plugin has no helpers: no assign, fill, full_like or contiguous.
 #include <fcntl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -224,6 +224,11 @@ KERNEL(scale)(const Context& context, const DenseTensor& x, const phi::Scalar& s
   });
 }
 
+KERNEL(full)(const Context& context, const phi::IntArray& shape, const phi::Scalar& value, DataType, DenseTensor* out) {
+  out->Resize(common::make_ddim(shape.GetData()));
+  launch(context, "full", {}, out, [size = out->numel(), each = value.to<float>()](Operands&) { return Values(size, each); });
+}
+
 KERNEL(cast)(const Context& context, const DenseTensor& x, DataType dtype, DenseTensor* out) {
   DenseTensor source = x;
   out->set_type(dtype);
@@ -355,6 +360,7 @@ REGISTER(add_grad) {}
 REGISTER(cast) { kernel->OutputAt(0).SetDataType(phi::DataType::UNDEFINED); }
 REGISTER(exp) {}
 REGISTER(exp_grad) {}
+REGISTER(full) {}
 REGISTER(matmul) {}
 REGISTER(matmul_grad) {}
 REGISTER(mean) {}

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from op_test_base import dtypes
-from op_test_base.backend import internals
+from op_test_base.backend import card, internals
 from op_test_base.backend.modes.guards import dygraph_on
 from op_test_base.core import settings
 from op_test_base.core.errors import did_you_mean
@@ -54,6 +54,7 @@ def device_test(
     large: bool = False,
     seconds: float | None = None,
     quick: bool = True,
+    cards: int = 1,
     callbacks: Sequence[str] = (),
     needs: Sequence[str] = (),
 ) -> Callable[[Callable[..., None]], Any]:
@@ -62,9 +63,10 @@ def device_test(
     It is unsupported if the device lacks one of them, and cannot pass unless each is seen to run there,
     inside `self.on_device()` or `self.observe()`. Without `quick`, the level of that name leaves it out.
     A test of the runtime names its `callbacks`, and under `needs` the kernels that it only uses.
+    With more `cards` than one, it runs when no other test does.
     """
     dtypes = dtypes if quick or settings.level() != "quick" else ()
-    subject = Subject(_names(kernels), None, large, seconds, _names(callbacks), _names(needs))
+    subject = Subject(_names(kernels), None, large, seconds, _names(callbacks), _names(needs), cards=cards)
     return lambda body: _Written(body, subject, dtypes)
 
 
@@ -202,6 +204,7 @@ def _run_hand_written(test: Declared, body: Callable[..., None], subject: Subjec
     with test._reporting():
         checker, seed = test._checker(subject), class_seed(type(test), test._testMethodName)
         checker.require_kernels(checks_names=not defects.is_shipped(type(test)))
+        card.take_further(subject.cards, test._watchdog)
         checks = vars(test)["_hand_written"] = HandWritten(checker)
         with dygraph_on(checker.context.device), checks.running():
             paddle.seed(seed % 2**31)
