@@ -8,7 +8,7 @@ from multiprocessing.connection import Connection
 from pkgutil import resolve_name
 
 from op_test_base.backend.errors import Caught
-from op_test_base.backend.places import NPUPlace, current
+from op_test_base.backend.places import current
 from op_test_base.core.attempt import Access
 from op_test_base.core.errors import first_line
 from op_test_base.supervisor import child, patience, server
@@ -22,11 +22,12 @@ _BUSY = "it needs the card in another process, which did not get it. `npu-qualif
 
 def take(index: int = 0) -> str | None:
     """Why this process cannot have that of the chosen cards now, if it cannot."""
-    if current().is_cpu:
+    if (device := current()).is_cpu:
         return None
     with Caught() as caught:
-        # After a failure to make a tensor, Paddle would not try again.
-        paddle.device.Event(NPUPlace(index))
+        paddle.set_device(f"{device.device_type}:{device.cards[index]}")
+        paddle.device.Event()  # after a failure to make a tensor, Paddle would not try again
+    paddle.set_device(device.paddle_name)
     child.die_at_once()  # the driver may have taken the signals
     return first_line(caught.error) if caught.error else None
 
