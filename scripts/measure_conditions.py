@@ -59,13 +59,16 @@ def search(mutant: dict[str, str], seconds: str) -> str:
 
 
 def explain(mutant: dict[str, str]) -> str:
-    with started(mutant, "run", mutant["test"]) as (process, file):
+    """In the kernel's tests of float32, and in the one that caught the fault."""
+    keyword = f"float32 or {mutant['test'].rpartition('::')[2]}"
+    with started(mutant, "run", "--kernel", mutant["kernel"], "-k", keyword) as (process, file):
         process.wait()
-        problems = [each for result in results.read(file).results for each in result.problems]
+        found = [(result.id, each.when) for result in results.read(file).results for each in result.problems]
         is_suggested = file.with_name("suggested-limits.toml").exists()
-    conditions = {tuple(each.when) for each in problems if each.when is not None}
-    if not conditions:
+    explained = [test for test, when in found if when is not None]
+    if not (conditions := {tuple(when) for _, when in found if when is not None}):
         return "no explanation"
+    mutant["test"] = mutant["test"] if mutant["test"] in explained else explained[0]
     said = [Condition(when) for when in conditions]
     mutant["said"] = " or ".join(f"({each})" for each in said)
     answers = fresh_calls(mutant, said)

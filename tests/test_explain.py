@@ -4,7 +4,7 @@ import time
 from random import Random
 
 import pytest
-from runner_support import problems, run_on_sim
+from runner_support import problems, run_on_sim, write
 
 from op_test_base import Sample
 from op_test_base.core.condition import Condition
@@ -150,7 +150,8 @@ def test_crashes_of_empty_calls_are_not_put_down_to_their_other_lengths(tmp_path
     test = "npu_tests/test_binary.py::TestMultiply::test_output_float32"
     fault = "multiply:crash:where=i1.size/eq/0:where=i0.size/gt/0"
     found = problems(run_on_sim(tmp_path, test, "--explain=10", NPU_SIM_FAULT=fault).results)
-    assert found and all(set(each.get("when", ())) <= {"empty", "broadcast"} for each in found)
+    allowed = {"empty", "broadcast", "x.size > 0", "y.size == 0", "out.size == 0"}
+    assert found and all(set(each.get("when", ())) <= allowed for each in found)
 
 
 def test_an_always_wrong_kernel_is_said_to_be_so_and_gets_no_limit(tmp_path):
@@ -162,3 +163,34 @@ def test_an_always_wrong_kernel_is_said_to_be_so_and_gets_no_limit(tmp_path):
 def test_explaining_can_be_turned_off(tmp_path):
     run = run_on_sim(tmp_path, MATMUL, "--explain=0", "--level=quick", NPU_SIM_FAULT="matmul:garbage")
     assert run.status == 1 and not any("when" in each for each in problems(run.results))
+
+
+def test_a_failure_of_a_named_sample_alone_is_sought_in_the_space(tmp_path):
+    source = """
+        class Test(OpTest):
+            api, kernels, dtypes = paddle.abs, ["abs"], ["float32"]
+
+            def samples(self, make):
+                yield Sample(make(3, low=50, high=60))
+
+            def random_sample(self, make):
+                return Sample(make(make.length("n", least=1, most=9)))
+    """
+    write(tmp_path / "test_own.py", source, "from op_test_base import OpTest, Sample\nimport paddle\n")
+    run = run_on_sim(tmp_path, "test_own.py", "--explain=300", NPU_SIM_FAULT="abs:garbage:where=i0.max/gt/20")
+    ((clause,),) = {tuple(each["when"]) for each in problems(run.results)}
+    assert clause.startswith("x.max > ") and 15 < float(clause.split()[-1]) <= 20.2
+
+
+def test_a_gradient_that_is_all_zeros_is_not_called_always_wrong(tmp_path):
+    test = "npu_tests/test_unary.py::TestCeil::test_grad_float32"
+    run = run_on_sim(tmp_path, test, "--explain=300", NPU_SIM_FAULT="ceil_grad:garbage:where=i0.ndim/eq/3")
+    assert {tuple(each["when"]) for each in problems(run.results)} == {("x.ndim == 3",)}
+
+
+def test_the_values_of_an_upstream_gradient_are_a_term(tmp_path):
+    test = "npu_tests/test_activation.py::TestSoftsign::test_grad_float32"
+    fault = "softsign_grad:garbage:where=i1.max/gt/1.2"
+    run = run_on_sim(tmp_path, test, "--explain=300", NPU_SIM_FAULT=fault)
+    ((clause,),) = {tuple(each["when"]) for each in problems(run.results) if "when" in each}
+    assert clause.startswith("out_grad.max > ") and 1 < float(clause.split()[-1]) <= 1.21

@@ -23,6 +23,7 @@ from op_test_base.sampling import classes, rescaling
 
 _LEAST_BUDGET, _ROOM = 1 << 15, 10  # a fresh call may be this many times as large as the smallest that fails
 _MOST_RULES, _MOST_CLAUSES = 3, 4
+_MOST_SOUGHT = 300
 _STRAY_PASSES = 0.04  # a wrong formula may give the right value by chance
 
 
@@ -83,6 +84,18 @@ class Explainer:
             return example, None
         self._passing.append(example)
         return example, False
+
+    def failing_draw(self) -> Draw | None:
+        """For a failure that only a named sample has shown: a call of the space may show it too."""
+        self._budget = _LEAST_BUDGET
+        base, fails = self.tried(rescaling.opened(Draw({})))
+        for _ in range(_MOST_SOUGHT):
+            if fails or not (base and base.draw and self.has_time):
+                break
+            which = self._rng.sample(base.choices, (len(base.choices) + 2) // 3)
+            found, fails = self.tried(neighbours.changed(base.draw, base.choices, which, (), self._rng))
+            base = found if found and (fails or self._rng.random() < 0.3) else base
+        return base.draw if base and fails else None
 
     def shrunk(self, draw: Draw) -> Example | None:
         """None if the failure does not come again, as that of a race need not."""

@@ -40,14 +40,18 @@ class ProblemGroup:
             return [each.draw for each in found if each and each.draw and holds(rule, each.terms)]
 
         for rule, smallest in known.items():
-            if (draws := unexplained(rule)) and explainer.confirms(rule, [smallest, draws[0]], list(known)):
+            is_inside = any(each and holds(rule, each.terms) for each in examples)
+            if is_inside and explainer.confirms(rule, [smallest, *unexplained(rule)[:1]], list(known)):
                 self._note(rule, examples, explainer.smallest(rule))
-        for draw in unexplained()[:_MOST_SEEDS] if may_search else ():
-            if not (explainer.has_time and draw in unexplained() and (shrunk := explainer.shrunk(draw))):
+        is_only_named = may_search and all(not each.draw and each.when is None for each in self.problems)
+        sought = explainer.failing_draw() if is_only_named else None
+        for draw in [sought] if sought else unexplained()[: _MOST_SEEDS * may_search]:
+            is_due = explainer.has_time and draw in (sought, *unexplained())
+            if not (is_due and (shrunk := explainer.shrunk(draw))):
                 continue
-            at = next(at for at in order if self.problems[at].draw == draw)
-            self.problems[at] = replace(self.problems[at], smallest=shrunk.description)
-            self.smallest[at] = shrunk
+            for at in [at for at in order if self.problems[at].draw == draw][:1]:
+                self.problems[at] = replace(self.problems[at], smallest=shrunk.description)
+                self.smallest[at] = shrunk
             if not (rules := explainer.rules()):
                 break  # the calls that no condition fits would be among those of the next search too
             for rule in rules:
