@@ -4,7 +4,7 @@ import numpy as np
 
 from npu_tests.families.adjust import each_sample, eager_only, stated_gradient
 from npu_tests.families.elementwise import broadcast_shapes
-from npu_tests.families.movement import Movement, chosen_indices, coordinates, resized, verbatim
+from npu_tests.families.movement import ROWS, WIDTH, Movement, chosen_indices, coordinates, out_of_range, resized, verbatim
 from op_test_base import Sample, legacy_op
 from op_test_base.dtypes import ALL, COMPLEX
 
@@ -36,6 +36,9 @@ class AlongOneAxis(Gathering):
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3), make.indices(2, 2), axis=2)
+
+    def bad_index_samples(self, make):
+        return out_of_range(lambda index: Sample(make(ROWS, WIDTH), index, axis=0))
 
 
 class TestGather(AlongOneAxis):
@@ -77,6 +80,9 @@ class TestGatherNd(Gathering):
     def invalid_samples(self, make):
         yield Sample(make(2, 3), make.indices(2, 1, 3))
 
+    def bad_index_samples(self, make):
+        return out_of_range(lambda index: Sample(make(ROWS, WIDTH), index[:, None]))
+
 
 class TestIndexSample(Gathering):
     api = paddle.index_sample
@@ -97,6 +103,10 @@ class TestIndexSample(Gathering):
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3), make.indices(3, 3, 2))
+
+    def bad_index_samples(self, make):
+        """Only from the first and the last row does a near index lead outside."""
+        return out_of_range(lambda index: Sample(make(WIDTH, ROWS), np.tile(index, (WIDTH, 1))))
 
 
 class TestTakeAlongAxis(Gathering):
@@ -127,6 +137,9 @@ class TestTakeAlongAxis(Gathering):
 
     def invalid_samples(self, make):
         yield Sample(make(2, 3), make.indices(2, 2), 0)
+
+    def bad_index_samples(self, make):
+        return out_of_range(lambda index: Sample(make(ROWS, WIDTH), np.tile(index[:, None], WIDTH), 0))
 
 
 @eager_only("bool", "int16", "int8", "uint8", *COMPLEX)
@@ -181,6 +194,9 @@ class TestEmbedding(Movement):
         yield Sample(make.indices(4, 2), make(4, 3), padding_idx=4).raises(ValueError)
         yield Sample(make.indices(4, 2), make(4))
 
+    def bad_index_samples(self, make):
+        return out_of_range(lambda index: Sample(index, make(ROWS, WIDTH)))
+
 
 @stated_gradient
 class TestEmbeddingScaledByFrequency(TestEmbedding):
@@ -188,7 +204,7 @@ class TestEmbeddingScaledByFrequency(TestEmbedding):
 
     kernels = ["embedding", "embedding_with_scaled_gradient_grad"]
     dtypes, except_dtypes = (), {"output": ALL}
-    invalid_samples = None
+    invalid_samples = bad_index_samples = None
 
     def api(self, ids, table, padding_idx=None):
         return F.embedding(ids, table, padding_idx, scale_grad_by_freq=True)
@@ -215,7 +231,7 @@ class TestLookupTable(TestEmbedding):
 
     kernels = ["lookup_table", "lookup_table_grad"]
     dtypes, modes = (), ["legacy"]
-    invalid_samples = None
+    invalid_samples = bad_index_samples = None
 
     def api(self, ids, table, padding_idx=None):
         padding = -1 if padding_idx is None else padding_idx % table.shape[0]

@@ -3,14 +3,19 @@
 Indices repeat only where the writes add up: which of several plain writes lasts is left open.
 """
 
+from functools import partial
+
 import numpy as np
 
 from npu_tests.families.elementwise import broadcast_shapes, sum_to
 from npu_tests.families.kinds import whole
 from npu_tests.families.movement import (
+    ROWS,
+    WIDTH,
     Movement,
     chosen_indices,
     coordinates,
+    out_of_range,
     resized,
     unrepeated,
     verbatim,
@@ -69,6 +74,10 @@ class TestScatter(OpTest):
     def invalid_samples(self, make):
         yield Sample(make(4, 3), unrepeated(make, 4, 2), make(2, 3, 1))
 
+    def bad_index_samples(self, make):
+        for overwrite in (True, False):
+            yield from out_of_range(partial(Sample, make(ROWS, WIDTH), updates=make(2, WIDTH), overwrite=overwrite))
+
 
 class TestScatterNdAdd(OpTest):
     api = paddle.scatter_nd_add
@@ -95,6 +104,9 @@ class TestScatterNdAdd(OpTest):
 
     def invalid_samples(self, make):
         yield Sample(make(3, 4), make.indices(3, 2, 1), make(2, 3))
+
+    def bad_index_samples(self, make):
+        return out_of_range(lambda index: Sample(make(ROWS, WIDTH), index[:, None], make(2, WIDTH)))
 
 
 class TestScatterNd(OpTest):
@@ -154,6 +166,9 @@ class TestIndexPut(OpTest):
     def invalid_samples(self, make):
         yield Sample(make(4, 3), (unrepeated(make, 4, 2), unrepeated(make, 3, 3)), make(2))
 
+    def bad_index_samples(self, make):
+        return out_of_range(lambda index: Sample(make(ROWS, WIDTH), (index,), make(2, WIDTH)))
+
 
 class TestIndexAdd(OpTest):
     api = paddle.index_add
@@ -172,6 +187,9 @@ class TestIndexAdd(OpTest):
 
     def samples(self, make):
         yield Sample(make(5, 3), make.indices(5, 0), 0, make(0, 3)).named("no indices")
+
+    def bad_index_samples(self, make):
+        return out_of_range(lambda index: Sample(make(ROWS, WIDTH), index, 0, make(2, WIDTH)))
 
 
 class TestPutAlongAxis(OpTest):
@@ -219,6 +237,9 @@ class TestPutAlongAxis(OpTest):
                 .wrt()
             )
         yield verbatim(make.extremes(2, 11), np.ones((1, 11), "int64"), make.extremes(1, 11)[:, ::-1], 0)
+
+    def bad_index_samples(self, make):
+        return out_of_range(lambda index: Sample(make(ROWS, WIDTH), np.tile(index[:, None], WIDTH), make(2, WIDTH), 0))
 
 
 class TestMaskedFill(Movement):

@@ -5,7 +5,7 @@ docs/paddle-defects.md lists the subscripts that Paddle gets wrong before any ke
 
 import numpy as np
 
-from npu_tests.families.movement import Movement
+from npu_tests.families.movement import ROWS, WIDTH, Movement, out_of_range
 from op_test_base import Sample, device_test
 
 import paddle
@@ -196,3 +196,16 @@ class TestWriteANumberByIndexArrays(Writing):
             yield Sample(make(4, 5, 17), index, 11)
         yield Sample(make(5, 257), at[:, make.indices(257, 259)], 0)
         yield Sample(make(2, 4, 1, 4, 8), at[[1], ..., [7, 0]], 1)
+
+
+class TestReadOutOfRange(Reading):
+    """Without the copy that the other classes make, so that the kernel gets the tensor with its margins."""
+
+    kernels = ["index_elementwise_get"]
+    dtypes, modes = ["float32"], ["dygraph"]
+
+    def indices(self, make):
+        yield make.indices(4, 2)
+
+    def bad_index_samples(self, make):
+        return out_of_range(lambda index: Sample(make(ROWS, WIDTH), index))

@@ -1,5 +1,6 @@
 """What the operators that only move or select elements have in common."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from op_test_base import OpTest, Sample
 
 _MOST_AXES = 9  # of any tensor in Paddle
+# Of a table that is indexed out of range. A row is wider than the padding of a block of memory.
+ROWS, WIDTH = 4, 256
 
 
 class Movement(OpTest):
@@ -31,6 +34,17 @@ def chosen_indices(make: Any, size: int, *shape: int, may_be_negative: bool = Fa
     return np.asarray(
         {"all the same": index * 0 + size // 2, "negative": index - size}.get(order, index), index.dtype
     )
+
+
+def out_of_range(sample_of: Callable[[np.ndarray], Sample]) -> Iterator[Sample]:
+    """`sample_of` gets two indices into an axis of ROWS. The near ones come first, since they spoil least."""
+    for label, index in {
+        "just past the end": [1, ROWS],
+        "just before the start": [-ROWS - 1, 1],
+        "far past the end": [1, 2**30],
+        "far before the start": [-(2**30), 1],
+    }.items():
+        yield sample_of(np.array(index)).named(label)
 
 
 def unrepeated(make: Any, size: int, count: int, dtype: str = "int64") -> np.ndarray:

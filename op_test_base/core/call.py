@@ -18,6 +18,7 @@ from op_test_base.core.problem import Origin
 from op_test_base.core.sample import Sample
 from op_test_base.core.traits import is_view, traits_of
 from op_test_base.core.vocabulary import Mode, Trait
+from op_test_base.operators.gpu_kernels import Reading
 
 
 class Expectation(Protocol):
@@ -111,6 +112,14 @@ class Depth(Enum):
 
 
 @dataclass(frozen=True)
+class SecondReading:
+    """Paddle's GPU kernel may give another result for a call, which is right too."""
+
+    reading: Reading
+    find_call: Callable[[], Call | None]  # the call, with that result expected
+
+
+@dataclass(frozen=True)
 class Call:
     case: Case
     description: str  # the operator, with dtypes, shapes and attributes
@@ -131,6 +140,7 @@ class Call:
     origin: Origin | None = None  # of a captured call
     count: int = 1  # how often a model made it
     find_operations: Callable[[], list[Operation]] = list  # for conditions; only some limits ask for them
+    on_gpu: SecondReading | None = None
 
     def with_case(self, case: Case, **changes: Any) -> Call:
         """Another way to make the call, which shares its true gradients."""

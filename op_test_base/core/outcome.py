@@ -60,6 +60,7 @@ class Outcome:
     dispatches: tuple[Dispatch, ...] = ()
     lost: tuple[LostCheck, ...] = ()
     relaxed: tuple[str, ...] = ()  # every loosened tolerance, with its reason
+    readings: tuple[str, ...] = ()  # what the device does where Paddle's CPU and GPU differ
     missing_kernel: str = ""  # for want of which the run was left out
     feared: Problem | None = None  # the crash for fear of which the call was not run
     breaks_device: bool = False

@@ -52,6 +52,7 @@ class Result:
     modes: list[str] = field(default_factory=list)
     fallbacks: list[str] = field(default_factory=list)
     relaxed: list[str] = field(default_factory=list)
+    readings: list[str] = field(default_factory=list)
     mismatch: Mismatch | None = None
     signal: str | None = None
     output: str = ""

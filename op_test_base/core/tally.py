@@ -20,6 +20,7 @@ class Tally:
         self.result = Result("", Status.PASS)
         self.launched: list[str] = []  # every kernel of the plugin's that has run, in order
         self.lost_variants: list[Variant] = []
+        self.has_broken_device = False
         self.begin(Subject())
 
     def begin(self, subject: Subject) -> None:
@@ -45,6 +46,8 @@ class Tally:
             self._note_dispatch(dispatch)
         self._note_errors(outcome.errors)
         _extend(result.relaxed, outcome.relaxed)
+        _extend(result.readings, outcome.readings)
+        self.has_broken_device |= outcome.breaks_device
         _extend(result.lost, (check.reason for check in outcome.lost))
         _extend(self.lost_variants, (check.variant for check in outcome.lost if check.variant))
         if ending := outcome.ending:

@@ -58,6 +58,7 @@ class Kind(Word):
     ALIASED = "aliased"
     INVALID = "invalid"  # the test's own assertion failed
     ACCEPTED = "accepted"  # invalid arguments gave no error, or the wrong one
+    BAD_INDEX = "bad_index"  # an index out of range was followed outside its tensor
     RAISED = "raised"
     CRASH = "crash"
     TIMEOUT = "timeout"

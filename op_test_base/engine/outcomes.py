@@ -10,6 +10,7 @@ from op_test_base.core.outcome import Error, Outcome
 from op_test_base.core.problem import TOO_LOOSE, Problem
 from op_test_base.core.variant import Variant
 from op_test_base.core.vocabulary import Kind, Status
+from op_test_base.engine import like_gpu
 from op_test_base.engine.context import Context
 from op_test_base.engine.executor import Execution
 from op_test_base.engine.on_cpu import aliases_on_cpu
@@ -22,6 +23,7 @@ _PRECEDENCE = (
     Status.SKIPPED,
     Status.EXCUSED,
     Status.REFUSED,
+    Status.TOO_LOOSE,
     Status.PASS,
     Status.UNSUPPORTED,
 )
@@ -39,7 +41,8 @@ def of_observation(
             if not aliases_on_cpu(call, variant, context.subject.all_kernels):
                 raise Failure(Kind.ALIASED, seen.aliases[0])
     kept = seen if call.case.operator else None
-    return Outcome(Status.PASS, compared=compared(call, seen), errors=tuple(errors), observation=kept)
+    outcome = Outcome(Status.PASS, compared=compared(call, seen), errors=tuple(errors), observation=kept)
+    return replace(outcome, readings=like_gpu.departures(call, seen)) if call.on_gpu else outcome
 
 
 def of_invalid_call(context: Context, numbered: NumberedCall, variant: Variant, run: Execution) -> Outcome:
@@ -102,6 +105,7 @@ def _facts_of(runs: Sequence[Outcome]) -> dict:
         "subject": next((run.subject for run in reversed(runs) if run.subject), None),
         "dispatches": tuple(each for run in runs for each in run.dispatches),
         "lost": tuple(each for run in runs for each in run.lost),
+        "readings": tuple(each for run in runs for each in run.readings),
         "ending": next((run.ending for run in runs if run.ending), None),
     }
 

@@ -12,7 +12,7 @@ from op_test_base.core.findings import Finding, Probe
 from op_test_base.core.outcome import LostCheck, Outcome
 from op_test_base.core.variant import Variant
 from op_test_base.core.vocabulary import Kind, Layout, Mode, Status
-from op_test_base.engine import endings, on_cpu, suspects
+from op_test_base.engine import endings, like_gpu, on_cpu, suspects
 from op_test_base.engine.context import Context
 from op_test_base.engine.executor import Execution
 from op_test_base.engine.variants import PlannedRun
@@ -79,6 +79,10 @@ def triage(
         return Outcome()  # the other values may not suit the call
     if error and (outcome := absence(error, variant)):
         return outcome
+    if seen and call.on_gpu and not context.device.is_cpu:
+        with context.on_cpu(numbered):
+            if outcome := like_gpu.follows_gpu(call, seen, failure):
+                return outcome
     if context.expected_failure and (result := error or seen):
         with context.on_cpu(numbered):
             if reason := context.expected_failure(context, call, variant, result):
@@ -98,6 +102,9 @@ def triage(
             context.watchdog.abandon(outcome.problems[0])
             return replace(outcome, breaks_device=True)
     with context.on_cpu(numbered):
+        if error and (outcome := like_gpu.refusal(call, launched or subject.all_kernels)):
+            return outcome
+        failure = like_gpu.with_known_defect(failure, call, launched)
         if reason := _fault_of_the_variant(context, numbered.call, variant, run, failure, earlier):
             return Outcome.of_loss(reason, variant)
         if error and context.asks_cpu and on_cpu.raises_on_cpu(call, variant, subject.all_kernels):

@@ -13,10 +13,11 @@ from op_test_base.core.vocabulary import Kind, Status, Trait, Word
 from op_test_base.formats.header import Header
 from op_test_base.formats.results import Run
 
-_VERBS = {
+_VERBS: dict[Status | Kind, tuple[str, str]] = {
     Status.CRASH: ("crashes", "crash"),
     Status.TIMEOUT: ("hangs", "hang"),
     Status.FAIL: ("fails", "fail"),
+    Kind.BAD_INDEX: ("follows an index out of range", "follow an index out of range"),
 }
 
 
@@ -39,6 +40,11 @@ _ORDER = list(Standing)
 class BadCall:
     result: Result
     problem: Problem
+
+    @property
+    def ending(self) -> Status | Kind:
+        """Harm from a bad index is counted apart from wrong results."""
+        return Kind.BAD_INDEX if self.problem.kind is Kind.BAD_INDEX else self.problem.status
 
 
 @dataclass
@@ -90,10 +96,10 @@ class Kernel:
         """As in: 9 of 212 calls crash, all `empty`."""
         parts: list[str] = []
         tested = [each for each in self.dtypes.values() if each not in (Standing.UNTESTED, Standing.MISSING)]
-        for status, (singular, plural) in _VERBS.items():
-            if group := [bad for bad in self.bad_calls if bad.problem.status is status]:
+        for ending, (singular, plural) in _VERBS.items():
+            if group := [bad for bad in self.bad_calls if bad.ending is ending]:
                 total = "" if parts else f" of {max(self.calls, len(self.bad_calls))} calls"
-                shared = _shared(group, len(tested) > 1)
+                shared = "" if ending is Kind.BAD_INDEX else _shared(group, len(tested) > 1)
                 parts.append(f"{len(group)}{total} {singular if len(group) == 1 else plural}{shared}")
         parts += [f"{self.spared} more like them were not run"] * bool(self.spared)
         return "; ".join(

@@ -180,15 +180,17 @@ class Verdict:
             "Calls that were not judged": [],
             "Calls that are wrong just as on Paddle's CPU": [],
             "Relaxed tolerances": header.relaxations,
+            "Where Paddle's CPU and GPU differ, the device": [],
             "Known failures": [],
             "Lost checks": [finding.loss for finding in header.findings if not finding.is_sound],
         }
         found: dict[str, dict[str, set[str]]] = {
             title: defaultdict(set, {text: set() for text in texts}) for title, texts in stated.items()
         }
-        limited, unjudged, expected, relaxed, known, lost = found.values()
+        limited, unjudged, expected, relaxed, readings, known, lost = found.values()
         for result in self.run.results:
             notes = [(relaxed, text) for text in result.relaxed] + [(lost, text) for text in result.lost]
+            notes += [(readings, text) for text in result.readings]
             for each in result.omitted:
                 if each.status == Status.EXCUSED:
                     expected[each.reason].update(each.kernels)

@@ -181,6 +181,7 @@ class Worker:
             test.subject.large
             or test.subject.ends_worker
             or not set(watchdog.attempt.harmful).isdisjoint(tally.launched)
+            or tally.has_broken_device
             or self._may_be_harmed(result)
             or (not following and not self._footprint.settle())
         )

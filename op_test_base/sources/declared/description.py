@@ -49,6 +49,7 @@ class Declared(DeviceTestCase):
     verify: ClassVar[Any] = None  # (self, outputs, *args, **kwargs); asserts
     random_sample: ClassVar[Any] = None  # (self, make) -> Sample; with named choices, the argument space
     invalid_samples: ClassVar[Any] = None  # (self, make) -> Samples
+    bad_index_samples: ClassVar[Any] = None  # (self, make) -> Samples with an index out of range
     shares_operands: ClassVar[bool] = False  # also call it with one tensor as two operands
     axes: ClassVar[str] = ""  # of the arrays of a sample, such as "mk kn"
     passes: ClassVar[Sequence[str]] = ()  # they must rewrite `api` so that `kernels` run

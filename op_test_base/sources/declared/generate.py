@@ -18,6 +18,7 @@ from op_test_base.engine.conclusion import Unproven, unseen_kernels
 from op_test_base.operators import facts
 from op_test_base.sampling.make import Make
 from op_test_base.sources.declared import defect_tests, defects
+from op_test_base.sources.declared.bad_indices import BadIndexSource
 from op_test_base.sources.declared.description import (
     Check,
     Declared,
@@ -123,13 +124,13 @@ def _add_declared(test_class: type[Declared]) -> None:
         covered.add(kernels)
     if is_quick:
         return  # the tests below reach no further kernel
-    if test_class.invalid_samples is not None:
-        dtype = "float32" if "float32" in checked[Check.OUTPUT] else checked[Check.OUTPUT][0]
-        _add(
-            test_class,
-            "test_invalid",
-            source_test(subject_of(test_class, Check.OUTPUT, dtype), InvalidSource, dtype),
-        )
+    for name, samples, source in (
+        ("test_invalid", test_class.invalid_samples, InvalidSource),
+        ("test_bad_indices", test_class.bad_index_samples, BadIndexSource),
+    ):
+        if samples is not None:
+            dtype = "float32" if "float32" in checked[Check.OUTPUT] else checked[Check.OUTPUT][0]
+            _add(test_class, name, source_test(subject_of(test_class, Check.OUTPUT, dtype), source, dtype))
     for defect in defects.of_class(test_class):
         pairs = [
             (check, dtype)

@@ -26,7 +26,8 @@ from op_test_base.oracle.gradient import NoGradient, Precision, TrueGradient, dr
 from op_test_base.oracle.tolerance import Rule, finite_size
 from op_test_base.sampling.rescaling import moved
 from op_test_base.sources.declared.calls import OutputCalls, read_only
-from op_test_base.sources.declared.description import Check, function_of, has_custom_operator
+from op_test_base.sources.declared.description import Check, function_of, has_custom_operator, kernels_of
+from op_test_base.sources.declared.gpu_results import GpuResults, reading_of
 
 _OVERFLOW_ATTEMPTS = 8  # to find an element that the gradient depends on
 _LARGEST_DIFFERENTIABLE_INTEGER = 10_000  # differences cannot resolve the terms of a larger one's sum
@@ -40,7 +41,13 @@ class SampleCalls(OutputCalls):
             Check.GRAD: self.grad,
             Check.SECOND_GRAD: self.second_grad,
         }
-        return builders[check]()
+        calls = builders[check]()
+        for of_kernels in (Check.OUTPUT, Check.GRAD)[: 1 + (check is Check.GRAD)]:
+            reading = reading_of(kernels_of(type(self.test), of_kernels), self.dtype)
+            if reading and self.test.reference is not None:
+                backward = (lambda *arrays: self._backward(*arrays)) if of_kernels is Check.GRAD else None
+                return map(GpuResults(reading, self._reference, self._wide, backward).added_to, calls)
+        return calls
 
     def grad(self) -> Iterator[Call]:
         if not self._wrt:

@@ -34,6 +34,8 @@ _OF_THE_FIELD = (
 )
 # These try out the runner and the timing, and say nothing about a test's samples.
 _FOR_THE_RUNNER = ("explained_error", "unimplemented", "thread_crash")
+# These imitate other devices, in a few kernels.
+_OF_OTHER_DEVICES = ("like_gpu", "unchecked_index", "clamped_index", "trapped_index")
 _SPEED = "E16"
 TRIGGERS = ("rank4", "dygraph", "static", "second", "nan", "negative")
 _AXES = (0, 1, -2, -1)
@@ -128,7 +130,7 @@ def of_kernel(kernel: Kernel, seed: int) -> Iterator[Mutant]:
     rng = random.Random(f"{seed} {kernel.name}")
     ending = rng.choice(_ENDINGS)
     for name, fault in faults.FAULTS.items():
-        if name in (*_FOR_THE_RUNNER, *_OF_THE_FIELD) or fault.row == _SPEED or fault.callbacks:
+        if name in (*_FOR_THE_RUNNER, *_OF_THE_FIELD, *_OF_OTHER_DEVICES) or fault.row == _SPEED or fault.callbacks:
             continue
         if name in _FROM_TABLE:
             yield from _on_attributes(kernel, name)
