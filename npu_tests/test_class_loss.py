@@ -6,6 +6,7 @@ import scipy.special
 from npu_tests.families.adjust import FROM_ROUNDED_RESULT, eager_only
 from npu_tests.families.legacy import translated
 from npu_tests.families.logits import hard_rows
+from npu_tests.families.movement import ROWS, out_of_range
 from npu_tests.families.reduction import with_nan
 from op_test_base import OpTest, Sample, legacy_op
 from op_test_base.dtypes import HALVES
@@ -98,6 +99,9 @@ class TestCrossEntropyWithSoftmax(OpTest):
         yield Sample(make(3, 5), make.indices(5, 4, 1)).raises(ValueError)
         yield Sample(make(3, 5), make.indices(5, 3, 1), axis=2).raises(ValueError)
 
+    def bad_index_samples(self, make):
+        return out_of_range(lambda label: Sample(make(2, ROWS), label[:, None]))
+
 
 class Weighted(OpTest):
     differentiable = [0]
@@ -155,6 +159,9 @@ class TestNllLoss(Weighted):
     def invalid_samples(self, make):
         yield Sample(make(3, 5), make.indices(5, 4)).raises(ValueError)
         yield Sample(make(3, 5), make.indices(5, 3), make(4)).raises(ValueError)
+
+    def bad_index_samples(self, make):
+        return out_of_range(lambda label: Sample(make(2, ROWS), label, reduction="none"))
 
 
 class TestNllLossTotalWeight(Weighted):

@@ -6,7 +6,7 @@ import numpy as np
 
 from npu_tests.families.adjust import eager_only
 from npu_tests.families.kinds import INDEX_TYPES, is_signed
-from npu_tests.families.movement import Movement, verbatim
+from npu_tests.families.movement import ROWS, Movement, out_of_range, verbatim
 from op_test_base import OpTest, Sample, device_test
 from op_test_base.dtypes import BFLOAT16, FLOATS, HALVES, narrow
 
@@ -406,6 +406,9 @@ class OneHot(Movement):
 
 class TestOneHot(OneHot):
     kernels = ["one_hot"]
+
+    def bad_index_samples(self, make):
+        return out_of_range(lambda index: Sample(make.array(index), ROWS))
 
 
 class TestOneHotRaw(OneHot):

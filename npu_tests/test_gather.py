@@ -4,7 +4,16 @@ import numpy as np
 
 from npu_tests.families.adjust import each_sample, eager_only, stated_gradient
 from npu_tests.families.elementwise import broadcast_shapes
-from npu_tests.families.movement import ROWS, WIDTH, Movement, chosen_indices, coordinates, out_of_range, resized, verbatim
+from npu_tests.families.movement import (
+    ROWS,
+    WIDTH,
+    Movement,
+    chosen_indices,
+    coordinates,
+    out_of_range,
+    resized,
+    verbatim,
+)
 from op_test_base import Sample, legacy_op
 from op_test_base.dtypes import ALL, COMPLEX
 

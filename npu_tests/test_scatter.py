@@ -76,7 +76,9 @@ class TestScatter(OpTest):
 
     def bad_index_samples(self, make):
         for overwrite in (True, False):
-            yield from out_of_range(partial(Sample, make(ROWS, WIDTH), updates=make(2, WIDTH), overwrite=overwrite))
+            yield from out_of_range(
+                partial(Sample, make(ROWS, WIDTH), updates=make(2, WIDTH), overwrite=overwrite)
+            )
 
 
 class TestScatterNdAdd(OpTest):
@@ -239,7 +241,9 @@ class TestPutAlongAxis(OpTest):
         yield verbatim(make.extremes(2, 11), np.ones((1, 11), "int64"), make.extremes(1, 11)[:, ::-1], 0)
 
     def bad_index_samples(self, make):
-        return out_of_range(lambda index: Sample(make(ROWS, WIDTH), np.tile(index[:, None], WIDTH), make(2, WIDTH), 0))
+        return out_of_range(
+            lambda index: Sample(make(ROWS, WIDTH), np.tile(index[:, None], WIDTH), make(2, WIDTH), 0)
+        )
 
 
 class TestMaskedFill(Movement):

@@ -209,3 +209,20 @@ class TestReadOutOfRange(Reading):
 
     def bad_index_samples(self, make):
         return out_of_range(lambda index: Sample(make(ROWS, WIDTH), index))
+
+
+class TestWriteOutOfRange(Writing):
+    kernels = ["index_elementwise_put_with_tensor"]
+    dtypes, modes = ["float32"], ["dygraph"]
+    # The check in place uses a view with gaps, into which Paddle's CPU kernel writes at the wrong places.
+    except_dtypes = {"inplace": ["float32"]}
+
+    def inplace_api(self, x, index, value):
+        x[index] = value
+        return x
+
+    def samples(self, make):
+        yield Sample(make(4, 17), np.array([3, 1]), make(2, 17))
+
+    def bad_index_samples(self, make):
+        return out_of_range(lambda index: Sample(make(ROWS, WIDTH), index, make(2, WIDTH)))

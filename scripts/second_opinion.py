@@ -1,6 +1,12 @@
-"""Judge PyTorch's CPU kernels, which share no code with Paddle's, on the shipped suite's samples.
+"""Judge PyTorch's kernels, which share no code with Paddle's, on the shipped suite's samples.
 
-    pip install -e '.[second-opinion]' && python scripts/second_opinion.py [CLASS...]
+    pip install -e '.[second-opinion]' && python scripts/second_opinion.py [CLASS...] [--device cuda]
+
+For a machine that has only PyTorch and NumPy, take the three steps apart:
+
+    python scripts/second_opinion.py [CLASS...] --write samples.zip
+    python second_opinion_torch.py samples.zip results.zip --device cuda    # on that machine
+    python scripts/second_opinion.py --judge results.zip
 
 A disagreement is either a tolerance that is too tight or a weakness of PyTorch's. The second kind is listed
 in second_opinion.toml with its cause. The exit status is 1 if any other is found.
@@ -8,214 +14,158 @@ in second_opinion.toml with its cause. The exit status is 1 if any other is foun
 
 from __future__ import annotations
 
+import argparse
+import hashlib
 import importlib
+import json
 import sys
+import tempfile
+import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import second_opinion_torch as peer
 import tomli
-import torch
-import torch.nn.functional as F
 
 from op_test_base import bootstrap
+from op_test_base.core.call import Call, Form
+from op_test_base.oracle.compare import Difference
 
 DTYPES = ("float32", "float16", "bfloat16")
+CLASSES = {f"Test{name}": file for file, functions in peer.OPERATORS.items() for name in functions}
 
 
-class Inexpressible(Exception):
-    """PyTorch has no kernel for these arguments."""
+@dataclass(frozen=True)
+class Question:
+    """A call of the suite, to be put to PyTorch."""
+
+    test: str
+    where: str
+    call: Call
+
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        case = self.call.case
+        return [*case.inputs, *(up for up in case.cotangents[:1] if up is not None)]
+
+    @property
+    def digest(self) -> str:
+        """Results count only for the very samples that they came from."""
+        return hashlib.sha256(
+            b"".join([self.where.encode(), *(x.tobytes() for x in self.arrays)])
+        ).hexdigest()
+
+    def stored(self, archive: zipfile.ZipFile) -> dict[str, Any]:
+        sample, case = self.call.sample, self.call.case
+        assert sample
+        entries = [peer.store(archive, array, array.dtype.name) for array in self.arrays]
+        places = [{"input": at} for at in range(len(case.inputs))]
+        args, kwargs = sample.call(lambda *args, **kwargs: (args, kwargs), places)
+        return {
+            "file": CLASSES[self.test],
+            "name": self.test.removeprefix("Test"),
+            "digest": self.digest,
+            "args": args,
+            "kwargs": kwargs,
+            "inputs": entries[: len(places)],
+            "wrt": case.wrt,
+            "upstream": entries[-1] if case.wrt else None,
+        }
+
+    def disagreement(self, result: dict[str, Any], archive: zipfile.ZipFile) -> str | None:
+        if "error" in result:
+            return f"raised: {result['error']}"
+        call = self.call
+        expected = [call.gradients[at] for at in call.case.wrt] or call.outputs[:1]
+        try:
+            for wanted, entry in zip(expected, result["tensors"], strict=True):
+                assert wanted
+                wanted.judge(peer.load(archive, entry).view(entry["dtype"]))
+        except Difference as difference:
+            return str(difference)
+        return None
 
 
-def matmul(x: Any, y: Any, transpose_x: bool = False, transpose_y: bool = False) -> Any:
-    return (x.mT if transpose_x and x.ndim > 1 else x) @ (y.mT if transpose_y and y.ndim > 1 else y)
-
-
-def convolution(function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(x: Any, weight: Any, padding: Any = 0, **attributes: Any) -> Any:
-        is_uneven = isinstance(padding, str) or np.size(padding) > x.ndim - 2
-        if is_uneven or attributes.pop("data_format", "NC")[1] != "C" or "output_size" in attributes:
-            raise Inexpressible
-        return function(x, weight, padding=padding, **attributes)
-
-    return call
-
-
-def reduction(function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(x: Any, axis: Any = None, keepdim: bool = False, **attributes: Any) -> Any:
-        if "dtype" in attributes:
-            attributes["dtype"] = getattr(torch, attributes["dtype"])
-        axes = np.ravel(axis).tolist() if axis is not None and np.size(axis) else list(range(x.ndim))
-        return function(x, axes, keepdim=keepdim, **attributes)
-
-    return call
-
-
-def scan(x: Any, axis: int, exclusive: bool = False, reverse: bool = False) -> Any:
-    if exclusive or reverse:
-        raise Inexpressible
-    return x.cumsum(axis)
-
-
-def layer_norm(x: Any, shape: Any, weight: Any = None, bias: Any = None, epsilon: float = 1e-5) -> Any:
-    weight, bias = (None if each is None else each.reshape(shape) for each in (weight, bias))
-    return F.layer_norm(x, shape, weight, bias, epsilon)
-
-
-def group_norm(x: Any, groups: int, epsilon: float, data_format: str, **parameters: Any) -> Any:
-    if data_format[1] != "C":
-        raise Inexpressible
-    return F.group_norm(x, groups, eps=epsilon, **parameters)
-
-
-def batch_norm(x: Any, *state: Any, training: bool, epsilon: float = 1e-5, **attributes: Any) -> Any:
-    """PyTorch's running variance is unbiased, so only the result is judged."""
-    if attributes.get("data_format", "NC")[1] != "C" or "use_global_stats" in attributes:
-        raise Inexpressible
-    return F.batch_norm(x, *(each.clone() for each in state), training=training, eps=epsilon)
-
-
-def cross_entropy(x: Any, label: Any, axis: int = -1, soft: bool = False, **attributes: Any) -> Any:
-    if not attributes.pop("use_softmax", True):
-        raise Inexpressible
-    target = label.movedim(axis, 1) if soft else label.squeeze(axis).long()
-    return F.cross_entropy(x.movedim(axis, 1), target, reduction="none", **attributes).unsqueeze(axis)
-
-
-def nll_loss(
-    x: Any, label: Any, weight: Any = None, ignore_index: int = -100, reduction: str = "mean"
-) -> Any:
-    return F.nll_loss(x, label, weight, ignore_index=ignore_index, reduction=reduction)
-
-
-def binary_cross_entropy(x: Any, label: Any) -> Any:
-    if label.isnan().any():
-        raise Inexpressible
-    return F.binary_cross_entropy(x, label, reduction="none")
-
-
-def logistic_loss(x: Any, label: Any, *others: Any, **attributes: Any) -> Any:
-    if others or attributes:
-        raise Inexpressible
-    return F.binary_cross_entropy_with_logits(x, label, reduction="none")
-
-
-# By file and class of the suite: the same operator, with the arguments of the class's `api`.
-OPERATORS: dict[str, dict[str, Callable[..., Any]]] = {
-    "linalg": {"Matmul": matmul, "Bmm": torch.bmm},
-    "conv": {
-        "Conv2d": convolution(F.conv2d),
-        "Conv3d": convolution(F.conv3d),
-        "DepthwiseConv2d": convolution(F.conv2d),
-        "Conv2dTranspose": convolution(F.conv_transpose2d),
-    },
-    "softmax": {
-        "Softmax": lambda x, axis=-1: x.softmax(axis),
-        "LogSoftmax": lambda x, axis=-1: x.log_softmax(axis),
-    },
-    "normalisation": {
-        "LayerNorm": layer_norm,
-        "GroupNorm": group_norm,
-        "BatchNormTraining": batch_norm,
-        "BatchNormGlobalStatistics": batch_norm,
-    },
-    "fused": {"RmsNorm": lambda x, weight, epsilon: F.rms_norm(x, weight.shape, weight, epsilon)},
-    "reduction": {
-        "Sum": reduction(torch.sum),
-        "Mean": reduction(torch.mean),
-        "Amax": reduction(torch.amax),
-        "Logsumexp": reduction(torch.logsumexp),
-        "Var": reduction(torch.var),
-    },
-    "cumulative": {"Cumsum": scan},
-    "class_loss": {"CrossEntropyWithSoftmax": cross_entropy, "NllLoss": nll_loss},
-    "loss": {
-        "BceLoss": binary_cross_entropy,
-        "SigmoidCrossEntropy": logistic_loss,
-    },
-    "activation": {
-        "Relu": F.relu,
-        "LeakyRelu": F.leaky_relu,
-        "Elu": F.elu,
-        "Sigmoid": torch.sigmoid,
-        "Tanh": torch.tanh,
-        "Silu": F.silu,
-        "Mish": F.mish,
-        "HardSwish": F.hardswish,
-        "Softplus": F.softplus,
-        "LogSigmoid": F.logsigmoid,
-        "Gelu": lambda x, approximate=False: F.gelu(x, approximate="tanh" if approximate else "none"),
-    },
-    "unary": {"Sin": torch.sin, "Cos": torch.cos, "Tan": torch.tan, "Exp": torch.exp, "Log": torch.log},
-}
-
-
-def to_torch(array: np.ndarray) -> Any:
-    if array.dtype.name == "bfloat16":
-        return torch.tensor(array.astype(np.float32)).bfloat16()
-    return torch.tensor(array.copy())
-
-
-def to_numpy(tensor: Any) -> np.ndarray:
-    tensor = tensor.detach()
-    return tensor.float().numpy().astype("bfloat16") if tensor.dtype is torch.bfloat16 else tensor.numpy()
-
-
-def judged(call: Any, function: Callable[..., Any]) -> Iterator[tuple[Any, np.ndarray]]:
-    """What is expected of the first result, or of each gradient, with what PyTorch gives."""
-    case = call.case
-    inputs = [to_torch(array).requires_grad_(at in case.wrt) for at, array in enumerate(case.inputs)]
-    result = call.sample.call(function, inputs)
-    if not case.wrt:
-        yield call.outputs[0], to_numpy(result)
-        return
-    gradients = torch.autograd.grad(result, [inputs[at] for at in case.wrt], to_torch(case.cotangents[0]))
-    yield from ((call.gradients[at], to_numpy(found)) for at, found in zip(case.wrt, gradients))
-
-
-def main(wanted: list[str]) -> int:
+def questions(selection: Sequence[str]) -> Iterator[Question]:
     bootstrap.load_paddle()
-    from op_test_base.core.call import Form
-    from op_test_base.oracle.compare import Difference
     from op_test_base.sources.declared.description import Check
     from op_test_base.sources.declared.plan import Plan
 
+    for test in selection:
+        test_class = getattr(importlib.import_module(f"npu_tests.test_{CLASSES[test]}"), test)
+        for check in (Check.OUTPUT, Check.GRAD):
+            for dtype in DTYPES:
+                for call in Plan(test_class, check, dtype).calls():
+                    if call.form in (Form.PLAIN, Form.EXTREME_UPSTREAM):
+                        yield Question(test, f"{test} {check} {dtype} {call.description}", call)
+
+
+def write(selection: Sequence[str], path: Path) -> None:
+    with zipfile.ZipFile(path, "x") as archive:
+        samples = [question.stored(archive) for question in questions(selection)]
+        index = {"selection": selection, "samples": samples}
+        archive.writestr(peer.INDEX, json.dumps(index, default=lambda number: number.item()))
+
+
+def judge(path: Path) -> int:
     known = tomli.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
     counts: Counter[str] = Counter()
-    tests = [
-        (getattr(importlib.import_module(f"npu_tests.test_{file}"), f"Test{name}"), function, check, dtype)
-        for file, functions in OPERATORS.items()
-        for name, function in functions.items()
-        if not wanted or f"Test{name}" in wanted
-        for check in (Check.OUTPUT, Check.GRAD)
-        for dtype in DTYPES
-    ]
-    for test_class, function, check, dtype in tests:
-        for call in Plan(test_class, check, dtype).calls():
-            if call.form not in (Form.PLAIN, Form.EXTREME_UPSTREAM):
-                continue
-            try:
-                for expected, got in judged(call, function):
-                    expected.judge(got)
-                counts["agree"] += 1
-            except Inexpressible:
+    with zipfile.ZipFile(path) as archive:
+        index = peer.index_of(archive, "results")
+        results = iter(index["results"])
+        for question in questions(index["selection"]):
+            if (result := next(results, {})).get("digest") != question.digest:
+                raise ValueError(f"{path} comes from another suite, level or seed, at {question.where}")
+            if result.get("inexpressible"):
                 counts["cannot be put to PyTorch"] += 1
-            except Difference as difference:
-                where = f"{test_class.__name__} {check} {dtype} {call.description}"
-                causes = [
-                    name
-                    for name, entry in known.items()
-                    if any(fnmatchcase(where, glob) for glob in entry["calls"])
-                ]
-                counts[f"differ, as {causes[0]} explains" if causes else "differ, unexplained"] += 1
-                if not causes:
-                    print(where, difference, flush=True)
+            elif (text := question.disagreement(result, archive)) is None:
+                counts["agree"] += 1
+            elif causes := [
+                name
+                for name, entry in known.items()
+                if "error" not in result and any(fnmatchcase(question.where, glob) for glob in entry["calls"])
+            ]:
+                counts[f"differ, as {causes[0]} explains"] += 1
+            else:
+                counts["differ, unexplained"] += 1
+                print(question.where, text, flush=True)
+    print(index["device"])
     print(*(f"{count:6} calls {verdict}" for verdict, count in sorted(counts.items())), sep="\n")
-    return 1 if counts["differ, unexplained"] else 0
+    return 1 if counts["differ, unexplained"] or not counts["agree"] else 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("classes", nargs="*", metavar="CLASS", help="default: all that PyTorch has")
+    step = parser.add_mutually_exclusive_group()
+    step.add_argument("--device", default="cpu", help="as PyTorch names it")
+    step.add_argument("--write", type=Path, metavar="FILE", help="only write the samples, to a new file")
+    step.add_argument("--judge", type=Path, metavar="FILE", help="only judge these results")
+    given = parser.parse_args()
+    if unknown := set(given.classes) - set(CLASSES):
+        parser.error(f"{', '.join(sorted(unknown))} is not among {', '.join(CLASSES)}")
+    if given.judge and given.classes:
+        parser.error("--judge takes its classes from the file")
+    selection = given.classes or list(CLASSES)
+    try:
+        if given.write:
+            write(selection, given.write)
+            return 0
+        if given.judge:
+            return judge(given.judge)
+        with tempfile.TemporaryDirectory() as folder:
+            samples, results = Path(folder, "samples.zip"), Path(folder, "results.zip")
+            write(selection, samples)
+            peer.run(samples, results, given.device)
+            return judge(results)
+    except (OSError, ValueError, zipfile.BadZipFile) as error:
+        parser.error(str(error))
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

@@ -45,7 +45,7 @@ class WithMargins:
             held, size = to_host(buffers[at]), case.inputs[at].size
             if (np.delete(held, np.s_[_MARGIN * size : -_MARGIN * size]) != _FILLER).any():
                 self.strays.append(f"wrote outside input {case.names[at]}")
-        if any((result == _FILLER).any() for result in results):
+        if any((np.abs(result) == -_FILLER).any() for result in results):
             self.strays.append("read outside an input, and returned what lies there")
         return []
 

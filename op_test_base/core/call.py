@@ -115,7 +115,7 @@ class Depth(Enum):
 class SecondReading:
     """Paddle's GPU kernel may give another result for a call, which is right too."""
 
-    reading: Reading
+    reading: Reading | None  # None where it is that of a kernel on the way to the one under test
     find_call: Callable[[], Call | None]  # the call, with that result expected
 
 

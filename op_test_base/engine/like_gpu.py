@@ -21,7 +21,7 @@ def follows_gpu(call: Call, seen: Observation, failure: Failure) -> Outcome | No
     other = call.on_gpu.find_call() if call.on_gpu and failure.kind in _OF_VALUES else None
     if not (call.on_gpu and other and is_right(other, seen)):
         return None
-    readings = (call.on_gpu.reading.sentence(follows_gpu=True),)
+    readings = (call.on_gpu.reading.sentence(follows_gpu=True),) if call.on_gpu.reading else ()
     if any(result.is_too_loose() for result in under_test(other)):
         return Outcome(Status.TOO_LOOSE, TOO_LOOSE, readings=readings)
     return Outcome(Status.PASS, compared=compared(other, seen), readings=readings)
@@ -29,7 +29,11 @@ def follows_gpu(call: Call, seen: Observation, failure: Failure) -> Outcome | No
 
 def departures(call: Call, seen: Observation) -> tuple[str, ...]:
     """What a right run shows, if the GPU gives something else. Only named samples pay for finding out."""
-    if not call.on_gpu or not call.sample or call.sample.draw or call.sample.is_real_size:
+    if (
+        not (call.on_gpu and call.on_gpu.reading and call.sample)
+        or call.sample.draw
+        or call.sample.is_real_size
+    ):
         return ()
     other = call.on_gpu.find_call()
     if other is None or is_right(other, seen):

@@ -34,7 +34,8 @@ class GpuResults:
 
     def added_to(self, call: Call) -> Call:
         find = partial(self._with_gradients if self.backward else self._with_output, call)
-        return replace(call, on_gpu=SecondReading(self.reading, cache(find)))
+        is_under_test = self.backward or not call.case.wrt
+        return replace(call, on_gpu=SecondReading(self.reading if is_under_test else None, cache(find)))
 
     def _with_output(self, call: Call) -> Call | None:
         exact = call.outputs[0] if call.outputs else None
@@ -53,7 +54,9 @@ class GpuResults:
             return None
         ends = [self.reference([np.where(np.isnan(x), end, x), *rest])[0] for end in (-np.inf, np.inf)]
         is_lower = self.reading.behaviour is Behaviour.NAN_TO_LOWER_BOUND
-        return replace(exact, values=np.asarray((np.minimum if is_lower else np.maximum)(*ends)), _accepted=None)
+        return replace(
+            exact, values=np.asarray((np.minimum if is_lower else np.maximum)(*ends)), _accepted=None
+        )
 
     def _with_gradients(self, call: Call) -> Call | None:
         if len(call.case.wrt) != 1 or (upstream := call.case.cotangents[0]) is None:

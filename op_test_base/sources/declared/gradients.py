@@ -41,7 +41,9 @@ class SampleCalls(OutputCalls):
             Check.GRAD: self.grad,
             Check.SECOND_GRAD: self.second_grad,
         }
-        calls = builders[check]()
+        return self._with_gpu_results(builders[check](), check)
+
+    def _with_gpu_results(self, calls: Iterator[Call], check: Check) -> Iterator[Call]:
         for of_kernels in (Check.OUTPUT, Check.GRAD)[: 1 + (check is Check.GRAD)]:
             reading = reading_of(kernels_of(type(self.test), of_kernels), self.dtype)
             if reading and self.test.reference is not None:
@@ -62,6 +64,9 @@ class SampleCalls(OutputCalls):
 
     def extreme_upstreams(self) -> Iterator[Call]:
         """NaN or infinity in an upstream gradient must reach what depends on it, for loss scaling."""
+        return self._with_gpu_results(self._extreme_upstreams(), Check.GRAD)
+
+    def _extreme_upstreams(self) -> Iterator[Call]:
         heads = [head for head, array in enumerate(self._cotangents) if array is not None and array.size]
         try:
             if not (self._wrt and heads and self._gradients):

@@ -130,7 +130,11 @@ def of_kernel(kernel: Kernel, seed: int) -> Iterator[Mutant]:
     rng = random.Random(f"{seed} {kernel.name}")
     ending = rng.choice(_ENDINGS)
     for name, fault in faults.FAULTS.items():
-        if name in (*_FOR_THE_RUNNER, *_OF_THE_FIELD, *_OF_OTHER_DEVICES) or fault.row == _SPEED or fault.callbacks:
+        if (
+            name in (*_FOR_THE_RUNNER, *_OF_THE_FIELD, *_OF_OTHER_DEVICES)
+            or fault.row == _SPEED
+            or fault.callbacks
+        ):
             continue
         if name in _FROM_TABLE:
             yield from _on_attributes(kernel, name)
