@@ -1,4 +1,4 @@
-"""Run samples that second_opinion.py has written, on any device of PyTorch's. It needs only PyTorch and NumPy.
+"""Run the samples that second_opinion.py has written, on any device, with only PyTorch and NumPy.
 
 python second_opinion_torch.py samples.zip results.zip --device cuda
 """
@@ -73,11 +73,14 @@ def batch_norm(x: Any, *state: Any, training: bool, epsilon: float = 1e-5, **att
     return F.batch_norm(x, *(each.clone() for each in state), training=training, eps=epsilon)
 
 
-def cross_entropy(x: Any, label: Any, axis: int = -1, soft: bool = False, **attributes: Any) -> Any:
-    if not attributes.pop("use_softmax", True):
+def cross_entropy(
+    x: Any, label: Any, axis: int = -1, soft: bool = False, use_softmax: bool = True, ignore_index: int = -100
+) -> Any:
+    if not use_softmax:
         raise Inexpressible
     target = label.movedim(axis, 1) if soft else label.squeeze(axis).long()
-    return F.cross_entropy(x.movedim(axis, 1), target, reduction="none", **attributes).unsqueeze(axis)
+    ignored = -100 if soft else ignore_index
+    return F.cross_entropy(x.movedim(axis, 1), target, reduction="none", ignore_index=ignored).unsqueeze(axis)
 
 
 def nll_loss(
@@ -213,7 +216,7 @@ def run(samples_file: Path, results_file: Path, device_name: str) -> None:
                     result["tensors"] = list(map(stored, evaluate(sample, tensor)))
                 except Inexpressible:
                     result["inexpressible"] = True
-                except RuntimeError as error:
+                except (RuntimeError, TypeError, ValueError, IndexError) as error:
                     result["error"] = str(error).partition("\n")[0]
                 results.append(result)
             name = torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)

@@ -25,6 +25,7 @@ from op_test_base.sampling.make import Make
 from op_test_base.sources.checker import Checker
 from op_test_base.sources.declared import defects
 from op_test_base.sources.declared.calls import case_of
+from op_test_base.sources.declared.defects import Defect
 from op_test_base.sources.declared.description import Check, Declared, function_of, kernels_of
 from op_test_base.sources.declared.plan import class_seed
 from op_test_base.sources.declared.source import DeclaredSource
@@ -80,6 +81,8 @@ class BadIndexSource(DeclaredSource):
 
     def _outcomes(self, context: Context) -> Iterator[Outcome]:
         for sample in self._test.bad_index_samples(Make(self._dtype, class_seed(self._class, CHECK))):
+            if (defect := self._listed_defect(sample)) and not _has_views(context.executor):
+                yield endings.skipped(f"without views, this cannot be tried safely. {defect.explanation}")
             seen = _Seen([], False)
             for trial in self._trials(context, sample):
                 if trial.case.wrt and seen.has_raised:
@@ -109,18 +112,21 @@ class BadIndexSource(DeclaredSource):
             yield _Trial(replace(case, wrt=wrt), backward, sample, f"the gradient of {forward[0]}{sample!r}")
 
     def _step(self, context: Context, trial: _Trial) -> Step:
-        name = call_hash(context.name, trial.description)
-        return Step(list(trial.kernels), self._dtype, trial.description, name, variant=_VARIANT)
+        """Its kernels answer for a crash: with the forward one on the CPU, no gradient would run."""
+        name, kernels = call_hash(context.name, trial.description), list(trial.kernels)
+        return Step(kernels, self._dtype, trial.description, name, variant=_VARIANT, callbacks=kernels)
+
+    def _listed_defect(self, sample: Sample) -> Defect | None:
+        listed = (each for each in defects.of_class(self._class) if each.concerns(CHECK, self._dtype))
+        return next((each for each in listed if each.covers(sample.labels, Mode.DYGRAPH)), None)
 
     def _harmful(self, context: Context, trial: _Trial, step: Step, seen: _Seen) -> Outcome:
-        for defect in defects.of_class(self._class):
-            if defect.concerns(CHECK, self._dtype) and defect.covers(trial.sample.labels, Mode.DYGRAPH):
-                # Only margins make it safe to let the CPU stray as well.
-                is_safe = trial.case.updated or self._test.inplace_api is None
-                if is_safe and _has_views(context.executor) and not trial.case.wrt:
-                    with context.watchdog.taking(replace(step, variant=None)):
-                        if _run(Executor(cpu(), trial.kernels), trial.case).harm == seen.harm:
-                            return Outcome(Status.EXCUSED, defect.explanation, call=trial.description)
+        # Only margins make it safe to let the CPU stray as well.
+        is_safe = not trial.case.wrt and (trial.case.updated or self._test.inplace_api is None)
+        if is_safe and (defect := self._listed_defect(trial.sample)):
+            with context.watchdog.taking(replace(step, variant=None)):
+                if _run(Executor(cpu(), trial.kernels), trial.case).harm == seen.harm:
+                    return Outcome(Status.EXCUSED, defect.explanation, call=trial.description)
         outcome = context.failed(step, Failure(Kind.BAD_INDEX, seen.harm[0]), trial.kernels)
         return replace(outcome, breaks_device=True)
 
