@@ -119,7 +119,8 @@ def judge(path: Path) -> int:
         index = peer.index_of(archive, "results")
         results = iter(index["results"])
         for question in questions(index["selection"]):
-            if (result := next(results, {})).get("digest") != question.digest:
+            result = next(results, None)
+            if result is None or result["digest"] != question.digest:
                 raise ValueError(f"{path} comes from another suite, level or seed, at {question.where}")
             if result.get("inexpressible"):
                 counts["cannot be put to PyTorch"] += 1
@@ -158,6 +159,7 @@ def main() -> int:
             return 0
         if given.judge:
             return judge(given.judge)
+        peer.available(given.device)
         with tempfile.TemporaryDirectory() as folder:
             samples, results = Path(folder, "samples.zip"), Path(folder, "results.zip")
             write(selection, samples)

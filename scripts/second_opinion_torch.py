@@ -78,9 +78,10 @@ def cross_entropy(
 ) -> Any:
     if not use_softmax:
         raise Inexpressible
-    target = label.movedim(axis, 1) if soft else label.squeeze(axis).long()
-    ignored = -100 if soft else ignore_index
-    return F.cross_entropy(x.movedim(axis, 1), target, reduction="none", ignore_index=ignored).unsqueeze(axis)
+    rows, target = (each.movedim(axis, -1).unsqueeze(0).flatten(0, -2) for each in (x, label))
+    target, ignored = (target, -100) if soft else (target[:, 0].long(), ignore_index)
+    loss = F.cross_entropy(rows, target, reduction="none", ignore_index=ignored)
+    return loss.reshape(*x.movedim(axis, -1).shape[:-1], 1).movedim(-1, axis)
 
 
 def nll_loss(
@@ -141,7 +142,7 @@ OPERATORS: dict[str, dict[str, Callable[..., Any]]] = {
         "Sigmoid": torch.sigmoid,
         "Tanh": torch.tanh,
         "Silu": F.silu,
-        "Mish": F.mish,
+        "Mish": lambda x, threshold=None: F.mish(x),
         "HardSwish": F.hardswish,
         "Softplus": F.softplus,
         "LogSigmoid": F.logsigmoid,
@@ -190,8 +191,15 @@ def evaluate(sample: dict[str, Any], tensor: Callable[[dict[str, str]], Any]) ->
     )
 
 
+def available(name: str) -> Any:
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"PyTorch cannot use the device {name}: {error}") from None
+
+
 def run(samples_file: Path, results_file: Path, device_name: str) -> None:
-    device = torch.zeros(1, device=device_name).device
+    device = available(device_name)
     # By default a GPU cuts float32 factors short, and adds partial products in half precision.
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
@@ -232,8 +240,8 @@ def main() -> int:
     given = parser.parse_args()
     try:
         run(given.samples, given.results, given.device)
-    except (OSError, ValueError, RuntimeError, AssertionError, zipfile.BadZipFile) as error:
-        parser.error(str(error))  # PyTorch asserts that it was built for the device
+    except (OSError, ValueError, zipfile.BadZipFile) as error:
+        parser.error(str(error))
     return 0
 
 

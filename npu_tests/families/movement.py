@@ -10,6 +10,7 @@ from op_test_base import OpTest, Sample
 _MOST_AXES = 9  # of any tensor in Paddle
 # Of a table that is indexed out of range. A row is wider than the padding of a block of memory.
 ROWS, WIDTH = 4, 256
+_FAR = 2**30 + 2**21  # its offset is far even if that is cut to 32 bits
 
 
 class Movement(OpTest):
@@ -41,8 +42,8 @@ def out_of_range(sample_of: Callable[[np.ndarray], Sample]) -> Iterator[Sample]:
     for label, index in {
         "just past the end": [1, ROWS],
         "just before the start": [-ROWS - 1, 1],
-        "far past the end": [1, 2**30],
-        "far before the start": [-(2**30), 1],
+        "far past the end": [1, _FAR],
+        "far before the start": [-_FAR, 1],
     }.items():
         yield sample_of(np.array(index)).named(label)
 

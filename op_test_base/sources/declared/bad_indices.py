@@ -34,6 +34,7 @@ __unittest = __tracebackhide__ = True
 
 CHECK = "bad_indices"  # its name in the list of Paddle's defects
 _VARIANT = Variant(Mode.DYGRAPH, change="with an index out of range")
+_NO_MARGINS = "without views, a read just outside an input may go unseen"
 _ENDS_THE_CARD = "the error for an index out of range leaves the card unusable, so no other index was tried"
 
 
@@ -66,6 +67,8 @@ class BadIndexSource(DeclaredSource):
                 if valid.problems and not context.attempt.fatal:
                     checker.add(endings.skipped("the kernel is wrong with valid indices too"))
                 checker.add(valid)
+            if not _has_views(context.executor):
+                checker.add(Outcome.of_loss(_NO_MARGINS))
             for outcome in self._outcomes(context) if tally.result.compared else ():
                 tally.next_index()
                 checker.add(outcome)
@@ -101,7 +104,7 @@ class BadIndexSource(DeclaredSource):
     def _trials(self, context: Context, sample: Sample) -> Iterator[_Trial]:
         """In place comes first: a stray write then lands in the margins, and spoils nothing."""
         test, forward = self._test, self.subject.kernels
-        if test.inplace_api is not None:
+        if test.inplace_api is not None and _has_views(context.executor):
             case = case_of(sample, function_of(test, "inplace_api"), [0])
             yield _Trial(case, forward, sample, f"{forward[0]} in place{sample!r}")
         case = case_of(sample, function_of(test, "api"), test.updates)
