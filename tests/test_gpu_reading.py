@@ -114,6 +114,18 @@ def test_only_the_kernels_that_add_atomically_may_round_so(verdict):
     assert verdict(few, "test_output_bfloat16", "sum:half_accumulator").result.blamed == ["sum"]
 
 
+def test_a_function_that_does_more_than_gather_keeps_its_one_reference(verdict):
+    def api(self, x, index):
+        return test_gather.TestGather.api(x, index) * 0.5
+
+    def samples(self, make):
+        yield Sample(make(2, 3), make.indices(2, 500))
+
+    halved = only(test_gather.TestGather, samples, api=api, reference=lambda x, index: x[index] * 0.5)
+    test = verdict(halved, "test_grad_bfloat16")
+    assert (test.status, sides(test)) == ("pass", []), test.message
+
+
 def rotary(self, make, batch=2, size=2, **attributes):
     shape = (1, batch, 1, size) if attributes else (batch, 1, 1, size)
     return Sample(make(*shape), **self.tables(make, 1, size), **attributes)

@@ -10,6 +10,7 @@ import numpy as np
 
 from op_test_base import dtypes
 from op_test_base.oracle.compare import Expected
+from op_test_base.oracle.tolerance import finite_size
 
 _ORDERS = 32
 _DEVIATIONS = 8  # a result has up to a million elements, and each deviation is only an estimate
@@ -22,9 +23,16 @@ class Sums:
     targets: np.ndarray
     terms: np.ndarray
 
-    def in_any_order(self, exact: Expected, scale: np.ndarray | float = 1.0) -> Expected:
-        """Orders are tried, since a bound that holds for all of them would let any value pass."""
+    def in_any_order(self, exact: Expected, scale: np.ndarray | float = 1.0) -> Expected | None:
+        """None if these sums are not the exact result.
+
+        Orders are tried, since a bound that holds for all of them would let any value pass.
+        """
         assert exact.values is not None
+        wide = np.bincount(self.targets, self.terms, exact.values.size).reshape(exact.shape)
+        largest = finite_size(self.terms).max(initial=0)
+        if not (np.isclose(wide * scale, exact.values, 1e-5, 1e-5 * largest) | ~np.isfinite(wide)).all():
+            return None
         rng, terms = np.random.default_rng(0), dtypes.narrow(self.terms, exact.dtype)
         total, squares = np.zeros(exact.shape), np.zeros(exact.shape)
         with np.errstate(all="ignore"):
@@ -67,7 +75,7 @@ def of_scatter(
     traced = np.frompyfunc(_Sum, 1, 1)
     try:
         result = reference([np.asarray(traced(x)) if x.dtype.kind == "f" else x for x in inputs])[0]
-    except TypeError:
+    except (TypeError, ValueError, AttributeError):
         return None
     targets, terms, waiting = [], [], list(enumerate(np.ravel(result)))
     while waiting:
@@ -82,7 +90,10 @@ def of_scatter(
 
 def of_gather_gradient(
     gather: Callable[[np.ndarray], Any], shape: Sequence[int], upstream: np.ndarray
-) -> Sums:
-    """`gather` selects elements of an array of this shape, and gives 0 where it selects none."""
-    sources = np.ravel(gather(1.0 + np.arange(np.prod(shape)).reshape(shape))).astype(int) - 1
-    return Sums(sources[sources >= 0], upstream.ravel()[sources >= 0])
+) -> Sums | None:
+    """None unless `gather` selects elements of an array of this shape, with 0 where it selects none."""
+    numbers = np.arange(1.0 + np.prod(shape))
+    selected = np.ravel(gather(numbers[1:].reshape(shape)))
+    if selected.size != upstream.size or not np.isin(selected, numbers).all():
+        return None
+    return Sums(selected[selected > 0].astype(int) - 1, upstream.ravel()[selected > 0])

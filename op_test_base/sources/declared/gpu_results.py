@@ -20,7 +20,7 @@ def reading_of(kernels: tuple[str, ...], dtype: str) -> Reading | None:
     """Of a class that tests one operator, in these kernels."""
     for reading in READINGS if dtype in dtypes.FLOATS else ():
         is_due = dtype in dtypes.HALVES or reading.behaviour is not Behaviour.ADDS_IN_HALF_PRECISION
-        if is_due and any(kernel in reading.kernels for kernel in kernels):
+        if is_due and kernels and all(kernel in reading.kernels for kernel in kernels):
             return reading
     return None
 
@@ -59,7 +59,7 @@ class GpuResults:
         )
 
     def _with_gradients(self, call: Call) -> Call | None:
-        if len(call.case.wrt) != 1 or (upstream := call.case.cotangents[0]) is None:
+        if len(call.case.wrt) != 1 or len(call.outputs) != 1 or (upstream := call.case.cotangents[0]) is None:
             return None
         (position,), inputs = call.case.wrt, self.inputs
         exact = call.gradients[position]
@@ -69,8 +69,10 @@ class GpuResults:
             return self.reference([*inputs[:position], array, *inputs[position + 1 :]])[0]
 
         sums = half_sums.of_gather_gradient(gather, exact.shape, dtypes.widen(upstream))
+        if sums is None:
+            return None
         # An operator may divide each sum, say by the number of its terms.
         counts = np.bincount(sums.targets, minlength=inputs[position].size).reshape(exact.shape)
         scale = self.backward(inputs, [np.ones(upstream.shape)])[0] / np.maximum(counts, 1)
         other = sums.in_any_order(exact, scale)
-        return replace(call, find_gradients=lambda: {position: other})
+        return replace(call, find_gradients=lambda: {position: other}) if other else None
