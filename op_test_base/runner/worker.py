@@ -188,6 +188,7 @@ class Worker:
             or test.subject.cards > 1
             or (watchdog.attempt.access is Access.LENT and not test.subject.ranks)  # it may have the card now
             or not set(watchdog.attempt.harmful).isdisjoint(tally.launched)
+            or tally.has_broken_device
             or self._may_be_harmed(result)
             or (not following and not self._footprint.settle())
         )
