@@ -28,6 +28,8 @@ SUMS_OVER_AXES = Names(r"(nan)?sum mean logsumexp \w+_norm dot mv bmm addmm matm
 SORTING = Names("argsort topk kthvalue mode")
 # They have one right result for an input without elements, such as 0 for a sum.
 DEFINED_ON_EMPTY = Names(r"sum mean\w* prod any all matmul bmm dot \w*norm concat numel shape\w*")
+# The time of Paddle's CPU kernel grows with the square of an axis, so it gives no opinion on a long one.
+SLOW_ON_THE_CPU = Names("log_softmax(_grad)? a?(max|min)_grad")
 # The outputs that have no single right value.
 FREE_OUTPUTS = {
     # Each back end fills these in its own way, for its own gradient kernel.
@@ -62,7 +64,7 @@ NOT_REPLAYED = {
 
 # What the names of an operator's kernels may add to its own.
 KERNEL_ENDINGS = re.compile(r"(_(grad|double|triple|raw|infer|sr|with_xshape))+$")
-OPERATOR_OF_KERNEL = {"determinant": "det", "hard_shrink": "hardshrink"}
+OPERATOR_OF_KERNEL = {"determinant": "det", "hard_shrink": "hardshrink", "grad_add": "add"}
 
 
 def operator_of(kernel: str) -> str:

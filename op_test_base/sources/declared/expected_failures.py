@@ -9,6 +9,7 @@ from op_test_base.core.vocabulary import Kind
 from op_test_base.engine import same_as_cpu
 from op_test_base.engine.context import Context, ExpectedFailure, Unlucky
 from op_test_base.engine.on_cpu import passes_on_cpu
+from op_test_base.operators import facts
 from op_test_base.oracle.judge import Failure, is_right, judge
 from op_test_base.sampling.choosers import Replay
 from op_test_base.sampling.rescaling import is_rescaled
@@ -18,6 +19,7 @@ from op_test_base.sources.declared.plan import Plan
 import paddle
 
 _SPARE_HOLES = 8
+_LONGEST_FOR_A_SLOW_KERNEL = 1 << 13
 _OTHER_ELEMENTS = 1 << 32  # added to a seed
 _AS_ON_THE_CPU = "Paddle's CPU differs from the reference in the same way, so one of those two is wrong"
 _OUTSIDE_THE_DOMAIN = "Paddle's CPU too differs from the reference, so the values may not suit the operator"
@@ -53,7 +55,8 @@ def _is_as_on_the_cpu(
 ) -> bool:
     """The CPU does the same, or its rounding too is past the tolerance, perhaps in other elements."""
     kernels = context.subject.all_kernels
-    if not context.runs_on_cpu:
+    is_long = any(length > _LONGEST_FOR_A_SLOW_KERNEL for shape in call.shapes for length in shape)
+    if not context.runs_on_cpu or (is_long and any(name in facts.SLOW_ON_THE_CPU for name in kernels)):
         return False
     if same_as_cpu.is_same_as_cpu(call, variant, ending, kernels, True):
         return True
