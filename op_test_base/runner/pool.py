@@ -194,9 +194,10 @@ class Pool:
 
         def is_last(test: Listed) -> bool:
             subject = test.subject
-            return subject.large or subject.cards > 1 or bool(subject.ranks and is_exclusive)
+            return subject.large or subject.cards > 1 or bool(subject.ranks and not is_shared)
 
-        is_exclusive = self._slots[0].is_exclusive
+        has_tried_ranks = any(each.probe is Probe.COLLECTIVES for each in self.history.findings)
+        is_shared = has_tried_ranks and not self._slots[0].is_exclusive
         yield from self.share(_batches([test for test in tests if not is_last(test)], self.size), work)
         if last := list(filter(is_last, tests)):
             self.dismiss()
