@@ -1,0 +1,134 @@
+"""Run a program one operator at a time, so that it can be watched like any script."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from op_test_base.backend import cpu, internals, signatures
+from op_test_base.backend.tensors import to_device, to_host
+from op_test_base.capture.invocation import dtype_name
+from op_test_base.capture.position import Position
+from op_test_base.core.errors import SetupError
+
+import paddle
+
+INPUTS = ("pd_op.data", "pd_op.feed")
+_PASSED_ON = ("pd_op.fetch", "pd_op.shadow_feed", "pd_op.share_data_", "pd_op.print", "pd_op.memcpy")
+_IGNORED = ("builtin.shadow_output", "builtin.set_parameter", "pd_op.assert")
+
+
+class Interpreter:
+    def __init__(self, arrays: Mapping[str, np.ndarray], file: str, position: Position | None) -> None:
+        self.values: dict[int, Any] = {}  # a tensor, or a list of them
+        self._arrays, self._file, self._position = arrays, file, position
+
+    def run(self, block: Any, arguments: Sequence[Any] = (), path: str = "") -> list[Any]:
+        """Returns what the block yields."""
+        self.values.update(zip((each.id for each in block.args()), arguments))
+        for number, op in enumerate(block.ops):
+            name, attributes = op.name(), op.attrs()
+            given = [
+                self.values.get(each.id) if each.initialized() else None for each in op.operands_source()
+            ]
+            if name == "cf.yield":
+                return given
+            if self._position:
+                layer = attributes.get("struct_name", "").strip("/").replace("/", ".") or _parameter_of(op)
+                self._position.stated = layer, f"{self._file}:{path}{number}"
+            results = self._results(op, given, attributes, f"{path}{number}.")
+            self.values.update(zip((each.id for each in op.results()), results))
+        return []
+
+    def _results(self, op: Any, given: list[Any], attributes: dict[str, Any], path: str) -> Sequence[Any]:
+        name = op.name()
+        if name in (*INPUTS, "builtin.parameter"):
+            array = self._arrays.get(attributes.get("parameter_name") or attributes["name"])
+            if array is None:  # a buffer that the model fills itself
+                array = np.zeros(
+                    [max(size, 0) for size in op.result(0).shape], dtype_name(op.result(0).dtype)
+                )
+            return [to_device(array, internals.runtime.current_place())]
+        if name in (*_PASSED_ON, *_IGNORED):
+            return given
+        if name == "pd_op.if":
+            return self.run(list(op.blocks())[0 if given[0].item() else 1], (), path)
+        if name == "pd_op.while":
+            while given[0].item():
+                given = self.run(next(iter(op.blocks())), given[1:], path)
+            return given[1:]
+        if name == "pd_op.full_int_array" or (name == "pd_op.full" and attributes["place"].is_cpu_place()):
+            # An attribute on its way to its operator: no kernel of a device's makes it.
+            array = np.asarray(attributes["value"]).astype(dtype_name(attributes["dtype"]))
+            return [
+                to_device(np.broadcast_to(array, attributes.get("shape", array.shape)).copy(), cpu().place)
+            ]
+        if name in _ON_LISTS:
+            return _ON_LISTS[name](*given, **attributes)
+        result = self._call(op, given, attributes)
+        return result if isinstance(result, tuple) else [result]
+
+    def _call(self, op: Any, given: list[Any], attributes: dict[str, Any]) -> Any:
+        dialect, _, name = op.name().partition(".")
+        name = name if name in internals.registry.operator_names() else name.rstrip("_")
+        parameters = signatures.parameters(name)
+        if dialect != "pd_op" or not parameters or name not in internals.registry.operator_names():
+            raise SetupError(f"{self._file} has the operator {op.name()}, which Paddle cannot run by itself")
+        named = {**attributes, **dict(zip(op.get_input_names(), given))}
+        if name in ("argmax", "argmin"):  # their entries take the arguments of the public functions
+            axis = None if named["flatten"] else _argument(named["axis"], "Scalar")
+            return getattr(paddle, name)(named["x"], axis, named["keepdims"], named["dtype"])
+        arguments = [_argument(named.get(key), kind) for key, kind in parameters.items()]
+        return getattr(internals.registry.operator_table(), name)(*arguments)
+
+
+def _argument(value: Any, kind: str) -> Any:
+    """A program hands over as tensors much that a call takes as plain numbers."""
+    if "Place" in kind:
+        return internals.runtime.current_place()
+    is_tensor = isinstance(value, paddle.Tensor)
+    if "Tensor" in kind or not (
+        is_tensor or (isinstance(value, list) and value and isinstance(value[0], paddle.Tensor))
+    ):
+        return value
+    numbers = [
+        number for each in ([value] if is_tensor else value) for number in to_host(each).ravel().tolist()
+    ]
+    return numbers if "IntArray" in kind or "vector" in kind else numbers[0]
+
+
+def _parameter_of(op: Any) -> str:
+    """The older format keeps no names of layers, but a parameter is named after its layer."""
+    makers = (each.get_defining_op() for each in op.operands_source() if each.initialized())
+    names = (
+        maker.attrs()["parameter_name"] for maker in makers if maker and maker.name() == "builtin.parameter"
+    )
+    return next(names, "").partition(".")[0]
+
+
+def _written(array: list[Any], tensor: Any, index: Any, **_: Any) -> list[Any]:
+    array[index.item() : index.item() + 1] = [tensor]
+    return [array]
+
+
+def _joined(array: list[Any], axis: int, use_stack: bool, **_: Any) -> list[Any]:
+    sizes = np.array([1 if use_stack else each.shape[axis] for each in array], np.int32)
+    return [(paddle.stack if use_stack else paddle.concat)(array, axis), to_device(sizes, cpu().place)]
+
+
+# Lists of tensors are Python's here.
+_ON_LISTS: dict[str, Any] = {
+    "builtin.combine": lambda *tensors, **_: [list(tensors)],
+    "builtin.split": lambda tensors, **_: tensors,
+    "builtin.slice": lambda tensors, index, **_: [tensors[index]],
+    "pd_op.select_input": lambda mask, *choices, **_: [choices[int(mask.item())]],
+    "pd_op.create_array": lambda **_: [[]],
+    "pd_op.assign_array": lambda array, **_: [list(array)],
+    "pd_op.array_length": lambda array, **_: [to_device(np.array([len(array)]), cpu().place)],
+    "pd_op.array_read": lambda array, index, **_: [array[index.item()]],
+    "pd_op.slice_array_dense": lambda array, index, **_: [array[index.item()]],
+    "pd_op.array_write_": _written,
+    "pd_op.array_to_tensor": _joined,
+}
