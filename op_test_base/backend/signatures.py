@@ -119,6 +119,17 @@ def is_random(op: str, args: Any, kwargs: dict[str, Any]) -> bool:
     return not given.get("is_test") and any(given.get(name) not in (None, 0) for name in _RATES)
 
 
+def is_in_place(op: str) -> bool:
+    return op == SETITEM or (op.endswith("_") and op not in METHODS)
+
+
+def without_chance(op: str, args: list[Any]) -> list[Any] | None:
+    """The arguments with a rate of dropout of 0, if the operator has one."""
+    names = list(parameters(op))
+    changed = [0.0 if name in _RATES else value for name, value in zip(names, args)] + args[len(names) :]
+    return None if is_random(op, changed, {}) else changed
+
+
 def is_update(op: str) -> bool:
     """An optimizer's step, or a part of loss scaling."""
     return "learning_rate" in parameters(op) or stem(op) in facts.LOSS_SCALING
@@ -127,7 +138,7 @@ def is_update(op: str) -> bool:
 @cache
 def takes_no_list(node: str) -> bool:
     """Whether that is known of the operator behind a backward node, such as `Conv2dGradNode`."""
-    name = node.partition("GradNode")[0].lower()
+    name = re.sub("(Double|Triple)$", "", node.partition("GradNode")[0]).lower()
     ops = [op for op in _declarations() if op.replace("_", "") == name]
     return bool(ops) and not any("vector<Tensor>" in kind for op in ops for kind in _parameters(op).values())
 

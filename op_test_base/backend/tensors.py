@@ -24,6 +24,11 @@ def to_device(array: np.ndarray, place: Any) -> Any:
 
 def to_host(value: Any) -> np.ndarray:
     """A tensor, or what an executor fetched, as an array of its true dtype."""
+    if isinstance(value, paddle.Tensor) and value.is_selected_rows():
+        values, rows, height = internals.tensors.rows_of(value)
+        whole = np.zeros([height, *values.shape[1:]], (held := to_host(values)).dtype)
+        np.add.at(whole, rows, held)
+        return whole
     array = value.numpy() if hasattr(value, "numpy") else np.asarray(value)
     return array.view(BFLOAT16) if array.dtype == np.uint16 else array
 

@@ -7,13 +7,15 @@ import ctypes
 import os
 import sys
 import tempfile
+import threading
+from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 from typing import IO
 
 from op_test_base.backend import internals
 from op_test_base.core import settings
-from op_test_base.core.launches import Launch, launches_in, other_output
+from op_test_base.core.launches import Launch, by_thread, launches_in, other_lines, other_output, unfinished
 from op_test_base.core.vocabulary import Mode
 
 import paddle
@@ -34,6 +36,7 @@ _LOGS: dict[Mode, dict[str, int]] = {
     Mode.STATIC: {},
 }
 _logging: list[tuple[Mode, ...]] = []  # a block may be traced inside another
+_running: list[RunningTrace] = []
 
 
 @cache
@@ -81,6 +84,8 @@ class Trace:
         self._text = self._read()
         if self._text:
             self._log.truncate(self._log.seek(self._start))
+        if _running and Mode.LEGACY not in self._modes:  # that executor has threads of its own
+            self._text = _running[-1].of_this_thread(self._text)
 
     @contextlib.contextmanager
     def dispatches(self, *modes: Mode) -> Iterator[None]:
@@ -108,12 +113,57 @@ class Trace:
     def output(self) -> str:
         return other_output(self._read())
 
+    def drain(self) -> str:
+        """All that was written so far, which is then forgotten."""
+        if text := self._read():
+            self._log.truncate(self._log.seek(self._start))
+        return text
+
     def _read(self) -> str:
         if self._text is not None:
             return self._text
         return os.pread(self._log.fileno(), self._log.tell() - self._start, self._start).decode(
             errors="replace"
         )
+
+
+class RunningTrace:
+    """On for a whole run of a model, in every thread and mode. What else is written goes to `sys.stdout`."""
+
+    def __init__(self) -> None:
+        self.elsewhere: Counter[Launch] = Counter()  # of other threads and processes than the one that asked
+        self._trace, self._stack = Trace(), contextlib.ExitStack()
+        self._unfinished: dict[int, str] = {}
+
+    def __enter__(self) -> RunningTrace:
+        self._stack.enter_context(self._trace)
+        self._stack.enter_context(self._trace.dispatches(*Mode))
+        _running.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _running.remove(self)
+        self._stack.close()
+
+    def take(self) -> list[Launch]:
+        """This thread's launches since the last call."""
+        if not (text := self._trace.drain()):
+            return []
+        if lines := other_lines(text):
+            print(*lines, sep="\n")
+        return launches_in(self.of_this_thread(text), Mode)
+
+    def skip(self) -> None:
+        """Forget what this thread has done since: it was not the model's."""
+        self.of_this_thread(self._trace.drain())
+
+    def of_this_thread(self, log: str) -> str:
+        texts = by_thread(log, own := threading.get_native_id())
+        for thread in texts.keys() - {own}:
+            text = self._unfinished.pop(thread, "") + texts[thread]
+            self.elsewhere.update(launches_in(text[: (cut := unfinished(text))], Mode))
+            self._unfinished |= {thread: text[cut:]} if text[cut:] else {}
+        return self._unfinished.pop(own, "") + texts[own]
 
 
 def _switch(modes: list[Mode], is_on: bool) -> None:

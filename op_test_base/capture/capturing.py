@@ -16,7 +16,7 @@ from op_test_base.core.errors import SetupError
 from op_test_base.core.problem import Origin
 from op_test_base.formats import captures, files
 from op_test_base.formats.captures import Capture, Heading, Recorded
-from op_test_base.formats.model import Job
+from op_test_base.formats.model import Job, Outline
 from op_test_base.supervisor.process import Died
 from op_test_base.supervisor.server import START_SECONDS, Server
 
@@ -31,6 +31,7 @@ class Request:
     on_cpu: bool = True
     with_data: bool = False
     lines: list[tuple[int, str]] | None = None  # of `paddle.api_tracer`, each with its number
+    perturbation: int = 0  # the seed with which the first step is perturbed, in the place of a capture
 
 
 def captured(request: Request, variables: Mapping[str, str], may_move: bool = False) -> Capture:
@@ -50,6 +51,15 @@ def captured(request: Request, variables: Mapping[str, str], may_move: bool = Fa
         if capture.is_lost:
             raise SetupError(f"{request.job.source} could not be captured: {capture.error}")
         return capture
+
+
+def perturbed(job: Job, variables: Mapping[str, str], count: int) -> Iterator[Outline]:
+    """Of so many runs of the first step on the CPU, each with other rounding. One that dies gives none."""
+    with contextlib.closing(Server.start(variables)) as server:
+        for seed in range(1, count + 1):
+            with contextlib.closing(server.launch(_ENTRY)) as process, contextlib.suppress(Died):
+                process.send(Request(job, perturbation=seed))
+                yield _checked(process.receive(math.inf))
 
 
 def _whole(server: Server, request: Request) -> Capture:
@@ -94,7 +104,7 @@ def _line_by_line(
                 yield capture
 
 
-def _checked(reply: Any) -> Capture:
+def _checked(reply: Any) -> Any:
     if isinstance(reply, SetupError):
         raise reply
     return reply

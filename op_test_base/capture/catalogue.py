@@ -29,10 +29,11 @@ class Form(Enum):
 class Source:
     form: Form
     path: Path
+    stated_weights: Path | None = None
 
     @property
     def weights(self) -> Path:
-        return self.path.with_suffix(_WEIGHTS)
+        return self.stated_weights or self.path.with_suffix(_WEIGHTS)
 
 
 def workloads() -> list[str]:

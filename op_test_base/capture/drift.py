@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import base64
-import contextlib
 import json
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,11 +12,14 @@ from typing import Any
 import numpy as np
 
 from op_test_base import dtypes
-from op_test_base.backend import signatures
+from op_test_base.backend import internals, signatures
 from op_test_base.backend.tensors import to_host
+from op_test_base.capture.distance import distance
 from op_test_base.capture.invocation import Unwritable, dtype_name
 from op_test_base.core.problem import Origin
 from op_test_base.formats import files
+
+import paddle
 
 _SAMPLED = 61
 _LOSS = "loss"
@@ -34,6 +35,11 @@ class Names:
         if origin.step != self._step:
             self._step, self._counts = origin.step, Counter()
         self._counts[name := f"{op} {origin.where}"] += 1
+        return f"{name} {self._counts[name]}"
+
+    def of_backward(self, name: str) -> str:
+        """A step may make several backward passes through one call."""
+        self._counts[name := f"{name} backward"] += 1
         return f"{name} {self._counts[name]}"
 
 
@@ -53,16 +59,15 @@ class SampleWriter:
         return name
 
     def note_upstream(self, step: int, name: str, upstream: Any) -> None:
-        self._write(step, f"{name} backward", upstream)
+        self._write(step, self._names.of_backward(name), upstream)
 
     def note_loss(self, step: int, loss: float) -> None:
         print(json.dumps([step, _LOSS, str(loss)]), file=self._file)
 
     def _write(self, step: int, name: str, tensor: Any) -> None:
-        with contextlib.suppress(Unwritable):
-            if tensor is not None and tensor.is_dense() and dtype_name(tensor.dtype) in dtypes.FLOATS:
-                packed = base64.b64encode(_sample(to_host(tensor)).tobytes()).decode()
-                print(json.dumps([step, name, packed]), file=self._file)
+        if (array := on_host(tensor)) is not None and array.dtype.name in dtypes.FLOATS:
+            packed = base64.b64encode(sample(array).tobytes()).decode()
+            print(json.dumps([step, name, packed]), file=self._file)
 
 
 class SampleReader:
@@ -82,7 +87,7 @@ class SampleReader:
         self._reach(step)
         if array is None or name not in self._samples or array.dtype.name not in dtypes.FLOATS:
             return None
-        theirs, ours = np.frombuffer(base64.b64decode(self._samples[name])), _sample(array)
+        theirs, ours = np.frombuffer(base64.b64decode(self._samples[name])), sample(array)
         return distance(ours, theirs) if ours.shape == theirs.shape else None
 
     def loss(self, step: int) -> str:
@@ -102,16 +107,19 @@ class SampleReader:
             self._ahead = next(self._lines, None)
 
 
-def distance(got: np.ndarray, wanted: np.ndarray) -> float:
-    """The norm of the difference over the norm of what was wanted. A NaN in the wrong place counts as 1."""
-    with np.errstate(all="ignore"):
-        got, wanted = (dtypes.widen(array).reshape(-1) + 0.0 for array in (got, wanted))
-        differs = (got != wanted) & ~(np.isnan(got) & np.isnan(wanted))
-        size = float(np.linalg.norm(wanted[np.isfinite(wanted)]))
-        ratio = float(np.linalg.norm(got[differs] - wanted[differs])) / size if size else float(differs.any())
-    return ratio if math.isfinite(ratio) else 1.0
+def on_host(tensor: Any, with_values: bool = True) -> np.ndarray | None:
+    """None for all but a tensor with memory, in a dtype that NumPy can hold. Without values, it is zeros."""
+    if not isinstance(tensor, paddle.Tensor) or not (tensor.is_dense() or tensor.is_selected_rows()):
+        return None
+    try:
+        dtype = dtype_name(tensor.dtype)
+    except Unwritable:
+        return None
+    if not (internals.tensors.has_memory(tensor) or 0 in tensor.shape):
+        return None
+    return to_host(tensor) if with_values else np.broadcast_to(np.zeros((), dtype), tensor.shape)
 
 
-def _sample(array: np.ndarray) -> np.ndarray:
-    picked = np.arange(_SAMPLED) * 2654435761 % array.size if array.size > _SAMPLED else slice(None)
+def sample(array: np.ndarray, size: int = _SAMPLED) -> np.ndarray:
+    picked = np.arange(size) * 2654435761 % array.size if array.size > size else slice(None)
     return array.flat[picked].astype(np.float64)

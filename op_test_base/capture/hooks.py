@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from op_test_base.backend import internals, signatures
+from op_test_base.capture.programs import Programs
+from op_test_base.capture.stopping import in_main_thread
 from op_test_base.capture.watcher import Watcher
 
 import paddle
@@ -24,7 +26,9 @@ def installed(watcher: Watcher) -> Iterator[None]:
         hooks = _Hooks(watcher, stack)
         hooks.operators()
         hooks.layers()
+        hooks.programs()
         hooks.training()
+        hooks.autograd()
         hooks.device()
         yield
 
@@ -50,7 +54,7 @@ def _set_states(put: Function, args: Any, kwargs: Any) -> None:
 class _Hooks:
     def __init__(self, watcher: Watcher, stack: contextlib.ExitStack) -> None:
         self._watcher, self._stack = watcher, stack
-        self._home = os.getpid(), threading.get_ident()
+        self._process = os.getpid()
 
     def operators(self) -> None:
         watcher, table = self._watcher, internals.registry.operator_table()
@@ -58,6 +62,9 @@ class _Hooks:
         for op in internals.registry.operator_names():
             function = getattr(table, op)
             stand_ins[id(function)] = self._watched(function, functools.partial(watcher.call, op))
+        # A reference is computed with the CPU as the current place. Other threads wait until that is over.
+        reader = internals.runtime.place_reader()
+        stand_ins[id(reader)] = self._watched(reader, lambda function, *_: function(), may_stop=False)
         # Many of Paddle's modules have taken an operator out of the table, under a name of their own.
         for name, module in list(sys.modules.items()):
             if name.partition(".")[0] == "paddle" and "libpaddle" not in name and "_pir_ops" not in name:
@@ -70,31 +77,50 @@ class _Hooks:
             self._wrap(owner, name, functools.partial(self._opaque, name, f"it is {what}"))
 
     def layers(self) -> None:
-        position = self._watcher.position
+        watcher, position = self._watcher, self._watcher.position
 
         def call(function: Function, args: Any, kwargs: Any) -> Any:
-            position.enter(args[0])
+            with watcher.lock:
+                position.enter(args[0])
             try:
-                return function(*args, **kwargs)
+                result = function(*args, **kwargs)
             finally:
-                position.layers.pop()
+                position.here.layers.pop()
+            if not position.here.layers:
+                watcher.produced(f"the output of {type(args[0]).__name__}", result)
+            return result
 
         def eagerly(_: Function, args: Any, kwargs: Any) -> Any:
-            was_static, position.is_static = position.is_static, True
+            was_static, position.here.is_static = position.here.is_static, True
             try:
                 return call_eagerly(*args, **kwargs)
             finally:
-                position.is_static = was_static
+                position.here.is_static = was_static
 
-        def program(function: Function, args: Any, kwargs: Any) -> Any:
-            reason = "it runs a static program: save that as an inference model, and capture the file"
-            return self._watcher.opaque("program", reason, function, args, kwargs)
+        def create(function: Function, args: Any, kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            position.add_parameter()
+            return result
 
-        self._wrap(paddle.nn.Layer, "__call__", call)
+        self._wrap(paddle.nn.Layer, "__call__", call, is_alone=False)
+        self._wrap(paddle.nn.Layer, "create_parameter", create)
         static_function, call_eagerly = internals.programs.static_function()
-        self._wrap(static_function, "__call__", eagerly)
-        self._wrap(paddle.jit.TranslatedLayer, "__call__", program)
-        self._wrap(paddle.static.Executor, "run", program, is_eager=False)
+        self._wrap(static_function, "__call__", eagerly, is_alone=False)
+
+    def programs(self) -> None:
+        programs, predictor = Programs(self._watcher), internals.programs.predictor_class()
+        for module in internals.programs.loaded_layer_entries():
+            self._wrap(module, "_run_dygraph", programs.of_loaded_layer)
+        for owner, name, act in (
+            (paddle.static.Executor, "run", programs.of_executor),
+            (paddle.inference, "create_predictor", programs.create_predictor),
+            (predictor, "clone", programs.clone_predictor),
+            (predictor, "run", programs.of_predictor),
+            # As with `set_device`, the model runs where it is told to.
+            (paddle.inference.Config, "enable_custom_device", lambda *_: None),
+            (paddle.inference.Config, "enable_use_gpu", lambda *_: None),
+        ):
+            self._wrap(owner, name, act, is_eager=False)
 
     def training(self) -> None:
         watcher, position, depth = self._watcher, self._watcher.position, [0]
@@ -106,20 +132,13 @@ class _Hooks:
             finally:
                 depth[0] -= 1
             if not depth[0]:
-                position.end_step()
+                with watcher.lock:
+                    position.end_step()
             return result
 
         def made(function: Function, args: Any, kwargs: Any) -> Any:
             position.has_optimizer = True
             return function(*args, **kwargs)
-
-        def then(notice: Function) -> Function:
-            def act(function: Function, args: Any, kwargs: Any) -> Any:
-                result = function(*args, **kwargs)
-                notice(args, result)
-                return result
-
-            return act
 
         kinds = [paddle.optimizer.Optimizer]
         for kind in kinds:
@@ -127,12 +146,34 @@ class _Hooks:
         for kind in [*kinds, paddle.amp.AmpScaler, paddle.amp.GradScaler]:
             for name, act in (("step", step), ("minimize", step), ("__init__", made)):
                 if name in vars(kind):
-                    self._wrap(kind, name, act)
+                    self._wrap(kind, name, act, is_alone=False)
+
+    def autograd(self) -> None:
+        watcher, (layer, context) = self._watcher, internals.autograd.python_layers()
+
+        def scale(function: Function, args: Any, kwargs: Any) -> Any:
+            watcher.scaled(args[-1], result := function(*args, **kwargs))
+            return result
+
+        def of_the_user(act: Function, function: Function, args: Any, kwargs: Any) -> Any:
+            return (
+                function(*args, **kwargs)
+                if internals.autograd.is_tap(args[0])
+                else act(function, args, kwargs)
+            )
+
+        def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return earlier.__get__(None, cls)(*args, **kwargs)
+
         for (owner, name), is_whole in zip(internals.autograd.backward_entries(), (True, False)):
             self._wrap(owner, name, functools.partial(watcher.backward, is_whole))
-        self._wrap(paddle.amp.AmpScaler, "scale", then(lambda args, result: watcher.scaled(args[-1], result)))
-        self._wrap(paddle.Tensor, "register_hook", then(lambda args, _: watcher.hooked(args[0])))
-        self._wrap(paddle.Tensor, "clear_gradient", then(lambda args, _: watcher.cleared(args[0])))
+        self._wrap(paddle.amp.AmpScaler, "scale", scale)
+        self._wrap(paddle.Tensor, "register_hook", watcher.register_hook)
+        self._wrap(paddle.Tensor, "clear_gradient", watcher.clear_gradient)
+        earlier = inspect.getattr_static(layer, "apply")
+        applying = self._watched(apply, functools.partial(of_the_user, watcher.python_layer))
+        self._set(layer, "apply", classmethod(applying))
+        self._wrap(context, "backward", functools.partial(of_the_user, watcher.python_backward))
 
     def device(self) -> None:
         """The model runs where it is told to, whichever device it asks for."""
@@ -158,19 +199,32 @@ class _Hooks:
         name = args[0] if args and isinstance(args[0], str) and "custom" in name else name
         return self._watcher.opaque(name, reason, function, args, kwargs)
 
-    def _wrap(self, owner: Any, name: str, act: Function, is_eager: bool = True) -> None:
+    def _wrap(
+        self, owner: Any, name: str, act: Function, is_eager: bool = True, is_alone: bool = True
+    ) -> None:
         if function := getattr(owner, name, None):
-            self._set(owner, name, self._watched(function, act, is_eager))
+            self._set(owner, name, self._watched(function, act, is_eager, is_alone))
 
-    def _watched(self, function: Function, act: Function, is_eager: bool = True) -> Function:
-        """A data loader's threads and processes are no part of the model."""
-        watcher, home = self._watcher, self._home
+    def _watched(
+        self,
+        function: Function,
+        act: Function,
+        is_eager: bool = True,
+        is_alone: bool = True,
+        may_stop: bool = True,
+    ) -> Function:
+        """With `is_alone`, no other thread makes a call meanwhile. A process that the model forks is not watched."""
+        watcher, process, stopper = self._watcher, self._process, self._watcher.stopper
 
         def watched(*args: Any, **kwargs: Any) -> Any:
-            is_elsewhere = watcher.is_busy or (os.getpid(), threading.get_ident()) != home
-            if is_elsewhere or (is_eager and not paddle.in_dynamic_mode()):
+            if watcher.is_busy or os.getpid() != process:
                 return function(*args, **kwargs)
-            return act(function, args, kwargs)
+            with watcher.lock if is_alone else contextlib.nullcontext():
+                if stopper.has_stopped and may_stop and in_main_thread():
+                    stopper.stop()
+                if stopper.has_stopped or (is_eager and not paddle.in_dynamic_mode()):
+                    return function(*args, **kwargs)
+                return act(function, args, kwargs)
 
         return functools.update_wrapper(watched, function)
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import types
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from op_test_base.backend import cpu, internals, signatures
 from op_test_base.backend.tensors import to_device, to_host
+from op_test_base.capture.gradient_operators import GradientOperators
 from op_test_base.capture.invocation import dtype_name
 from op_test_base.capture.position import Position
 from op_test_base.core.errors import SetupError
@@ -16,48 +18,66 @@ from op_test_base.core.errors import SetupError
 import paddle
 
 INPUTS = ("pd_op.data", "pd_op.feed")
-_PASSED_ON = ("pd_op.fetch", "pd_op.shadow_feed", "pd_op.share_data_", "pd_op.print", "pd_op.memcpy")
-_IGNORED = ("builtin.shadow_output", "builtin.set_parameter", "pd_op.assert")
+_PASSED_ON = tuple(
+    f"pd_op.{name}"
+    for name in "fetch shadow_feed share_data_ print memcpy memcpy_h2d memcpy_d2h assert".split()
+)
+_STORING = {"builtin.shadow_output": "output_name", "builtin.set_parameter": "parameter_name"}
 
 
 class Interpreter:
-    def __init__(self, arrays: Mapping[str, np.ndarray], file: str, position: Position | None) -> None:
-        self.values: dict[int, Any] = {}  # a tensor, or a list of them
-        self._arrays, self._file, self._position = arrays, file, position
+    """`find` gives the tensor of an input or a parameter, from its name and its value in the program."""
 
-    def run(self, block: Any, arguments: Sequence[Any] = (), path: str = "") -> list[Any]:
+    def __init__(self, find: Callable[[str, Any], Any], file: str, position: Position | None) -> None:
+        self.named: dict[str, Any] = {}  # the tensors that were found, and those that the program stores
+        self._values: dict[int, Any] = {}  # a tensor, or a list of them
+        self._find, self._file, self._position = find, file, position
+        self._gradients = GradientOperators([])
+
+    def evaluate(self, program: Any, wanted: Sequence[Any]) -> list[Any]:
+        """Raises SetupError for an operator that cannot be run by itself."""
+        here = self._position.here if self._position else types.SimpleNamespace(stated=None, is_static=False)
+        before, here.is_static = (here.stated, here.is_static), True
+        self._gradients = GradientOperators(program.global_block().ops)
+        try:
+            self._run(program.global_block())
+        finally:
+            here.stated, here.is_static = before
+        return [self._values.get(value.id) for value in wanted]
+
+    def _run(self, block: Any, arguments: Sequence[Any] = (), path: str = "") -> list[Any]:
         """Returns what the block yields."""
-        self.values.update(zip((each.id for each in block.args()), arguments))
+        self._values.update(zip((each.id for each in block.args()), arguments))
         for number, op in enumerate(block.ops):
             name, attributes = op.name(), op.attrs()
             given = [
-                self.values.get(each.id) if each.initialized() else None for each in op.operands_source()
+                self._values.get(each.id) if each.initialized() else None for each in op.operands_source()
             ]
             if name == "cf.yield":
                 return given
             if self._position:
                 layer = attributes.get("struct_name", "").strip("/").replace("/", ".") or _parameter_of(op)
-                self._position.stated = layer, f"{self._file}:{path}{number}"
+                self._position.here.stated = layer, f"{self._file}:{path}{number}"
             results = self._results(op, given, attributes, f"{path}{number}.")
-            self.values.update(zip((each.id for each in op.results()), results))
+            self._values.update(zip((each.id for each in op.results()), results))
         return []
 
     def _results(self, op: Any, given: list[Any], attributes: dict[str, Any], path: str) -> Sequence[Any]:
         name = op.name()
         if name in (*INPUTS, "builtin.parameter"):
-            array = self._arrays.get(attributes.get("parameter_name") or attributes["name"])
-            if array is None:  # a buffer that the model fills itself
-                array = np.zeros(
-                    [max(size, 0) for size in op.result(0).shape], dtype_name(op.result(0).dtype)
-                )
-            return [to_device(array, internals.runtime.current_place())]
-        if name in (*_PASSED_ON, *_IGNORED):
+            key = attributes.get("parameter_name") or attributes["name"]
+            if key not in self.named:
+                self.named[key] = self._find(key, op.result(0))
+            return [self.named[key]]
+        if name in _STORING:
+            self.named[attributes[_STORING[name]]] = given[0]
+        if name in (*_PASSED_ON, *_STORING):
             return given
         if name == "pd_op.if":
-            return self.run(list(op.blocks())[0 if given[0].item() else 1], (), path)
+            return self._run(list(op.blocks())[0 if given[0].item() else 1], (), path)
         if name == "pd_op.while":
             while given[0].item():
-                given = self.run(next(iter(op.blocks())), given[1:], path)
+                given = self._run(next(iter(op.blocks())), given[1:], path)
             return given[1:]
         if name == "pd_op.full_int_array" or (name == "pd_op.full" and attributes["place"].is_cpu_place()):
             # An attribute on its way to its operator: no kernel of a device's makes it.
@@ -67,8 +87,12 @@ class Interpreter:
             ]
         if name in _ON_LISTS:
             return _ON_LISTS[name](*given, **attributes)
-        result = self._call(op, given, attributes)
-        return result if isinstance(result, tuple) else [result]
+
+        def call(operands: list[Any]) -> Sequence[Any]:
+            result = self._call(op, operands, attributes)
+            return result if isinstance(result, tuple) else [result]
+
+        return self._gradients.results(op, given, call)
 
     def _call(self, op: Any, given: list[Any], attributes: dict[str, Any]) -> Any:
         dialect, _, name = op.name().partition(".")

@@ -63,6 +63,7 @@ class Invocation:
             "tensor": tensors.__getitem__,
             "array": self.constants.__getitem__,
             "list": lambda at: self.constants[at].tolist(),
+            "rows": lambda items: _selected_rows(*map(decode, items), spelled),
             "tuple": lambda items: tuple(map(decode, items)),
             "slice": lambda items: slice(*map(decode, items)),
             "ellipsis": lambda _: ...,
@@ -126,6 +127,13 @@ def _brief(source: str) -> Code:
     return Code("place" if "DEVICE" in source else source.rpartition(".")[2].lower())
 
 
+def _selected_rows(values: Any, rows: Any, height: int, spelled: Callable[[str], Any] | None) -> Any:
+    """A description shows only the values."""
+    if spelled or not isinstance(values, paddle.Tensor):
+        return values
+    return internals.tensors.selected_rows(values, rows.tolist(), height)
+
+
 def _dtype(name: str, spelled: Callable[[str], Any] | None) -> Any:
     dtype = _paddle_dtypes()[name]
     source = "type(paddle.float32).UNDEFINED" if name == "undefined" else f"paddle.{name}"
@@ -182,7 +190,10 @@ class Encoder:
             return self._encode(value.tolist(), True) if is_attribute else self._constant("array", value)
         raise Unwritable(f"it takes a {kind.__name__}, which a capture cannot hold")
 
-    def _tensor(self, tensor: Any, is_attribute: bool) -> dict[str, int]:
+    def _tensor(self, tensor: Any, is_attribute: bool) -> dict[str, Any]:
+        if tensor.is_selected_rows() and internals.tensors.has_memory(tensor):
+            values, rows, height = internals.tensors.rows_of(tensor)
+            return {"rows": [self._tensor(values, False), self._constant("array", np.array(rows)), height]}
         if not tensor.is_dense():
             raise Unwritable("its tensors are not dense")
         if not (internals.tensors.has_memory(tensor) or 0 in tensor.shape):
@@ -215,7 +226,16 @@ def outputs_of(op: str, args: Sequence[Any], result: Any) -> list[Any]:
     """The tensors that a call gives, with None in the place of anything else."""
     results = flatten(args[0] if op == signatures.SETITEM else result)
     results = results[:1] if op in facts.RETURNS_A_CACHE else results
-    return [each if isinstance(each, (paddle.Tensor, paddle.pir.Value)) else None for each in results]
+    return [
+        _values(each) if isinstance(each, (paddle.Tensor, paddle.pir.Value)) else None for each in results
+    ]
+
+
+def _values(tensor: Any) -> Any:
+    is_sparse = isinstance(tensor, paddle.Tensor) and tensor.is_selected_rows()
+    return (
+        internals.tensors.rows_of(tensor)[0] if is_sparse and internals.tensors.has_memory(tensor) else tensor
+    )
 
 
 @cache

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -18,18 +19,20 @@ import paddle
 _PACKAGE = Path(__file__).parents[1]
 
 
-class StopModel(BaseException):
-    """The model has done as many steps as were asked for. No `except Exception` of its own can stop this."""
+class _InThread(threading.local):
+    def __init__(self) -> None:
+        self.layers = list[Any]()
+        self.is_static = False
+        self.stated: tuple[str, str] | None = None  # the layer and line, where the model is no Python code
 
 
 class Position:
     """A step ends with the optimizer's. Without one, it ends when the first layer is called again."""
 
-    def __init__(self, most_steps: int | None, on_step: Callable[[], None]) -> None:
-        self.step, self.layers = 1, list[Any]()
-        self.has_optimizer = self.is_static = False
-        self.stated: tuple[str, str] | None = None  # the layer and line, where the model is no Python code
-        self._most, self._on_step, self._is_used = most_steps, on_step, False
+    def __init__(self, on_step: Callable[[], None]) -> None:
+        self.step, self.here = 1, _InThread()
+        self.has_optimizer = self._has_parameters = False
+        self._on_step, self._is_used, self._has_computed = on_step, False, False
         self._first_root: weakref.ref[Any] | None = None
         self._names: dict[int, tuple[weakref.ref[Any], str]] = {}
 
@@ -38,8 +41,22 @@ class Position:
         """Clearing the gradients after the last step begins no new one."""
         return max(1, self.step - (not self._is_used))
 
+    @property
+    def has_stepped(self) -> bool:
+        """A script that has only set its model up has not. One without a model need only compute."""
+        return self._is_used or self.step > 1 or (self._has_computed and not self.has_optimizer)
+
+    def add_parameter(self) -> None:
+        self._has_parameters, self._has_computed = True, False
+
+    def call(self, op: str, tensors: Sequence[Any]) -> None:
+        if tensors and not self._has_computed and not op.endswith("_"):
+            uses_model = any(isinstance(each, paddle.Tensor) and each.persistable for each in tensors)
+            self._has_computed = not self._has_parameters or (uses_model and len(tensors) > 1)
+
     def enter(self, layer: Any) -> None:
-        if not self.layers:
+        layers = self.here.layers
+        if not layers:
             if not self._name(layer):
                 self._learn(layer, type(layer).__name__)
             first = self._first_root and self._first_root()
@@ -49,8 +66,14 @@ class Position:
                 self._first_root = weakref.ref(layer)
             self._is_used = True
         elif not self._name(layer):  # made after its parent's first call, or no sublayer of it
-            self._learn(layer, f"{self._name(self.layers[-1])}.{type(layer).__name__}")
-        self.layers.append(layer)
+            self._learn(layer, f"{self._name(layers[-1])}.{type(layer).__name__}")
+        layers.append(layer)
+
+    def enter_program(self) -> None:
+        """Outside any layer and any eager training, each run of a program is a step."""
+        if self._is_used and not (self.here.layers or self.has_optimizer or self._first_root):
+            self.end_step()
+        self._is_used = True
 
     def after_backward(self) -> None:
         self._is_used = True
@@ -58,16 +81,14 @@ class Position:
             self.end_step()
 
     def end_step(self) -> None:
-        self._on_step()
         self.step, self._is_used = self.step + 1, False
-        if self._most is not None and self.step > self._most:
-            raise StopModel
+        self._on_step()
 
     def origin(self, tensors: Sequence[Any] = ()) -> Origin:
         """Outside any layer, a call belongs to the layer whose parameter it works on."""
-        if self.stated:
-            return Origin(self.step, *self.stated)
-        owners = self.layers[-1:] or tensors
+        if self.here.stated:
+            return Origin(self.step, *self.here.stated)
+        owners = self.here.layers[-1:] or tensors
         return Origin(self.step, next(filter(None, map(self._name, owners)), ""), _line(sys._getframe()))
 
     def _name(self, member: Any) -> str:
@@ -82,13 +103,13 @@ class Position:
 
 
 def _line(frame: FrameType | None) -> str:
-    while frame and not (name := _shown(frame.f_code.co_filename)):
+    while frame and not (name := model_file(frame.f_code.co_filename)):
         frame = frame.f_back
     return f"{name}:{frame.f_lineno}" if frame else ""
 
 
 @cache
-def _shown(file: str) -> str:
+def model_file(file: str) -> str:
     """The name of a file that holds the model's own code; nothing for Paddle's, Python's and ours."""
     path = Path(file)
     if path.parent == _PACKAGE / "capture" / "workloads":

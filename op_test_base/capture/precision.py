@@ -75,7 +75,7 @@ def in_single(invocation: Invocation, function: Callable[..., Any], tensors: Seq
     args, kwargs = invocation.arguments(wide, dict.fromkeys(dtypes.HALVES, "float32"))
     result = master_weights.step(op, function, args, kwargs)
     owners = {each.data_ptr(): given for each, given in zip(wide, tensors) if each.data_ptr()}
-    is_in_place = op.endswith("_") and op not in signatures.METHODS or op == signatures.SETITEM
+    is_in_place = signatures.is_in_place(op)
     stays_single, first = is_promoted(invocation, tensors), next(iter(outputs_of(op, args, result)), None)
 
     def narrow(value: Any) -> Any:

@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 
 from op_test_base import dtypes
-from op_test_base.backend import Device, cpu, internals, signatures
+from op_test_base.backend import Device, internals, signatures
 from op_test_base.backend.tensors import to_host
 from op_test_base.capture import precision, values
+from op_test_base.capture.backward_trace import BackwardTrace
 from op_test_base.capture.drift import SampleWriter
 from op_test_base.capture.invocation import Unwritable, dtype_name
-from op_test_base.capture.watcher import BackwardObserver, Function, ModelCall, Watcher
-from op_test_base.core.call import flatten
+from op_test_base.capture.watcher import BackwardRequest, Function, ModelCall, Watcher
 from op_test_base.core.launches import Launch
 from op_test_base.core.problem import Origin
 from op_test_base.core.vocabulary import Mode
@@ -33,6 +33,7 @@ import paddle
 _MOST_VARIANTS = 8
 _FLOAT = re.compile(r"-?\d+\.\d+(e[-+]\d+)?|-?\d+e[-+]\d+")
 _FARTHEST_OFFSET = 1 << 12  # elements; what matters of a larger one is its alignment
+_HIGHER_ORDER = "it is in the gradient of a gradient, which is judged only as the model runs"
 _GRADIENT_RANGE = [-3.0, 3.0, 0.0, 1.0]
 
 
@@ -46,8 +47,9 @@ class Recorder(Watcher):
         with_data: bool = False,
         samples: SampleWriter | None = None,
     ) -> None:
-        super().__init__(device, most_steps)
-        self.samples, self.traces_backward = samples, False
+        super().__init__(device, most_steps, is_outlined=bool(samples))
+        self.samples, self._backward = samples, BackwardTrace(self, self._leave_out_higher_orders)
+        self._has_differentiable_gradients = False
         self.scattering: set[int] = set()  # the calls whose gradient Paddle copies into a view
         self._with_data = with_data
         self._calls: dict[Any, Recorded] = {}
@@ -73,6 +75,7 @@ class Recorder(Watcher):
             table.clear()
 
     def forward(self, made: ModelCall) -> None:
+        self._backward.interrupt()
         call = self._known(key := _key(made))
         is_new = call is None
         if call is None:
@@ -88,34 +91,35 @@ class Recorder(Watcher):
             self._calls[key] = call
             self._variants.setdefault(_blurred(key), []).append(call)
         call.count += 1
-        call.static |= self.position.is_static
+        call.static |= self.position.here.is_static
         if call.op != signatures.CONTIGUOUS:
             self._imply_gathering(call, made)
-        name = (
-            self.samples.note(self.position.origin(made.tensors), call.op, made.outputs)
-            if self.samples
-            else None
-        )
+        name = self.samples.note(made.origin, call.op, made.outputs) if self.samples else None
         if made.sources:
-            in_full = not call.backward_count
-            observer = _Counting(self, call, made, name)
-            self.traces_backward |= self.follow(made, observer, in_full) and in_full
+            self._backward.follow(made, _Counting(self, call, made, name), in_full=not call.backward_count)
 
     def opaque(self, name: str, reason: str, function: Function, args: Any, kwargs: Any) -> Any:
         launches: list[Launch] = []
         with self.busy():
             act, call = partial(function, *args, **kwargs), self._calls.get((name, reason))
             result = act() if call else self.traced(act, launches, list(Mode))
-        # The trace does not show the kernel of a legacy operator.
-        first = next((each for each in flatten(list(args)) if isinstance(each, paddle.Tensor)), None)
-        if not launches and first is not None and cpu().has(kernel := internals.registry.kernel_name(name)):
-            launches.append(Launch(kernel, str(first.dtype).removeprefix("paddle."), ""))
-        self.leave_out(name, reason, launches)
+        self.leave_out(name, reason, launches or self.unseen_launch(name, args))
         return result
 
     def leave_out(self, name: str, reason: str, launches: Sequence[Launch] = ()) -> None:
         call = Recorded(name, 0, kernels=_names(launches), origin=self.position.origin(), left_out=reason)
         self._calls.setdefault((name, reason), call).count += 1
+
+    def differentiate(self, request: BackwardRequest) -> Any:
+        with self._backward.during():
+            result = request.run(request.upstream)
+        self._has_differentiable_gradients |= request.is_differentiable and self.position.step == 1
+        return result
+
+    def _leave_out_higher_orders(self, launches: list[Launch]) -> None:
+        for launch in launches if self._has_differentiable_gradients else ():
+            if launch.kernel not in facts.SUMS_GRADIENTS and launch.kernel not in facts.FILLS_GRADIENTS:
+                self.leave_out(f"{launch.kernel}({launch.dtype})", _HIGHER_ORDER, [launch])
 
     def backward_began(self, roots: Sequence[Any], loss: float | None) -> None:
         if self.samples and loss is not None:
@@ -123,15 +127,16 @@ class Recorder(Watcher):
         for root in roots:
             self._imply_full(root, 1.0, self.position.origin())
 
-    def backward_ended(self, error: BaseException | None) -> None:
+    def backward_ended(self) -> None:
         self._reached = Counter(key for key in self._reached if key[0])
 
     def step_ended(self) -> None:
         self._reached.clear()
-        self.traces_backward = False
+        self._backward.is_on = self._has_differentiable_gradients = False
 
-    def cleared(self, parameter: Any) -> None:
-        self._imply_full(parameter, 0.0, self.position.origin([parameter]))
+    def clear_gradient(self, function: Function, args: Any, kwargs: Any) -> Any:
+        self._imply_full(args[0], 0.0, self.position.origin(args[:1]))
+        return function(*args, **kwargs)
 
     def reach(self, target: Any, operand: Operand, origin: Origin) -> None:
         """A gradient is on its way to a tensor. Paddle adds it to any that came before."""
@@ -189,7 +194,7 @@ class Recorder(Watcher):
     def _describe(self, made: ModelCall) -> Recorded:
         invocation = made.invocation
         call = Recorded(invocation.op, 0, 0, invocation.args, invocation.kwargs)
-        call.origin, call.left_out = self.position.origin(made.tensors), signatures.refusal(call.op) or ""
+        call.origin, call.left_out = made.origin, signatures.refusal(call.op) or ""
         call.constants = [Operand(array.dtype.name, list(array.shape)) for array in invocation.constants]
         for at, tensor in enumerate(made.tensors):
             operand = layout_of(tensor)
@@ -221,7 +226,7 @@ class Recorder(Watcher):
             call.kernels = [f"contiguous {call.tensors[0].dtype}"]
 
 
-class _Counting(BackwardObserver):
+class _Counting:
     def __init__(self, recorder: Recorder, call: Recorded, made: ModelCall, name: str | None) -> None:
         self._recorder, self._call, self._name, self._half = recorder, call, name, _imitated(made)
         # An address alone may be used again by another tensor; a parameter is known in every backward pass.
@@ -240,7 +245,10 @@ class _Counting(BackwardObserver):
         recorder, call = self._recorder, self._call
         if head := call.outputs[output]:
             head.grad = True
+        if recorder.samples and self._name:
+            recorder.samples.note_upstream(recorder.position.step, f"{self._name} {output}", upstream)
         if self._is_counted:
+            self._is_first &= not call.backward_kernels  # a later pass through the same graph adds none
             return
         self._is_counted, self._is_first = True, not call.backward_count
         call.backward_count += 1
@@ -248,8 +256,6 @@ class _Counting(BackwardObserver):
             recorder.reach(target, call.tensors[at], replace(call.origin, is_backward=True))
         if not self._is_first:
             self._imply_scattering()
-        if recorder.samples and self._name:
-            recorder.samples.note_upstream(recorder.position.step, self._name, upstream)
 
     def launched(self, launches: list[Launch]) -> None:
         if self._is_first:

@@ -4,97 +4,83 @@ from __future__ import annotations
 
 import contextlib
 import os
-import random
-import runpy
-import sys
-from collections.abc import Iterator
 from multiprocessing.connection import Connection
-from unittest import mock
-
-import numpy as np
 
 from op_test_base import backend
-from op_test_base.capture import catalogue, hooks, saved, tracer_lines
+from op_test_base.capture import catalogue, hooks, saved, script, tracer_lines
 from op_test_base.capture.capturing import Request
 from op_test_base.capture.catalogue import Form
 from op_test_base.capture.drift import SampleWriter
-from op_test_base.capture.position import StopModel
+from op_test_base.capture.perturbing import Perturber
 from op_test_base.capture.recorder import Recorder
 from op_test_base.capture.watcher import Watcher
-from op_test_base.core import settings
 from op_test_base.core.errors import SetupError, explain
+from op_test_base.formats import schema
 from op_test_base.formats.captures import Capture
-from op_test_base.formats.model import Job
-
-import paddle
+from op_test_base.formats.model import Job, Outline, ScriptFolder
 
 
-def run(job: Job, watcher: Watcher) -> BaseException | None:
-    """Returns what the model raised."""
+def run(job: Job, watcher: Watcher, kept: ScriptFolder | None = None) -> BaseException | None:
+    """Returns what the model raised. Under `model`, a script leaves this process confined to a mirror."""
     source = catalogue.source(job.source, job.working_folder)
+    is_confined = job.out and source.form is Form.SCRIPT
     try:
-        with _entered(job), hooks.installed(watcher):
+        with (
+            script.confined(job, kept) if is_confined else contextlib.nullcontext(),
+            script.seeded(),
+            hooks.installed(watcher),
+            contextlib.closing(watcher),
+            watcher.stopper.running(),
+        ):
             if source.form is Form.SAVED:
                 with watcher.busy():
                     model = saved.load(source, job.shapes)
-                watcher.position.is_static = True
-                saved.evaluate(model, model.feed, watcher.position)
+                watcher.position.enter_program()
+                watcher.produced("the output", saved.evaluate(model, model.feed, watcher.position))
             else:
-                sys.path.insert(0, str(source.path.resolve().parent))
-                runpy.run_path(str(source.path), run_name="__main__")
-    except StopModel:
-        pass
-    except SystemExit as error:
-        return error if error.code else None
+                script.run(job, source.path)
     except (SetupError, KeyboardInterrupt):
         raise
     except BaseException as error:  # a test framework's way to skip, too
-        return error
+        # In a backward pass, Paddle turns a stop into an error of its own.
+        is_orderly = watcher.stopper.has_stopped or (isinstance(error, SystemExit) and not error.code)
+        return None if is_orderly else error
     return None
 
 
 def record(request: Request) -> Capture:
     job = request.job
     with contextlib.ExitStack() as stack:
-        samples = None
+        samples = outline = None
         if job.out and request.on_cpu:
             samples = stack.enter_context(contextlib.closing(SampleWriter(job.cpu_samples)))
+            outline = stack.enter_context(job.outline(on_cpu=True).open("w"))
         place = backend.cpu() if request.on_cpu else backend.current()
         recorder = Recorder(place, job.steps, request.with_data, samples)
-        error = run(job, recorder)
+        error = run(job, recorder, job.kept(on_cpu=True) if request.on_cpu else None)
+        if outline and recorder.outliner:
+            outline.write(schema.dumps(recorder.outliner.finished(has_failed=bool(error))))
     capture = recorder.capture(os.path.basename(job.source.rstrip("/")))
     capture.error = explain(error) if error else ""
     return capture
+
+
+def perturbed(request: Request) -> Outline:
+    watcher = Perturber(request.perturbation)
+    error = run(request.job, watcher)
+    assert watcher.outliner
+    return watcher.outliner.finished(has_failed=bool(error))
 
 
 def serve(channel: Connection) -> None:
     """The other end of `capturing.captured`."""
     request: Request = channel.recv()
     try:
-        if request.lines is None:
+        if request.perturbation:
+            channel.send(perturbed(request))
+        elif request.lines is None:
             channel.send(record(request))
         else:
             tracer_lines.record(request, channel.send)
     except SetupError as error:
         channel.send(error)
-
-
-@contextlib.contextmanager
-def _entered(job: Job) -> Iterator[None]:
-    """Every run of the model starts from the same random state, whether or not it sets one."""
-    seed, make = settings.seed(), np.random.default_rng
-    seeds = np.random.SeedSequence(seed)
-    for set_seed in (random.seed, np.random.seed, paddle.seed):
-        set_seed(seed)  # type: ignore[operator]
-    before = os.getcwd()
-    os.chdir(job.working_folder or before)
-    try:
-        with (
-            mock.patch.multiple(sys, argv=[job.source, *job.arguments], path=list(sys.path)),
-            mock.patch.object(
-                np.random, "default_rng", lambda seed=None: make(seeds.spawn(1)[0] if seed is None else seed)
-            ),
-        ):
-            yield
-    finally:
-        os.chdir(before)

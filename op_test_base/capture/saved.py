@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from op_test_base import dtypes
 from op_test_base.backend import cpu, internals
 from op_test_base.backend.modes.guards import static_on
+from op_test_base.backend.tensors import to_device
 from op_test_base.capture.catalogue import Source
 from op_test_base.capture.interpreter import INPUTS, Interpreter
 from op_test_base.capture.invocation import dtype_name
@@ -34,8 +35,8 @@ class Model:
         return self.source.path.suffix == ".pdmodel"
 
 
-def load(source: Source, shapes: Mapping[str, Sequence[int]]) -> Model:
-    """The model, with inputs drawn for it. Raises SetupError."""
+def opened(source: Source) -> Model:
+    """The model, with nothing to feed it yet. Raises SetupError."""
     with internals.programs.scope() as variables, paddle.static.scope_guard(variables), static_on(cpu()):
         try:
             program = internals.programs.saved_program(
@@ -51,15 +52,20 @@ def load(source: Source, shapes: Mapping[str, Sequence[int]]) -> Model:
         }
     if names and not weights:
         raise SetupError(f"{source.path} has parameters, and {source.weights} holds none of them")
-    inputs = {op.attrs()["name"]: op.result(0) for op in ops if op.name() in INPUTS}
-    inputs = {name: value for name, value in inputs.items() if name not in names}
+    return Model(source, program, {}, weights, internals.programs.fetched_values(program))
+
+
+def load(source: Source, shapes: Mapping[str, Sequence[int]]) -> Model:
+    """The model, with inputs drawn for it. Raises SetupError."""
+    model = opened(source)
+    given = (op for op in model.program.global_block().ops if op.name() in INPUTS)
+    inputs = {op.attrs()["name"]: op.result(0) for op in given if not op.result(0).persistable}
     for name in shapes.keys() - inputs.keys():
         hint = did_you_mean(name, inputs) or f"; it has {', '.join(inputs) or 'none'}"
         raise SetupError(f"{source.path} has no input {name}{hint}")
     rng = np.random.default_rng(settings.seed())
     feed = {name: _drawn(value, _shape(source, name, value, shapes), rng) for name, value in inputs.items()}
-    fetches = sorted((op for op in ops if op.name() == "pd_op.fetch"), key=lambda op: op.attrs()["col"])
-    return Model(source, program, feed, weights, [op.operand_source(0) for op in fetches])
+    return replace(model, feed=feed)
 
 
 def _shape(source: Source, name: str, value: Any, shapes: Mapping[str, Sequence[int]]) -> list[int]:
@@ -88,6 +94,12 @@ def _drawn(value: Any, shape: list[int], rng: np.random.Generator) -> np.ndarray
 
 def evaluate(model: Model, feed: Mapping[str, np.ndarray], position: Position | None = None) -> list[Any]:
     """The outputs, computed in dygraph on the current device."""
-    interpreter = Interpreter({**model.weights, **feed}, model.source.path.name, position)
-    interpreter.run(model.program.global_block())
-    return [interpreter.values[value.id] for value in model.outputs]
+    arrays = {**model.weights, **feed}
+
+    def find(name: str, value: Any) -> Any:
+        array = arrays.get(name)
+        if array is None:  # a buffer that the model fills itself
+            array = np.zeros([max(size, 0) for size in value.shape], dtype_name(value.dtype))
+        return to_device(array, internals.runtime.current_place())
+
+    return Interpreter(find, model.source.path.name, position).evaluate(model.program, model.outputs)

@@ -78,7 +78,7 @@ def record(request: Request, send: Callable[[Capture], None]) -> None:
     with hooks.installed(recorder), np.errstate(all="ignore"):
         for number, text in request.lines or ():
             child.allow(_SECONDS)
-            recorder.position.stated, recorder.position.step = ("", f"{file}:{number}"), 1
+            recorder.position.here.stated, recorder.position.step = ("", f"{file}:{number}"), 1
             try:
                 _make(_parsed(text), recorder)
             except Unusable as reason:

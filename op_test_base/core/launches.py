@@ -40,6 +40,7 @@ _LEGACY_KERNEL = re.compile(r"Kernel Signature - name: (\w+);")
 _LEGACY_CHOICE = re.compile(
     r"\] (\w+) : finally selected kernel_key: \{data_type\[(.+?)\]; .*?place\[Place\((\w+)"
 )
+_THREAD = re.compile(r"^(?=[IWEF]\d{4} [\d:.]+ +(\d+) )", re.MULTILINE)
 _RAISER = re.compile(r"pd_op\.(\w+?)_? raises")
 _CPP_DTYPES = {
     "float": "float32",
@@ -85,8 +86,28 @@ def raising_kernel(log: str) -> str | None:
 
 def other_output(log: str) -> str:
     """The end of what else was written meanwhile: that is where drivers explain their errors."""
-    lines = [line[:_MOST_COLUMNS] for line in log.split("\n") if not _TRACE_LINE.match(line)]
-    return "\n".join(lines[-_MOST_LINES:])
+    return "\n".join(line[:_MOST_COLUMNS] for line in other_lines(log)[-_MOST_LINES:])
+
+
+def other_lines(log: str) -> list[str]:
+    return [line for line in log.split("\n") if not _TRACE_LINE.match(line)]
+
+
+def by_thread(log: str, first: int) -> dict[int, str]:
+    """A line without the mark of a thread goes with the line before it, and at the start to `first`."""
+    if set(_THREAD.findall(log)) <= {str(first)}:
+        return {first: log}
+    head, *rest = _THREAD.split(log)
+    texts = {first: [head]}
+    for thread, text in zip(rest[::2], rest[1::2]):
+        texts.setdefault(int(thread), []).append(text)
+    return {thread: "".join(parts) for thread, parts in texts.items()}
+
+
+def unfinished(log: str) -> int:
+    """Where a launch begins of which only the first line has been written yet; else the length."""
+    start = log.rfind("API kernel key")
+    return start if start >= 0 and "kernel: {" not in log[start:] else len(log)
 
 
 def _dygraph_launches(log: str) -> Iterator[Launch]:

@@ -41,7 +41,7 @@ def set_aside(folder: Path) -> Path | None:
     captures = [
         path for path in (folder / model.CALLS_NAME, folder / f"{model.CALLS_NAME}.npz") if path.is_file()
     ]
-    keep = files.move_aside(folder, [*DATA, *REPORTS])
+    keep = files.move_aside(folder, [*DATA, *REPORTS, model.SCRIPT_FOLDER])
     for path in captures:  # they stay, since they may be what is about to be run
         shutil.copy(path, keep := keep or files.new_previous(folder))
     return keep

@@ -18,7 +18,33 @@ from op_test_base.formats import files, schema
 FORMAT = 1
 CALLS_SUFFIX = ".calls"
 FILE_NAME, CALLS_NAME = "model.json", f"model{CALLS_SUFFIX}"
+SCRIPT_FOLDER = "model-script"
 CLASS_NAME = "model"  # of the tests that run the whole model
+LIVE_TEST = "test_call_by_call"
+
+
+@dataclass(frozen=True)
+class ScriptFolder:
+    """What is kept of one run of a script."""
+
+    path: Path
+
+    @property
+    def output(self) -> Path:
+        return self.path / "output.txt"
+
+    @property
+    def mirror(self) -> Path:
+        """The files as the script sees them, while it runs."""
+        return self.path / ".mirror"
+
+    @property
+    def written(self) -> Path:
+        return self.path / "files"
+
+    @property
+    def written_elsewhere(self) -> Path:
+        return self.path / "files-elsewhere"
 
 
 @dataclass
@@ -57,6 +83,21 @@ class Job:
     def points(self) -> Path:
         """A Point on each line, written as the model runs on the device, so that a crash loses none."""
         return Path(self.out, ".points.jsonl")
+
+    @property
+    def script_folder(self) -> Path:
+        return Path(self.out, SCRIPT_FOLDER)
+
+    def kept(self, on_cpu: bool) -> ScriptFolder:
+        return ScriptFolder(self.script_folder / ("cpu" if on_cpu else "device"))
+
+    def outline(self, on_cpu: bool) -> Path:
+        return Path(self.out, f".{'cpu' if on_cpu else 'device'}-outline.json")
+
+    @property
+    def comparison(self) -> Path:
+        """Of the two outlines. It outlasts them, since it holds none of the model's data."""
+        return Path(self.out, ".comparison.json")
 
     def options(self) -> list[str]:
         shapes = [f"--shape={name}={','.join(map(str, shape))}" for name, shape in self.shapes.items()]
@@ -101,6 +142,45 @@ class Missing:
 
 
 @dataclass
+class Unjudged:
+    kernel: str
+    dtype: str
+    launches: int
+    reason: str
+
+
+@dataclass
+class Sampled:
+    values: list[float]
+    tolerance: float  # of one call in its dtype, relative to the result
+
+
+@dataclass
+class Outline:
+    """One run of a model, as a whole."""
+
+    steps: int = 0
+    has_failed: bool = False
+    calls: dict[str, dict[str, int]] = field(default_factory=dict)  # by the layer and line, and the operator
+    results: dict[str, Sampled] = field(default_factory=dict)  # the losses and outputs of the first step
+
+
+@dataclass
+class FirstStep:
+    """Of its losses and outputs, the one that is farthest from the CPU's, for what rounding allows it."""
+
+    result: str
+    distance: float
+    allowed: float
+
+
+@dataclass
+class Comparison:
+    first_step: FirstStep | None = None
+    gaps: list[str] = field(default_factory=list)
+
+
+@dataclass
 class Divergence:
     kernel: str | None  # None if no single one was shown to be at fault
     step: int
@@ -129,6 +209,7 @@ class Point:
     loss: str = ""  # as text, since it may be NaN
     cpu_loss: str = ""
     fell_back: list[str] = field(default_factory=list)  # `kernel dtype` of launches that went to the CPU
+    unjudged: list[Unjudged] = field(default_factory=list)
 
 
 @dataclass
@@ -152,6 +233,13 @@ class Summary:
     left_out: dict[str, int] = field(default_factory=dict)  # launches that are not replayed, by the reason
     depth: list[Point] = field(default_factory=list)  # of one step
     losses: list[Loss] = field(default_factory=list)
+    unjudged: list[Unjudged] = field(default_factory=list)
+    first_step: FirstStep | None = None
+
+
+def read_record(kind: type[schema.Record], path: Path) -> schema.Record | None:
+    """None if the process that was to write it has not."""
+    return schema.loads(kind, text) if path.exists() and (text := path.read_text("utf-8")) else None
 
 
 def write(summary: Summary, folder: Path) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from op_test_base.backend.modes.guards import STRIDE_KERNELS, dygraph_on, flags
+from op_test_base.backend.trace import RunningTrace
 from op_test_base.capture import running
 from op_test_base.core.errors import explain
 from op_test_base.core.findings import Probe
@@ -13,6 +14,7 @@ from op_test_base.core.problem import Problem, call_hash
 from op_test_base.core.subject import Subject
 from op_test_base.core.vocabulary import Kind, Mode, ReferenceKind
 from op_test_base.engine.conclusion import Unproven
+from op_test_base.formats import schema
 from op_test_base.formats.model import Job
 from op_test_base.model.live import LiveCheck
 from op_test_base.sources.checker import Checker
@@ -46,6 +48,9 @@ def _run(checker: Checker, job: Job) -> BaseException | None:
         if context.executor.spoiled(Probe.VIEWS, Probe.CONTIGUOUS, dtypes=["float32"]):
             stack.enter_context(flags(**{STRIDE_KERNELS: False}))
         points = None if context.attempt.isolating else stack.enter_context(job.points.open("w"))
-        live = stack.enter_context(contextlib.closing(LiveCheck(checker, job, points)))
-        error = running.run(job, live)
-        return None if live.was_stopped else error
+        outline = points and stack.enter_context(job.outline(on_cpu=False).open("w"))
+        live = LiveCheck(checker, job, stack.enter_context(RunningTrace()), points)
+        error = running.run(job, live, job.kept(on_cpu=False) if points else None)
+        if outline and live.outliner:
+            outline.write(schema.dumps(live.outliner.finished(bool(error), live.has_own_draws)))
+        return error

@@ -7,6 +7,7 @@ import tempfile
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 
@@ -60,7 +61,7 @@ def run(test: DeviceTestCase, job: Job) -> None:
         try:
             if isinstance(seen, Exception):
                 raise Failure.raised(seen)
-            outcome = _judge(model, seen, trace.launches())
+            outcome = judged(model, seen, trace.launches())
         except Failure as failure:
             outcome = context.failed(step, failure, [], trace.output() if failure.kind is Kind.RAISED else "")
             outcome = replace(
@@ -83,7 +84,11 @@ def _predicted(model: saved.Model, device: Device, trace: Trace, mode: Mode) -> 
             return error
 
 
-def _judge(model: saved.Model, seen: Observation, launches: list[Launch]) -> Outcome:
+def raised(error: Exception) -> NoReturn:
+    raise Failure.raised(error)
+
+
+def judged(model: saved.Model, seen: Observation, launches: list[Launch]) -> Outcome:
     """Roundings add up like a random walk: N calls are allowed the root of N times the error of one."""
     inputs = list(map(dtypes.widen, model.feed.values()))
     right = _on_cpu(model, inputs)

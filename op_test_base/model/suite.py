@@ -13,7 +13,7 @@ from op_test_base.capture import catalogue
 from op_test_base.core import settings
 from op_test_base.core.subject import Subject
 from op_test_base.formats.captures import Recorded
-from op_test_base.formats.model import CLASS_NAME, Job
+from op_test_base.formats.model import CLASS_NAME, LIVE_TEST, Job
 from op_test_base.model import call_by_call, deployed
 from op_test_base.sources.captured import calls
 from op_test_base.sources.captured.calls import Replay
@@ -67,7 +67,7 @@ def _whole_model(job: Job) -> dict[str, Any]:
     form, tests = catalogue.source(job.source, job.working_folder).form, {}
     if form.can_run:
         subject = Subject(seconds=_WHOLE_MODEL_SECONDS, ends_worker=True)
-        tests["test_call_by_call"] = generated_test(subject, call_by_call.run, job)
+        tests[LIVE_TEST] = generated_test(subject, call_by_call.run, job)
     if form is catalogue.Form.SAVED:
         tests["test_inference"] = generated_test(Subject(), deployed.run, job)
     return tests

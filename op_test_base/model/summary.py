@@ -12,8 +12,20 @@ from op_test_base.core.vocabulary import Status
 from op_test_base.formats import files, schema
 from op_test_base.formats.captures import Capture
 from op_test_base.formats.header import Environment
-from op_test_base.formats.model import CLASS_NAME, Divergence, Job, Loss, Missing, Point, Summary
+from op_test_base.formats.model import (
+    CLASS_NAME,
+    LIVE_TEST,
+    Comparison,
+    Divergence,
+    Job,
+    Loss,
+    Missing,
+    Point,
+    Summary,
+    Unjudged,
+)
 from op_test_base.formats.results import Run
+from op_test_base.operators import facts
 
 _MOST_DEPTH = 50_000  # points of one step
 
@@ -48,27 +60,35 @@ def total(capture: Capture) -> int:
     return sum(sum(count for _, _, count in call.launches()) or call.count for call in capture.calls)
 
 
-def summary(job: Job, capture: Capture, run: Run) -> Summary:
+def summary(job: Job, capture: Capture, run: Run, whole: Comparison) -> Summary:
     found = Summary(source=job.name, steps=capture.heading.steps, left_out=left_out(capture))
-    found.launches, found.first_divergence = total(capture), _first_divergence(run)
+    found.launches, found.first_divergence = total(capture), _first_divergence(run, capture)
+    found.first_step = whole.first_step
     found.wrong = sorted({kernel for result in run.results for kernel in result.at_fault})
     fell_back: Counter[tuple[str, str]] = Counter()
+    unjudged: Counter[tuple[str, str, str]] = Counter()
     first, longest = found.first_divergence, 0
     for step, group in itertools.groupby(_points(job), lambda point: point.step):
         depth: list[Point] = []
         for point in group:
             fell_back.update(tuple(each.split()) for each in point.fell_back)  # type: ignore[misc]
+            unjudged.update(
+                {(each.kernel, each.dtype, each.reason): each.launches for each in point.unjudged}
+            )
             found.judged += point.error is not None
             found.own_draws += [point.op] * (point.own_draw and point.op not in found.own_draws)
             if point.loss:
                 found.losses.append(Loss(step, _finite(point.loss), _finite(point.cpu_loss)))
-            elif len(depth) < _MOST_DEPTH or point.wrong:
+            elif point.op and (len(depth) < _MOST_DEPTH or point.wrong):
                 depth.append(point)
         # The step that went wrong, or else the last one that is more than a script's closing lines.
         longest = max(longest, len(depth))
         if step == first.step if first and not first.replayed else len(depth) * 4 > longest:
             found.depth = depth
     found.missing = missing(launches(capture) | fell_back, run.header.environment)
+    found.unjudged = [
+        Unjudged(kernel, dtype, count, reason) for (kernel, dtype, reason), count in unjudged.most_common()
+    ]
     return found
 
 
@@ -78,6 +98,8 @@ def gaps(found: Summary, run: Run) -> list[str]:
         name for each in run.results for name in each.missing
     }
     sentences = [f"the device lacks {len(lacking)} of the model's kernels"] if lacking else []
+    if found.unjudged and not found.first_divergence:
+        sentences.append(f"{sum(each.launches for each in found.unjudged):,} of its launches were not judged")
     return sentences + [
         f"the model was not run to its end: {result.headline}"
         for result in run.results
@@ -85,18 +107,32 @@ def gaps(found: Summary, run: Run) -> list[str]:
     ]
 
 
+def ran_right(run: Run) -> bool:
+    """Whether the model has run to its end on the device, with no wrong call."""
+    return any(
+        _is_whole(each) and each.id.endswith(LIVE_TEST) and each.status is Status.PASS for each in run.results
+    )
+
+
+def random_kernels(capture: Capture) -> set[tuple[str, str]]:
+    return {
+        pair for pair in launches(capture) if pair[0] in facts.RANDOM or pair[0] in facts.RANDOM_IN_TRAINING
+    }
+
+
 def _is_whole(result: Result) -> bool:
     return f"::{CLASS_NAME}::" in result.id
 
 
-def _first_divergence(run: Run) -> Divergence | None:
-    """A kernel that the run hides, behind a view or in Paddle's own sums, still shows in the replay."""
+def _first_divergence(run: Run, capture: Capture) -> Divergence | None:
+    """A test of the suite knows nothing of the model, so its failure is put at the kernel's first call."""
+    origins = {kernel: call.origin for call in capture.calls[::-1] for kernel, _, _ in call.launches()}
     found = [
         Divergence(
             next(iter(problem.blamed), None),
-            problem.origin.step,
-            problem.origin.where,
-            problem.origin.is_backward,
+            origin.step,
+            origin.where,
+            origin.is_backward,
             problem.suspects,
             problem.sample,
             problem.message,
@@ -104,7 +140,7 @@ def _first_divergence(run: Run) -> Divergence | None:
         )
         for result in run.results
         for problem in result.problems
-        if problem.origin and (problem.blamed or problem.suspects)
+        if problem.named and (origin := problem.origin or origins.get(problem.named[0]))
     ]
     first = min(
         found, key=lambda each: (each.replayed, not each.kernel, each.step, each.backward), default=None

@@ -22,6 +22,15 @@ RANDOM = Names(
     poisson exponential dirichlet standard_gamma gumbel_softmax top_p_sampling shuffle_batch
     class_center_sample \w+_sample_neighbors graph_khop_sampler nce"""
 )
+RANDOM_IN_TRAINING = Names("dropout rrelu")
+# Given the result that was drawn, their gradient is certain.
+GRADIENT_FOLLOWS_RESULT = Names(r"gumbel_softmax \w+_inplace poisson exponential random")
+# Paddle's own code calls them on some devices and not on others.
+CHOSEN_BY_DEVICE = Names(r"cast npu_identity memcpy\w*")
+# They only take memory.
+WRITES_NOTHING = Names("empty(_like)?")
+# The position of the tensor that an operator in place overwrites, where that is not the first.
+OVERWRITTEN = {"assign_out": 1}
 # The axes that their result lacks are those that they sum over.
 SUMS_OVER_AXES = Names(r"(nan)?sum mean logsumexp \w+_norm dot mv bmm addmm matmul einsum")
 # Of equal elements, any may come first.
@@ -92,7 +101,11 @@ PLUMBING = Names(r"data feed fetch(_v2)? shadow_\w+ memcpy\w* full_int_array sha
 # On the way to an operator's own kernel.
 PREPARES_OPERANDS = Names("cast full full_like")
 # Between the nodes of a backward pass.
-SUMS_GRADIENTS = Names("add contiguous")
+ADDS_GRADIENTS = "add"
+SUMS_GRADIENTS = Names(f"{ADDS_GRADIENTS} contiguous")
+# For the root of a backward pass, an output that nothing has used, and a gradient that is cleared.
+FILLS_A_GRADIENT = "full"
+FILLS_GRADIENTS = Names(f"{FILLS_A_GRADIENT} full_like assign")
 # In a program, these make a tensor of an attribute, and a list of such tensors.
 HOLDS_AN_ATTRIBUTE, JOINS_AN_ATTRIBUTE = Names("full full_int_array"), Names("combine stack")
 PROMOTES = "cast"
@@ -105,6 +118,7 @@ CARRIERS = Names(f"{MAKES_VIEWS} {GATHERS_VIEWS} {WRITES_INTO_VIEWS} {TO_HOST}")
 # Without views, square brackets become gather_nd and index_put.
 CHOSEN_ONLY_WITH_VIEWS = Names(r"index_elementwise_\w*")
 # For the gradient of a partial view, Paddle fills a tensor with zeros and copies into it.
+FILLS_AROUND_VIEWS = "fill"
 PARTIAL_VIEW_GRADIENTS = Names(r"\w*(slice|select\w*|strided|diagonal|unfold|real|imag)_grad\w*")
 
 # The least work of a call

@@ -6,10 +6,11 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 
-from op_test_base.formats.model import Missing, Summary
+from op_test_base.formats.model import Missing, Summary, Unjudged
 from op_test_base.report import markup
 from op_test_base.report.markup import Markup, joined, section, tag
 from op_test_base.report.plot import Axis, Dot, Series, plot
+from op_test_base.report.verdict import some_of
 
 _WIDTH = 900
 _LEAST_DECADE, _MOST_DECADE = -9, 3  # of a relative error; what lies beyond is drawn on the edge
@@ -21,7 +22,18 @@ def lines(summary: Summary) -> Iterator[str]:
     yield from missing_lines(summary.missing)
     if summary.wrong:
         yield f"Wrong kernels: {', '.join(summary.wrong)}"
+    yield from _unjudged_lines(summary)
     yield from _findings(summary)
+
+
+def _unjudged_lines(summary: Summary) -> Iterator[str]:
+    by_reason: dict[str, list[Unjudged]] = {}
+    for each in summary.unjudged:
+        by_reason.setdefault(each.reason, []).append(each)
+    for reason, entries in by_reason.items():
+        kernels = some_of(dict.fromkeys(each.kernel for each in entries))
+        count = sum(each.launches for each in entries)
+        yield f"Not judged: {count:,} {'launch' if count == 1 else 'launches'} of {kernels}, since {reason}."
 
 
 def missing_lines(missing: Sequence[Missing]) -> Iterator[str]:
@@ -38,6 +50,7 @@ def left_out_lines(left_out: dict[str, int], launches: int) -> Iterator[str]:
 def page(summary: Summary) -> Markup:
     rows = ((each.kernel, each.dtype, f"{each.launches:,}") for each in summary.missing)
     missing = tag("h3", "Missing kernels"), markup.table(("Kernel", "Dtype", "Launches"), rows)
+    unjudged = [(each.kernel, each.dtype, f"{each.launches:,}", each.reason) for each in summary.unjudged]
     first = summary.first_divergence
     return section(
         "model",
@@ -47,6 +60,8 @@ def page(summary: Summary) -> Markup:
         _depth(summary),
         _losses(summary),
         missing if summary.missing else tag("p", "The device has every kernel that the model launches."),
+        bool(unjudged) and tag("h3", "Launches that were not judged"),
+        bool(unjudged) and markup.table(("Kernel", "Dtype", "Launches", "Reason"), unjudged),
     )
 
 
@@ -58,16 +73,23 @@ def _findings(summary: Summary) -> Iterator[str]:
         place = [f"step {first.step}", "backward" * first.backward, first.where]
         yield f"First wrong call: {who}, in {', '.join(filter(None, place))}."
         if first.replayed:
-            yield "It went wrong in the replay, on drawn inputs, and not as the model itself ran."
+            yield "It went wrong in a test on drawn inputs, and not as the model itself ran."
     if summary.judged and (not first or first.replayed):
         yield f"As the model ran, all {summary.judged:,} judged calls were right on their own inputs."
     if summary.own_draws:
         yield f"{', '.join(summary.own_draws)} drew other random numbers than on the CPU, so the runs part."
     elif summary.judged and not first and any(drifts):
+        yield f"Half of its results lie within {statistics.median(drifts):.1e} of those on the CPU."
+    if whole := summary.first_step:
+        cause = "That is rounding piled up" if whole.distance <= whole.allowed else "That is no rounding"
         yield (
-            f"Half of its results lie within {statistics.median(drifts):.1e} of those on the CPU. "
-            "That is rounding piled up, unless the model's data differ from run to run."
+            f"In the first step, {whole.result} is {whole.distance:.1e} off the CPU's. "
+            f"{cause}: this model is allowed {whole.allowed:.1e}."
+            if whole.distance
+            else "The losses and outputs of the first step equal the CPU's."
         )
+    elif summary.judged and not first:
+        yield "No loss or output of the first step was compared with the CPU's."
 
 
 def _depth(summary: Summary) -> Markup:

@@ -3,6 +3,7 @@
 from op_test_base.backend.internals import (
     amp,
     autograd,
+    files,
     legacy,
     names,
     native,
@@ -16,6 +17,7 @@ from op_test_base.backend.internals import (
 __all__ = [
     "amp",
     "autograd",
+    "files",
     "legacy",
     "names",
     "native",

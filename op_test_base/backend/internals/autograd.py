@@ -5,16 +5,17 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import numpy as np
 
-from op_test_base.backend.internals.tensors import eager_tensor
+from op_test_base.backend.internals.tensors import eager_tensor, twin
 
 import paddle
 from paddle.base import core
 
+_MOST_NODES = 256  # that one call adds to the backward graph
 _shown_gradients: list[Any] = []
 
 
@@ -32,6 +33,24 @@ def backward_node(tensor: Any) -> Any:
     if (node := tensor.grad_fn) is not None and _leaks_nodes():
         ctypes.pythonapi.Py_DecRef(ctypes.py_object(node))
     return node
+
+
+def node_address(tensor: Any) -> int:
+    """0 if it has none."""
+    return node.node_ptr() if (node := backward_node(tensor)) else 0
+
+
+def nodes_behind(tensors: Iterable[Any], ends: Container[int]) -> list[Any]:
+    """The nodes from these tensors back to a leaf, a tap, or a node with one of those addresses."""
+    found: dict[int, Any] = {}
+    waiting = list(map(backward_node, tensors))
+    while waiting and len(found) < _MOST_NODES:
+        node = waiting.pop()
+        is_new = node and (address := node.node_ptr()) not in ends and address not in found
+        if is_new and "Accumulation" not in node.name() and GradientTap.__name__ not in node.name():
+            found[address] = node
+            waiting += node.next_functions
+    return list(found.values())
 
 
 @functools.cache
@@ -56,14 +75,47 @@ class _PassOn(paddle.autograd.PyLayer):
         return gradient
 
 
-def after_gradient(node: Any, hook: Callable[[Any], None]) -> bool:
-    """Show the hook what a node of the backward graph returns. False if this Paddle cannot."""
+def tapped(tensor: Any, hook: Callable[[Any], Any], in_place: bool = False) -> Any:
+    """The same values, with a node that launches nothing. The gradient through it is `hook(gradient)`."""
+    with paddle.set_grad_enabled(True):
+        return GradientTap.apply(tensor, hook, in_place)
+
+
+class GradientTap(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(context: Any, tensor: Any, hook: Callable[[Any], Any], in_place: bool) -> Any:
+        context.hook = hook
+        context.set_materialize_grads(False)
+        return tensor if in_place else twin(tensor.get_tensor())
+
+    @staticmethod
+    def backward(context: Any, gradient: Any) -> Any:
+        return context.hook(gradient)
+
+
+def python_layers() -> tuple[type, type]:
+    """The base of the user's own nodes, and that of their contexts, whose `backward` Paddle calls."""
+    return paddle.autograd.PyLayer, paddle.autograd.py_layer.PyLayerBackward
+
+
+def is_tap(layer: Any) -> bool:
+    """Of a class of Python layer, or a context of one."""
+    return getattr(layer, "_forward_cls", layer) is GradientTap
+
+
+def stored_gradient(tensor: Any) -> Any:
+    """`tensor.grad` without its warnings."""
+    return tensor._grad_ivar()
+
+
+def after_gradient(node: Any, hook: Callable[[], None]) -> bool:
+    """Call the hook when a node has run. False if this Paddle cannot. No node may return a list."""
 
     def shown(gradients: Any, upstream: Any) -> Any:
         # Paddle never frees these arguments. They are handles of their own, and it has done with the last.
         while _shown_gradients:
             _shown_gradients.pop()._clear()
-        hook(gradients)
+        hook()
         _shown_gradients.extend(each for each in (*gradients, *upstream) if isinstance(each, paddle.Tensor))
         return gradients
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from op_test_base.backend.internals.tensors import dense_array, is_filled
+from op_test_base.backend.internals.tensors import dense_array, is_filled, twin
 
 import paddle
 from paddle.base import core
@@ -131,6 +131,64 @@ def saved_program(path: Path, weights: Path, executor: Any) -> Any:
     with legacy_programs():
         program = paddle.static.load_inference_model(str(path.parent), executor, **named)[0]
     return paddle.pir.translate_to_pir(program.desc)
+
+
+def as_pir(program: Any, feed: dict[str, Any], wanted: list[Any]) -> tuple[Any, list[Any]]:
+    """What an executor was given, as a program in PIR with the values that are fetched from it."""
+    if isinstance(program, paddle.pir.Program):
+        results = (each for op in program.global_block().ops for each in op.results() if each.initialized())
+        named = {each.name: each for each in results if each.has_name} if str in map(type, wanted) else {}
+        return program, [named[each] if isinstance(each, str) else each for each in wanted]
+    with legacy_programs():
+        whole = paddle.base.executor._add_feed_fetch_ops(program, feed, wanted, "feed", "fetch", True)
+    translated = paddle.pir.translate_to_pir(whole.desc)
+    return translated, fetched_values(translated)
+
+
+def uncompiled(program: Any) -> Any:
+    return program._program if isinstance(program, paddle.static.CompiledProgram) else program
+
+
+def fetched_values(program: Any) -> list[Any]:
+    fetches = (op for op in program.global_block().ops if op.name() == "pd_op.fetch")
+    return [op.operand_source(0) for op in sorted(fetches, key=lambda op: op.attrs()["col"])]
+
+
+def scheduled_rate(program: Any) -> dict[str, float]:
+    """By the name of its variable, the learning rate that an executor would set before this run."""
+    if not (scheduler := getattr(program, "lr_scheduler", None)):
+        return {}
+    return {getattr(program, "lr_name", None) or scheduler._var_name: scheduler()}
+
+
+def loaded_layer_entries() -> list[Any]:
+    """The modules whose function `_run_dygraph(layer, inputs, holder)` runs a method of a loaded layer."""
+    return [paddle.jit.pir_translated_layer, paddle.jit.translated_layer]
+
+
+def loaded_program(layer: Any, holder: Any) -> tuple[Any, list[str], dict[str, Any], list[Any]]:
+    """Of such a method: its program in PIR, the names of its inputs, its parameters, and its outputs."""
+    tensors = {**layer._parameters, **layer._buffers}
+    parameters = {name: tensors[own] for name, own in layer._persistable_var_name_dict.items()}
+    if isinstance(holder.infer_program, paddle.pir.Program):
+        renamed = {name: parameters[holder._suffix_varname_dict[name]] for name in holder.persistable_names}
+        return holder.infer_program, [each.name for each in holder.input_vars], renamed, holder.output_vars
+    inputs, outputs = ([each.name() for each in side] for side in (holder.input_descs, holder.output_descs))
+    with legacy_programs():
+        desc = holder.infer_program if layer._is_test else holder.forward_program
+        program = paddle.jit.translated_layer._build_program_by_desc(core.ProgramDesc(desc))
+    translated, values = as_pir(program, dict.fromkeys(inputs), outputs)
+    return translated, inputs, parameters, values
+
+
+def predictor_class() -> type:
+    return core.PaddleInferPredictor
+
+
+def in_scope(variables: Any, name: str) -> Any:
+    """A tensor on the memory of a variable in a scope, if that has any."""
+    dense = (variable := variables.find_var(name)) and variable.get_tensor()
+    return twin(dense) if dense and dense._is_initialized() else None
 
 
 def held(variables: Any, name: str) -> np.ndarray | None:

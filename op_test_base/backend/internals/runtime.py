@@ -65,5 +65,10 @@ def is_place(value: Any) -> bool:
     return isinstance(value, (core.Place, paddle.CPUPlace, paddle.CustomPlace))
 
 
+def place_reader() -> Callable[[], Any]:
+    """The function from which all of Paddle's Python code learns the current place."""
+    return framework._current_expected_place_
+
+
 def current_place() -> Any:
     return framework._current_expected_place_()

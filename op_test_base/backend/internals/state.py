@@ -26,6 +26,11 @@ def use_pir(wanted: bool) -> None:
         (paddle.pir_utils._switch_to_pir_ if wanted else paddle.pir_utils._switch_to_old_ir_)()
 
 
+def seed_the_cpu(seed: int) -> None:
+    """`paddle.seed` seeds every device."""
+    core.default_cpu_generator().manual_seed(seed)
+
+
 @functools.cache
 def _flag_names() -> list[str]:
     flags = core.globals()

@@ -53,6 +53,29 @@ def share(dense: Any, tensor: Any) -> None:
     dense._share_data_with(tensor.get_tensor())
 
 
+def twin(dense: Any) -> Any:
+    """A new eager tensor on the memory of a DenseTensor. `paddle.Tensor()` would launch a kernel."""
+    tensor = eager_tensor(np.empty(0, np.float32), paddle.CPUPlace())
+    tensor.get_tensor()._share_data_with(dense)
+    return tensor
+
+
+def rows_of(tensor: Any) -> tuple[Any, list[int], int]:
+    """Of a sparse gradient: its values, their rows, and the rows of the whole."""
+    selected = tensor.get_selected_rows()
+    return twin(selected.get_tensor()), selected.rows(), selected.height()
+
+
+def selected_rows(values: Any, rows: list[int], height: int) -> Any:
+    kinds = core.VarDesc.VarType
+    tensor = core.eager.Tensor(kinds.FP32, [], "rows", kinds.SELECTED_ROWS, False)
+    selected = tensor.get_selected_rows()
+    selected.set_rows(rows)
+    selected.set_height(height)
+    selected.get_tensor()._share_data_with(values.get_tensor())
+    return tensor
+
+
 def allocate(size: int, place: Any) -> Any:
     """So many bytes, left as they are."""
     tensor = core.DenseTensor()

@@ -17,6 +17,7 @@ from op_test_base.oracle.compare import Difference, Expected
 
 _ALARM = 1e-9  # the chance that a right kernel fails
 _FARTHEST = 9.0  # deviations, which one normal value in 4e18 exceeds
+_SLACK = 0.02  # for the rounding of a sum, in any dtype
 _COMPARED = 1 << 16  # elements
 
 
@@ -33,6 +34,7 @@ def loosened(call: Call, invocation: Invocation) -> Call | None:
 
     def verify(seen: Observation) -> None:
         _within_reach(seen.outputs[0], invocation)
+        _within_support(seen.outputs[0], invocation, call.case.inputs)
         _alike(seen.outputs[0], drawn[0].values)
 
     return replace(call, outputs=shapes, verify=verify)
@@ -50,11 +52,53 @@ def _within_reach(got: Any, invocation: Invocation) -> None:
             pass
         case "gaussian", {"mean": int(mean) | float(mean), "std": int(std) | float(std)}:
             low, high = mean - _FARTHEST * abs(std), mean + _FARTHEST * abs(std)
+        case "truncated_gaussian_random", {"a": int(low) | float(low), "b": int(high) | float(high)}:
+            pass
+        case "exponential" | "standard_gamma" | "poisson" | "binomial", _:
+            low, high = (
+                0,
+                dtypes.finfo(got.dtype).max if dtypes.is_inexact(got.dtype) else np.iinfo(got.dtype).max,
+            )
+        case "bernoulli" | "dirichlet" | "gumbel_softmax", _:
+            low, high = 0, 1 + _SLACK
         case _:
             return
     values, (least, most) = got.real, dtypes.narrow([low, high], got.dtype).real
     outside = values[~((values >= least) & (values <= most))]
     assert not outside.size, f"it holds {outside[0]}, which lies outside {low:.7g} to {high:.7g}"
+
+
+def _within_support(got: Any, invocation: Invocation, inputs: Sequence[np.ndarray]) -> None:
+    """What the operands rule out, value by value."""
+    given = signatures.named(invocation.op, invocation.args, invocation.kwargs)
+    stem, values = signatures.stem(invocation.op), dtypes.widen(got)
+    x = dtypes.widen(inputs[0]) if inputs else values
+    if stem in ("bernoulli", "poisson", "binomial"):
+        assert (values == np.round(values)).all(), "it holds a value that is no whole number"
+    match stem:
+        case "multinomial" if values.size:
+            weights, drawn = np.atleast_2d(x, values.astype(np.int64))
+            assert drawn.min() >= 0 and drawn.max() < weights.shape[1], (
+                "it holds a category that does not exist"
+            )
+            assert np.take_along_axis(weights, drawn, 1).all(), "it holds a category whose weight is 0"
+            assert given.get("replacement") or np.diff(np.sort(drawn)).all(), "it holds a category twice"
+        case "randperm" if got.dtype.name not in dtypes.HALVES:
+            assert np.array_equal(np.sort(values), np.arange(values.size)), "it is no permutation"
+        case "bernoulli":
+            assert (values == x)[(x == 0) | (x == 1)].all(), "it holds a value whose chance is 0"
+        case "binomial":
+            assert (values <= x).all(), "it holds more successes than trials"
+        case "dirichlet" | "gumbel_softmax" if values.size:
+            totals = values.sum(given.get("axis", -1))
+            assert (np.abs(totals - 1) <= _SLACK).all(), "its shares do not add up to 1"
+        case "rrelu":
+            ends = x * given["lower"], x * given["upper"]
+            least, most = (np.where(x < 0, pick(*ends), x) for pick in (np.minimum, np.maximum))
+            slack = 4 * (dtypes.finfo(got.dtype).eps * np.abs(x) + dtypes.finfo(got.dtype).smallest_subnormal)
+            assert not ((values < least - slack) | (values > most + slack)).any(), (
+                "it holds a slope out of bounds"
+            )
 
 
 def _alike(got: Any, on_cpu: np.ndarray) -> None:
