@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 from typing import IO
+from unittest import mock
 
 from op_test_base.backend import internals
 from op_test_base.core import settings
@@ -138,6 +139,9 @@ class RunningTrace:
     def __enter__(self) -> RunningTrace:
         self._stack.enter_context(self._trace)
         self._stack.enter_context(self._trace.dispatches(*Mode))
+        # Another Python that the model starts then logs its launches too.
+        levels = ",".join(f"{files}={level}" for each in _LOGS.values() for files, level in each.items())
+        self._stack.enter_context(mock.patch.dict(os.environ, GLOG_vmodule=levels, GLOG_minloglevel="0"))
         _running.append(self)
         return self
 

@@ -222,7 +222,7 @@ class _Hooks:
             with watcher.lock if is_alone else contextlib.nullcontext():
                 if stopper.has_stopped and may_stop and in_main_thread():
                     stopper.stop()
-                if stopper.has_stopped or (is_eager and not paddle.in_dynamic_mode()):
+                if stopper.has_stopped or stopper.has_ended or (is_eager and not paddle.in_dynamic_mode()):
                     return function(*args, **kwargs)
                 return act(function, args, kwargs)
 

@@ -8,10 +8,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import importlib.machinery
 import io
 import os
 import pathlib
+import re
 import sqlite3
+import subprocess
 import sys
 import tempfile
 import threading
@@ -23,7 +26,8 @@ from op_test_base.backend import internals
 from op_test_base.capture.mirror import Access, Mirror
 
 Function = Callable[..., Any]
-_OWN_MODULES = ("posix", "_io", "_frozen_importlib_external", "importlib._bootstrap_external")
+_OWN_MODULES = ("posix", "_io")
+_ABSOLUTE_PATH = re.compile(r"""(?<![^\s'"=<>])/[^\s'";|&<>()]+""")
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,8 @@ def install(mirror: Mirror, scratch: str) -> None:
     """`scratch` is a folder that the mirror exempts. Temporary files go there, where any code finds them."""
     files, scandir, chdir = _Files(mirror), os.scandir, os.chdir
     tables: list[tuple[Any, list[_Parameter]]] = [(getattr(os, name), each) for name, each in _of_os()]
-    tables += [(io.open, [_Parameter(0, "file", _of_mode)]), (sqlite3.connect, [_DATABASE])]
+    tables += [(io.open, [_Parameter(0, "file", _of_mode)]), (io.open_code, [_Parameter(0, "path", Access.READ)])]
+    tables += [(sqlite3.connect, [_Parameter(0, "database", Access.UPDATE)])]
     for function, position, writes in internals.files.native_functions():
         tables.append(
             (function, [_Parameter(position, "file_path", Access.REPLACE if writes else Access.READ)])
@@ -86,17 +91,31 @@ def install(mirror: Mirror, scratch: str) -> None:
         for key, value in list(getattr(owner, "__dict__", {}).items()):
             if id(value) in stand_ins:
                 setattr(owner, key, stand_ins[id(value)])
+    # Paddle imports the Python that it generates for `to_static`.
+    vars(sys.modules[importlib.machinery.SourceFileLoader.__module__]).update(_os=os, _io=io)
+    _start_programs_in_the_mirror(files)
     internals.files.rename_files(files.for_paddle)
     _keep_temporary_files_in(scratch)
     sys.dont_write_bytecode = True
 
 
-_DATABASE = _Parameter(0, "database", Access.UPDATE)
-
-
 def _like(function: Function, act: Function, *args: Any) -> Function:
     """As a built-in function, it must not become a method where a class holds it."""
     return functools.update_wrapper(functools.partial(act, *args), function)
+
+
+def _start_programs_in_the_mirror(files: _Files) -> None:
+    """They are not redirected, but their working folder is the mirror's, and so are the paths that they get."""
+    system, start = os.system, subprocess.Popen.__init__
+
+    def started(process: Any, args: Any, *more: Any, **kwargs: Any) -> None:
+        if kwargs.get("cwd"):
+            kwargs["cwd"] = files.folder(kwargs["cwd"])
+        is_one = isinstance(args, (str, bytes, os.PathLike))
+        start(process, files.in_command(args) if is_one else list(map(files.in_command, args)), *more, **kwargs)
+
+    os.system = _like(system, lambda command: system(files.in_command(command)))
+    subprocess.Popen.__init__ = functools.wraps(start)(started)  # type: ignore[method-assign,assignment]
 
 
 def _keep_temporary_files_in(scratch: str) -> None:
@@ -169,6 +188,14 @@ class _Files:
             if os.path.isdir(path)
             else self._locate(path, Access.READ)
         )
+
+    def in_command(self, text: Any) -> str:
+        def mirrored(path: re.Match[str]) -> str:
+            found = self._locate(path[0], Access.READ)
+            is_own = found.startswith(f"{self._mirror.root}/") and os.path.exists(found)
+            return self._mirror.in_working_folder(path[0]) or (found if is_own and found != self._mirror.root else path[0])
+
+        return _ABSOLUTE_PATH.sub(mirrored, os.fsdecode(text))
 
     def for_paddle(self, path: str, writes: bool) -> str:
         """A name that is read may be no path, but the prefix of a model's files."""

@@ -28,7 +28,7 @@ class StopModel(BaseException):
 
 class Stopper:
     def __init__(self) -> None:
-        self.has_stopped = self._is_running = False
+        self.has_stopped = self.has_ended = self._is_running = False
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -40,7 +40,7 @@ class Stopper:
         except StopModel:
             self._is_running = False
         finally:
-            self._is_running = False
+            self._is_running, self.has_ended = False, True
             signal.signal(_WAKE, handler)
             sys.settrace(tracer)
 

@@ -64,7 +64,7 @@ class _PythonLayer:
     received: set[int] = field(default_factory=set)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Walk:
     """One backward pass. Under `recompute`, one runs inside another."""
 
@@ -77,9 +77,8 @@ class GradientFlow:
     def __init__(self, watcher: Watcher, judge: Judge, ledger: Ledger, cpu_run: drift.SampleReader) -> None:
         self._watcher, self._judge, self._ledger, self._cpu_run = watcher, judge, ledger, cpu_run
         self._launches = BackwardLaunches(ledger)
-        # Each lives as long as its node, so an address that is used again finds nothing.
+        # A junction lives as long as its node, so an address that is used again finds nothing.
         self._junctions = weakref.WeakValueDictionary[Any, _Junction]()
-        self._followed = weakref.WeakValueDictionary[int, Callable[[], None]]()
         self._walks: list[_Walk] = []
         self._deferred: list[Visit] = []  # their references need a `paddle.grad`, of which only one can run
         self._latest: Pass | None = None
@@ -109,13 +108,11 @@ class GradientFlow:
         for at, tensor in results.items():
             junction = self._junction(tensor, subgraph.forward.origin)
             junction.head = junction.head or (subgraph, at)
-        nodes = internals.autograd.nodes_behind(results.values(), self._followed)
+        nodes = internals.autograd.nodes_behind(results.values(), internals.autograd.hooked_nodes)
         subgraph.has_inner_sums |= len(nodes) > 1 or bool(subgraph.visit)
         for node in nodes:
-            hook = partial(self._on_node, subgraph)
-            if signatures.takes_no_list(node.name()) and internals.autograd.after_gradient(node, hook):
-                self._followed[node.node_ptr()] = hook
-            else:
+            hook = partial(self._on_node, weakref.ref(subgraph))
+            if not (signatures.takes_no_list(node.name()) and internals.autograd.after_gradient(node, hook)):
                 subgraph.has_silent_nodes = True
 
     def note_unwatched_use(self, values: Any) -> None:
@@ -174,7 +171,13 @@ class GradientFlow:
             if fills and (filled := [each.ravel() for each in unused if each is not None]):
                 self._check_sum(self._watcher.position.origin(), [], np.concatenate(filled), fills)
             layer.received.clear()
-        result = backward()
+        self._latest = None  # an error from here on is in the model's own code, or in a call that reports it
+        self._judge.leave()
+        try:
+            result = backward()
+        except BaseException:
+            self._latest = None
+            raise
         with self._watcher.busy():
             self.interrupt()
             if len(gradients := flatten(result)) != len(layer.inputs):
@@ -235,7 +238,8 @@ class GradientFlow:
             tap = _Tap(self._junction(gradient, junction.origin))
             gradient = internals.autograd.tapped(gradient, partial(self._on_tap, tap))
         self._add_term(junction, array, tap)
-        if len(junction.terms) > 1:
+        # The gradient of a gradient also reaches a result from inside its own subgraph.
+        if len(junction.terms) > 1 or (junction.head and junction.head[0].derivations):
             self._launches.expect_sum(junction.launches)
             this = gradient_sums.pass_of([array, array], junction.origin, "sum")
             # Paddle adds sparse gradients with code of its own, which crashes on a plugin's device.
@@ -274,8 +278,8 @@ class GradientFlow:
                         array = None
             return self._send(tap.junction, gradient, array)
 
-    def _on_node(self, subgraph: Subgraph) -> None:
-        if self._is_listening:
+    def _on_node(self, held: weakref.ref[Subgraph]) -> None:
+        if self._is_listening and (subgraph := held()):
             with self._watcher.busy():
                 self._cut(after=subgraph.visit)
 
@@ -451,8 +455,9 @@ class GradientFlow:
             self._ledger.leave_unjudged(this.launches, doubt)
         elif seen.gradients and visit.upstream:
             self._ledger.write(self._judge.settle(this, seen))
-        else:
-            self._ledger.leave_unjudged(this.launches, "Paddle showed no gradient of its call")
+        elif seen.gradients:  # without any, Paddle has dropped all that the launches wrote
+            self._ledger.leave_unjudged(this.launches, "Paddle showed no upstream gradient of its call")
+        self._latest = None if self._latest is this else self._latest
         visit.upstream, visit.gradients, this.arrays, this.upstream, this.draw = {}, {}, [], [], None
 
     def _abandon(self, walk: _Walk, error: BaseException) -> None:

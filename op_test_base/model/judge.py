@@ -152,7 +152,7 @@ class Judge:
     def raised(self, this: Pass, error: Exception) -> None:
         """An error that the CPU gives too is the model's own, and the model may be expecting it."""
         self._open_step.close()
-        if not self.is_judging:
+        if not self.is_judging or errors.undifferentiable(error):
             return
         with self._apart(this):
             try:

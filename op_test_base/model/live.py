@@ -51,7 +51,6 @@ class LiveCheck(Watcher):
         with self.lock:
             if not self.stopper.has_stopped:  # else other threads may have gone on, unwatched
                 self._ledger.sweep()
-            self.stopper.has_stopped = True
             self._judge.leave()
 
     def step_ended(self) -> None:

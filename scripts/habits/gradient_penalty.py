@@ -4,10 +4,15 @@ import paddle
 from paddle import nn
 
 generator = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 32))
-critic = nn.Sequential(
-    nn.Conv2D(2, 3, 3, padding=1), nn.LeakyReLU(0.2), nn.Dropout(0.2), nn.Flatten(), nn.Linear(48, 1), nn.Tanh()
-)
-optimizers = [paddle.optimizer.Adam(0.01, parameters=each.parameters()) for each in (critic, generator)]
+features = nn.Sequential(nn.Conv2D(2, 3, 3, padding=1), nn.LeakyReLU(0.2))
+score = nn.Sequential(nn.Linear(48, 1), nn.Tanh())
+
+
+def critic(images):
+    return score(features(images).reshape([-1, 48]))
+
+
+optimizers = [paddle.optimizer.Adam(0.01, parameters=each) for each in ([*features.parameters(), *score.parameters()], generator.parameters())]
 for _ in range(2):
     real, fake = paddle.randn([5, 2, 4, 4]), generator(paddle.randn([5, 4])).reshape([5, 2, 4, 4])
     share = paddle.rand([5, 1, 1, 1])

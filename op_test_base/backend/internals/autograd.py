@@ -121,4 +121,26 @@ def after_gradient(node: Any, hook: Callable[[], None]) -> bool:
 
     if can := hasattr(node, "_register_post_hook"):
         node._register_post_hook(shown)
+        hooked_nodes.add(node.node_ptr(), shown)
     return can
+
+
+class _HookedNodes:
+    """Paddle may drop a node's hook without the GIL, so its reference must never be the last."""
+
+    def __init__(self) -> None:
+        self._hooks: dict[int, Any] = {}  # by the address of the node
+        self._most = _MOST_NODES
+
+    def __contains__(self, address: Any) -> bool:
+        # The table and the argument are two references; a node that lives has a third.
+        return address in self._hooks and sys.getrefcount(self._hooks[address]) > 2
+
+    def add(self, address: int, hook: Any) -> None:
+        self._hooks[address] = hook
+        if len(self._hooks) > self._most:
+            self._hooks = {each: self._hooks[each] for each in self._hooks if each in self}
+            self._most = max(_MOST_NODES, 2 * len(self._hooks))
+
+
+hooked_nodes = _HookedNodes()

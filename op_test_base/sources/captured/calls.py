@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import filterfalse
 from pathlib import Path
 from typing import Any
@@ -28,8 +29,8 @@ from op_test_base.formats.captures import Capture, Recorded
 from op_test_base.operators import facts
 from op_test_base.oracle.accuracy import Accuracy
 from op_test_base.oracle.gradient import draw_cotangent
-from op_test_base.sources.captured import random_operators
-from op_test_base.sources.captured.reference import CpuReference, CpuRefusal
+from op_test_base.sources.captured import random_operators, sparse_adam
+from op_test_base.sources.captured.reference import CpuReference, CpuRefusal, RealSize
 
 _DRAWS = 3  # of inputs, until the CPU takes them
 _LARGEST_REPEATED = 1 << 16  # elements
@@ -205,12 +206,20 @@ def case_of(
 def call_of(
     invocation: Invocation, case: Case, truth: CpuReference, stated: Sequence[str | None], origin: Origin
 ) -> Call:
-    description = invocation.describe(case.inputs)
+    description, outputs = invocation.describe(case.inputs), truth.outputs(stated)
+
+    def other_results(at: int) -> Iterator[Any]:
+        for reading in sparse_adam.other_readings(invocation):
+            yield CpuReference(reading, case_of(reading, case.inputs, case.updated), truth.accuracy).outputs(stated)[at]
+
+    for at, each in enumerate(outputs):
+        if isinstance(each, RealSize):
+            each.others = partial(other_results, at)
     return Call(
         case,
         description,
         (Mode.DYGRAPH,),
-        truth.outputs(stated),
+        outputs,
         truth.gradients,
         Depth.GUARDED,
         sample=Sample(*case.inputs).named(description).together(),

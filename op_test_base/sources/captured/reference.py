@@ -7,8 +7,9 @@ says, and float64, which is dear at real sizes, is computed only for the others.
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -18,7 +19,8 @@ import numpy as np
 from op_test_base import dtypes
 from op_test_base.backend import signatures
 from op_test_base.backend.errors import Caught
-from op_test_base.backend.tensors import overwrite, to_host
+from op_test_base.backend.tensors import overwrite
+from op_test_base.capture.drift import on_host
 from op_test_base.capture.invocation import Invocation, dtype_name
 from op_test_base.core.call import Case, Observation
 from op_test_base.core.errors import first_line
@@ -29,6 +31,8 @@ from op_test_base.oracle.accuracy import Accuracy
 from op_test_base.oracle.compare import Difference, Expected
 from op_test_base.oracle.rounding import Rounding
 from op_test_base.oracle.tolerance import Rule, finite_size, rms
+
+import paddle
 
 _BLOCK = 1 << 15  # elements that stay in the processor's cache
 _SINGLE_EPS = float(np.finfo(np.float32).eps)
@@ -44,8 +48,18 @@ class RealSize(Expected):
     """Its `values` are the CPU's in the call's own precision; `precise` gives the judge in float64."""
 
     precise: Callable[[], Expected] | None = None
+    others: Callable[[], Iterable[Expected | None]] = tuple  # that are right too
 
     def judge(self, got: np.ndarray | None) -> float:
+        try:
+            return self._judge(got)
+        except Difference:
+            for other in filter(None, self.others()):
+                with contextlib.suppress(Difference):
+                    return other.judge(got)
+            raise
+
+    def _judge(self, got: np.ndarray | None) -> float:
         assert self.values is not None and self.precise
         if got is None or (got.shape, got.dtype) != (self.shape, self.dtype):
             return super().judge(got)
@@ -127,6 +141,17 @@ def _within(got: np.ndarray, values: np.ndarray, rule: Rule, more: Any = 0.0) ->
     return worst
 
 
+@contextlib.contextmanager
+def _saved_through(change: Callable[[Any], Any]) -> Iterator[None]:
+    """Of the tensors that the block keeps for a backward pass. Paddle never lets go of a hook."""
+    held = [change]
+    try:
+        with paddle.autograd.saved_tensors_hooks(lambda tensor: held[0](tensor), lambda tensor: tensor):
+            yield
+    finally:
+        held.clear()
+
+
 class CpuRefusal(Exception):
     """Paddle's CPU raises on a call, which therefore has no reference."""
 
@@ -135,7 +160,7 @@ class CpuReference:
     """The reference of one Case, whose function is the invocation's. Raises CpuRefusal."""
 
     def __init__(self, invocation: Invocation, case: Case, accuracy: Accuracy) -> None:
-        self._invocation, self._case, self._accuracy = invocation, case, accuracy
+        self._invocation, self._case, self.accuracy = invocation, case, accuracy
         self._heads = [at for at, array in enumerate(case.cotangents) if array is not None]
         self._output_eps, self._rng = 0.0, np.random.default_rng(0)
         kernels = [signatures.stem(invocation.op)]
@@ -174,7 +199,7 @@ class CpuReference:
     def _expected(self, index: int, dtype: np.dtype, is_gradient: bool = False) -> RealSize:
         values = self._plain[index]
         assert values is not None
-        rule = self._accuracy.rule(dtype, is_gradient=is_gradient, eps=self._eps)
+        rule = self.accuracy.rule(dtype, is_gradient=is_gradient, eps=self._eps)
         rule = rule if dtypes.is_inexact(values.dtype) else Rule()
         is_sorting = signatures.stem(self._invocation.op) in facts.SORTING and (index or is_gradient)
 
@@ -208,14 +233,22 @@ class CpuReference:
 
     def _widened(self, tensors: Sequence[Any]) -> list[Any]:
         is_double = any(dtype_name(tensor.dtype) in ("float64", "complex128") for tensor in tensors)
-        outputs = self._retyped(dict.fromkeys(dtypes.FLOATS, "float64") if is_double else _SINGLE, tensors)
-        # A gradient kernel such as softmax's reads the forward result: that is one of its rounded inputs.
-        given = {tensor.data_ptr() for tensor in tensors}
-        for at in self._heads if self._output_eps else ():
-            if outputs[at].data_ptr() not in given and (array := to_host(outputs[at])).size:
-                factors = 1 + self._output_eps * self._rng.choice([-1.0, 1.0], array.shape)
-                overwrite(outputs[at], dtypes.narrow(array * factors, array.dtype))
-        return outputs
+        types = dict.fromkeys(dtypes.FLOATS, "float64") if is_double else _SINGLE
+        if not (self._output_eps and self._heads):
+            return self._retyped(types, tensors)
+        # A gradient kernel reads forward results, such as a softmax or a saved mean: they are rounded inputs.
+        done = {tensor.data_ptr() for tensor in tensors}
+
+        def rounded(tensor: Any) -> Any:
+            if (array := on_host(tensor)) is not None and array.size and dtypes.is_inexact(array.dtype):
+                if tensor.data_ptr() not in done:
+                    done.add(tensor.data_ptr())
+                    factors = 1 + self._output_eps * self._rng.choice([-1.0, 1.0], array.shape)
+                    overwrite(tensor, dtypes.narrow(array * factors, array.dtype))
+            return tensor
+
+        with _saved_through(rounded):
+            return list(map(rounded, self._retyped(types, tensors)))
 
     def _retyped(self, types: dict[str, str], tensors: Sequence[Any]) -> list[Any]:
         """A dtype among the attributes follows that of the operands."""
