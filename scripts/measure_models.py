@@ -1,8 +1,9 @@
 """Measure `capture` and `model` on the simulated NPU. Each measurement takes minutes to hours.
 
 reach [WORKLOAD...]     whether the replay launches every kernel that the script launches
-noise [WORKLOAD...]     whether `model` passes on an honest device that rounds in its own way
+noise [SOURCE...]       whether `model` passes, with all judged, on an honest device that rounds in its own way
 faults [SOURCE...]      how often `model` blames a planted fault alone, and in the right layer
+habits [SCRIPT...]      how often it names a fault that begins at a random launch of a script in habits/
 lines FOLDER            how many lines of paddle.api_tracer replay, drawn from the folder's .txt files
 speed                   the time and memory of both commands, against the plain script
 """
@@ -28,6 +29,7 @@ import psutil
 from op_test_base.capture import catalogue
 from op_test_base.formats import captures, results
 
+HABITS = sorted(map(str, (Path(__file__).resolve().parent / "habits").glob("*.py")))
 QUALIFY = [sys.executable, "-m", "op_test_base"]
 ON_THE_SIMULATOR = (
     "from op_test_base import OpTest; import paddle, runpy, sys; "
@@ -37,25 +39,33 @@ ON_THE_SIMULATOR = (
 LAUNCH_ORDER = """
 import json, sys
 from op_test_base import OpTest, current_device
-from op_test_base.capture import running, watcher
+from op_test_base.capture import backward_trace, running, watcher
 from op_test_base.formats.model import Job
 
-class Log(watcher.BackwardObserver):
+class Log:
     def __init__(self, layer, shapes):
         self.layer, self.shapes = layer, shapes
+
+    def receive(self, output, upstream):
+        pass
 
     def launched(self, launches):
         order.extend([name, self.layer, self.shapes] for name in current_device().own_kernels(launches))
 
 class Logger(watcher.Watcher):
+    def __init__(self, device):
+        super().__init__(device)
+        self.passes = backward_trace.BackwardTrace(self, list)
+
     def forward(self, made):
         self.run(made, is_traced=True)
-        log = Log(self.position.origin(made.tensors).layer, [list(each.shape) for each in made.tensors])
+        log = Log(made.origin.layer, [list(each.shape) for each in made.tensors])
         log.launched(made.launches)
-        self.follow(made, log)
+        self.passes.follow(made, log, in_full=True)
 
-    def opaque(self, name, reason, function, args, kwargs):
-        return function(*args, **kwargs)
+    def differentiate(self, request):
+        with self.passes.during():
+            return super().differentiate(request)
 
 order = []
 assert not running.run(Job(sys.argv[1]), Logger(current_device()))
@@ -81,13 +91,13 @@ class Ran:
     output: str
 
 
-def call(*command: Any, interval: float = 2.0, **variables: str) -> Ran:
+def call(*command: Any, interval: float = 2.0, folder: str | None = None, **variables: str) -> Ran:
     """The workers are children of a server that nobody waits for, so they are sampled as they run."""
     seconds, peak = dict[int, float](), 0
     with tempfile.TemporaryFile("w+") as output:
         environment = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", **variables}
         process = psutil.Popen(
-            list(map(str, command)), env=environment, stdout=output, stderr=subprocess.STDOUT
+            list(map(str, command)), cwd=folder, env=environment, stdout=output, stderr=subprocess.STDOUT
         )
         while True:
             try:
@@ -131,12 +141,15 @@ def reach(args: argparse.Namespace, out: Path) -> None:
 
 
 def noise(args: argparse.Namespace, out: Path) -> None:
-    for name in args.names or catalogue.workloads():
-        ran = call(
-            *QUALIFY, "model", name, "--device=sim", "--out", out / name, NPU_SIM_NOISE=str(args.seed + 1)
+    for source in args.names or [*catalogue.workloads(), *HABITS]:
+        kept = out / (name := Path(source).stem)
+        ran = call(*QUALIFY, "model", source, "--device=sim", "--out", kept, NPU_SIM_NOISE=str(args.seed + 1))
+        counts = Counter(result.status.value for result in results.read(kept).results)
+        found = json.loads((kept / "model.json").read_text())
+        print(
+            f"{name}: exit status {ran.status}, {dict(counts)}, {len(found['unjudged'])} unjudged, "
+            f"first step {found['first_step']}, {ran.seconds:.0f} s, {ran.peak:.0f} MiB"
         )
-        counts = Counter(result.status for result in results.read(out / name).results)
-        print(f"{name}: exit status {ran.status}, {dict(counts)}, {ran.seconds:.0f} s, {ran.peak:.0f} MiB")
         if ran.status:
             print(ran.output)
 
@@ -164,6 +177,48 @@ def faults(args: argparse.Namespace, out: Path) -> None:
         right += is_right
         miss = "" if is_right else f": MISSED; blamed {found['wrong']} in {layer!r}, not {struck[0][1]!r}"
         print(f"{right} of {number}  {name} {fault}{miss}")
+
+
+def habits(args: argparse.Namespace, out: Path) -> None:
+    """The simulator's own trace of a plain run says what a script launches, and how often."""
+    counts: Counter[str] = Counter()
+    for script in map(Path, args.names or HABITS):
+        rng, script = random.Random(f"{args.seed} {script.stem}"), script.resolve()
+        with tempfile.TemporaryDirectory() as folder:
+            trace = {"NPU_SIM_TRACE": str(out / "trace"), "NPU_TEST_DEVICE": "sim"}
+            plain = call(sys.executable, "-c", ON_THE_SIMULATOR, script, interval=0.2, folder=folder, **trace)
+        assert not plain.status, plain.output
+        launched: Counter[str] = Counter()
+        for (kernel, _), count in traced(out / "trace").items():
+            launched[kernel] += count
+        for kernel in rng.sample(sorted(launched), min(args.kernels, len(launched))):
+            fault = (
+                f"{kernel}:{rng.choice(['last_element', 'garbage'])}:call={rng.randint(1, launched[kernel])}"
+            )
+            with tempfile.TemporaryDirectory() as folder:
+                ran = call(
+                    *QUALIFY,
+                    "model",
+                    script,
+                    "--device=sim",
+                    interval=0.2,
+                    folder=folder,
+                    NPU_SIM_FAULT=fault,
+                )
+                found = json.loads(Path(folder, "npu-results/model.json").read_text())
+            outcome = (
+                "PASSED"
+                if not ran.status
+                else "named alone"
+                if found["wrong"] == [kernel]
+                else "not named alone"
+            )
+            counts[outcome] += 1
+            print(
+                f"{script.stem} {fault}: {outcome}"
+                + f"; blamed {found['wrong']}" * (outcome != "named alone")
+            )
+    print(f"{counts.total()} faults: {dict(counts)}")
 
 
 def lines(args: argparse.Namespace, out: Path) -> None:
@@ -213,13 +268,14 @@ def speed(_: argparse.Namespace, out: Path) -> None:
 
 
 def main() -> None:
-    measurements = {each.__name__: each for each in (reach, noise, faults, lines, speed)}
+    measurements = {each.__name__: each for each in (reach, noise, faults, habits, lines, speed)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("measurement", choices=measurements)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--count", type=int, default=100, help="of faults or of lines")
+    parser.add_argument("--kernels", type=int, default=10, help="of each script in `habits`")
     parser.add_argument("--most-elements", type=int, default=1 << 20, help="in the tensors of a line")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, help="keep the results there")

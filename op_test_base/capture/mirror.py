@@ -90,7 +90,11 @@ class Mirror:
 
     def in_working_folder(self, path: str) -> str | None:
         """Its name in the mirror, if it is spelled as a path under the working folder."""
-        return self.root + path if f"{path}/".startswith(f"{self._home}/") and not path.startswith(self.root) else None
+        return (
+            self.root + path
+            if f"{path}/".startswith(f"{self._home}/") and not path.startswith(self.root)
+            else None
+        )
 
     def _trail(self, path: str, follows: bool) -> list[tuple[str, str]] | str:
         """From the root on, each real name with where it is found. Only the path, if that is exempt."""

@@ -76,7 +76,10 @@ def install(mirror: Mirror, scratch: str) -> None:
     """`scratch` is a folder that the mirror exempts. Temporary files go there, where any code finds them."""
     files, scandir, chdir = _Files(mirror), os.scandir, os.chdir
     tables: list[tuple[Any, list[_Parameter]]] = [(getattr(os, name), each) for name, each in _of_os()]
-    tables += [(io.open, [_Parameter(0, "file", _of_mode)]), (io.open_code, [_Parameter(0, "path", Access.READ)])]
+    tables += [
+        (io.open, [_Parameter(0, "file", _of_mode)]),
+        (io.open_code, [_Parameter(0, "path", Access.READ)]),
+    ]
     tables += [(sqlite3.connect, [_Parameter(0, "database", Access.UPDATE)])]
     for function, position, writes in internals.files.native_functions():
         tables.append(
@@ -112,7 +115,9 @@ def _start_programs_in_the_mirror(files: _Files) -> None:
         if kwargs.get("cwd"):
             kwargs["cwd"] = files.folder(kwargs["cwd"])
         is_one = isinstance(args, (str, bytes, os.PathLike))
-        start(process, files.in_command(args) if is_one else list(map(files.in_command, args)), *more, **kwargs)
+        start(
+            process, files.in_command(args) if is_one else list(map(files.in_command, args)), *more, **kwargs
+        )
 
     os.system = _like(system, lambda command: system(files.in_command(command)))
     subprocess.Popen.__init__ = functools.wraps(start)(started)  # type: ignore[method-assign,assignment]
@@ -193,7 +198,9 @@ class _Files:
         def mirrored(path: re.Match[str]) -> str:
             found = self._locate(path[0], Access.READ)
             is_own = found.startswith(f"{self._mirror.root}/") and os.path.exists(found)
-            return self._mirror.in_working_folder(path[0]) or (found if is_own and found != self._mirror.root else path[0])
+            return self._mirror.in_working_folder(path[0]) or (
+                found if is_own and found != self._mirror.root else path[0]
+            )
 
         return _ABSOLUTE_PATH.sub(mirrored, os.fsdecode(text))
 

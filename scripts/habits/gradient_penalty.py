@@ -12,7 +12,10 @@ def critic(images):
     return score(features(images).reshape([-1, 48]))
 
 
-optimizers = [paddle.optimizer.Adam(0.01, parameters=each) for each in ([*features.parameters(), *score.parameters()], generator.parameters())]
+optimizers = [
+    paddle.optimizer.Adam(0.01, parameters=each)
+    for each in ([*features.parameters(), *score.parameters()], generator.parameters())
+]
 for _ in range(2):
     real, fake = paddle.randn([5, 2, 4, 4]), generator(paddle.randn([5, 4])).reshape([5, 2, 4, 4])
     share = paddle.rand([5, 1, 1, 1])

@@ -7,7 +7,9 @@ import numpy as np
 import paddle
 from paddle import nn
 
-net = nn.Sequential(nn.Conv2D(3, 4, 3), nn.Mish(), nn.AdaptiveAvgPool2D(1), nn.Flatten(), nn.Linear(4, 6), nn.Softmax())
+net = nn.Sequential(
+    nn.Conv2D(3, 4, 3), nn.Mish(), nn.AdaptiveAvgPool2D(1), nn.Flatten(), nn.Linear(4, 6), nn.Softmax()
+)
 net.eval()
 paddle.jit.save(net, "served/net", [paddle.static.InputSpec([None, 3, 8, 8], name="image")])
 config = paddle.inference.Config("served/net.json", "served/net.pdiparams")

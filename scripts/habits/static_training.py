@@ -16,7 +16,10 @@ paddle.optimizer.Adam(rate).minimize(loss)
 executor = static.Executor()
 executor.run(static.default_startup_program())
 for _ in range(3):
-    feed = {"x": np.random.normal(size=(5, 2, 6, 6)).astype("float32"), "label": np.random.randint(0, 4, (5, 1))}
+    feed = {
+        "x": np.random.normal(size=(5, 2, 6, 6)).astype("float32"),
+        "label": np.random.randint(0, 4, (5, 1)),
+    }
     print(executor.run(feed=feed, fetch_list=[loss]))
     rate.step()
 static.save_inference_model("exported/net", [x], [logits], executor)

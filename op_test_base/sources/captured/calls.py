@@ -210,7 +210,9 @@ def call_of(
 
     def other_results(at: int) -> Iterator[Any]:
         for reading in sparse_adam.other_readings(invocation):
-            yield CpuReference(reading, case_of(reading, case.inputs, case.updated), truth.accuracy).outputs(stated)[at]
+            yield CpuReference(reading, case_of(reading, case.inputs, case.updated), truth.accuracy).outputs(
+                stated
+            )[at]
 
     for at, each in enumerate(outputs):
         if isinstance(each, RealSize):

@@ -44,7 +44,11 @@ class _AsDense(Invocation):
         given = signatures.named(self.op, *self.arguments(tensors, retype))
         _, rows, height = internals.tensors.rows_of(given["grad"])
         idle = np.setdiff1d(np.arange(height), rows)
-        before = {name: to_host(given[name]) for name in _STATE if given["lazy_mode"] and given.get(name) is not None}
+        before = {
+            name: to_host(given[name])
+            for name in _STATE
+            if given["lazy_mode"] and given.get(name) is not None
+        }
         dense = to_device(to_host(given["grad"]), given["param"].place)
         result = signatures.function(self.op)(*(given | {"grad": dense}).values())
         for name, old in before.items():
