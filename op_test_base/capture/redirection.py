@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import importlib.machinery
+import inspect
 import io
 import os
 import pathlib

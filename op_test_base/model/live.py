@@ -27,6 +27,7 @@ from op_test_base.model.gradient_flow import GradientFlow
 from op_test_base.model.judge import Judge, Pass
 from op_test_base.model.ledger import Ledger
 from op_test_base.model.random_draws import Unjudgeable
+from op_test_base.model.walks import Walks
 from op_test_base.operators import facts
 from op_test_base.sources.checker import Checker
 
@@ -45,7 +46,8 @@ class LiveCheck(Watcher):
         )
         self._ledger = Ledger(self.device, trace, self.position, points)
         self._judge = Judge(checker, self._ledger, self.stopper)
-        self._flow = GradientFlow(self, self._judge, self._ledger, self._cpu_run)
+        self._under_way = Walks(self, self._judge, self._ledger)
+        self._flow = GradientFlow(self, self._under_way, self._cpu_run)
 
     def close(self) -> None:
         with self.lock:
@@ -54,10 +56,10 @@ class LiveCheck(Watcher):
             self._judge.leave()
 
     def step_ended(self) -> None:
-        self._flow.interrupt()
+        self._under_way.interrupt()
 
     def forward(self, made: ModelCall) -> None:
-        self._flow.interrupt()
+        self._under_way.interrupt()
         this = self._pass(made.invocation, list(map(to_host, made.tensors)), made)
         this.has_views = not all(each.is_contiguous() for each in made.tensors)
         this.draw = random_draws.draw_of(made, list(this.arrays), self.device)
@@ -95,7 +97,7 @@ class LiveCheck(Watcher):
         self._end()
 
     def traced(self, act: Callable[[], Any], launches: list[Launch], modes: Sequence[Mode] = ()) -> Any:
-        self._flow.interrupt()
+        self._under_way.interrupt()
         try:
             return act()
         finally:
@@ -168,7 +170,7 @@ class LiveCheck(Watcher):
     def clear_gradient(self, function: Function, args: Any, kwargs: Any) -> Any:
         """Paddle fills it with a kernel of the device, and does not log that."""
         with self.busy():
-            self._flow.interrupt()
+            self._under_way.interrupt()
             self._flow.cleared(tensor := args[0])
             origin = self.position.origin([tensor])
             held = internals.autograd.stored_gradient(tensor)
@@ -208,8 +210,8 @@ class LiveCheck(Watcher):
 
     def _end(self) -> None:
         self._judge.leave()
-        if self._flow.is_in_a_pass:
-            self._flow.resume()
+        if self._under_way.walks:
+            self._under_way.resume()
         else:
             self._judge.stop_after_the_wanted()
 
