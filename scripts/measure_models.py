@@ -1,7 +1,7 @@
 """Measure `capture` and `model` on the simulated NPU. Each measurement takes minutes to hours.
 
 reach [WORKLOAD...]     whether the replay launches every kernel that the script launches
-noise [SOURCE...]       whether `model` passes, with all judged, on an honest device that rounds in its own way
+noise [SOURCE...]       whether `model` passes on an honest device that rounds in its own way
 faults [SOURCE...]      how often `model` blames a planted fault alone, and in the right layer
 habits [SCRIPT...]      how often it names a fault that begins at a random launch of a script in habits/
 lines FOLDER            how many lines of paddle.api_tracer replay, drawn from the folder's .txt files

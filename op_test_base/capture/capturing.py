@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -53,7 +53,7 @@ def captured(request: Request, variables: Mapping[str, str], may_move: bool = Fa
         return capture
 
 
-def perturbed(job: Job, variables: Mapping[str, str], count: int) -> Iterator[Outline]:
+def perturbed(job: Job, variables: Mapping[str, str], count: int) -> Generator[Outline, None, None]:
     """Of so many runs of the first step on the CPU, each with other rounding. One that dies gives none."""
     with contextlib.closing(Server.start(variables)) as server:
         for seed in range(1, count + 1):

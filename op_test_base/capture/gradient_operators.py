@@ -12,11 +12,12 @@ from typing import Any
 
 from op_test_base.backend import internals
 from op_test_base.core.call import flatten
+from op_test_base.operators import facts
 
 import paddle
 
 _ENDING = "_grad"
-_CONSTANTS = ("pd_op.full", "pd_op.full_int_array")
+_PREPARING = facts.Names(r"builtin\.combine pd_op\.(full|full_int_array|reshape|flatten)")
 
 
 class GradientOperators:
@@ -24,7 +25,7 @@ class GradientOperators:
         self._forwards: dict[int, list[Any]] = {}  # of each gradient operator, those that it may belong to
         self._wanted: dict[int, set[int]] = defaultdict(set)  # of each of those, the operands with a gradient
         self._made: dict[int, tuple[list[Any], Sequence[Any]]] = {}
-        earlier = defaultdict(list)
+        earlier: dict[str, list[Any]] = defaultdict(list)
         for op in ops:
             name = op.name().rstrip("_")
             if forwards := [each for each in earlier[name.removesuffix(_ENDING)] if _belongs(op, each)]:
@@ -74,10 +75,7 @@ class GradientOperators:
 
 
 def _belongs(op: Any, forward: Any) -> bool:
-    if not op.name().rstrip("_").endswith(_ENDING):
-        return False
-    ours, theirs = op.attrs(), forward.attrs()
-    if any(str(ours[name]) != str(theirs[name]) for name in op.get_attr_names() if name in theirs):
+    if not (op.name().rstrip("_").endswith(_ENDING) and _agree(op, forward)):
         return False
     named = dict(zip(forward.get_input_names(), forward.operands_source()))
     named |= dict(zip(forward.get_output_names(), forward.results()))
@@ -89,16 +87,22 @@ def _belongs(op: Any, forward: Any) -> bool:
 
 
 def _is_same(one: Any, other: Any) -> bool:
-    """A program may make a list or a constant a second time for the gradient."""
+    """A program may prepare an operand a second time for the gradient."""
     if not other.initialized() or one.is_same(other):
         return other.initialized()
     first, second = one.get_defining_op(), other.get_defining_op()
-    if not (first and second and first.name() == second.name()):
+    if not (first and second and first.name() == second.name() and first.name() in _PREPARING):
         return False
-    if first.name() in _CONSTANTS:
-        return first.attrs()["value"] == second.attrs()["value"] and one.shape == other.shape
-    is_list = first.name() == "builtin.combine" and first.num_operands() == second.num_operands()
-    return is_list and all(map(_is_same, first.operands_source(), second.operands_source()))
+    if not _agree(first, second) or first.num_operands() != second.num_operands():
+        return False
+    return all(map(_is_same, first.operands_source(), second.operands_source()))
+
+
+def _agree(one: Any, other: Any) -> bool:
+    """In the attributes that both have."""
+    ours, theirs = one.attrs(), other.attrs()
+    names = () if one.name().startswith("builtin.") else one.get_attr_names()
+    return all(str(ours[name]) == str(theirs[name]) for name in names if name in theirs)
 
 
 def _operands_of_results(op: Any, forward: Any) -> dict[int, int]:

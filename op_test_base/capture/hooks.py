@@ -168,6 +168,10 @@ class _Hooks:
         for (owner, name), is_whole in zip(internals.autograd.backward_entries(), (True, False)):
             self._wrap(owner, name, functools.partial(watcher.backward, is_whole))
         self._wrap(paddle.amp.AmpScaler, "scale", scale)
+        self._wrap(*internals.autograd.final_hook_entry(), lambda _, args, __: watcher.final_hooks.append(args[0]))
+        self._wrap(
+            *internals.amp.gradient_widener(), lambda _, args, __: internals.amp.widen_gradients(args[0])
+        )
         self._wrap(paddle.Tensor, "register_hook", watcher.register_hook)
         self._wrap(paddle.Tensor, "clear_gradient", watcher.clear_gradient)
         earlier = inspect.getattr_static(layer, "apply")
@@ -181,6 +185,13 @@ class _Hooks:
         choose(device.paddle_name)
         for owner in (paddle, paddle.device):
             self._wrap(owner, "set_device", lambda *_: choose(device.paddle_name), is_eager=False)
+
+        def switch(function: Function, args: Any, kwargs: Any) -> None:
+            function(*args, **kwargs)
+            choose(device.paddle_name)
+
+        for name in ("enable_static", "disable_static"):  # each brings a place of its own
+            self._wrap(paddle, name, switch, is_eager=False)
         for entry in internals.amp.amp_on_the_cpu() if device.is_cpu else ():
             self._set(*entry)
         if not device.is_cpu:
@@ -213,7 +224,7 @@ class _Hooks:
         is_alone: bool = True,
         may_stop: bool = True,
     ) -> Function:
-        """With `is_alone`, no other thread makes a call meanwhile. A process that the model forks is not watched."""
+        """With `is_alone`, no other thread makes a call meanwhile. A forked process is not watched."""
         watcher, process, stopper = self._watcher, self._process, self._watcher.stopper
 
         def watched(*args: Any, **kwargs: Any) -> Any:

@@ -14,14 +14,12 @@ from op_test_base.capture.gradient_operators import GradientOperators
 from op_test_base.capture.invocation import dtype_name
 from op_test_base.capture.position import Position
 from op_test_base.core.errors import SetupError
+from op_test_base.operators import facts
 
 import paddle
 
 INPUTS = ("pd_op.data", "pd_op.feed")
-_PASSED_ON = tuple(
-    f"pd_op.{name}"
-    for name in "fetch shadow_feed share_data_ print memcpy memcpy_h2d memcpy_d2h assert".split()
-)
+_PASSED_ON = facts.Names(r"pd_op\.(fetch|shadow_feed|share_data_|print|assert|memcpy\w*)")
 _STORING = {"builtin.shadow_output": "output_name", "builtin.set_parameter": "parameter_name"}
 
 
@@ -71,7 +69,7 @@ class Interpreter:
             return [self.named[key]]
         if name in _STORING:
             self.named[attributes[_STORING[name]]] = given[0]
-        if name in (*_PASSED_ON, *_STORING):
+        if name in _PASSED_ON or name in _STORING:
             return given
         if name == "pd_op.if":
             return self._run(list(op.blocks())[0 if given[0].item() else 1], (), path)

@@ -63,7 +63,7 @@ class Invocation:
             "tensor": tensors.__getitem__,
             "array": self.constants.__getitem__,
             "list": lambda at: self.constants[at].tolist(),
-            "rows": lambda items: _selected_rows(*map(decode, items), spelled),
+            "rows": lambda items: _selected_rows(spelled, *map(decode, items)),
             "tuple": lambda items: tuple(map(decode, items)),
             "slice": lambda items: slice(*map(decode, items)),
             "ellipsis": lambda _: ...,
@@ -127,7 +127,7 @@ def _brief(source: str) -> Code:
     return Code("place" if "DEVICE" in source else source.rpartition(".")[2].lower())
 
 
-def _selected_rows(values: Any, rows: Any, height: int, spelled: Callable[[str], Any] | None) -> Any:
+def _selected_rows(spelled: Callable[[str], Any] | None, values: Any, rows: Any, height: int) -> Any:
     """A description shows only the values."""
     if spelled or not isinstance(values, paddle.Tensor):
         return values

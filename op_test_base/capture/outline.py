@@ -36,9 +36,9 @@ class Outliner:
             counts = self._outline.calls.setdefault(origin.where, {})
             counts[op] = counts.get(op, 0) + 1
         is_computed = not (signatures.refusal(op) or stem in facts.NO_ARITHMETIC)
-        if origin.step == 1 and is_computed and not (self._outline.results or self._position.here.layers):
-            if sample := _sampled(next(iter(outputs), None)):
-                self._last_sample = {f"the result of {self._names.next(origin, op)}": sample}
+        is_wanted = origin.step == 1 and not (self._outline.results or self._position.here.layers)
+        if is_computed and is_wanted and (sample := _sampled(next(iter(outputs), None))):
+            self._last_sample = {f"the result of {self._names.next(origin, op)}": sample}
 
     def produced(self, what: str, result: Any) -> None:
         """A loss, or what the outermost layer or a program returns."""

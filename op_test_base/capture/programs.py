@@ -13,7 +13,7 @@ import numpy as np
 
 from op_test_base import dtypes
 from op_test_base.backend import internals
-from op_test_base.backend.modes.guards import dygraph_on, stride_kernels
+from op_test_base.backend.modes.guards import dygraph_on, static_on, stride_kernels
 from op_test_base.backend.tensors import to_device, to_host, to_paddle
 from op_test_base.capture import saved
 from op_test_base.capture.catalogue import Form, Source
@@ -27,6 +27,7 @@ from op_test_base.core.vocabulary import Mode
 
 import paddle
 
+_LEGACY = Source(Form.SAVED, Path("program.pdmodel"))
 _EXECUTOR_RUN = inspect.signature(paddle.static.Executor.run)
 
 
@@ -71,18 +72,24 @@ class Programs:
 
         def interpreted() -> Any:
             with self._watcher.busy():
-                program, names, tensors, wanted = internals.programs.loaded_program(layer, holder)
+                given, names, tensors, wanted = internals.programs.loaded_program(layer, holder)
+                program, values = internals.programs.as_pir(given, dict.fromkeys(names), wanted)
             for name, each in zip(names, inputs, strict=True):
                 is_tensor = isinstance(each, paddle.Tensor)
                 tensors[name] = each.contiguous() if is_tensor else to_device(each, self._device.place)
+            found: dict[str, np.ndarray] = {}
             with self._as_a_program():
-                outputs = self._interpreter(lambda name, _: tensors[name]).evaluate(program, wanted)
+                interpreter = self._interpreter(
+                    lambda name, _: tensors[name], found if program is not given else None
+                )
+                outputs = interpreter.evaluate(program, values)
+            self._run_as_legacy(given, wanted, saved.Model(_LEGACY, program, {}, found, values), names)
             return outputs[0] if len(outputs) == 1 else outputs
 
         return self._or_whole(interpreted, function, args, kwargs)
 
     def create_predictor(self, function: Function, args: Any, kwargs: Any) -> Any:
-        (config,) = (*args, *kwargs.values())
+        config = args[0] if args else kwargs["config"]
         made = _Predictor(Source(Form.SAVED, Path(config.prog_file()), Path(config.params_file())))
         with self._watcher.busy():
             if not self._device.is_cpu:
@@ -102,7 +109,7 @@ class Programs:
 
     def of_predictor(self, function: Function, args: Any, kwargs: Any) -> Any:
         """Its passes make it another program than the saved one, so it is run as it is, too."""
-        predictor, *inputs = *args, *kwargs.values()
+        predictor, inputs = args[0], [*args[1:], *kwargs.values()]
         known, results = self._predictors.get(id(predictor)), []
         self._position.enter_program()
         if not (known and known.model):
@@ -163,16 +170,52 @@ class Programs:
             is_misplaced = held.place.is_cpu_place() != self._device.is_cpu
             return to_device(to_host(held), self._device.place) if is_misplaced else held
 
+        found: dict[str, np.ndarray] = {}
         with self._as_a_program(), paddle.no_grad():
-            interpreter = self._interpreter(find)
+            interpreter = self._interpreter(find, found if program is not given else None)
             outputs = interpreter.evaluate(program, values)
             for name, tensor in interpreter.named.items():
                 if name not in feed and isinstance(tensor, paddle.Tensor):
                     internals.tensors.share(scope.var(name).get_tensor(), tensor)
-            return list(map(to_host, outputs))
+        self._run_as_legacy(given, wanted, saved.Model(_LEGACY, program, {}, found, values), list(feed))
+        return list(map(to_host, outputs))
 
-    def _interpreter(self, find: Callable[[str, Any], Any]) -> Interpreter:
-        return Interpreter(find, self._position.origin().line, self._position)
+    def _run_as_legacy(self, given: Any, wanted: list[Any], model: saved.Model, fed: list[str]) -> None:
+        """A legacy executor launches other kernels than its program's translation, so it is run too, apart.
+
+        The weights of `model` are all that the translation has read, as it was before.
+        """
+        if given is model.program or self._device.is_cpu:
+            return
+        feed = {name: model.weights.pop(name) for name in fed if name in model.weights}
+        ops = model.program.global_block().ops
+        held = {op.attrs()["parameter_name"]: op.result(0) for op in ops if op.name() == "builtin.parameter"}
+
+        def run() -> list[Any]:
+            arrays, inputs = (
+                {name: to_paddle(each) for name, each in part.items()} for part in (model.weights, feed)
+            )
+            with static_on(self._device), internals.programs.legacy_programs():
+                fetched = internals.programs.fetch(given, self._device.place, inputs, wanted, True, arrays)
+            return [to_host(each) for each in (*fetched, *(arrays[name] for name in held))]
+
+        with self._watcher.busy():
+            self._watcher.predict(
+                replace(model, feed=feed, outputs=[*model.outputs, *held.values()]), run, []
+            )
+
+    def _interpreter(
+        self, find: Callable[[str, Any], Any], found: dict[str, np.ndarray] | None
+    ) -> Interpreter:
+        """`found` gets a copy of each tensor as the program is given it."""
+
+        def copied(name: str, value: Any) -> Any:
+            tensor = find(name, value)
+            if found is not None:
+                found[name] = to_host(tensor)
+            return tensor
+
+        return Interpreter(copied, self._position.origin().line, self._position)
 
     @contextlib.contextmanager
     def _as_a_program(self) -> Iterator[None]:

@@ -108,7 +108,7 @@ def _like(function: Function, act: Function, *args: Any) -> Function:
 
 
 def _start_programs_in_the_mirror(files: _Files) -> None:
-    """They are not redirected, but their working folder is the mirror's, and so are the paths that they get."""
+    """They are not redirected, but their working folder and the paths that they get are the mirror's."""
     system, start = os.system, subprocess.Popen.__init__
 
     def started(process: Any, args: Any, *more: Any, **kwargs: Any) -> None:
@@ -151,7 +151,7 @@ class _Files:
         changed, given = list(args), {}
         for each in parameters:
             holder: Any = changed if each.position < len(args) else kwargs
-            key = each.position if holder is changed else each.names
+            key: Any = each.position if holder is changed else each.names
             path = holder[key] if holder is changed else kwargs.get(each.names)
             if not isinstance(path, (str, bytes, os.PathLike)) or path in ("", ":memory:"):
                 continue

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from op_test_base import dtypes
-from op_test_base.backend import cpu, internals
+from op_test_base.backend import cpu, internals, signatures
 from op_test_base.backend.modes.guards import static_on
 from op_test_base.backend.tensors import to_device
 from op_test_base.capture.catalogue import Source
@@ -33,6 +33,13 @@ class Model:
     @property
     def is_legacy(self) -> bool:
         return self.source.path.suffix == ".pdmodel"
+
+    @property
+    def is_random(self) -> bool:
+        ops = self.program.global_block().ops
+        return any(
+            signatures.is_random(op.name().partition(".")[2], [], {"p": 1, **op.attrs()}) for op in ops
+        )
 
 
 def opened(source: Source) -> Model:

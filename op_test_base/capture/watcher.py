@@ -108,6 +108,7 @@ class Watcher:
         self.outliner = Outliner(self.position) if is_outlined else None
         self.lock, self._here, self._most_steps = threading.RLock(), _InThread(), most_steps
         self._seeds = itertools.count(settings.seed() + 1)
+        self.final_hooks: list[Callable[[], None]] = []  # Paddle would run them after a reference's pass
         self._depth = 0
         self._unscaled: tuple[int, Any] = 0, None
 
@@ -124,7 +125,7 @@ class Watcher:
         return request.run(request.upstream)
 
     def predict(self, model: Model, act: Callable[[], list[Any]], launches: list[Launch]) -> None:
-        """`act` runs a predictor on the model's feed, and gives the outputs. Making it led to `launches`."""
+        """`act` runs the model whole, as Paddle would, and gives its outputs. `launches` came before."""
         act()
 
     def python_layer(self, function: Function, args: Any, kwargs: Any) -> Any:
@@ -253,6 +254,8 @@ class Watcher:
             self._depth -= 1
             if is_outermost:
                 self.backward_ended()
+        while self.final_hooks:
+            self.final_hooks.pop(0)()
         if is_outermost and is_whole:
             self.position.after_backward()
         return result

@@ -58,9 +58,8 @@ class BackwardLaunches:
             if launches and launches[first].kernel in kernels:
                 owner += launches[: first + 1]
                 del launches[: first + 1]
-        if self._ended and self._ended.subgraph.has_inner_sums:
-            while launches and launches[0].kernel in facts.SUMS_GRADIENTS:
-                self._ended.backward.launches.append(launches.pop(0))
+        while self._ended and launches and launches[0].kernel in facts.SUMS_GRADIENTS:  # inside its subgraph
+            self._ended.backward.launches.append(launches.pop(0))
         taken: list[Launch] = []
         while launches and launches[-1].kernel in (takes or leaves or ()) and not self._running:
             (taken if takes else self._left).insert(0, launches.pop())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
+from op_test_base.backend import internals
 from op_test_base.backend.modes.guards import STRIDE_KERNELS, dygraph_on, flags
 from op_test_base.backend.trace import RunningTrace
 from op_test_base.capture import running
@@ -43,7 +44,9 @@ def run(test: DeviceTestCase, job: Job) -> None:
 def _run(checker: Checker, job: Job) -> BaseException | None:
     context = checker.context
     with contextlib.ExitStack() as stack:
+        uses_pir = internals.state.uses_pir()
         stack.enter_context(dygraph_on(context.device))
+        internals.state.use_pir(uses_pir)  # the script's programs are of the kind that they were on the CPU
         # Paddle has no fallback for the kernel that gathers a view. Without it, a plugin runs with views off.
         if context.executor.spoiled(Probe.VIEWS, Probe.CONTIGUOUS, dtypes=["float32"]):
             stack.enter_context(flags(**{STRIDE_KERNELS: False}))

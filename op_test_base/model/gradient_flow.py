@@ -58,7 +58,6 @@ class GradientFlow:
             junction = self._junctions.of(tensor, subgraph.forward.origin)
             junction.head = junction.head or (subgraph, at)
         nodes = internals.autograd.nodes_behind(results.values(), internals.autograd.hooked_nodes)
-        subgraph.has_inner_sums |= len(nodes) > 1 or bool(subgraph.visit)
         for node in nodes:
             hook = partial(self._on_node, weakref.ref(subgraph))
             if not (signatures.takes_no_list(node.name()) and internals.autograd.after_gradient(node, hook)):
@@ -118,7 +117,7 @@ class GradientFlow:
                 for junction in filter(None, layer.inputs):
                     junction.is_partial = True
                 return result
-            sent = (self._send(*pair) if pair[0] else pair[1] for pair in zip(layer.inputs, gradients))
+            sent = (self._send(to, each) if to else each for to, each in zip(layer.inputs, gradients))
             return _refilled(result, sent)
 
     def register_hook(self, tensor: Any, register: Callable[[], Any]) -> Any:
@@ -161,9 +160,7 @@ class GradientFlow:
         # The gradient of a gradient also reaches a result from inside its own subgraph.
         if len(junction.terms) > 1 or (junction.head and junction.head[0].derivations):
             self._under_way.launches.expect_sum(junction.launches)
-            this = gradient_sums.pass_of([array, array], junction.origin, "sum")
-            # Paddle adds sparse gradients with code of its own, which crashes on a plugin's device.
-            self._under_way.watch(this if gradient.is_dense() else replace(this, likely_kernels=[]))
+            self._under_way.watch_sum(array, junction.origin, gradient)
         return gradient
 
     def _add_term(self, junction: Junction, array: np.ndarray, tap: Tap | None) -> None:
@@ -238,10 +235,12 @@ class GradientFlow:
             return
         if junction.terms:
             self._arrive(junction, total)
-        if junction.head and (visit := junction.head[0].visit or self._under_way.visited(junction.head[0])):
-            if visit.derivation and self._is_differentiable(total):
-                visit.derivation.of_results[at := visit.subgraph.add_result()] = junction.head[1]
-                self.follow(visit.subgraph, {at: total})
+        if not (junction.head and self._is_differentiable(total)):
+            return
+        subgraph, at = junction.head
+        if (visit := subgraph.visit or self._under_way.visited(subgraph)) and visit.derivation:
+            visit.derivation.of_results[number := subgraph.add_result()] = at
+            self.follow(subgraph, {number: total})
 
     def _arrive(self, junction: Junction, total: Any) -> None:
         """Paddle has added up what was sent to a tensor, and turns to the node that made it."""

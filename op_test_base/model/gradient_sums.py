@@ -70,10 +70,8 @@ def is_sum(terms: Sequence[np.ndarray], got: np.ndarray) -> bool:
 
 
 def checked(judge: Judge, this: Pass, got: np.ndarray, is_partial: bool) -> Outcome:
-    """`is_partial`: a call that cannot be watched may have sent a term too. Raises Failure and Unjudgeable."""
-    if not is_partial:
-        return held_to(this.arrays, got)
-    if is_sum(this.arrays, got):
+    """With `is_partial`, an unwatched call may have sent a term too. Raises Failure and Unjudgeable."""
+    if not is_partial or is_sum(this.arrays, got):
         return held_to(this.arrays, got)
     if len(this.arrays) > 1 and (again := judge.made_again(this)).problems:
         return again

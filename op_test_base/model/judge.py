@@ -80,6 +80,7 @@ class Judge:
         self._checker, self._context, self._result = checker, checker.context, checker.tally.result
         self._device, self._ledger, self._stopper = checker.context.device, ledger, stopper
         self._open_step = contextlib.ExitStack()
+        self.judged_kernels: set[str] = set()
         # The other threads have the odd numbers, so that a call of the main one has the same in every run.
         self._numbers = {True: itertools.count(0, 2), False: itertools.count(1, 2)}
         self._uncollected, self._is_past_the_wanted = 0, False
@@ -142,6 +143,7 @@ class Judge:
                 return point
         point.wrong, error = self._report(this, outcome), nearest_to_its_limit(outcome.errors)
         if point.wrong or outcome.status is Status.PASS:
+            self.judged_kernels.update(each.kernel for each in this.launches)
             stated = [np.empty(0, name) for name in this.stated if name]
             eps = float(dtypes.finfo(np.dtype(calls.coarsest([*this.arrays, *stated]))).eps)
             point.error = error[0] * eps if error else float(point.wrong)
@@ -302,7 +304,7 @@ class Judge:
             self._end_early(Outcome.of_problem(Problem.of_test(Kind.ERROR, [], name, text)))
         finally:
             self._ledger.skip()
-            # A reference is a cycle of few objects and many bytes, which Python would not be quick to collect.
+            # A reference is a cycle of few objects and many bytes, which Python is slow to collect.
             if self._uncollected > _MOST_UNCOLLECTED:
                 self._uncollected = 0
                 gc.collect()

@@ -26,7 +26,6 @@ from op_test_base.model import deployed, gradient_sums, properties, random_draws
 from op_test_base.model.gradient_flow import GradientFlow
 from op_test_base.model.judge import Judge, Pass
 from op_test_base.model.ledger import Ledger
-from op_test_base.model.random_draws import Unjudgeable
 from op_test_base.model.walks import Walks
 from op_test_base.operators import facts
 from op_test_base.sources.checker import Checker
@@ -132,23 +131,25 @@ class LiveCheck(Watcher):
 
     def predict(self, model: Model, act: Callable[[], list[Any]], launches: list[Launch]) -> None:
         operands = [{"tensor": at} for at in range(len(model.feed))]
-        this = self._pass(Invocation("paddle.inference", operands, {}), list(model.feed.values()))
+        this = self._pass(Invocation("program", operands, {}), list(model.feed.values()))
         this.likely_kernels, this.mode = [], Mode.LEGACY if model.is_legacy else Mode.STATIC
         self._judge.begin(this)
         this.launches = launches
         try:
-            seen = Observation(self.traced(act, launches))
+            with random_draws.generators_kept(True):
+                seen = Observation(self.traced(act, launches))
         except Exception as error:
             self._settle_by(this, partial(deployed.raised, error))
             self._judge.leave()
             raise
 
-        def check() -> Outcome:
-            if any(each.kernel in facts.RANDOM for each in launches):
-                raise Unjudgeable("its predictor draws random numbers")
-            return deployed.judged(model, seen, launches)
-
-        self._settle_by(this, check)
+        if model.is_random:
+            others = (each for each in launches if each.kernel not in self._judge.judged_kernels)
+            self._ledger.leave_unjudged(
+                others, "only a whole program launches it, which draws random numbers"
+            )
+        else:
+            self._settle_by(this, partial(deployed.judged, model, seen, launches))
         self._end()
 
     def differentiate(self, request: BackwardRequest) -> Any:

@@ -247,7 +247,7 @@ class _Hidden(Draw):
                 *case.inputs[at + 1 :],
             ]
             outputs: Any = self._repeated(replace(case, inputs=inputs, wrt=(), cotangents=())).outputs
-            pairs = (pair for pair in zip(outputs, case.cotangents) if pair[1] is not None)
+            pairs: Any = (pair for pair in zip(outputs, case.cotangents) if pair[1] is not None)
             return sum(
                 float(np.vdot(dtypes.widen(output), dtypes.widen(upstream))) for output, upstream in pairs
             )

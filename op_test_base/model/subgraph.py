@@ -20,7 +20,6 @@ class Subgraph:
     forward: Pass
     taps: set[int] = field(default_factory=set)  # by the position of the input
     derivations: list[Derivation] = field(default_factory=list)
-    has_inner_sums: bool = False  # it has several nodes
     has_silent_nodes: bool = False  # whose end no hook can mark
     doubt: str = ""  # why the gradients of its gradients cannot be judged
     visit: Visit | None = None  # in the backward pass that is under way

@@ -20,6 +20,7 @@ from op_test_base.model.junctions import Junction
 from op_test_base.model.ledger import Ledger
 from op_test_base.model.random_draws import HIDDEN
 from op_test_base.model.subgraph import Subgraph, Visit
+from op_test_base.operators import facts
 
 
 @dataclass(eq=False)
@@ -78,16 +79,23 @@ class Walks:
             return
         if was_cleared or (before := on_host(internals.autograd.stored_gradient(leaf))) is None:
             return
-        terms, launches = [before, *filter(lambda each: each is not None, [on_host(total)])], list[Launch]()
+        if (term := on_host(total)) is None:
+            return
+        # Paddle does not log its choice of this kernel.
+        place = "" if total.is_dense() and total.place.is_custom_place() else "CPU"
+        launches = [Launch(facts.ADDS_GRADIENTS, before.dtype.name, place)]
 
         def check() -> None:
-            if launches and (got := on_host(internals.autograd.stored_gradient(leaf))) is not None:
-                self.check_sum(junction.origin, terms, got, launches)  # type: ignore[arg-type]
+            if (got := on_host(internals.autograd.stored_gradient(leaf))) is not None:
+                self.check_sum(junction.origin, [before, term], got, launches)
 
         self._accumulating = check
-        self.launches.expect_sum(launches)
-        this = gradient_sums.pass_of([before, before], junction.origin, "sum")
-        self.watch(this if total.is_dense() else replace(this, likely_kernels=[]))
+        self.watch_sum(before, junction.origin, total)
+
+    def watch_sum(self, like: np.ndarray, origin: Origin, term: Any) -> None:
+        """Paddle adds sparse gradients with code of its own, which crashes on a plugin's device."""
+        this = gradient_sums.pass_of([like, like], origin, "sum")
+        self.watch(this if term.is_dense() else replace(this, likely_kernels=[]))
 
     def check_sum(
         self,

@@ -15,7 +15,7 @@ PERTURBED_RUNS = 3
 _MARGIN = 4  # times the farthest that a perturbed run has moved
 
 
-def compared(device: Outline, cpu: Outline | None, perturbed: Generator[Outline]) -> Comparison:
+def compared(device: Outline, cpu: Outline | None, perturbed: Generator[Outline, None, None]) -> Comparison:
     """Of a run in which every judged call was right. `perturbed` is run only as far as it is needed."""
     if not device.steps:
         return Comparison(gaps=["the script made no step"])
@@ -67,4 +67,4 @@ def _distance(got: Sampled, wanted: Sampled) -> float:
 
 def _is_alike(one: Sampled, other: Sampled) -> bool:
     """A perturbation that leaves an operator's domain shows nothing of rounding."""
-    return np.isfinite(one.values).all() or not np.isfinite(other.values).all()
+    return bool(np.isfinite(one.values).all()) or not np.isfinite(other.values).all()

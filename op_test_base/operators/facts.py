@@ -11,8 +11,8 @@ class Names:
     def __init__(self, words: str) -> None:
         self._pattern = re.compile("|".join(words.split()))
 
-    def __contains__(self, name: str) -> bool:
-        return bool(self._pattern.fullmatch(name))
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and bool(self._pattern.fullmatch(name))
 
 
 # What is right

@@ -7,10 +7,10 @@ from paddle import nn
 
 
 class Images(paddle.io.Dataset):
-    def __len__(self):
+    def __len__(self) -> int:
         return 8
 
-    def __getitem__(self, index):
+    def __getitem__(self, index: int) -> tuple[paddle.Tensor, np.ndarray]:
         image = paddle.to_tensor(np.random.default_rng(index).normal(size=(1, 8, 8)).astype("float32"))
         return paddle.flip(image, [2]).clip(-2, 2) + 0.1 * paddle.rand([1, 8, 8]), np.array([index % 3])
 

@@ -8,7 +8,7 @@ features = nn.Sequential(nn.Conv2D(2, 3, 3, padding=1), nn.LeakyReLU(0.2))
 score = nn.Sequential(nn.Linear(48, 1), nn.Tanh())
 
 
-def critic(images):
+def critic(images: paddle.Tensor) -> paddle.Tensor:
     return score(features(images).reshape([-1, 48]))
 
 

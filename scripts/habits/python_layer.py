@@ -1,17 +1,19 @@
 """A `PyLayer` with an output that nothing uses, hooks that change gradients, and work in place."""
 
+from typing import Any
+
 import paddle
 from paddle import nn
 
 
 class Quantise(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(context, x, scale):
+    def forward(context: Any, x: paddle.Tensor, scale: paddle.Tensor) -> Any:
         context.save_for_backward(x)
         return paddle.round(x * 4) / 4 * scale, x.abs()
 
     @staticmethod
-    def backward(context, upstream, unused):
+    def backward(context: Any, upstream: paddle.Tensor, unused: paddle.Tensor) -> Any:
         (x,) = context.saved_tensor()
         return upstream * (x.abs() < 1).astype("float32") + unused, (upstream * x).sum(0)
 

@@ -6,12 +6,12 @@ from paddle.distributed.fleet.utils import recompute
 
 
 class Encoder(nn.Layer):
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.words = nn.Embedding(20, 8)
         self.first, self.second = (nn.TransformerEncoderLayer(8, 2, 16, dropout=0.1) for _ in range(2))
 
-    def forward(self, ids):
+    def forward(self, ids: paddle.Tensor) -> paddle.Tensor:
         x = recompute(self.first, self.words(ids))
         x = recompute(self.second, x, use_reentrant=False)
         return paddle.matmul(x, self.words.weight, transpose_y=True)

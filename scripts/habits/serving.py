@@ -18,7 +18,7 @@ if (device := paddle.get_device()) != "cpu":
 predictor = paddle.inference.create_predictor(config)
 
 
-def prepared(seed):
+def prepared(seed: int) -> np.ndarray:
     image = paddle.to_tensor(np.random.default_rng(seed).random((1, 3, 12, 12), "float32"))
     image = nn.functional.interpolate(image, [8, 8], mode="bilinear")
     return ((image - image.mean()) / image.max()).numpy()

@@ -8,6 +8,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+import paddle
 from paddle.base import core, framework
 
 
@@ -32,6 +33,21 @@ def without_amp() -> Iterator[None]:
         yield
     finally:
         tracer._amp_level = level
+
+
+def gradient_widener() -> tuple[Any, str]:
+    """The owner and name of what casts the gradients of parameters to float32, for `master_grad`."""
+    return core.eager, "set_master_grads"
+
+
+def widen_gradients(parameters: list[Any]) -> None:
+    """As that does, but through the operator's own function."""
+    for gradient in (each._grad_ivar() for each in parameters):
+        is_half = gradient is not None and gradient.dtype in (paddle.float16, paddle.bfloat16)
+        if is_half and gradient.is_dense() and gradient._is_initialized():
+            with paddle.no_grad():
+                widened = paddle.cast(gradient, "float32")
+            gradient.get_tensor()._share_data_with(widened.get_tensor())
 
 
 def amp_on_the_cpu() -> list[tuple[Any, str, Any]]:

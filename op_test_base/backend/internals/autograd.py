@@ -24,6 +24,11 @@ def backward_entries() -> list[tuple[Any, str]]:
     return [(core.eager, "run_backward"), (core.eager, "run_partial_grad")]
 
 
+def final_hook_entry() -> tuple[Any, str]:
+    """The owner and name of what registers a function for the end of the next backward pass."""
+    return core.eager, "_add_backward_final_hook"
+
+
 def before_gradient(tensor: Any, hook: Callable[[Any], None]) -> None:
     tensor._register_grad_hook(hook)
 

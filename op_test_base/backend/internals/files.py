@@ -38,9 +38,10 @@ def rename_files(rename: Callable[[str, bool], str]) -> None:
     """From now on, pass the files of legacy operators and of predictors through `rename(name, writes)`."""
 
     def of_operator(function: Any, *args: Any, **kwargs: Any) -> Any:
-        if (kind := kwargs.get("type")) in _OPERATORS and (path := kwargs["attrs"].get("file_path")):
-            if not kwargs["attrs"].get("model_from_memory") and not kwargs["attrs"].get("save_to_memory"):
-                kwargs["attrs"] = {**kwargs["attrs"], "file_path": rename(path, kind.startswith("save"))}
+        kind, attributes = kwargs.get("type", ""), kwargs.get("attrs") or {}
+        is_in_memory = attributes.get("model_from_memory") or attributes.get("save_to_memory")
+        if kind in _OPERATORS and (path := attributes.get("file_path")) and not is_in_memory:
+            kwargs["attrs"] = {**attributes, "file_path": rename(path, kind.startswith("save"))}
         return function(*args, **kwargs)
 
     def of_model(function: Any, *args: Any) -> Any:

@@ -37,11 +37,14 @@ _WANTED = {
         create_or_get_global_tcp_store device_memory_stat_current_value get_op_extra_attrs
         _get_all_register_op_kernels AmpLevel
         eager.run_backward eager.run_partial_grad GradNodeBase._register_post_hook
-        device_memory_stat_peak_value
+        device_memory_stat_peak_value default_cpu_generator PaddleInferPredictor ProgramDesc
+        eager.set_master_grads eager._add_backward_final_hook
         Tracer._amp_level Tracer._amp_dtype Tracer._use_promote Tracer._get_amp_op_list""",
     "jit.dy2static.program_translator": "StaticFunction._call_dygraph_function",
-    "base": "data_feeder.convert_dtype framework.get_all_op_protos",
-    "Tensor": "_copy_to _slice _offset _clear _register_grad_hook",
+    "jit": """pir_translated_layer._run_dygraph translated_layer._run_dygraph
+        translated_layer._build_program_by_desc""",
+    "base": "data_feeder.convert_dtype framework.get_all_op_protos executor._add_feed_fetch_ops",
+    "Tensor": "_copy_to _slice _offset _clear _register_grad_hook _grad_ivar",
     "_C_ops": "memcpy_d2h _run_custom_op",
     "_legacy_C_ops": "run_program",
 }

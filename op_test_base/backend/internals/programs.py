@@ -49,12 +49,17 @@ def scope() -> Iterator[Any]:
 
 
 def fetch(
-    program: Any, place: Any, feed: dict[str, Any], wanted: list[Any], by_kernel: bool = False
+    program: Any,
+    place: Any,
+    feed: dict[str, Any],
+    wanted: list[Any],
+    by_kernel: bool = False,
+    persistent: dict[str, Any] | None = None,
 ) -> list[Any]:
     """Run a program once, and keep nothing. Paddle's own executor would stay, threads and all, in a cycle.
 
     Dense results stay on the device and are read by a plain copy, unless `by_kernel`: a fetch would make
-    every result depend on the plugin's `memcpy_d2h`.
+    every result depend on the plugin's `memcpy_d2h`. `persistent` has arrays for the scope, and gets their new values.
     """
     kept = (
         {}
@@ -63,9 +68,13 @@ def fetch(
     )
     with scope() as variables:
         runner = paddle.static.Executor(place)
+        for name, array in (persistent or {}).items():
+            variables.var(name).get_tensor().set(array, place)
         try:
             others = [value for at, value in enumerate(wanted) if at not in kept]
             fetched = iter(runner.run(program, dict(feed), others, scope=variables))
+            for name in persistent or ():
+                persistent[name] = _held(variables, name)  # type: ignore[index]
             return [_held(variables, kept[at]) if at in kept else next(fetched) for at in range(len(wanted))]
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold it too
@@ -167,7 +176,7 @@ def loaded_layer_entries() -> list[Any]:
 
 
 def loaded_program(layer: Any, holder: Any) -> tuple[Any, list[str], dict[str, Any], list[Any]]:
-    """Of such a method: its program in PIR, the names of its inputs, its parameters, and its outputs."""
+    """Of such a method: its program, the names of its inputs, its parameters, and what is to be fetched."""
     tensors = {**layer._parameters, **layer._buffers}
     parameters = {name: tensors[own] for name, own in layer._persistable_var_name_dict.items()}
     if isinstance(holder.infer_program, paddle.pir.Program):
@@ -177,8 +186,7 @@ def loaded_program(layer: Any, holder: Any) -> tuple[Any, list[str], dict[str, A
     with legacy_programs():
         desc = holder.infer_program if layer._is_test else holder.forward_program
         program = paddle.jit.translated_layer._build_program_by_desc(core.ProgramDesc(desc))
-    translated, values = as_pir(program, dict.fromkeys(inputs), outputs)
-    return translated, inputs, parameters, values
+    return program, inputs, parameters, outputs
 
 
 def predictor_class() -> type:

@@ -237,14 +237,14 @@ class CpuReference:
         if not (self._output_eps and self._heads):
             return self._retyped(types, tensors)
         # A gradient kernel reads forward results, such as a softmax or a saved mean: they are rounded inputs.
-        done = {tensor.data_ptr() for tensor in tensors}
+        done = {0, *(tensor.data_ptr() for tensor in tensors)}
 
         def rounded(tensor: Any) -> Any:
-            if (array := on_host(tensor)) is not None and array.size and dtypes.is_inexact(array.dtype):
-                if tensor.data_ptr() not in done:
-                    done.add(tensor.data_ptr())
-                    factors = 1 + self._output_eps * self._rng.choice([-1.0, 1.0], array.shape)
-                    overwrite(tensor, dtypes.narrow(array * factors, array.dtype))
+            array = on_host(tensor)
+            if array is not None and dtypes.is_inexact(array.dtype) and tensor.data_ptr() not in done:
+                done.add(tensor.data_ptr())
+                factors = 1 + self._output_eps * self._rng.choice([-1.0, 1.0], array.shape)
+                overwrite(tensor, dtypes.narrow(array * factors, array.dtype))
             return tensor
 
         with _saved_through(rounded):
