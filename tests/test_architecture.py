@@ -143,8 +143,16 @@ def test_every_private_name_in_use_is_one_that_the_doctor_looks_for():
         or PRIVATE.match(ast.unparse(node))
         or ast.unparse(node.value) in ("core", "executor", "framework", "unique_name")
     }
-    # One that only an executor has, and one that is used only where it exists.
-    assert used - listed == {"_executor_cache", "device_empty_cache"}
+    # Those that only an instance has, and one that is used only where it exists.
+    of_a_loaded_layer = {
+        "_parameters",
+        "_buffers",
+        "_is_test",
+        "_persistable_var_name_dict",
+        "_suffix_varname_dict",
+    }
+    of_others = {"_executor_cache", "_program", "_var_name"}
+    assert used - listed == {*of_a_loaded_layer, *of_others, "device_empty_cache"}
 
 
 @pytest.mark.parametrize(

@@ -153,6 +153,8 @@ def test_a_wrong_kernel_is_caught_as_the_model_runs(live, name, fault):
         ("x.sum().backward(); y = x.exp().sum()", "y.backward()", "add"),
         ("y = x.exp().sum()", "y.backward()", "full"),
         ("x.sum().backward()", "x.clear_gradient()", "full"),
+        ("y = x[1:, 1].sum()", "y.backward()", "fill"),
+        ("y = x[1:, 1].sum()", "y.backward()", "strided_copy"),
         ("y = paddle.concat([x, leaf(2, 3)]).sum()", "y.backward()", "concat_grad"),
     ],
 )

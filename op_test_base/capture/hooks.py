@@ -168,7 +168,9 @@ class _Hooks:
         for (owner, name), is_whole in zip(internals.autograd.backward_entries(), (True, False)):
             self._wrap(owner, name, functools.partial(watcher.backward, is_whole))
         self._wrap(paddle.amp.AmpScaler, "scale", scale)
-        self._wrap(*internals.autograd.final_hook_entry(), lambda _, args, __: watcher.final_hooks.append(args[0]))
+        self._wrap(
+            *internals.autograd.final_hook_entry(), lambda _, args, __: watcher.final_hooks.append(args[0])
+        )
         self._wrap(
             *internals.amp.gradient_widener(), lambda _, args, __: internals.amp.widen_gradients(args[0])
         )

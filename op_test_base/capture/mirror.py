@@ -141,7 +141,7 @@ def keep_what_was_written(root: Path, working_folder: str, inside: Path, elsewhe
             if (target := _target(own)) or not os.path.isdir(own):
                 if target.startswith(_MARK) or _stamp(own) == _stamp(real):
                     os.unlink(own)
-            elif os.path.isdir(real) and not os.listdir(own):
+            elif not os.listdir(own):
                 os.rmdir(own)
     if (home := Path(f"{root}{os.path.realpath(working_folder)}")).is_dir():
         home.rename(inside)

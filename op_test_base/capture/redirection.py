@@ -11,13 +11,13 @@ import importlib.machinery
 import inspect
 import io
 import os
-import pathlib
 import re
 import sqlite3
 import subprocess
 import sys
 import tempfile
 import threading
+import types
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -88,18 +88,29 @@ def install(mirror: Mirror, scratch: str) -> None:
     stand_ins = {id(function): _like(function, files.call, function, each) for function, each in tables}
     stand_ins[id(scandir)] = _like(scandir, files.scan, scandir)
     stand_ins[id(chdir)] = _like(chdir, lambda path: chdir(files.folder(path)))
-    modules = [module for name, module in list(sys.modules.items()) if name not in _OWN_MODULES]
-    # Python 3.10's `pathlib` has taken the functions into a class.
-    for owner in filter(None, [*modules, getattr(pathlib, "_NormalAccessor", None)]):
-        for key, value in list(getattr(owner, "__dict__", {}).items()):
-            if id(value) in stand_ins:
-                setattr(owner, key, stand_ins[id(value)])
+    for name, module in list(sys.modules.items()):
+        if name not in _OWN_MODULES:
+            _substitute(module, stand_ins, name)
     # Paddle imports the Python that it generates for `to_static`.
     vars(sys.modules[importlib.machinery.SourceFileLoader.__module__]).update(_os=os, _io=io)
     _start_programs_in_the_mirror(files)
     internals.files.rename_files(files.for_paddle)
     _keep_temporary_files_in(scratch)
     sys.dont_write_bytecode = True
+
+
+def _substitute(owner: Any, stand_ins: dict[int, Function], module: str) -> None:
+    """Also where the module's classes hold one of the functions, or its functions have one as a default."""
+    for key, value in list(getattr(owner, "__dict__", {}).items()):
+        if id(value) in stand_ins:
+            setattr(owner, key, stand_ins[id(value)])
+        elif type(value) is types.FunctionType:
+            if value.__defaults__ and not stand_ins.keys().isdisjoint(map(id, value.__defaults__)):
+                value.__defaults__ = tuple(stand_ins.get(id(each), each) for each in value.__defaults__)
+            for name, each in (named := value.__kwdefaults__ or {}).items():
+                named[name] = stand_ins.get(id(each), each)
+        elif type(value) is type and value.__module__ == module and not isinstance(owner, type):
+            _substitute(value, stand_ins, module)
 
 
 def _like(function: Function, act: Function, *args: Any) -> Function:

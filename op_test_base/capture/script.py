@@ -48,7 +48,7 @@ def confined(job: Job, kept: ScriptFolder | None) -> Iterator[None]:
     if folder.path.exists():  # of an attempt that has died
         shutil.rmtree(folder.path)
     mirror = Mirror(folder.mirror, job.working_folder, exempt=[own])
-    os.chdir(mirror.prepare(skipped=[job.out, str(job.script_folder)]))
+    os.chdir(mirror.prepare(skipped=[job.out, str(job.script_folder), tempfile.gettempdir()]))
     with folder.output.open("w", 1, "utf-8", "backslashreplace") as file:
         output = _Output(file, lambda text: job.redacted(text.replace(mirror.root, "")))
         redirection.install(mirror, tempfile.mkdtemp(dir=own))

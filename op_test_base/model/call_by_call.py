@@ -29,12 +29,13 @@ def run(test: DeviceTestCase, job: Job) -> None:
         checker, result = test._checker(Subject()), test._tally.result
         checker.require_kernels()
         result.reference, result.modes = ReferenceKind.PADDLE_CPU, [Mode.DYGRAPH.value]
+        mirror = str(job.kept(on_cpu=False).mirror.resolve())
         if fatal := checker.context.attempt.fatal:
             checker.add(Outcome.of_problem(fatal[0]))
         elif (error := _run(checker, job)) and not result.problems:
             name, text = (
                 call_hash(checker.context.name, type(error).__name__),
-                f"the model raised {explain(error)}",
+                f"the model raised {explain(error)}".replace(mirror, ""),
             )
             checker.add(Outcome.of_problem(Problem.of_test(Kind.ERROR, [], name, text)))
         limit = result.omitted[0].reason if result.omitted else None

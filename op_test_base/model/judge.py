@@ -40,7 +40,7 @@ from op_test_base.model.random_draws import Draw, Unjudgeable
 from op_test_base.operators import facts
 from op_test_base.oracle.accuracy import Accuracy
 from op_test_base.oracle.judge import Failure, compared, judge
-from op_test_base.sources.captured import calls
+from op_test_base.sources.captured import calls, view_gradients
 from op_test_base.sources.captured.reference import CpuReference, CpuRefusal
 from op_test_base.sources.checker import Checker
 from op_test_base.supervisor import child
@@ -198,13 +198,21 @@ class Judge:
         try:
             found = judge(shown, seen)
         except Failure as failure:
-            first = self._failed(this, failure)
-            # The engine tells a gradient kernel's fault from that of a forward one, if it shows again.
-            again = this.draw.repeatable(call) if this.draw else call
-            return replace(
-                first, problems=(again and self._made_again(this, again).problems) or first.problems
+            return self._narrowed(
+                this, self._failed(this, failure), this.draw.repeatable(call) if this.draw else call
             )
         return outcomes.passed(compared(shown, seen), found)
+
+    def _narrowed(self, this: Pass, first: Outcome, call: Call | None) -> Outcome:
+        """The engine tells a gradient kernel's fault from that of a forward one, if it shows again."""
+        problems = self._made_again(this, call).problems if call else ()
+        if problems and not problems[0].named and facts.WRITES_INTO_VIEWS in first.problems[0].named:
+            culprit = view_gradients.kernel_at_fault(
+                self._device, [this.arrays[0].shape], this.arrays[0].dtype
+            )
+            return replace(first, problems=(first.problems[0].accusing([culprit]),))
+        is_telling = problems and (problems[0].named or problems[0].kind is Kind.ERROR)
+        return replace(first, problems=problems) if is_telling else first
 
     def _call(self, this: Pass) -> Call:
         """Raises CpuRefusal."""

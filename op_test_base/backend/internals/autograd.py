@@ -134,18 +134,18 @@ class _HookedNodes:
     """Paddle may drop a node's hook without the GIL, so its reference must never be the last."""
 
     def __init__(self) -> None:
-        self._hooks: dict[int, Any] = {}  # by the address of the node
-        self._most = _MOST_NODES
+        self.hooks: dict[int, Any] = {}  # by the address of the node
+        self.most = _MOST_NODES
 
     def __contains__(self, address: Any) -> bool:
         # The table and the argument are two references; a node that lives has a third.
-        return address in self._hooks and sys.getrefcount(self._hooks[address]) > 2
+        return address in self.hooks and sys.getrefcount(self.hooks[address]) > 2
 
     def add(self, address: int, hook: Any) -> None:
-        self._hooks[address] = hook
-        if len(self._hooks) > self._most:
-            self._hooks = {each: self._hooks[each] for each in self._hooks if each in self}
-            self._most = max(_MOST_NODES, 2 * len(self._hooks))
+        self.hooks[address] = hook
+        if len(self.hooks) > self.most:
+            self.hooks = {each: self.hooks[each] for each in self.hooks if each in self}
+            self.most = max(_MOST_NODES, 2 * len(self.hooks))
 
 
 hooked_nodes = _HookedNodes()

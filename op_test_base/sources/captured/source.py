@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from op_test_base.backend import current, signatures
 from op_test_base.core import settings
 from op_test_base.core.attempt import Step
@@ -18,6 +20,7 @@ from op_test_base.core.vocabulary import ReferenceKind
 from op_test_base.engine.conclusion import Unproven, unseen_kernels
 from op_test_base.engine.context import Context
 from op_test_base.operators import facts
+from op_test_base.sources.captured import view_gradients
 from op_test_base.sources.captured.calls import NotReplayable, Replay
 from op_test_base.sources.checker import Checker
 from op_test_base.sources.python_writer import PythonWriter
@@ -48,6 +51,17 @@ class CapturedSource(Source):
         if self.subject.kernels == (facts.GATHERS_VIEWS,):
             makes_views = checker.context.executor.makes_views([self.subject.dtype or ""])
             doubt = None if makes_views else "Paddle makes no views with gaps on this device"
+        result = checker.tally.result
+        if self.subject.kernels == (facts.WRITES_INTO_VIEWS,) and result.problems:
+            shapes, dtype = (
+                [each.call.tensors[0].shape for each in self._replays],
+                np.dtype(self.subject.dtype),
+            )
+            culprit = [view_gradients.kernel_at_fault(checker.context.device, shapes, dtype)]
+            result.problems = [
+                each.accusing(culprit) if each.mismatch and each.blamed == [facts.WRITES_INTO_VIEWS] else each
+                for each in result.problems
+            ]
         checker.conclude(Unproven.IS_SKIPPED, doubt, lost[0] if lost else "its results have no elements")
 
     def recipe(self, index: int) -> Recipe:
