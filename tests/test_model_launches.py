@@ -69,7 +69,16 @@ x = leaf(6, 5)
 (F.gumbel_softmax(x) * F.rrelu(x) + F.dropout(F.relu(x))).sum().backward()
 paddle.randperm(9), paddle.bernoulli(paddle.eye(3)), paddle.poisson(x.abs()), paddle.multinomial(paddle.eye(4))
 """
+TWO_PASSES = """
+weight = leaf(3, 3)
+doubled = weight * 2
+y = F.relu_(doubled.exp() - 1)
+y.sum().backward(retain_graph=True)
+paddle.concat(paddle.split(y, 3)[1:]).mean().backward()
+(doubled * doubled).sum().backward()
+"""
 SCRIPTS = {
+    "two_passes": START + TWO_PASSES,
     **{path.stem: path.read_text() for path in HABITS.glob("*.py")},
     "physics": START + PHYSICS,
     "inner_target": START + INNER_TARGET,
@@ -116,6 +125,7 @@ def test_nothing_of_a_sound_run_is_left_over(live, name):
         ("physics", "tanh_double_grad:scaled:call=5"),
         ("inner_target", "sin_double_grad:last_element"),
         ("gradient_penalty", "conv2d_double_grad:last_element"),
+        ("two_passes", "exp_grad:scaled:call=2"),
         ("threads", "gelu:garbage:call=7"),
         ("fit_with_checkpoints", "flip:last_element"),
         ("static_training", "relu:garbage"),

@@ -246,9 +246,9 @@ def dtype_name(dtype: Any) -> str:
     return name
 
 
-@cache
 def _paddle_dtypes() -> dict[str, Any]:
+    """Which objects these are depends on `FLAGS_enable_pir_api`."""
     return {
-        "undefined": type(paddle.float32).UNDEFINED,
+        "undefined": internals.tensors.undefined_dtype(),
         **{name: getattr(paddle, name) for name in dtypes.ALL},
     }

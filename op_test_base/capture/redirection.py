@@ -109,7 +109,7 @@ def _substitute(owner: Any, stand_ins: dict[int, Function], module: str) -> None
                 value.__defaults__ = tuple(stand_ins.get(id(each), each) for each in value.__defaults__)
             for name, each in (named := value.__kwdefaults__ or {}).items():
                 named[name] = stand_ins.get(id(each), each)
-        elif type(value) is type and value.__module__ == module and not isinstance(owner, type):
+        elif type(value) is type and vars(value).get("__module__") == module and not isinstance(owner, type):
             _substitute(value, stand_ins, module)
 
 

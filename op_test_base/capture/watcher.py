@@ -88,7 +88,10 @@ class BackwardRequest:
         at = 1 if is_whole else 2
 
         def run(upstream: list[Any]) -> Any:
-            with contextlib.nullcontext() if is_whole else inside_grad():
+            with (
+                internals.autograd.taps_kept(args[0]),
+                contextlib.nullcontext() if is_whole else inside_grad(),
+            ):
                 return function(*args[:at], upstream if args[at] else args[at], *args[at + 1 :], **kwargs)
 
         upstream, targets = list(args[at] or [None] * len(args[0])), None if is_whole else list(args[1])

@@ -246,14 +246,11 @@ class GradientFlow:
         """Paddle has added up what was sent to a tensor, and turns to the node that made it."""
         subgraph, at = junction.head or (None, 0)
         is_derived = bool(subgraph and subgraph.derivations)
-        takes = (
-            facts.SUMS_GRADIENTS
-            if is_derived
-            else facts.FILLS_GRADIENTS
-            if subgraph or junction.layer
-            else None
-        )
-        loose = self._under_way.cut(takes=takes) if not junction.layer else self._under_way.cut(leaves=takes)
+        if junction.layer:
+            loose = self._under_way.cut(leaves=facts.FILLS_GRADIENTS)
+        else:
+            takes = facts.PRECEDES_A_GRADIENT if is_derived else facts.FILLS_GRADIENTS
+            loose = self._under_way.cut(takes=takes if subgraph else None)
         (terms, launches), junction.terms, junction.launches = (junction.terms, junction.launches), [], []
         arrays = [array for array, _ in terms]
         got = on_host(total) if subgraph or launches or len(terms) > 1 else None

@@ -203,7 +203,7 @@ class LiveCheck(Watcher):
         if on_the_cpu := self._sent_to_the_cpu(made):
             self._ledger.list_unjudged(on_the_cpu, "it ran on the CPU, though the device has the kernel")
         if check := properties.OF_OUTPUTS.get(stem):
-            return self._judge.settle_by(this, partial(check, this.arrays, outputs))
+            return self._judge.settle_by(this, partial(check, this.invocation, this.arrays, outputs))
         return self._judge.settle(this, Observation(outputs, damaged=_overwritten(made, this)))
 
     def _settle_by(self, this: Pass, check: Callable[[], Outcome]) -> None:

@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 
 from op_test_base import dtypes
+from op_test_base.backend import signatures
+from op_test_base.capture.invocation import Invocation
 from op_test_base.core.outcome import Outcome
 from op_test_base.core.vocabulary import Kind
 from op_test_base.engine import outcomes
+from op_test_base.model.random_draws import Unjudgeable
 from op_test_base.oracle.accuracy import Accuracy
 from op_test_base.oracle.compare import Expected
 from op_test_base.oracle.judge import Failure, compare
@@ -27,7 +30,14 @@ def kept(before: Arrays, after: Arrays) -> Outcome:
     return outcomes.passed(sum(each.size for each in before), errors)
 
 
-def _factors(inputs: Arrays, outputs: Arrays) -> Outcome:
+def _joined(invocation: Invocation, inputs: Arrays, outputs: Arrays) -> Outcome:
+    """Of `coalesce_tensor`."""
+    if not signatures.named(invocation.op, invocation.args, invocation.kwargs).get("copy_data"):
+        raise Unjudgeable("its result has no defined values")
+    return kept(inputs, outputs)
+
+
+def _factors(_: Invocation, inputs: Arrays, outputs: Arrays) -> Outcome:
     """Of `qr`. Raises Failure."""
     x, q, r = (None if each is None else dtypes.widen(each) for each in (inputs[0], *outputs))
     assert x is not None
@@ -53,4 +63,7 @@ def _gram(matrix: np.ndarray) -> np.ndarray:
     return matrix.conj().swapaxes(-1, -2) @ matrix
 
 
-OF_OUTPUTS: dict[str, Callable[[Arrays, Arrays], Outcome]] = {"qr": _factors}
+OF_OUTPUTS: dict[str, Callable[[Invocation, Arrays, Arrays], Outcome]] = {
+    "coalesce_tensor": _joined,
+    "qr": _factors,
+}

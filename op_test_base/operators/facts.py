@@ -107,6 +107,7 @@ SUMS_GRADIENTS = Names(f"{ADDS_GRADIENTS} contiguous")
 # For the root of a backward pass, an output that nothing has used, and a gradient that is cleared.
 FILLS_A_GRADIENT = "full"
 FILLS_GRADIENTS = Names(f"{FILLS_A_GRADIENT} full_like assign")
+PRECEDES_A_GRADIENT = Names(f"{ADDS_GRADIENTS} contiguous {FILLS_A_GRADIENT} full_like")
 # In a program, these make a tensor of an attribute, and a list of such tensors.
 HOLDS_AN_ATTRIBUTE, JOINS_AN_ATTRIBUTE = Names("full full_int_array"), Names("combine stack")
 PROMOTES = "cast"

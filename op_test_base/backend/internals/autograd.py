@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import os
+import struct
 import sys
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +19,9 @@ import paddle
 from paddle.base import core
 
 _MOST_NODES = 256  # that one call adds to the backward graph
+_LARGEST_NODE = 1 << 16  # bytes
+_context_offset: list[int] = []
+_spent_taps: list[list[Any]] = []  # the contexts of those that have run, for each pass under way
 _shown_gradients: list[Any] = []
 
 
@@ -82,20 +88,53 @@ class _PassOn(paddle.autograd.PyLayer):
 
 def tapped(tensor: Any, hook: Callable[[Any], Any], in_place: bool = False) -> Any:
     """The same values, with a node that launches nothing. The gradient through it is `hook(gradient)`."""
+    contexts: list[Any] = []
     with paddle.set_grad_enabled(True):
-        return GradientTap.apply(tensor, hook, in_place)
+        result = GradientTap.apply(tensor, hook, in_place, contexts.append)
+    contexts[0].node = node_address(result)
+    if not _context_offset:
+        _context_offset.append(_offset_of(contexts[0]))
+    return result
 
 
 class GradientTap(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(context: Any, tensor: Any, hook: Callable[[Any], Any], in_place: bool) -> Any:
+    def forward(context: Any, tensor: Any, hook: Callable[[Any], Any], in_place: bool, tell: Any) -> Any:
+        tell(context)
         context.hook = hook
         context.set_materialize_grads(False)
         return tensor if in_place else twin(tensor.get_tensor())
 
     @staticmethod
     def backward(context: Any, gradient: Any) -> Any:
+        if _spent_taps:
+            _spent_taps[-1].append(context)
         return context.hook(gradient)
+
+
+@contextlib.contextmanager
+def taps_kept(roots: Iterable[Any]) -> Iterator[None]:
+    """Around a backward pass. The node of a Python layer drops its context as it runs, and would crash in
+    a second pass. A tap must not change what a model may do, so each is given its context back.
+    """
+    graph = list(map(backward_node, roots))  # it keeps the nodes alive
+    _spent_taps.append([])
+    try:
+        yield
+    finally:
+        for context in _spent_taps.pop():
+            field = ctypes.c_void_p.from_address(context.node + _context_offset[0])
+            if _context_offset[0] and not field.value:
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(context))
+                field.value = id(context)
+        del graph
+
+
+def _offset_of(context: Any) -> int:
+    """Where its node holds the context; 0 if that is not found."""
+    with open("/proc/self/mem", "rb", buffering=0) as memory:
+        held = os.pread(memory.fileno(), _LARGEST_NODE, context.node)
+    return max(0, held.find(struct.pack("P", id(context))))
 
 
 def python_layers() -> tuple[type, type]:

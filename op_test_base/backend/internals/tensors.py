@@ -128,5 +128,9 @@ def dtype_name(dtype: Any) -> str:
     return paddle.base.data_feeder.convert_dtype(dtype)
 
 
+def undefined_dtype() -> Any:
+    return core.DataType.UNDEFINED
+
+
 def is_dtype(value: Any) -> bool:
     return isinstance(value, (core.DataType, core.VarDesc.VarType))
