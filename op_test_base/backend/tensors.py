@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from op_test_base.backend import internals
+from op_test_base.backend import internals, waits
 from op_test_base.dtypes import BFLOAT16
 
 import paddle
@@ -19,6 +19,7 @@ def to_paddle(array: np.ndarray) -> np.ndarray:
 
 
 def to_device(array: np.ndarray, place: Any) -> Any:
+    waits.before_copying()
     return internals.tensors.eager_tensor(to_paddle(array), place)
 
 
@@ -29,6 +30,7 @@ def to_host(value: Any) -> np.ndarray:
         whole = np.zeros([height, *values.shape[1:]], (held := to_host(values)).dtype)
         np.add.at(whole, rows, held)
         return whole
+    waits.before_copying()
     array = value.numpy() if hasattr(value, "numpy") else np.asarray(value)
     return array.view(BFLOAT16) if array.dtype == np.uint16 else array
 

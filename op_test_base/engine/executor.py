@@ -11,8 +11,9 @@ from op_test_base.backend.modes.run import run
 from op_test_base.backend.places import require_runnable_on_cpu
 from op_test_base.backend.trace import Trace
 from op_test_base.core.call import Case, Observation
-from op_test_base.core.findings import Finding, Probe, wrong_helpers
+from op_test_base.core.findings import WAITS, Finding, Probe, wrong_helpers
 from op_test_base.core.launches import Launch
+from op_test_base.core.spelling import dtype_name
 from op_test_base.core.variant import Variant
 from op_test_base.core.vocabulary import Layout, Mode
 from op_test_base.operators import facts
@@ -39,6 +40,11 @@ class Executor:
             (each for each in self.health.findings() for one in which if each.spoils(one, dtypes)), None
         )
 
+    def wrong_runtime(self) -> Finding | None:
+        """A copy or a wait that a probe has shown to be wrong."""
+        probes = Probe.DEVICE_COPIES, *WAITS
+        return next((each for each in self.health.findings() if each.problem and each.probe in probes), None)
+
     def wrong_helper(self, kernels: Iterable[str]) -> Finding | None:
         """A kernel among these that a probe has reported already, unless it is the one under test."""
         wrong = wrong_helpers(self.health.findings())
@@ -46,7 +52,9 @@ class Executor:
 
     def obstacle(self, case: Case, variant: Variant) -> Finding | None:
         """What keeps this variant from being run, if anything."""
-        dtypes = [array.dtype.name for array in case.inputs] if variant.layout is Layout.STRIDED else []
+        dtypes = (
+            [dtype_name(array.dtype) for array in case.inputs] if variant.layout is Layout.STRIDED else []
+        )
         if variant.mode is not Mode.DYGRAPH and not case.operator:
             return self.spoiled(Probe.PROGRAMS)
         if variant.layout is Layout.DENSE:
@@ -73,7 +81,7 @@ class Executor:
     ) -> Execution:
         case, variant = jobs[0]
         may_make_views = not case.operator or variant.layout is Layout.STRIDED
-        views = may_make_views and self.makes_views([array.dtype.name for array in case.inputs])
+        views = may_make_views and self.makes_views([dtype_name(array.dtype) for array in case.inputs])
         if case.keeps_layout and not views:
             jobs = [(replace(each, keeps_layout=False), how) for each, how in jobs]
         seen, raised = [], None

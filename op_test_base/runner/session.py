@@ -21,11 +21,13 @@ from op_test_base.formats import device_file, files, folder, globs, known
 from op_test_base.formats.header import Header, Options
 from op_test_base.formats.model import CLASS_NAME
 from op_test_base.formats.results import FILE_NAME, PROBES, Run
-from op_test_base.runner import digests, keyword, pool, targets
+from op_test_base.runner import digests, keyword, pool, shapes, targets
 from op_test_base.runner.explaining import Explanations
 from op_test_base.runner.kernel_index import KernelIndex
 from op_test_base.runner.orders import Listed, Selection
 from op_test_base.runner.pool import Collection, Pool
+
+_TURNED_AWAY = "A card takes one process at a time, so {} of the {} workers ran."
 
 
 class Progress(Protocol):
@@ -93,7 +95,12 @@ class Session:
             ]
             done = {result.id for result in self._resumed.results} if self._resumed else set()
             planned = done | {test.id for test in tests} | {result.id for result in settled}
-            self._begin(self._header(found, workers, len(planned)))
+            header = self._header(found, workers, len(planned))
+            if workers.history.backend != "CPU" and not (options.search or options.timed or options.model):
+                header.shapes = shapes.estimate(
+                    workers, [each for each in tests if each.id not in done], options
+                )
+            self._begin(header)
             for result in settled:
                 if result.id not in done:
                     done.add(result.id)
@@ -208,7 +215,11 @@ class Session:
             findings=workers.history.findings,
             relaxations=list(map(str, self._device_file.relax)),
             limits=list(map(str, self._device_file.limits)),
-            notes=[f"Promised, but not registered by the device: {', '.join(absent)}."] if absent else [],
+            notes=[
+                *[f"Promised, but not registered by the device: {', '.join(absent)}."] * bool(absent),
+                *[_TURNED_AWAY.format(workers.size, workers.size + workers.turned_away)]
+                * bool(workers.turned_away),
+            ],
             unmatched_known=list(map(str, unmatched)),
             shards=[part] if parts else [],
             shard_count=parts,

@@ -28,7 +28,7 @@ def _mode(device: Device, dynamic: bool) -> Iterator[None]:
     internals.state.use_pir(True)
     if was_dynamic != dynamic:
         (paddle.disable_static if dynamic else paddle.enable_static)()
-    if paddle.get_device() != device.paddle_name:
+    if (device_before if was_dynamic == dynamic else paddle.get_device()) != device.paddle_name:
         paddle.set_device(device.paddle_name)
     try:
         yield
@@ -55,3 +55,8 @@ def flags(**values: Any) -> Iterator[None]:
 def stride_kernels(are_on: bool) -> contextlib.AbstractContextManager[None]:
     """Without them, Paddle runs the device's kernel for operators such as transpose, and makes no view."""
     return flags(**{STRIDE_KERNELS: are_on})
+
+
+def waiting_after_each_kernel() -> contextlib.AbstractContextManager[None]:
+    """In a program."""
+    return flags(FLAGS_benchmark=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -47,7 +47,7 @@ class OutputCalls:
     sample: Sample
     dtype: str
     accuracy: Accuracy
-    rng: np.random.Generator
+    find_seed: Callable[[], int]  # only gradients need one
     mode_names: Sequence[str]
     depth: Depth = Depth.EVERY_VARIANT
     warm_up: Sample | None = None
@@ -104,6 +104,10 @@ class OutputCalls:
         return f"{name if is_telling else f'{type(self.test).__name__}.{api_name}'}{self._signature}"
 
     @cached_property
+    def rng(self) -> np.random.Generator:
+        return np.random.default_rng(self.find_seed())
+
+    @cached_property
     def _signature(self) -> str:
         return repr(self.sample)
 
@@ -130,13 +134,17 @@ class OutputCalls:
             verify=self.test.verify and self._verify,
             sample=self.sample,
             form=form,
-            find_operations=self._operations,
+            find_operations=partial(self._operations, self._outputs, case.cotangents),
         )
 
-    def _operations(self) -> list[Operation]:
+    def _operations(
+        self, outputs: Sequence[Expected | None] = (), upstream: gradient.Cotangents = ()
+    ) -> list[Operation]:
         """Those of the plain form stand for all. Only a function that is declared for programs can tell."""
         in_programs = set(self.test.modes) - {Mode.DYGRAPH}
-        return operations_of(self._case("api"), in_programs == {Mode.LEGACY}) if in_programs else []
+        case = replace(self._case("api"), cotangents=upstream)
+        results = [each.values if each else None for each in outputs]
+        return operations_of(case, in_programs == {Mode.LEGACY}, results) if in_programs else []
 
     def _verify(self, seen: Observation) -> None:
         outputs = [None if array is None else dtypes.widen(array) for array in seen.outputs]
