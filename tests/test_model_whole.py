@@ -97,6 +97,10 @@ def test_a_random_kernel_gets_the_tests_of_the_suite(tmp_path):
     assert found.results["npu_tests/test_random.py::TestMultinomial::test_output_float32"]["status"] == "fail"
 
 
+def test_an_eager_model_does_not_answer_for_draws_in_programs(tmp_path):
+    assert run(tmp_path, "paddle.rand([3]).exp()", NPU_SIM_FAULT="uniform:zeros:static").status == 0
+
+
 def test_both_runs_start_from_the_same_files_and_change_none(tmp_path):
     (tmp_path / "train.log").write_text("mine\n")
     found = run(tmp_path, RESUMING, NPU_SIM_FAULT="gelu_grad:garbage:call=2")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -12,9 +13,12 @@ from typing import Any
 from op_test_base.capture import catalogue
 from op_test_base.core import settings
 from op_test_base.core.subject import Subject
+from op_test_base.core.vocabulary import Mode
+from op_test_base.formats import captures
 from op_test_base.formats.captures import Recorded
 from op_test_base.formats.model import CLASS_NAME, LIVE_TEST, Job
 from op_test_base.model import call_by_call, deployed
+from op_test_base.op_test import OpTest
 from op_test_base.sources.captured import calls
 from op_test_base.sources.captured.calls import Replay
 from op_test_base.sources.captured.source import CapturedSource
@@ -60,6 +64,19 @@ def module_of(path: Path) -> ModuleType:
     for name, methods in classes.items():
         vars(module)[name] = type(name, (Captured,), {"__module__": module.__name__, **methods})
     return module
+
+
+def fit_to_the_model(test: DeviceTestCase) -> None:
+    """Under `model`, a test of the shipped suite runs in a program only if the model draws in one."""
+    if isinstance(test, OpTest) and (job := Job.current()):
+        in_programs = _kernels_in_programs(job.calls).intersection(test.kernels)
+        wanted = [Mode.DYGRAPH, *[Mode.STATIC] * bool(in_programs)]
+        test.modes = [mode for mode in test.modes if mode in wanted] or test.modes  # type: ignore[misc]
+
+
+@cache
+def _kernels_in_programs(path: Path) -> set[str]:
+    return {kernel for call in captures.read(path).calls if call.static for kernel, _, _ in call.launches()}
 
 
 def _whole_model(job: Job) -> dict[str, Any]:

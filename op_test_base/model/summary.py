@@ -44,6 +44,7 @@ def missing(counts: Counter[tuple[str, str]], device: Environment) -> list[Missi
         for (kernel, dtype), count in sorted(counts.items(), key=lambda item: (-item[1], item[0]))
         if dtype not in (*device.kernels.get(kernel, ()), *device.kernels_from_paddle.get(kernel, ()))
         and kernel not in device.custom_operators
+        and kernel not in facts.SAVES_AND_LOADS
     ]
 
 

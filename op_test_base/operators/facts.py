@@ -28,6 +28,8 @@ GRADIENT_FOLLOWS_RESULT = Names(r"gumbel_softmax \w+_inplace poisson exponential
 # Paddle's own code calls them on some devices and not on others.
 CHOSEN_BY_DEVICE = Names(r"cast npu_identity memcpy\w*")
 ADAM = Names("adamw?")
+# They work on the host, on any device.
+SAVES_AND_LOADS = Names(r"(save|load)(_\w+)?")
 # They only take memory.
 WRITES_NOTHING = Names("empty(_like)?")
 # The position of the tensor that an operator in place overwrites, where that is not the first.

@@ -64,6 +64,7 @@ class Test:
         case = self.test_class(self.method)
         if isinstance(case, DeviceTestCase):
             case._supervise(watchdog)
+            suite.fit_to_the_model(case)
         return case
 
     def is_named(self, name: str) -> bool:
