@@ -45,13 +45,15 @@ for _ in range(3):
 """
 LEGACY = """
 paddle.enable_static()
-with paddle.pir_utils.OldIrGuard(), paddle.static.program_guard(paddle.static.Program(), paddle.static.Program()):
+static = paddle.static
+with paddle.pir_utils.OldIrGuard(), static.program_guard(static.Program(), static.Program()):
     x = paddle.static.data("x", [-1, 6])
     loss = F.elu(paddle.static.nn.fc(x, 5)).mean()
     paddle.optimizer.SGD(0.1).minimize(loss)
     executor = paddle.static.Executor()
     executor.run(paddle.static.default_startup_program())
-    losses = [executor.run(feed={"x": np.ones((2, 6), "float32")}, fetch_list=[loss.name])[0] for _ in range(2)]
+    feed = {"x": np.ones((2, 6), "float32")}
+    losses = [executor.run(feed=feed, fetch_list=[loss.name])[0] for _ in range(2)]
 assert losses[1] < losses[0]
 """
 MASTER_GRADIENTS = """
@@ -67,7 +69,8 @@ optimizer.step()
 DRAWS = """
 x = leaf(6, 5)
 (F.gumbel_softmax(x) * F.rrelu(x) + F.dropout(F.relu(x))).sum().backward()
-paddle.randperm(9), paddle.bernoulli(paddle.eye(3)), paddle.poisson(x.abs()), paddle.multinomial(paddle.eye(4))
+paddle.randperm(9), paddle.bernoulli(paddle.eye(3)), paddle.poisson(x.abs())
+paddle.multinomial(paddle.eye(4))
 """
 TWO_PASSES = """
 weight = leaf(3, 3)
@@ -190,7 +193,8 @@ def test_a_fault_that_needs_the_dropout_of_an_lstm_is_caught(live, kernel):
     [
         ("paddle.base.core.eager.ops.exp(leaf(3))", "exp", "outside any call"),
         (
-            "t = threading.Thread(target=paddle.base.core.eager.ops.exp, args=[leaf(3)]); t.start(); t.join()",
+            "t = threading.Thread(target=paddle.base.core.eager.ops.exp, args=[leaf(3)])\n"
+            "t.start(); t.join()",
             "exp",
             "another",
         ),
@@ -207,8 +211,10 @@ def test_what_cannot_be_judged_is_listed(live, source, kernel, words):
     "loop",
     [
         "for _ in range(9):\n    try: step()\n    except: pass",
-        "while True:\n    try:\n        while True:\n            try: step()\n            except: pass\n    except: pass",
-        "t = threading.Thread(target=lambda: [step() for _ in range(9)]); t.start(); threading.Event().wait(60)",
+        "while True:\n    try:\n        while True:\n"
+        "            try: step()\n            except: pass\n    except: pass",
+        "t = threading.Thread(target=lambda: [step() for _ in range(9)])\n"
+        "t.start(); threading.Event().wait(60)",
     ],
     ids=["bare except", "two of them", "in a thread"],
 )

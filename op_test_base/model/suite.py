@@ -71,7 +71,7 @@ def fit_to_the_model(test: DeviceTestCase) -> None:
     if isinstance(test, OpTest) and (job := Job.current()):
         in_programs = _kernels_in_programs(job.calls).intersection(test.kernels)
         wanted = [Mode.DYGRAPH, *[Mode.STATIC] * bool(in_programs)]
-        test.modes = [mode for mode in test.modes if mode in wanted] or test.modes  # type: ignore[misc]
+        type(test).modes = [mode for mode in test.modes if mode in wanted] or test.modes
 
 
 @cache

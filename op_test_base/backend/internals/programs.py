@@ -59,7 +59,8 @@ def fetch(
     """Run a program once, and keep nothing. Paddle's own executor would stay, threads and all, in a cycle.
 
     Dense results stay on the device and are read by a plain copy, unless `by_kernel`: a fetch would make
-    every result depend on the plugin's `memcpy_d2h`. `persistent` has arrays for the scope, and gets their new values.
+    every result depend on the plugin's `memcpy_d2h`.
+    `persistent` has arrays for the scope, and gets their new values.
     """
     kept = (
         {}
