@@ -262,7 +262,7 @@ def speed(_: argparse.Namespace, out: Path) -> None:
         "model": [*QUALIFY, "model", script, "--device=sim", "--out", out, "--"],
     }
     for name, command in commands.items():
-        for steps in (0, 1, 4):
+        for steps in (1, 4, 8):
             ran = call(*command, steps, interval=0.1)
             print(f"{name}, {steps} steps: exit status {ran.status}, {ran.seconds:.1f} s, {ran.peak:.0f} MiB")
 

@@ -93,7 +93,6 @@ class Judge:
         """Give the pass its number. A crash from here on is its own."""
         only, this.index = self._context.attempt.only, next(self._numbers[in_main_thread()])
         self._is_past_the_wanted |= this.index == only
-        self._uncollected += sum(array.size for array in this.arrays)
         if self.is_judging and device_file.current().limits:
             self._stop_at_a_limit(this)
         self.watch(this)
@@ -216,6 +215,7 @@ class Judge:
 
     def _call(self, this: Pass) -> Call:
         """Raises CpuRefusal."""
+        self._uncollected += sum(array.size for array in this.arrays)
         kernels = [each.kernel for each in (*this.launches, *this.forward_launches)]
         accuracy = Accuracy(kernels, calls.coarsest(this.arrays))
         self._checker.add(Outcome(relaxed=tuple(accuracy.reasons)))

@@ -260,6 +260,10 @@ def _pairs(args: Sequence[Any]) -> list[tuple[str, Any]]:
     return [(name, value) for name, value in zip(args, args[1:]) if isinstance(name, str)]
 
 
+def _bits(array: np.ndarray) -> np.ndarray:
+    return np.ravel(array).view(np.uint8 if array.nbytes % 8 else np.uint64)
+
+
 def _overwritten(made: ModelCall, this: Pass) -> list[str]:
     """A gradient kernel that reads such an input later would be blamed for it."""
     if this.updated or not this.launches:
@@ -267,5 +271,5 @@ def _overwritten(made: ModelCall, this: Pass) -> list[str]:
     return [
         f"input {at}"
         for at, (tensor, array) in enumerate(zip(made.tensors, this.arrays))
-        if not np.array_equal(np.ravel(to_host(tensor)).view(np.uint8), np.ravel(array).view(np.uint8))
+        if not np.array_equal(_bits(to_host(tensor)), _bits(array))
     ]
