@@ -207,6 +207,11 @@ def test_what_cannot_be_judged_is_listed(live, source, kernel, words):
     assert list(run.unjudged) == [kernel] and words in run.unjudged[kernel]
 
 
+def test_a_gradient_from_an_unwatched_call_is_not_held_against_the_sum(live):
+    run = live("x = leaf(3)\n(paddle.base.core.eager.ops.exp(x) + x.sin() + x.cos()).sum().backward()")
+    assert run.status == "pass" and {"exp", "exp_grad", "add"} <= set(run.unjudged), run.message
+
+
 @pytest.mark.parametrize(
     "loop",
     [

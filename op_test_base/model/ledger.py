@@ -26,6 +26,7 @@ class Ledger:
         self, device: Device, trace: RunningTrace, position: Position, points: IO[str] | None
     ) -> None:
         self._device, self._trace, self._position, self._points = device, trace, position, points
+        self.has_unwatched_calls = False
 
     def take(self) -> list[Launch]:
         """This thread's, since the last call."""
@@ -38,8 +39,10 @@ class Ledger:
 
     def sweep(self) -> None:
         """No call is under way, so all that has been launched is left over."""
-        self.leave_unjudged(self.take(), OF_NO_CALL)
-        self.leave_unjudged(self._trace.elsewhere.elements(), _ELSEWHERE)
+        here, elsewhere = self.own(self.take()), self.own(self._trace.elsewhere.elements())
+        self.has_unwatched_calls |= bool(here or elsewhere)
+        self.list_unjudged(here, OF_NO_CALL)
+        self.list_unjudged(elsewhere, _ELSEWHERE)
         self._trace.elsewhere.clear()
 
     def own(self, launches: Iterable[Launch]) -> list[Launch]:

@@ -108,6 +108,7 @@ class Walks:
         origin = replace(origin, step=self._position.step)
         this = gradient_sums.pass_of(terms or [np.zeros_like(got)], origin, f"sum {origin.where}")
         this.launches = launches
+        is_partial |= self._ledger.has_unwatched_calls
         self._judge.begin(this)
         point = self._judge.settle_by(this, lambda: gradient_sums.checked(self._judge, this, got, is_partial))
         self._ledger.write(point)
