@@ -77,7 +77,7 @@ weight = leaf(3, 3)
 doubled = weight * 2
 y = F.relu_(doubled.exp() - 1)
 y.sum().backward(retain_graph=True)
-paddle.concat(paddle.split(y, 3)[1:]).mean().backward()
+paddle.concat(paddle.split(y, 3)[1:]).mean().backward(retain_graph=True)
 (doubled * doubled).sum().backward()
 """
 SCRIPTS = {
