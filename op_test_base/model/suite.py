@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -12,9 +13,12 @@ from typing import Any
 from op_test_base.capture import catalogue
 from op_test_base.core import settings
 from op_test_base.core.subject import Subject
+from op_test_base.core.vocabulary import Mode
+from op_test_base.formats import captures
 from op_test_base.formats.captures import Recorded
-from op_test_base.formats.model import CLASS_NAME, Job
+from op_test_base.formats.model import CLASS_NAME, LIVE_TEST, Job
 from op_test_base.model import call_by_call, deployed
+from op_test_base.op_test import OpTest
 from op_test_base.sources.captured import calls
 from op_test_base.sources.captured.calls import Replay
 from op_test_base.sources.captured.source import CapturedSource
@@ -62,12 +66,25 @@ def module_of(path: Path) -> ModuleType:
     return module
 
 
+def fit_to_the_model(test: DeviceTestCase) -> None:
+    """Under `model`, a test of the shipped suite runs in a program only if the model draws in one."""
+    if isinstance(test, OpTest) and (job := Job.current()):
+        in_programs = _kernels_in_programs(job.calls).intersection(test.kernels)
+        wanted = [Mode.DYGRAPH, *[Mode.STATIC] * bool(in_programs)]
+        type(test).modes = [mode for mode in test.modes if mode in wanted] or test.modes
+
+
+@cache
+def _kernels_in_programs(path: Path) -> set[str]:
+    return {kernel for call in captures.read(path).calls if call.static for kernel, _, _ in call.launches()}
+
+
 def _whole_model(job: Job) -> dict[str, Any]:
     """These come first, so that the model meets a fresh process."""
     form, tests = catalogue.source(job.source, job.working_folder).form, {}
     if form.can_run:
         subject = Subject(seconds=_WHOLE_MODEL_SECONDS, ends_worker=True)
-        tests["test_call_by_call"] = generated_test(subject, call_by_call.run, job)
+        tests[LIVE_TEST] = generated_test(subject, call_by_call.run, job)
     if form is catalogue.Form.SAVED:
         tests["test_inference"] = generated_test(Subject(), deployed.run, job)
     return tests
