@@ -223,6 +223,12 @@ def test_the_rest_of_a_test_runs_whatever_one_call_does(tmp_path, fault, status,
     assert all("empty" in each["traits"] and each["variant"] == mode for each in result["problems"])
 
 
+@pytest.mark.parametrize("launch", [2, 3])
+def test_an_assign_that_goes_wrong_during_a_probe_gets_no_strided_copy_blamed(tmp_path, launch):
+    done = qualify(tmp_path, "doctor", "--device=sim:0", NPU_SIM_FAULT=f"assign:garbage:call={launch}")
+    assert done.returncode == 0 and "is wrong" not in done.stdout
+
+
 def test_a_kernel_that_compiles_is_no_hang(tmp_path):
     test = "npu_tests/test_unary.py::TestAbs::test_output_float32"
     assert run_on_sim(tmp_path, test, "--level=quick", NPU_SIM_FAULT="abs:compile=11").status == 0

@@ -229,11 +229,18 @@ def _contiguous(prober: Prober) -> Finding:
 
 def _strided_copy(prober: Prober) -> Finding:
     def check(array: np.ndarray) -> None:
-        # Only a kernel's result is ever written into a view, so that kernel is tried without one first.
-        if prober.passes(["assign"], array, lambda: to_host(paddle.assign(prober.upload(array)))):
-            prober.check(
-                ["strided_copy"], "writing into a view", array, lambda: scattered(array, prober.device)
-            )
+        """Only a kernel's result is written into a view, so that kernel is tried alone before and after."""
+        assigns = partial(
+            prober.passes, ["assign"], array, lambda: to_host(paddle.assign(prober.upload(array)))
+        )
+        try:
+            if assigns():
+                prober.check(
+                    ["strided_copy"], "writing into a view", array, lambda: scattered(array, prober.device)
+                )
+        except Failed:
+            if assigns():
+                raise
 
     return prober.in_each_dtype("strided_copy", check)
 
