@@ -143,8 +143,9 @@ class TestStreams(RuntimeTest):
 
 
 class TestProfiler(RuntimeTest):
-    @runtime_test(" ".join(f"profiler_{name}" for name in PROFILER_CALLBACKS), quick=False)
+    @runtime_test(" ".join(f"profiler_{name}" for name in PROFILER_CALLBACKS), quick=False, cards=None)
     def test_results_stay_right_while_it_runs(self, make):
+        """Paddle's profiler waits for every card, and so opens them all."""
         values, targets = make(1025), [profiler.ProfilerTarget.CPU, profiler.ProfilerTarget.CUSTOM_DEVICE]
         with callbacks(self) as check:
             for number in ("first", "second"):

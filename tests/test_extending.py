@@ -1,5 +1,6 @@
 """The recipes of docs/architecture.md work, and a slip in our own code shows as ours."""
 
+import contextlib
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 
 from op_test_base import OpTest, Sample
 from op_test_base.backend.errors import Caught
-from op_test_base.capture import running
+from op_test_base.capture import running, script
 from op_test_base.capture.capturing import Request
 from op_test_base.core import settings
 from op_test_base.core.call import Call, Case, Depth
@@ -63,8 +64,10 @@ def test_a_new_source_gets_every_variant(verdict, fault):
 @pytest.fixture
 def model(tmp_path, monkeypatch):
     """Its script swallows every error."""
-    script = "import paddle\ntry:\n    paddle.exp(paddle.rand([3]))\nexcept Exception:\n    pass\n"
-    (tmp_path / "net.py").write_text(script)
+    source = "import paddle\ntry:\n    paddle.exp(paddle.rand([3]))\nexcept Exception:\n    pass\n"
+    (tmp_path / "net.py").write_text(source)
+    monkeypatch.setattr(script, "confined", lambda *_: contextlib.nullcontext())  # a mirror is never left
+    monkeypatch.chdir(tmp_path)
     job = Job("net.py", working_folder=str(tmp_path), out=str(tmp_path))
     before = paddle.get_device()
     captures.write(running.record(Request(job)), job.calls)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from pkgutil import resolve_name
 
+from op_test_base.backend import internals
 from op_test_base.backend.errors import Caught
 from op_test_base.backend.places import current
 from op_test_base.core.attempt import Access
@@ -32,8 +33,10 @@ def take(index: int = 0) -> str | None:
     return first_line(caught.error) if caught.error else None
 
 
-def take_further(count: int, watchdog: Watchdog) -> None:
-    """So that this process has so many cards. Raises SkipTest if it cannot."""
+def take_further(count: int | None, watchdog: Watchdog) -> None:
+    """So that this process has so many cards, or all that Paddle sees. Raises SkipTest if it cannot."""
+    if count is None:
+        count = 1 if current().is_cpu else internals.runtime.selected_card_count(current().device_type)
     if count > 1 and len((device := current()).cards) < count:
         raise unittest.SkipTest(f"needs {count} cards, and {device.name} has {len(device.cards)} in use")
     for index in range(1, count):

@@ -16,7 +16,7 @@ class Subject:
     callbacks: tuple[str, ...] = ()  # of the plugin's runtime
     needs: tuple[str, ...] = ()  # kernels that it uses and does not judge
     ranks: int = 0
-    cards: int = 1  # that its one process uses
+    cards: int | None = 1  # that its one process uses; None is all that Paddle sees
     forward: tuple[str, ...] = ()  # the kernels that a test of gradients runs first
     is_guess: bool = False  # only the dispatch trace can say which kernel a legacy operator chooses
     has_space: bool = field(default=False, compare=False)  # fresh calls can be drawn for it

@@ -194,7 +194,7 @@ class Pool:
 
         def is_last(test: Listed) -> bool:
             subject = test.subject
-            return subject.large or subject.cards > 1 or bool(subject.ranks and not is_shared)
+            return subject.large or subject.cards != 1 or bool(subject.ranks and not is_shared)
 
         has_tried_ranks = any(each.probe is Probe.COLLECTIVES for each in self.history.findings)
         is_shared = has_tried_ranks and not self._slots[0].is_exclusive

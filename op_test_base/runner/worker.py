@@ -185,7 +185,7 @@ class Worker:
         is_spent = (
             test.subject.large
             or test.subject.ends_worker
-            or test.subject.cards > 1
+            or test.subject.cards != 1
             or (watchdog.attempt.access is Access.LENT and not test.subject.ranks)  # it may have the card now
             or not set(watchdog.attempt.harmful).isdisjoint(tally.launched)
             or tally.has_broken_device

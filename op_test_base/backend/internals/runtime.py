@@ -14,6 +14,12 @@ def card_count(device_type: str) -> int:
     return core.get_custom_device_count(device_type)
 
 
+def selected_card_count(device_type: str) -> int:
+    """Those that Paddle may open by itself."""
+    selected = os.environ.get(f"FLAGS_selected_{device_type}s", "").strip()
+    return len(selected.split(",")) if selected else card_count(device_type)
+
+
 def release_devices() -> None:
     """What Paddle does as a process ends: the plugin gets to close its driver."""
     for clear in (core.clear_executor_cache, core.clear_kernel_factory, core.clear_device_manager):

@@ -55,7 +55,7 @@ def device_test(
     large: bool = False,
     seconds: float | None = None,
     quick: bool = True,
-    cards: int = 1,
+    cards: int | None = 1,
     callbacks: Sequence[str] = (),
     needs: Sequence[str] = (),
 ) -> Callable[[Callable[..., None]], Any]:
@@ -64,7 +64,7 @@ def device_test(
     It is unsupported if the device lacks one of them, and cannot pass unless each is seen to run there,
     inside `self.on_device()` or `self.observe()`. Without `quick`, the level of that name leaves it out.
     A test of the runtime names its `callbacks`, and under `needs` the kernels that it only uses.
-    With more `cards` than one, it runs when no other test does.
+    With more `cards` than one, or None for all, it runs when no other test does.
     """
     dtypes = dtypes if quick or settings.level() != "quick" else ()
     subject = Subject(_names(kernels), None, large, seconds, _names(callbacks), _names(needs), cards=cards)
