@@ -1,5 +1,6 @@
 """The plugin's runtime: copies, streams and events, and memory."""
 
+import contextlib
 import gc
 
 import numpy as np
@@ -142,6 +143,24 @@ class TestStreams(RuntimeTest):
             check(total + total, expected * 2, "a result read after Stream.synchronize", exact=False)
 
 
+@contextlib.contextmanager
+def profiling(targets):
+    """Stopped even if the plugin fails to start. The host's tracer is on by then, and its events would
+    spoil the heap from the threads of a later test's executor.
+    """
+    profile = profiler.Profiler(targets=targets, on_trace_ready=lambda _: None)
+    try:
+        profile.start()
+    except Exception:
+        with contextlib.suppress(Exception):  # the plugin's half has not begun, and refuses to end
+            profile.stop()
+        raise
+    try:
+        yield
+    finally:
+        profile.stop()
+
+
 class TestProfiler(RuntimeTest):
     @runtime_test(" ".join(f"profiler_{name}" for name in PROFILER_CALLBACKS), quick=False, cards=None)
     def test_results_stay_right_while_it_runs(self, make):
@@ -149,7 +168,7 @@ class TestProfiler(RuntimeTest):
         values, targets = make(1025), [profiler.ProfilerTarget.CPU, profiler.ProfilerTarget.CUSTOM_DEVICE]
         with callbacks(self) as check:
             for number in ("first", "second"):
-                with profiler.Profiler(targets=targets, on_trace_ready=lambda _: None):
+                with profiling(targets):
                     result = computed(self, values)
                 check(result, values, f"a result of the {number} profile")
 

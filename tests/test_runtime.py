@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 from runner_support import run_on_sim
@@ -58,3 +59,12 @@ def test_an_impossible_allocation_that_is_granted_is_caught():
         [sys.executable, "-m", "unittest", test], env=environment, capture_output=True, text=True
     )
     assert run.returncode and "whether a request for 1 PiB is refused is wrong" in run.stderr
+
+
+def test_a_profiler_that_fails_to_start_is_stopped(verdict):
+    """Else the host's tracer stays on, and a later program's threads spoil the heap."""
+    test = suite.TestProfiler, "test_results_stay_right_while_it_runs_float32"
+    profiler = suite.profiler.Profiler
+    with mock.patch.object(profiler, "stop", autospec=True, side_effect=profiler.stop) as stop:
+        assert verdict(*test, "profiler_start_tracing:error").status == "fail"
+    stop.assert_called_once()
