@@ -20,6 +20,7 @@ import paddle
 
 INPUTS = ("pd_op.data", "pd_op.feed")
 _PASSED_ON = facts.Names(r"pd_op\.(fetch|shadow_feed|share_data_|print|assert|memcpy\w*)")
+_WITH_VALUES = (paddle.Tensor, np.ndarray)  # while another program is built, a constant is an array
 _STORING = {"builtin.shadow_output": "output_name", "builtin.set_parameter": "parameter_name"}
 
 
@@ -80,9 +81,8 @@ class Interpreter:
         if name == "pd_op.full_int_array" or (name == "pd_op.full" and attributes["place"].is_cpu_place()):
             # An attribute on its way to its operator: no kernel of a device's makes it.
             array = np.asarray(attributes["value"]).astype(dtype_name(attributes["dtype"]))
-            return [
-                to_device(np.broadcast_to(array, attributes.get("shape", array.shape)).copy(), cpu().place)
-            ]
+            array = np.broadcast_to(array, attributes.get("shape", array.shape)).copy()
+            return [to_device(array, cpu().place) if paddle.in_dynamic_mode() else array]
         if name in _ON_LISTS:
             return _ON_LISTS[name](*given, **attributes)
 
@@ -110,10 +110,10 @@ def _argument(value: Any, kind: str) -> Any:
     """A program hands over as tensors much that a call takes as plain numbers."""
     if "Place" in kind:
         return internals.runtime.current_place()
-    is_tensor = isinstance(value, paddle.Tensor)
-    if "Tensor" in kind or not (
-        is_tensor or (isinstance(value, list) and value and isinstance(value[0], paddle.Tensor))
-    ):
+    if "Tensor" in kind:
+        return paddle.assign(value) if isinstance(value, np.ndarray) else value
+    is_tensor = isinstance(value, _WITH_VALUES)
+    if not (is_tensor or (isinstance(value, list) and value and isinstance(value[0], _WITH_VALUES))):
         return value
     numbers = [
         number for each in ([value] if is_tensor else value) for number in to_host(each).ravel().tolist()

@@ -7,8 +7,9 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from op_test_base.backend import current
 from op_test_base.backend.modes.guards import flags
+from op_test_base.compat.places import convert_place as convert_place
+from op_test_base.compat.places import get_places as get_places
 
 import paddle
 
@@ -58,5 +59,6 @@ def compare_legacy_with_pt(test: Callable[..., Any]) -> Callable[..., Any]:
     return twice
 
 
-def get_places(string_format: bool = False) -> list[Any]:
-    return [current().paddle_name if string_format else current().place]
+def to_pir_pt_test(test: Callable[..., Any]) -> Callable[..., Any]:
+    """Run a test only with legacy programs translated to PIR."""
+    return pir_executor_guard()(test)  # type: ignore[operator]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
-from op_test_base.compat import modules
+from op_test_base.compat import main_block, modules
 from op_test_base.compat.state import State
 from op_test_base.sources.classic.methods import seed_everything
 from op_test_base.supervisor.packages import package_root
@@ -40,6 +40,8 @@ class Isolation:
         known, entries = set(sys.modules), [*sys.path, str(path.parent), str(package_root(path))]
         try:
             yield
+            with contextlib.suppress(SyntaxError):  # pytest has reported it
+                main_block.apply_settings(path)
         finally:
             fresh = {name: sys.modules[name] for name in sys.modules.keys() - known}
             own = {name: module for name, module in fresh.items() if _belongs_to_suite(name, module, path)}

@@ -15,8 +15,9 @@ from op_test_base.core import settings
 
 # Files reach Paddle's test helpers at the top level or under one of these.
 _PACKAGES = ("tests", "legacy_test", "paddle.fluid.tests.unittests")
-_BASE_CLASS = ("op_test", "eager_op_test")
-_HELPERS = {"op": "operator", "testsuite": "testsuite", "utils": "guards"}
+# These judge, so ours take the place of any on the path.
+_CHECKS = {"op_test": "op_test", "eager_op_test": "op_test", "gradient_checker": "gradient_checker"}
+_HELPERS = {"op": "operator", "testsuite": "testsuite", "utils": "guards", "decorator_helper": "decorators"}
 _WHITE_LISTS = {
     "check_shape_white_list": ["NEED_TO_FIX_OP_LIST"],
     "compile_vs_runtime_white_list": ["COMPILE_RUN_OP_WHITE_LIST"],
@@ -80,7 +81,8 @@ class _BaseClassFinder(MetaPathFinder):
     """Ahead of the path, where a link to Paddle's own op_test.py may still lie."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        return _alias(name, "op_test_base.compat.op_test") if _bare(name) in _BASE_CLASS else None
+        ours = _CHECKS.get(_bare(name))
+        return _alias(name, f"op_test_base.compat.{ours}") if ours else None
 
 
 class _LastResortFinder(MetaPathFinder):

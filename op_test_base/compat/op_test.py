@@ -14,9 +14,18 @@ from op_test_base import op_test
 from op_test_base.backend import current, internals
 from op_test_base.backend.tensors import to_paddle
 from op_test_base.compat.guards import dygraph_guard, static_guard
-from op_test_base.compat.guards import get_places as get_places
 from op_test_base.compat.guards import paddle_static_guard as paddle_static_guard
 from op_test_base.compat.operator import Operator as Operator
+from op_test_base.compat.places import (
+    check_cudnn_version_and_compute_capability as check_cudnn_version_and_compute_capability,
+)
+from op_test_base.compat.places import get_cuda_version as get_cuda_version
+from op_test_base.compat.places import get_device as get_device
+from op_test_base.compat.places import get_device_class as get_device_class
+from op_test_base.compat.places import get_device_place as get_device_place
+from op_test_base.compat.places import get_devices as get_devices
+from op_test_base.compat.places import get_places as get_places
+from op_test_base.compat.places import is_custom_device as is_custom_device
 from op_test_base.compat.testsuite import get_numeric_gradient as get_numeric_gradient
 from op_test_base.core import settings
 from op_test_base.sources.classic.description import operator_of
@@ -35,7 +44,7 @@ class OpTest(op_test.OpTest):
     dtype: Any = None
     outputs: dict[str, Any] = {}
     input_shape_is_large = True
-    call_once = is_calc_ref = check_prim = check_prim_pir = _check_cinn = False
+    call_once = is_calc_ref = check_prim = check_prim_pir = check_pir_onednn = _check_cinn = False
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         """Generates no tests: here `api`, `kernels` and `dtypes` are the vendor's own attributes."""
@@ -61,6 +70,12 @@ class OpTest(op_test.OpTest):
         return False
 
     is_onednn_op = is_xpu_op = is_mkldnn_op
+
+    def is_0size_test(self) -> bool:
+        return not all(array.size for array in operator_of(self).arrays)
+
+    def _enable_check_cinn_test(self, place: Any, inputs: Any, outputs: Any) -> bool:
+        return False
 
     def is_fp16_compared_with_fp32(self) -> bool:
         return self.is_float16_op()
@@ -136,6 +151,56 @@ class OpTest(op_test.OpTest):
                     internals.tensors.eager_tensor(array, paddle.CPUPlace())
                 )
         return slots
+
+    _calc_python_api_output = _calc_dygraph_output
+
+    def _calc_pir_output(self, place: Any, *args: Any, **ignored: Any) -> dict[str, list[np.ndarray]]:
+        slots: dict[str, list[np.ndarray]] = {}
+        for tensor, array in zip(operator_of(self).outputs, self.calc_output(place)):
+            slots.setdefault(tensor.slot, []).append(array)
+        return slots
+
+    def _get_dygraph_grad(
+        self,
+        inputs_to_check: Collection[str],
+        place: Any,
+        output_names: str | Sequence[str],
+        user_defined_grad_outputs: Any = None,
+        no_grad_set: Collection[str] | None = None,
+        *switches: Any,
+        **ignored: Any,
+    ) -> list[Any]:
+        return self._get_gradient(
+            inputs_to_check, place, output_names, no_grad_set, user_defined_grad_outputs
+        )
+
+    _get_ir_gradient = _get_dygraph_grad
+
+    def check_grad_with_place_for_static(
+        self,
+        user_defined_grads: Any,
+        inputs_to_check: Collection[str],
+        place: Any,
+        output_names: str | Sequence[str],
+        no_grad_set: Collection[str] | None,
+        user_defined_grad_outputs: Any,
+        numeric_place: Any,
+        numeric_grad_delta: float,
+        in_place: bool,
+        check_cinn: bool,
+        max_relative_error: float,
+        atol: float,
+    ) -> list[Any]:
+        what = inputs_to_check, output_names, no_grad_set
+        stated = user_defined_grads, user_defined_grad_outputs
+        self.check_grad_with_place(place, *what, None, False, max_relative_error, *stated, atol=atol)
+        return self._get_gradient(inputs_to_check, place, *what[1:], user_defined_grad_outputs)
+
+    def _create_var_from_numpy(self, value: Any) -> Any:
+        array, lod = value if isinstance(value, tuple) else (value, [])
+        tensor = internals.tensors.eager_tensor(np.asarray(array), current().place)
+        tensor.get_tensor().set_recursive_sequence_lengths(lod)
+        return tensor
 
     def _assert_is_close(
         self,
@@ -250,11 +315,3 @@ def check_out_dtype(
             inferred = internals.tensors.dtype_name(api_fn(*inputs, **configs).dtype)
         if inferred != dtype:
             raise ValueError(f"{api_fn.__name__} infers {inferred} for an input of {dtype}")
-
-
-def get_device_place(device_id: int = 0) -> Any:
-    return current().place
-
-
-def is_custom_device() -> bool:
-    return not current().is_cpu

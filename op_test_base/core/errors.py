@@ -7,6 +7,7 @@ import traceback
 import unittest
 from collections.abc import Iterable
 
+_AROUND_A_TEST = ("op_test_base.runner", "op_test_base.sources.classic.traced")
 _MOST_MESSAGE = 12_000
 _MACHINERY = (
     "unittest",
@@ -56,11 +57,11 @@ def first_line(error: BaseException) -> str:
 
 def explain(error: BaseException) -> str:
     """The error first, then the frames that led to it, without the test machinery's own."""
-    ours = "op_test_base" if isinstance(error, AssertionError) else "op_test_base.runner"
+    ours = ("op_test_base",) if isinstance(error, AssertionError) else _AROUND_A_TEST
     frames = [
         (frame, number)
         for frame, number in traceback.walk_tb(error.__traceback__)
-        if not frame.f_globals.get("__name__", "").startswith((*_MACHINERY, ours))
+        if not frame.f_globals.get("__name__", "").startswith((*_MACHINERY, *ours))
     ]
     text = "".join(traceback.format_exception_only(error)).strip().removeprefix("AssertionError: ").strip()
     if len(text) > _MOST_MESSAGE:

@@ -15,12 +15,14 @@ from types import ModuleType
 from typing import Any
 
 from op_test_base.capture import catalogue
+from op_test_base.compat import places
 from op_test_base.compat.isolation import Isolation
 from op_test_base.core.subject import Subject
 from op_test_base.model import suite
 from op_test_base.runner.importing import Importer
 from op_test_base.runner.targets import Target
 from op_test_base.sources.classic.methods import seed_everything
+from op_test_base.sources.classic.traced import traced
 from op_test_base.sources.device_test_case import DeviceTestCase
 from op_test_base.supervisor.watchdog import Watchdog
 
@@ -61,7 +63,9 @@ class Test:
             return None
 
     def case(self, watchdog: Watchdog) -> unittest.TestCase:
-        case = self.test_class(self.method)
+        is_traced = self.is_plain and not self.is_declared and places.are_used_by(self.test_class)
+        test_class: type = self.test_class
+        case = (traced(test_class) if is_traced else test_class)(self.method)
         if isinstance(case, DeviceTestCase):
             case._supervise(watchdog)
             suite.fit_to_the_model(case)

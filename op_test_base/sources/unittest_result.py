@@ -7,6 +7,7 @@ import unittest
 from dataclasses import replace
 from typing import Any
 
+from op_test_base.backend.errors import missing_kernel
 from op_test_base.core.errors import Reported, SetupError, explain
 from op_test_base.core.problem import Problem, call_hash
 from op_test_base.core.result import Result
@@ -23,6 +24,7 @@ class UnittestResult(unittest.TestResult):
         self.skips: list[str] = []
         self._broken: str | None = None
         self._is_reported = False
+        self._absent: str | None = None  # a kernel that the test needs, and that neither device nor CPU has
         self._shown: Result | None = None
 
     @property
@@ -32,7 +34,7 @@ class UnittestResult(unittest.TestResult):
 
     @property
     def has_passed(self) -> bool:
-        return not (self.texts or self.skips or self._is_reported)
+        return not (self.texts or self.skips or self._is_reported or self._absent)
 
     def run(self, case: unittest.TestCase) -> None:
         try:
@@ -48,6 +50,8 @@ class UnittestResult(unittest.TestResult):
             self.skips.append(str(error))
         elif isinstance(error, Reported):
             self._is_reported = True
+        elif not isinstance(error, AssertionError) and (kernel := missing_kernel(error)):
+            self._absent = kernel
         else:
             kind = Kind.INVALID if isinstance(error, AssertionError) else Kind.ERROR
             self._errors.append((context + type(error).__name__, kind, context + explain(error)))
@@ -78,7 +82,7 @@ class UnittestResult(unittest.TestResult):
         result = replace(
             shown,
             id=listed.id,
-            plain=listed.plain,
+            plain=listed.plain and not shown.kernels,
             kernels=shown.kernels or listed.kernels,
             dtype=shown.dtype or listed.dtype,
             problems=list(shown.problems) if self._is_reported else [],  # else the test has caught them
@@ -91,6 +95,9 @@ class UnittestResult(unittest.TestResult):
             result.problems.append(problem.suspecting([] if kind is Kind.ERROR else result.kernels))
         if result.problems:
             return replace(result, status=Status.FAIL, message="")
+        if self._absent:
+            reason = f"the test needs a kernel {self._absent} that is not there for its place and dtype"
+            return replace(result, status=Status.UNSUPPORTED, message=reason)
         if self.skips:
             is_unsupported = result.status is Status.UNSUPPORTED
             return result if is_unsupported else replace(result, status=Status.SKIPPED, message=self.skips[0])

@@ -64,7 +64,19 @@ def cpu_has_bfloat16() -> bool:
 def rename_places(rename: Callable[[Any], Any]) -> None:
     """Pass through `rename` every device name that Paddle is given from now on."""
     parse = paddle.device._convert_to_place
-    paddle.device._convert_to_place = lambda name: parse(rename(name))
+    # `paddle.device` may be a stand-in for the module in which its functions look the name up.
+    paddle.device._convert_to_place = parse.__globals__[parse.__name__] = lambda name: parse(rename(name))
+
+
+def offer_half_types(has_kernels_in: Callable[[str], bool]) -> None:
+    """Paddle denies both to a plugin that lacks the callbacks for these questions, whatever its kernels."""
+
+    def answer(dtype: str, own: Callable[[Any], bool]) -> Callable[[Any], bool]:
+        return lambda place: has_kernels_in(dtype) if isinstance(place, paddle.CustomPlace) else own(place)
+
+    for dtype in ("float16", "bfloat16"):
+        name = f"is_{dtype}_supported"
+        setattr(core, name, answer(dtype, getattr(core, name, lambda place: False)))
 
 
 def is_place(value: Any) -> bool:

@@ -216,6 +216,9 @@ class GradientCheck(OperatorCheck):
                 replace(wanted).judge(dtypes.narrow(values, wanted.dtype))
         except Difference:
             wider = None
+        if wider and any(each.is_too_loose() for each in gradients.values()):
+            return True  # the check against the CPU says all that this one could
+        gradients = {at: expected.never_too_loose(each, self._accuracy) for at, each in gradients.items()}
         call = self._call((), self._wrt, upstream, is_plain=bool(wider), find_gradients=lambda: gradients)
         self._judge(call, ReferenceKind.STATED)
         if is_float and wider is None:

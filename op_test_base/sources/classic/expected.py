@@ -28,6 +28,7 @@ _LEAST = {"float16": (1e-3, 1e-3), "bfloat16": (1e-2, 1e-2)}
 _LEAST_RTOL = 1e-5
 _PLAIN_FLOATS = {np.dtype(np.float32), np.dtype(np.float64)}
 _BFLOAT16_OUTPUT_ATOL = 0.03
+_SINGLE_EPS = float(np.finfo(np.float32).eps)
 _SMALL_GRADIENT = 1e-3  # below it, that file holds max_relative_error as an absolute bound
 HALF_REFERENCE = "the file's 16-bit outputs were not met; the same operator in higher precision was"
 CONDITIONING = "the file's tolerance is less than rounding the inputs moves the result"
@@ -40,6 +41,15 @@ def _bounded(values: np.ndarray, dtype: np.dtype, bound: np.ndarray | float, acc
     if rule.strict is None:
         rule = Rule(allowed=1.0, strict=rule)
     return Expected(values.shape, dtype, wide, rule, bound=bound)
+
+
+def never_too_loose(expected: Expected, accuracy: Accuracy) -> Expected:
+    """Without the file's bound, if that would let zeros pass."""
+    return (
+        replace(expected, rule=accuracy.rule(expected.dtype), bound=0.0)
+        if expected.is_too_loose()
+        else expected
+    )
 
 
 def _size(values: np.ndarray) -> np.ndarray:
@@ -71,7 +81,9 @@ class StatedOutputs:
             values,
             Rule(allowed=1.0),
             ask=lambda got: self._judge(position, got),
-            largest=lambda: self._within_tolerance(_largest(stated), stated.dtype),
+            largest=lambda: never_too_loose(
+                self._within_tolerance(_largest(stated), stated.dtype), self._accuracy
+            ),
         )
 
     @cached_property
@@ -91,6 +103,8 @@ class StatedOutputs:
         dtype = self._right_dtype(position, got.dtype)
         if got.dtype == stated.dtype == dtype and np.array_equal(got, stated):
             return 0.0
+        if stated.size and self._within_tolerance(_largest(stated), dtype).is_too_loose():
+            return self._judge_as_declared(position, got, dtype)
         if got.dtype == dtype and (share := self._plainly_within(got, stated)) is not None:
             return share
         expected = self._within_tolerance(stated, dtype)
@@ -113,6 +127,19 @@ class StatedOutputs:
         share = self._allowing_rounding(expected, position).judge(got) / expected.allowed
         self.relaxed.append(CONDITIONING)
         return share
+
+    def _judge_as_declared(self, position: int, got: np.ndarray, dtype: np.dtype) -> float:
+        """The file's tolerance would let zeros pass, so the derived one holds, around the CPU's result."""
+        stated, wider, rule = self._call.outputs[position].array, self._wider, self._accuracy.rule(dtype)
+        wide = wider.outputs[position] if wider else None
+        if wider is None or wide is None or wide.shape != stated.shape:
+            expected = Expected(stated.shape, dtype, dtypes.widen(stated), rule)
+        else:
+            self._within_tolerance(stated, dtype).judge(got)
+            rounding = Rounding(wider.forward, wider.inputs, wider.outputs, wider.is_single(position))
+            rule = rule.with_eps(_SINGLE_EPS) if rule.eps and wider.is_single(position) else rule
+            expected = rounding.allowed_in(Expected(wide.shape, dtype, wide, rule), position)
+        return expected.judge(got) / (expected.allowed or 1)
 
     def _plainly_within(self, got: np.ndarray, stated: np.ndarray) -> float | None:
         """The usual case, without copies in float64: finite floats that use at most half of the tolerance."""
@@ -248,5 +275,8 @@ def true_gradients(
         size = _size(values)
         each.bound = relative * np.maximum(size, rms(size))
         each.undecided = ~np.isfinite(values) | (False if each.undecided is None else each.undecided)
+        # A gradient kernel may start from a forward result that has underflowed.
+        for bound in (float(dtypes.finfo(each.dtype).tiny), 0.0):
+            each.bound = bound if each.is_too_loose() else each.bound
         each.find_kinks = partial(lambda at: kinks()[at], index) if truth.backward else None
     return gradients

@@ -7,27 +7,20 @@ import importlib
 import random
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from op_test_base import dtypes
-from op_test_base.backend import CPUPlace, cpu, current
+from op_test_base.backend import current
 from op_test_base.backend.tensors import to_paddle
 from op_test_base.core import settings
 from op_test_base.core.call import Observation
-from op_test_base.core.errors import StopTest, Unsupported
-from op_test_base.core.outcome import Ending, Outcome
-from op_test_base.core.subject import Subject
-from op_test_base.core.tally import Tally
-from op_test_base.core.vocabulary import Status
-from op_test_base.engine.context import Context
+from op_test_base.core.outcome import Outcome
 from op_test_base.oracle.gradient import NoGradient
-from op_test_base.sources.checker import Checker
 from op_test_base.sources.classic.calls import GradientCheck, OperatorCheck
 from op_test_base.sources.classic.description import as_array, likely_kernels, operator_of, positions
-from op_test_base.sources.device_test_case import DeviceTestCase
+from op_test_base.sources.classic.placed import PlacedTest
 from op_test_base.sources.hand_written.assertions import AssertionWatch, asserts
 
 import paddle
@@ -68,7 +61,7 @@ def seed_everything(name: str) -> int:
     return seed
 
 
-class ClassicChecks(DeviceTestCase):
+class ClassicChecks(PlacedTest):
     """Set `op_type`, `inputs`, `attrs` and `outputs` in `setUp`, and call a `check_` method in each test."""
 
     _classic_seed = 0
@@ -234,29 +227,9 @@ class ClassicChecks(DeviceTestCase):
 
     @contextlib.contextmanager
     def _checking(self, place: Any, kind: type[AnyCheck]) -> Iterator[AnyCheck]:
-        """Any place but the CPU's means the chosen device, on the card that this process was given."""
-        context, tally = self._context(Subject()), self._tally
-        context = replace(context, name=f"{context.name} {tally.result.samples or ''}")
-        if is_aside := isinstance(place, CPUPlace) and not current().is_cpu:
-            self.addCleanup(self._require_device_check)
-            context.watchdog.leave_step()
-            context, tally = Context(cpu(), Subject(), context.name), Tally()
         api = getattr(self, "python_api", None), getattr(self, "python_out_sig", None)
-        try:
-            (checker := Checker(context, tally)).require_kernels()
+        with self._checker_on(place) as checker:
             yield kind(operator_of(self), checker, api, kind is GradientCheck)
-        except StopTest:
-            failure = self._failure(tally.result.problems[-1])
-            raise (AssertionError(f"On CPUPlace: {failure}") if is_aside else failure) from None
-        except Unsupported as error:
-            self._tally.add(Outcome(ending=Ending(Status.UNSUPPORTED, error.reason)))
-            raise
-        finally:
-            self._report_probes()
-
-    def _require_device_check(self) -> None:
-        if not self._tally.result.samples:
-            self.skipTest(f"it checks only CPUPlace, which says nothing about {current().name}")
 
     def _handed_over(self, check: OperatorCheck, arrays: list[Any]) -> list[Any]:
         """They count as compared once the test asserts something."""
