@@ -8,8 +8,8 @@ from pathlib import Path
 
 from op_test_base.core.errors import SetupError, did_you_mean
 from op_test_base.formats.model import CALLS_SUFFIX as SUFFIX
+from op_test_base.formats.workloads import FOLDER as WORKLOADS
 
-WORKLOADS = Path(__file__).parent / "workloads"  # each is a script and its capture, under one name
 _PROGRAMS, _WEIGHTS = (".json", ".pdmodel"), ".pdiparams"
 
 

@@ -87,6 +87,10 @@ class Problem:
         return len(self.traits), self.elements
 
     @property
+    def headline(self) -> str:
+        return self.message.partition("\n")[0]
+
+    @property
     def named(self) -> list[str]:
         return [*self.blamed, *self.suspects]
 

@@ -26,6 +26,7 @@ from op_test_base.formats.model import (
 )
 from op_test_base.formats.results import Run
 from op_test_base.operators import facts
+from op_test_base.report.verdict import some_of
 
 _MOST_DEPTH = 50_000  # points of one step
 
@@ -98,7 +99,11 @@ def gaps(found: Summary, run: Run) -> list[str]:
     lacking = {each.kernel for each in found.missing} | {
         name for each in run.results for name in each.missing
     }
-    sentences = [f"the device lacks {len(lacking)} of the model's kernels"] if lacking else []
+    sentences = (
+        [f"the device lacks {len(lacking)} of the model's kernels: {some_of(sorted(lacking))}"]
+        if lacking
+        else []
+    )
     if found.unjudged and not found.first_divergence:
         sentences.append(f"{sum(each.launches for each in found.unjudged):,} of its launches were not judged")
     return sentences + [

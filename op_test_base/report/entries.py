@@ -1,4 +1,4 @@
-"""The page's entry for each broken kernel: what its author needs to find the fault."""
+"""The page's entry for each fault: what its author needs to find the fault."""
 
 from __future__ import annotations
 
@@ -10,17 +10,18 @@ from collections.abc import Iterator
 from op_test_base.core.problem import Mismatch, Problem
 from op_test_base.core.result import Result
 from op_test_base.report import markup
-from op_test_base.report.kernels import BadCall, Kernel, as_problem
+from op_test_base.report.faults import Fault, Harm, Symptom
+from op_test_base.report.kernels import BadCall, as_problem
 from op_test_base.report.markup import Markup, anchor, joined, tag
-from op_test_base.report.verdict import Verdict
+from op_test_base.report.verdict import Verdict, some_of
 
 _SHADES = 4
 
 
 def failures(verdict: Verdict) -> Iterator[str]:
-    if verdict.broken:
-        found = (_kernel(verdict, kernel) for kernel in verdict.broken)
-        yield markup.section("failures", "Broken kernels", found)
+    if verdict.faults:
+        found = (_fault(verdict, fault, number) for number, fault in enumerate(verdict.faults, 1))
+        yield markup.section("failures", "The faults", found)
     if verdict.unattributed:
         note = "No single kernel was shown to be at fault in these tests. The test itself may be."
         found = (_test(verdict, result) for result in verdict.unattributed)
@@ -31,23 +32,59 @@ def _entry(name: str, title: str, *children: object) -> Markup:
     return tag("article", tag("h3", tag("a", title, href=f"#{name}")), *children, id=name, class_="entry")
 
 
-def _kernel(verdict: Verdict, kernel: Kernel) -> Markup:
+def order_of_work(verdict: Verdict) -> Markup:
+    items = (
+        tag(
+            "li",
+            tag("a", some_of(fault.names), href=f"#fault-{number}"),
+            " ",
+            markup.with_code(fault.sentence),
+            " ",
+            tag("small", fault.harm, class_=fault.harm.name.lower()),
+        )
+        for number, fault in enumerate(verdict.faults, 1)
+    )
+    others = tag("a", f"Other failures ({len(verdict.unattributed)})", href="#other-failures")
+    return markup.section(
+        "order",
+        f"Order of work ({len(verdict.faults)})",
+        tag("ol", items),
+        tag("p", others) if verdict.unattributed else None,
+    )
+
+
+def _fault(verdict: Verdict, fault: Fault, number: int) -> Markup:
     by_test: dict[str, list[BadCall]] = defaultdict(list)
-    for bad in kernel.bad_calls:
+    for bad in fault.calls:
         by_test[bad.result.id].append(bad)
     rows = (
         (test, len(calls), _brief(min((bad.problem for bad in calls), key=lambda each: each.size)))
         for test, calls in sorted(by_test.items())
     )
     every = markup.table(["test", "bad calls", "the smallest"], rows, "calls")
+    firsts = [name for name in fault.names if verdict.first_faults[name] is fault]
+    kernels, example = fault.kernels.values(), fault.example
+    is_fatal = fault.harm is Harm.CRASH or fault.symptom is Symptom.CRASH
+    notes = {
+        "Of these, not held against the condition": fault.untested,
+        "Calls that were not run, for fear of another crash": is_fatal * sum(each.spared for each in kernels),
+        "A suspect in": some_of(dict.fromkeys(test for each in kernels for test in each.suspected)),
+    }
     return _entry(
-        anchor("kernel", kernel.name),
-        kernel.name + " (a callback of the runtime)" * kernel.is_callback,
-        tag("p", markup.with_code(kernel.sentence), ".", class_="lead"),
-        kernel.conditions and tag("ul", (tag("li", markup.with_code(each)) for each in kernel.conditions)),
-        _call(verdict, kernel.smallest.result, kernel.smallest.problem, "Smallest bad call"),
+        f"fault-{number}",
+        f"{number}. {', '.join(fault.names)}"
+        + " (a callback of the runtime)" * all(each.is_callback for each in kernels),
+        (tag("span", id=anchor("kernel", name)) for name in firsts),
+        tag("p", markup.with_code(fault.sentence), f": {fault.extent}.", class_="lead"),
+        (tag("p", tag("small", f"{name}: {value}.")) for name, value in notes.items() if value),
+        tag("p", "Smallest call: ", tag("code", fault.smallest)) if fault.smallest else None,
+        _call(
+            verdict,
+            example.result,
+            example.problem,
+            "" if fault.smallest == example.problem.sample else "In the run",
+        ),
         tag("details", tag("summary", f"The tests with bad calls ({len(by_test)})"), every),
-        kernel.suspected and tag("p", tag("small", "A suspect in ", ", ".join(kernel.suspected))),
     )
 
 
@@ -57,8 +94,7 @@ def _test(verdict: Verdict, result: Result) -> Markup:
 
 
 def _brief(problem: Problem) -> Markup:
-    headline = problem.message.partition("\n")[0]
-    return joined(tag("code", problem.sample), tag("small", f"{problem.variant} {headline}"))
+    return joined(tag("code", problem.sample), tag("small", f"{problem.variant} {problem.headline}"))
 
 
 def _call(verdict: Verdict, result: Result, problem: Problem, title: str) -> Markup:
@@ -76,7 +112,7 @@ def _call(verdict: Verdict, result: Result, problem: Problem, title: str) -> Mar
         not problem.sample and result.output.strip().rpartition("\n")[2].strip() not in problem.message
     )
     return joined(
-        problem.sample and tag("p", f"{title}: ", tag("code", problem.sample)),
+        title and problem.sample and tag("p", f"{title}: ", tag("code", problem.sample)),
         markup.facts((name, value) for name, value in facts.items() if value),
         tag("pre", problem.message, f"\n{result.output}" if is_unsaid else None),
         problem.mismatch and _mismatch(problem.mismatch),

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from urllib.parse import urlencode
 
-from op_test_base.report import entries, markup, tables
+from op_test_base.report import certificate, entries, markup, tables
 from op_test_base.report.diff import Diff
 from op_test_base.report.environment import setting
-from op_test_base.report.markup import Markup, anchor, joined, section, tag
-from op_test_base.report.verdict import Caveat, Verdict
+from op_test_base.report.markup import Markup, section, tag
+from op_test_base.report.verdict import BINDING, UNTESTED, Caveat, Verdict
 
+_MOST_OPEN = 10  # entries of a list that is open at first
 # What the first screen has no room for.
 _BACKGROUND = ("Cards", "Kernels", "Plugins", "Python", "NumPy", "Host", "Platform")
 
@@ -26,7 +27,8 @@ def _body(verdict: Verdict, sections: Sequence[str]) -> Iterator[str]:
         verdict.word, header.device, verdict.sentence, not verdict.exit_status, verdict.notices()
     )
     yield _counts(verdict)
-    yield _shortcuts(verdict)
+    if verdict.wrong:
+        yield entries.order_of_work(verdict)
     yield section(
         "tested", "What was tested", markup.facts(row for row in facts if row[0] not in _BACKGROUND)
     )
@@ -34,12 +36,15 @@ def _body(verdict: Verdict, sections: Sequence[str]) -> Iterator[str]:
     yield from sections
     if verdict.changes:
         yield _changes(verdict.changes)
-    yield _caveats(verdict)
     yield from entries.failures(verdict)
+    yield certificate.kernels(verdict)
+    yield _caveats(verdict)
+    if verdict.missing:
+        yield _missing(verdict)
     yield from tables.support(verdict)
     yield from tables.tests(verdict)
     yield section("machine", "The machine", markup.facts(row for row in facts if row[0] in _BACKGROUND))
-    yield tag("p", (tag("span", each) for each in ("Name", "Date", "Signature")), class_="signature")
+    yield certificate.signature()
 
 
 def _counts(verdict: Verdict) -> Markup:
@@ -56,18 +61,31 @@ def _counts(verdict: Verdict) -> Markup:
     return tag("nav", tag("span", "Kernels"), tiles, class_="counts", aria_label="Kernels by standing")
 
 
-def _shortcuts(verdict: Verdict) -> Markup:
-    links = [tag("a", each.name, href=f"#{anchor('kernel', each.name)}") for each in verdict.broken]
-    if verdict.unattributed:
-        links.append(tag("a", f"other failures: {len(verdict.unattributed)}", href="#other-failures"))
-    return joined(links and tag("nav", tag("span", "Broken"), links, class_="broken", aria_label="Broken"))
+def _missing(verdict: Verdict) -> Markup:
+    parts = (
+        _list(
+            f"For {', '.join(step.workloads)}" if step.workloads else "That no shipped workload launches",
+            [tag("li", name) for name in step.kernels],
+            is_open=bool(step.workloads),
+            class_="names",
+        )
+        for step in verdict.missing
+    )
+    order = "A workload needs the kernels under its name, and some above. The most launched come first."
+    return section("missing", "Missing kernels", tag("p", order), parts)
+
+
+def _list(title: str, items: Sequence[Markup], is_open: bool, class_: str | None = None) -> Markup:
+    summary = tag("summary", f"{title} ({len(items):,})")
+    return tag("details", summary, tag("ul", items), open="" if is_open else None, class_=class_)
 
 
 def _contents(verdict: Verdict) -> Markup:
     parts = {
         "changes": verdict.changes and "What changed",
+        "failures": verdict.faults and "The faults",
         "caveats": "What the verdict does not cover",
-        "failures": verdict.broken and "Broken kernels",
+        "missing": verdict.missing and "Missing kernels",
         "support": "Support table",
         "tests": "All tests",
     }
@@ -77,10 +95,15 @@ def _contents(verdict: Verdict) -> Markup:
 
 def _caveats(verdict: Verdict) -> Markup:
     def item(caveat: Caveat) -> Markup:
-        return tag("li", caveat.text, tag("small", ", ".join(caveat.kernels)))
+        return tag("li", markup.with_code(caveat.text), tag("small", ", ".join(caveat.kernels)))
 
     lists = [
-        (tag("h3", f"{title} ({len(caveats)})"), tag("ul", map(item, caveats)))
+        _list(
+            title,
+            list(map(item, caveats)),
+            title in BINDING or len(caveats) <= _MOST_OPEN,
+            "binding" if title in BINDING else "names" if title == UNTESTED else None,
+        )
         for title, caveats in verdict.caveats
     ]
     nothing = tag("p", "There are no limits, relaxed tolerances, known failures or lost checks.")

@@ -10,7 +10,7 @@ from xml.sax.saxutils import quoteattr
 from op_test_base.core.result import Result
 from op_test_base.core.vocabulary import Status
 from op_test_base.formats.text import published
-from op_test_base.report.verdict import Verdict
+from op_test_base.report.verdict import SKIPPED, UNTESTED, Verdict
 
 _TAGS = {Status.FAIL: "failure", Status.CRASH: "error", Status.TIMEOUT: "error", Status.PASS: None}
 
@@ -20,7 +20,12 @@ def render(verdict: Verdict) -> Iterator[str]:
     results = verdict.run.results
     properties = [("verdict", f"{verdict.word}: {verdict.sentence}"), *verdict.facts()]
     properties += [("notice", notice) for notice in verdict.notices()]
-    properties += [(title, str(caveat)) for title, caveats in verdict.caveats for caveat in caveats]
+    properties += [
+        (title, str(caveat))
+        for title, caveats in verdict.caveats
+        if title not in (SKIPPED, UNTESTED)
+        for caveat in caveats
+    ]
     device = "the simulated NPU" if verdict.header.device_name == "sim" else verdict.header.device
     title = f"kernel tests on {device}" + " (partial)" * bool(verdict.selection)
     suites = {title: [result for result in results if not result.plain]}

@@ -1,24 +1,15 @@
-"""Where each kernel stands after a run, dtype by dtype, and what its bad calls have in common."""
+"""Where each kernel stands after a run, dtype by dtype."""
 
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from op_test_base.core.problem import Problem
 from op_test_base.core.result import Result
-from op_test_base.core.vocabulary import Kind, Status, Trait, Word
+from op_test_base.core.vocabulary import Status, Word
 from op_test_base.formats.header import Header
 from op_test_base.formats.results import Run
-
-_VERBS: dict[Status | Kind, tuple[str, str]] = {
-    Status.CRASH: ("crashes", "crash"),
-    Status.TIMEOUT: ("hangs", "hang"),
-    Status.FAIL: ("fails", "fail"),
-    Kind.BAD_INDEX: ("follows an index out of range", "follow an index out of range"),
-}
 
 
 class Standing(Word):
@@ -42,9 +33,8 @@ class BadCall:
     problem: Problem
 
     @property
-    def ending(self) -> Status | Kind:
-        """Harm from a bad index is counted apart from wrong results."""
-        return Kind.BAD_INDEX if self.problem.kind is Kind.BAD_INDEX else self.problem.status
+    def dtype(self) -> str | None:
+        return self.problem.dtype or self.result.dtype
 
 
 @dataclass
@@ -72,52 +62,6 @@ class Kernel:
 
     def mark(self, dtype: str | None, standing: Standing) -> None:
         self.dtypes[dtype or ""] = min(standing, self.dtypes.get(dtype or "", standing), key=_ORDER.index)
-
-    @property
-    def smallest(self) -> BadCall:
-        """Of those that are not known yet, the one that is easiest to look at."""
-
-        def size(bad: BadCall) -> tuple[object, ...]:
-            problem = bad.problem
-            return bad.result.status == Status.KNOWN, problem.call is None, not problem.mismatch, problem.size
-
-        return min(self.bad_calls, key=size)
-
-    @property
-    def conditions(self) -> list[str]:
-        """A sentence for each tested condition, that of the most bad calls first."""
-        groups: dict[tuple[Status, tuple[str, ...]], list[Problem]] = {}
-        for problem in (bad.problem for bad in self.bad_calls if bad.problem.when is not None):
-            groups.setdefault((problem.status, tuple(problem.when or ())), []).append(problem)
-        return [_condition(problems) for problems in sorted(groups.values(), key=len, reverse=True)]
-
-    @property
-    def sentence(self) -> str:
-        """As in: 9 of 212 calls crash, all `empty`."""
-        parts: list[str] = []
-        tested = [each for each in self.dtypes.values() if each not in (Standing.UNTESTED, Standing.MISSING)]
-        for ending, (singular, plural) in _VERBS.items():
-            if group := [bad for bad in self.bad_calls if bad.ending is ending]:
-                total = "" if parts else f" of {max(self.calls, len(self.bad_calls))} calls"
-                shared = "" if ending is Kind.BAD_INDEX else _shared(group, len(tested) > 1)
-                parts.append(f"{len(group)}{total} {singular if len(group) == 1 else plural}{shared}")
-        parts += [f"{self.spared} more like them were not run"] * bool(self.spared)
-        return "; ".join(
-            parts + [f"other tests that suspect it: {len(self.suspected)}"] * bool(self.suspected)
-        )
-
-
-def _condition(problems: Sequence[Problem]) -> str:
-    first = problems[0]
-    verb = {Kind.CRASH: "crashes", Kind.RAISED: "raises"}.get(first.kind or Kind.VALUES, "wrong")
-    when = " and ".join(f"`{clause}`" for clause in first.when or ())
-    variants = {problem.variant for problem in problems}
-    how = f", run as {first.variant}" if len(variants) == 1 and not variants & {"dygraph", "legacy"} else ""
-    dtypes = ", ".join(sorted({problem.dtype for problem in problems if problem.dtype}))
-    smallest = min(
-        (problem.smallest for problem in problems), key=lambda text: ("float32" not in text, len(text))
-    )
-    return f"{verb} {f'when {when}' if when else 'in every call'}{how} ({dtypes}); smallest call `{smallest}`"
 
 
 def standings(run: Run) -> dict[str, Kernel]:
@@ -149,7 +93,12 @@ def standings(run: Run) -> dict[str, Kernel]:
         each.dtypes.update(
             {dtype: Standing.LIMITED for dtype in each.limited if each.dtypes.get(dtype) is Standing.PASS}
         )
-    return dict(sorted(kernels.items()))
+    asked = run.header.options.kernels  # a test of one of them may need others too
+    return {
+        name: each
+        for name, each in sorted(kernels.items())
+        if not (asked and each.standing is Standing.MISSING and name not in asked)
+    }
 
 
 def _count(kernel: Kernel, result: Result, header: Header) -> None:
@@ -209,27 +158,3 @@ def as_problem(result: Result) -> Problem:
     return Problem(
         Status(result.was or result.status), sample, [], variant, message=result.message, mismatch=mismatch
     )
-
-
-def explaining_traits(problems: Iterable[Problem]) -> list[str]:
-    """The fewest traits of which each problem has one; none if some problem has no trait."""
-    left, chosen = [set(problem.traits) for problem in problems], []
-    while left and all(left):
-        counts = Counter(trait for traits in left for trait in traits)
-        chosen.append(max([*(each.value for each in Trait), *counts], key=counts.__getitem__))
-        left = [traits for traits in left if chosen[-1] not in traits]
-    return [] if left else chosen
-
-
-def _shared(group: Sequence[BadCall], has_dtypes: bool) -> str:
-    traits = [f"`{trait}`" for trait in explaining_traits(bad.problem for bad in group)]
-    facts = [" or ".join(traits)] if traits else []
-    dtypes, variants = (
-        {bad.problem.dtype or bad.result.dtype for bad in group},
-        {bad.problem.variant for bad in group},
-    )
-    if has_dtypes and len(dtypes) == 1 and None not in dtypes:
-        facts.append(f"in {dtypes.pop()}")
-    if len(variants) == 1 and not variants & {"", "dygraph", "legacy"}:
-        facts.append(f"run as {variants.pop()}")
-    return f", {'all ' * (len(group) > 1)}{', '.join(facts)}" if facts else ""

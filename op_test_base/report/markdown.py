@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from op_test_base.formats.text import published
 from op_test_base.report.environment import setting
-from op_test_base.report.kernels import Kernel
-from op_test_base.report.verdict import Verdict
+from op_test_base.report.verdict import Verdict, some_of
 
 SHOWN = 25
 
@@ -25,10 +24,9 @@ def code(text: str) -> str:
 
 
 def _with_code(text: str) -> str:
-    """Our own sentences have their traits in code spans."""
-    return "".join(
-        part if number % 2 else escaped(part) for number, part in enumerate(re.split(r"(`\w+`)", text))
-    )
+    """Our own sentences have their traits and conditions between backquotes."""
+    parts = re.split(r"`([^`]+)`", text)
+    return "".join(code(part) if number % 2 else escaped(part) for number, part in enumerate(parts))
 
 
 def section(title: str, lines: list[str]) -> list[str]:
@@ -48,11 +46,6 @@ def changes(conclusion: str, sections: dict[str, list[str]]) -> list[str]:
     return lines
 
 
-def _example(kernel: Kernel) -> str:
-    conditions = [each.replace("`", "") for each in kernel.conditions]
-    return next(iter(conditions), kernel.smallest.problem.sample or kernel.smallest.result.id)
-
-
 def render(verdict: Verdict) -> Iterator[str]:
     header = verdict.header
     lines = [f"## npu-qualify on {escaped(header.device)}: {verdict.word}", "", escaped(verdict.sentence)]
@@ -61,11 +54,12 @@ def render(verdict: Verdict) -> Iterator[str]:
         lines += ["", f"> {escaped(notice)}"]
     headings, *rows = verdict.table()
     lines += ["", *table(headings, rows)]
-    broken = [
-        f"**{escaped(each.name)}**: {_with_code(each.sentence)}. {code(_example(each))}"
-        for each in verdict.broken
+    faults = [
+        f"**{escaped(some_of(each.names))}**: {_with_code(each.sentence)} ({each.extent}). "
+        + code(each.smallest or each.example.result.id)
+        for each in verdict.faults
     ]
-    lines += section("Broken kernels", broken)
+    lines += section("Order of work", faults)
     for title, plain in (
         ("Failures that no single kernel explains", False),
         ("Plain tests that went wrong", True),
@@ -74,6 +68,8 @@ def render(verdict: Verdict) -> Iterator[str]:
         lines += section(title, [f"**{r.status}** {code(r.id)}: {code(r.headline)}" for r in wrong])
     for title, caveats in verdict.caveats:
         lines += section(f"{title} ({len(caveats)})", [code(str(caveat)) for caveat in caveats])
+    unlocking = [step for step in verdict.missing if step.workloads]
+    lines += section("Missing kernels", [escaped(str(step)) for step in unlocking])
     if verdict.changes:
         lines += changes(verdict.changes.conclusion, verdict.changes.sections())
     return (f"{line}\n" for line in lines)

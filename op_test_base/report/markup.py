@@ -83,8 +83,8 @@ def copyable(text: str) -> Markup:
 def banner(word: str, device: str, sentence: str, is_good: bool, notices: Iterable[str]) -> Markup:
     heading = tag("h1", word, " ", tag("small", f"on {device}"))
     return joined(
-        tag("header", heading, tag("p", sentence), class_="good" if is_good else "bad"),
-        (tag("p", notice, class_="notice") for notice in notices),
+        tag("header", heading, tag("p", with_code(sentence)), class_="good" if is_good else "bad"),
+        (tag("p", with_code(notice), class_="notice") for notice in notices),
     )
 
 

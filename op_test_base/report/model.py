@@ -6,7 +6,7 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 
-from op_test_base.formats.model import Missing, Summary, Unjudged
+from op_test_base.formats.model import Missing, Point, Summary, Unjudged
 from op_test_base.report import markup
 from op_test_base.report.markup import Markup, joined, section, tag
 from op_test_base.report.plot import Axis, Dot, Series, plot
@@ -55,7 +55,7 @@ def page(summary: Summary) -> Markup:
     return section(
         "model",
         f"The model {summary.source}",
-        (tag("p", sentence) for sentence in _findings(summary)),
+        (tag("p", markup.with_code(sentence)) for sentence in _findings(summary)),
         first and tag("pre", f"{first.call}\n{first.message}".strip()),
         _depth(summary),
         _losses(summary),
@@ -115,7 +115,19 @@ def _depth(summary: Summary) -> Markup:
     ticks = {float(decade): f"1e{decade}" for decade in range(_LEAST_DECADE, top + 1)}
     ticks[_LEAST_DECADE] = f"≤ 1e{_LEAST_DECADE}"
     title = f"Relative error against depth, in step {summary.depth[0].step}"
-    return _plot(title, "calls, in the order of the run", series, ticks, is_line=False)
+    return _plot(title, "calls, in the order of the run", series, ticks, False, _phases(summary.depth))
+
+
+def _phases(points: Sequence[Point]) -> list[tuple[float, str]]:
+    """Where each part of the step begins. What follows its last backward call is the optimizer's."""
+    backward = [at for at, point in enumerate(points, 1) if point.backward]
+    judged = [at for at, point in enumerate(points, 1) if point.error is not None or point.wrong]
+    starts = {"forward": 1}
+    if backward:
+        starts |= {"backward": backward[0], "optimizer": backward[-1] + 1}
+    if judged and any(point.wrong for point in points):
+        starts["judging stopped"] = min(judged[-1], len(points))
+    return [(at, name) for name, at in starts.items() if at <= len(points)]
 
 
 def _losses(summary: Summary) -> Markup:
@@ -133,13 +145,20 @@ def _losses(summary: Summary) -> Markup:
     ticks = {(value := low + span * part / 4): f"{value:.4g}" for part in range(5)}
     lost = next((loss.step for loss in summary.losses if loss.device is None), None)
     title = "Loss" + (f"; in step {lost} it is not finite on the device" if lost else "")
-    return _plot(title, "steps", series, ticks, is_line=True)
+    first = summary.first_divergence
+    marks = [(first.step, "judging stopped")] if first and not first.replayed else []
+    return _plot(title, "steps", series, ticks, True, marks)
 
 
 def _plot(
-    title: str, axis: str, series: dict[str, list[Dot]], ticks: dict[float, str], is_line: bool
+    title: str,
+    axis: str,
+    series: dict[str, list[Dot]],
+    ticks: dict[float, str],
+    is_line: bool,
+    marks: Sequence[tuple[float, str]] = (),
 ) -> Markup:
-    last = max(dot.x for each in series.values() for dot in each)
+    last = max([*(dot.x for each in series.values() for dot in each), *(at for at, _ in marks)])
     drawn = [
         Series(_thinned(dots), look, is_line, name)
         for (name, dots), look in zip(series.items(), ("first", "second"))
@@ -147,7 +166,7 @@ def _plot(
     if marked := [dot for each in drawn for dot in each.dots if dot.is_marked]:
         drawn.append(Series(marked, "fail", name="the first wrong call"))
     across = Axis({1: "1", last: f"{last:,.0f}"}, (1, last), axis)
-    return plot(title, across, Axis(ticks, (min(ticks), max(ticks))), drawn, width=_WIDTH)
+    return plot(title, across, Axis(ticks, (min(ticks), max(ticks))), drawn, width=_WIDTH, marks=marks)
 
 
 def _thinned(dots: list[Dot]) -> list[Dot]:

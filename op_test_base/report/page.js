@@ -9,6 +9,7 @@ for (const button of all(".copyable button")) {
     getSelection().selectAllChildren(text);
     const copying = navigator.clipboard?.writeText(text.textContent) ?? Promise.reject();
     button.textContent = await copying.then(() => "Copied", () => "Selected");
+    setTimeout(() => (button.textContent = "Copy"), 1500);
   };
 }
 
@@ -22,13 +23,20 @@ function show({ q = "", standing = "", dtype = "", order = "" }) {
   const matches = (node) => words.every((word) => node.textContent.toLowerCase().includes(word));
   const column = columns.includes(dtype) ? FIRST_DTYPE + columns.indexOf(dtype) : 0;
   const shares = new Map();
+  // A word that is in no kernel's name may be in a test's, and then finds that test's kernels.
+  const classes = all("#classes tr");
+  for (const row of classes) row.hidden = !matches(row);
+  const byTest = words.length > 0 && !rows.some((row) => matches(row.cells[0]));
+  const tested = new Set(classes.flatMap((row) => (byTest && !row.hidden ? row.dataset.kernels.split(" ") : [])));
+  if (byTest) document.querySelector("#tests details").open = true;
   for (const row of rows) {
     // With a dtype chosen, the standing and the numbers are those of that dtype.
     const { title } = row.cells[column];
     const near = row.cells[column || 1].dataset.near ?? "";
     const [error, allowed] = near.split(" of ");
     row.cells[1].textContent = near;
-    row.hidden = !title || !matches(row.cells[0]) || (standing !== "" && title !== standing);
+    const isFound = matches(row.cells[0]) || tested.has(row.cells[0].textContent);
+    row.hidden = !title || !isFound || (standing !== "" && title !== standing);
     shares.set(row, near ? error / allowed : -1);
   }
   const place = (position) => `#matrix tr > :nth-child(${FIRST_DTYPE + position + 1})`;
@@ -36,17 +44,18 @@ function show({ q = "", standing = "", dtype = "", order = "" }) {
   hiding.textContent = others.length ? `${others.join()} { display: none }` : "";
   const sorted = order ? [...rows].sort((a, b) => shares.get(b) - shares.get(a)) : rows;
   document.querySelector("#matrix tbody").append(...sorted);
-  for (const row of all("#classes tr")) row.hidden = !matches(row);
   form.querySelector("output").textContent = `${rows.filter((row) => !row.hidden).length} of ${rows.length}`;
 }
 
 const chosen = () => Object.fromEntries([...new FormData(form)].filter(([, value]) => value));
 
 function followAddress() {
-  if (!location.hash.includes("=")) return;
-  const wanted = new URLSearchParams(location.hash.slice(1));
+  const isFilter = location.hash.includes("=");
+  if (!isFilter && Object.keys(chosen()).length === 0) return;
+  const wanted = new URLSearchParams(isFilter ? location.hash.slice(1) : "");
   for (const field of all("[name]", form)) field.value = wanted.get(field.name) ?? "";
   show(chosen());
+  if (!isFilter) return document.querySelector(":target")?.scrollIntoView();
   form.scrollIntoView();
   form.querySelector("select").focus({ preventScroll: true });
 }
@@ -55,22 +64,27 @@ const hiding = document.head.appendChild(document.createElement("style"));
 if (form) {
   form.hidden = false;
   form.onsubmit = (event) => event.preventDefault();
-  form.oninput = () => {
-    history.replaceState(null, "", `#${new URLSearchParams(chosen()).toString() || "support"}`);
+  // Back undoes a choice, or all that was typed at one go.
+  let isTyping = false;
+  form.oninput = ({ target }) => {
+    const address = `#${new URLSearchParams(chosen()).toString() || "support"}`;
+    history[isTyping && target.name === "q" ? "replaceState" : "pushState"](null, "", address);
+    isTyping = target.name === "q";
     show(chosen());
   };
-  addEventListener("hashchange", followAddress);
+  addEventListener("hashchange", () => {
+    isTyping = false;
+    followAddress();
+  });
   followAddress();
 }
 
-// What is printed gets signed, so no filter or closed list may leave anything out of it.
+// What is printed gets signed, so no closed list may leave a limit out of it.
 let closed = [];
 addEventListener("beforeprint", () => {
   closed = all("details:not([open])");
   for (const details of closed) details.open = true;
-  if (form) show({});
 });
 addEventListener("afterprint", () => {
   for (const details of closed) details.open = false;
-  if (form) show(chosen());
 });

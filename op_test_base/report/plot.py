@@ -11,6 +11,8 @@ from op_test_base.report.markup import Markup, tag
 _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 320, 78, 44, 14
 _LETTER, _LINE = 7, 12  # the room that a label takes
 
+_LEAST_SCALE = 0.85  # a narrower screen scrolls the plot, so that its labels can be read
+
 Point = tuple[float, float]
 
 
@@ -42,8 +44,15 @@ class Axis:
 
 
 def plot(
-    title: str, across: Axis, up: Axis, series: Sequence[Series], labels: Sequence[Dot] = (), width: int = 540
+    title: str,
+    across: Axis,
+    up: Axis,
+    series: Sequence[Series],
+    labels: Sequence[Dot] = (),
+    width: int = 540,
+    marks: Sequence[tuple[float, str]] = (),
 ) -> Markup:
+    """Each of the `marks` is an upright line, with a word for what begins there."""
     left, right, top, bottom = _LEFT, width - 2 * _MARGIN, _MARGIN, _HEIGHT - _BOTTOM
 
     def at(x: float, y: float) -> Point:
@@ -58,16 +67,29 @@ def plot(
     for value, text in up.ticks.items():
         y = at(0, value)[1]
         parts += [tag("path", d=f"M{left} {y}H{right}", class_="grid"), _text(text, left - 6, y + 4, "end")]
+    for row, (value, text) in enumerate(marks):
+        x, y = at(value, 0)[0], top + _LINE * (1 + row % 4)
+        is_late = x + _LETTER * len(text) > width
+        label = _text(text, x - 4, y, "end", "label") if is_late else _text(text, x + 4, y, "start", "label")
+        parts += [tag("path", d=f"M{x} {top}V{bottom}", class_="mark"), label]
     for each in series:
         points = [at(dot.x, dot.y) for dot in each.dots]
         line = tag("polyline", points=" ".join(f"{x},{y}" for x, y in points)) if each.is_joined else None
         circles = (_circle(dot, point) for dot, point in zip(each.dots, points) if dot.title)
         parts.append(tag("g", line, circles, class_=each.look or None))
     parts += _apart([(dot.title, at(dot.x, dot.y)) for dot in labels], width)
-    drawing = tag("svg", parts, viewBox=f"0 0 {width} {_HEIGHT}", role="img", aria_label=title, class_="plot")
+    drawing = tag(
+        "svg",
+        parts,
+        viewBox=f"0 0 {width} {_HEIGHT}",
+        role="img",
+        aria_label=title,
+        class_="plot",
+        style=f"min-width: {round(width * _LEAST_SCALE)}px",
+    )
     legend = [tag("span", f" ● {each.name}", class_=each.look) for each in series if each.name]
     shown = tag("p", tag("small", legend), class_="legend") if legend else None
-    return tag("figure", tag("figcaption", title), drawing, shown)
+    return tag("figure", tag("figcaption", title), tag("div", drawing, class_="wide"), shown)
 
 
 def _circle(dot: Dot, point: Point) -> Markup:

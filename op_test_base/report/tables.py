@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -30,7 +29,12 @@ _UNITS = (
 
 
 def support(verdict: Verdict) -> Iterator[str]:
-    dtypes, kernels = dtypes_of(verdict), list(verdict.kernels.values())
+    dtypes, kernels = dtypes_of(verdict), [each for each in verdict.kernels.values() if not each.is_callback]
+    callbacks = [
+        (_name(each), tag("span", each.standing, class_=each.standing.name.lower()))
+        for each in verdict.kernels.values()
+        if each.is_callback
+    ]
     limits = dict.fromkeys(text for kernel in kernels for text in (*kernel.limits, *kernel.unjudged))
     numbers = {text: number for number, text in enumerate(limits, 1)}
     legend = (
@@ -54,7 +58,12 @@ def support(verdict: Verdict) -> Iterator[str]:
         numbers
         and (
             tag("h3", "Notes on limits, and on calls that were not judged"),
-            tag("ol", (tag("li", text) for text in numbers)),
+            tag("ol", (tag("li", markup.with_code(text), id=f"note-{at}") for text, at in numbers.items())),
+        ),
+        callbacks
+        and (
+            tag("h3", f"Callbacks of the runtime ({len(callbacks)})"),
+            markup.table(("callback", "standing"), callbacks, "callbacks"),
         ),
     )
 
@@ -81,6 +90,11 @@ def _near(pairs: Iterable[tuple[float, float]]) -> str | None:
     return " of ".join(f"{float(f'{units:.2g}'):g}" for units in pair) if pair else None
 
 
+def _name(kernel: Kernel) -> str:
+    is_broken = kernel.standing is Standing.FAIL
+    return tag("a", kernel.name, href=f"#{anchor('kernel', kernel.name)}") if is_broken else kernel.name
+
+
 def _row(kernel: Kernel, dtypes: list[str], numbers: dict[str, int]) -> Markup:
     def cell(dtype: str) -> Markup:
         if not (standing := kernel.dtypes.get(dtype)):
@@ -88,15 +102,17 @@ def _row(kernel: Kernel, dtypes: list[str], numbers: dict[str, int]) -> Markup:
         near = _near([kernel.nearest[dtype]] if dtype in kernel.nearest else [])
         return tag("td", _SIGNS[standing][0], class_=standing.name.lower(), title=standing, data_near=near)
 
-    is_broken, near = kernel.standing is Standing.FAIL, _near(kernel.nearest.values())
-    name = tag("a", kernel.name, href=f"#{anchor('kernel', kernel.name)}") if is_broken else kernel.name
+    near, notes = (
+        _near(kernel.nearest.values()),
+        [numbers[text] for text in (*kernel.limits, *kernel.unjudged)],
+    )
     return tag(
         "tr",
-        tag("th", name, scope="row", class_=kernel.standing.name.lower(), title=kernel.standing),
+        tag("th", _name(kernel), scope="row", class_=kernel.standing.name.lower(), title=kernel.standing),
         tag("td", near, data_near=near),
         map(cell, dtypes),
-        tag("td", ", ".join(str(numbers[text]) for text in (*kernel.limits, *kernel.unjudged))),
-        tag("td", "a callback" if kernel.is_callback else references_of(kernel)),
+        tag("td", ((tag("a", f"note\xa0{at}", href=f"#note-{at}", tabindex=-1), " ") for at in notes)),
+        tag("td", references_of(kernel)),
     )
 
 
@@ -105,11 +121,14 @@ def tests(verdict: Verdict) -> Iterator[str]:
     headings, *rows = verdict.table()
     yield opening("section", id="tests")
     yield tag("h2", tag("a", "All tests", href="#tests")) + markup.table(headings, rows, "tally")
-    yield opening("details") + tag("summary", f"Every test, by class ({len(verdict.run.results):,})")
+    classes: dict[str, list[Result]] = defaultdict(list)
+    for result in sorted(verdict.run.results, key=lambda result: result.id):
+        classes[result.id.rpartition("::")[0] or result.id].append(result)
+    yield opening("details") + tag("summary", f"The classes, with each of their tests ({len(classes):,})")
     yield opening("table", id="classes")
-    ordered = sorted(verdict.run.results, key=lambda result: result.id)
-    for name, group in itertools.groupby(ordered, lambda result: result.id.rpartition("::")[0] or result.id):
-        yield tag("tr", tag("th", name, scope="row"), tag("td", _by_status(group)))
+    for name, group in classes.items():
+        kernels = " ".join(dict.fromkeys(kernel for result in group for kernel in result.kernels))
+        yield tag("tr", tag("th", name, scope="row"), tag("td", _by_status(group)), data_kernels=kernels)
     yield "</table></details></section>"
 
 
@@ -123,4 +142,6 @@ def _by_status(results: Iterable[Result]) -> Iterator[Markup]:
         groups[key].append(result.id.rpartition("::")[2])
     for (status, plain, reason), names in sorted(groups.items(), key=lambda pair: STATUSES.index(pair[0][0])):
         label = tag("b", "plain " * plain + status, class_=status)
-        yield tag("p", label, " ", ", ".join(names), tag("small", reason) if reason else None)
+        yield tag(
+            "p", label, " ", ", ".join(names), tag("small", markup.with_code(reason)) if reason else None
+        )

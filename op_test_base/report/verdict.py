@@ -17,9 +17,12 @@ from op_test_base.formats import schema
 from op_test_base.formats.header import SUITE
 from op_test_base.formats.model import CLASS_NAME
 from op_test_base.formats.results import Run
+from op_test_base.report import faults, missing
 from op_test_base.report.diff import Diff
 from op_test_base.report.environment import device_warning, environment_rows
+from op_test_base.report.faults import Fault
 from op_test_base.report.kernels import Kernel, Standing, standings
+from op_test_base.report.missing import Step
 
 TABLE_ORDER = (
     Status.PASS,
@@ -30,6 +33,9 @@ TABLE_ORDER = (
     Status.KNOWN,
     Status.SKIPPED,
 )
+SKIPPED, UNTESTED = "Tests that were skipped", "Registered kernels that were not tested"
+# The vendor's own statements, and the checks that the device cost itself: a certificate has each in full.
+BINDING = LIMITS, RELAXED, KNOWN, LOST = "Limits", "Relaxed tolerances", "Known failures", "Lost checks"
 _NAMED = 8
 # A results file may be anyone's, so a variable that could load or run code stays out of a command.
 _FLAG = re.compile(
@@ -97,6 +103,27 @@ class Verdict:
         return [kernel for kernel in self.kernels.values() if kernel.standing is Standing.FAIL]
 
     @cached_property
+    def faults(self) -> list[Fault]:
+        return faults.in_order(self.broken, self.header)
+
+    @cached_property
+    def first_faults(self) -> dict[str, Fault]:
+        """Of each broken kernel, in the order of work."""
+        found: dict[str, Fault] = {}
+        for fault in self.faults:
+            found.update({name: fault for name in fault.names if name not in found})
+        return found
+
+    @cached_property
+    def missing(self) -> list[Step]:
+        return list(missing.steps(self.standing_as(Standing.MISSING)))
+
+    def standing_as(self, standing: Standing) -> list[str]:
+        return [
+            name for name, each in self.kernels.items() if each.standing is standing and not each.is_callback
+        ]
+
+    @cached_property
     def unattributed(self) -> list[Result]:
         """The tests with a failure that no single kernel was shown to cause, and no broken one may have."""
         broken = {kernel.name for kernel in self.broken}
@@ -115,7 +142,7 @@ class Verdict:
     def _judge(self) -> tuple[Conclusion, str]:
         total, gaps = len(self.run.results), self._gaps()
         if self.wrong:
-            where = f", in {some_of(kernel.name for kernel in self.broken)}" if self.broken else ""
+            where = f", in {some_of(self.first_faults)}" if self.faults else ""
             return Conclusion.FAILED, "; ".join(
                 [f"{len(self.wrong)} of {total} tests went wrong{where}", *gaps]
             ) + "."
@@ -179,13 +206,13 @@ class Verdict:
         """Under their titles: all that the verdict does not cover, and what is stale in the user's files."""
         header = self.header
         stated = {
-            "Limits": header.limits,
+            LIMITS: header.limits,
             "Calls that were not judged": [],
             "Calls that are wrong just as on Paddle's CPU": [],
-            "Relaxed tolerances": header.relaxations,
+            RELAXED: header.relaxations,
             "Where Paddle's CPU and GPU differ, the device": [],
-            "Known failures": [],
-            "Lost checks": [finding.loss for finding in header.findings if not finding.is_sound],
+            KNOWN: [],
+            LOST: [finding.loss for finding in header.findings if not finding.is_sound],
         }
         found: dict[str, dict[str, set[str]]] = {
             title: defaultdict(set, {text: set() for text in texts}) for title, texts in stated.items()
@@ -207,6 +234,12 @@ class Verdict:
             title: [Caveat(text, tuple(sorted(names))) for text, names in table.items()]
             for title, table in found.items()
         }
+        lists[SKIPPED] = [
+            Caveat(f"{each.id}: {each.headline}")
+            for each in self.run.results
+            if each.status == Status.SKIPPED
+        ]
+        lists[UNTESTED] = list(map(Caveat, self.standing_as(Standing.UNTESTED)))
         fixed = sorted(
             f"{r.id}  # {r.known}" for r in self.run.results if r.status == Status.PASS and r.known
         )

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from op_test_base.core.attempt import Attempt
 from op_test_base.core.findings import Finding, Probe
+from op_test_base.core.outcome import Ending
 from op_test_base.core.result import Result
 from op_test_base.core.subject import Subject
 from op_test_base.core.variant import Variant
@@ -49,6 +50,7 @@ class Listed:
     subject: Subject
     plain: bool = False
     declared: bool = False
+    lacking: Ending | None = None  # the device does not register its kernels, so it need not be run
 
     def result(self, status: Status = Status.PASS, message: str = "") -> Result:
         subject = self.subject
@@ -61,6 +63,11 @@ class Listed:
             self.plain,
             callbacks=list(subject.callbacks),
         )
+
+    def unsupported(self) -> Result | None:
+        if not (ending := self.lacking):
+            return None
+        return replace(self.result(ending.status, ending.reason), missing=list(ending.missing))
 
 
 @dataclass

@@ -100,7 +100,13 @@ class Session:
                 header.shapes = shapes.estimate(
                     workers, [each for each in tests if each.id not in done], options
                 )
-            self._begin(header)
+            lacking = [
+                result
+                for test in tests
+                if test.id not in done and not self._known.barring(test.id) and (result := test.unsupported())
+            ]
+            done.update(result.id for result in lacking)
+            self._begin(header, lacking)
             for result in settled:
                 if result.id not in done:
                     done.add(result.id)
@@ -230,7 +236,7 @@ class Session:
         script = [os.path.join(job.working_folder, job.source)] if job else []
         return {*found.sources, *tests, *digests.data_beside(tests), *script}
 
-    def _begin(self, header: Header) -> None:
+    def _begin(self, header: Header, lacking: list[Result]) -> None:
         if self._resumed:
             if difference := self._resumed.header.difference(header):
                 raise SetupError(f"cannot resume the run in {self.out}: {difference}")
@@ -241,7 +247,9 @@ class Session:
             header.started = self._resumed.header.started
         elif (self.out / FILE_NAME).exists():  # --last-failed has read it
             folder.set_aside(self.out)
-        self.run = Run(header, self._resumed.results if self._resumed else [])
+        for result in lacking:
+            self._known.apply(result)
+        self.run = Run(header, [*(self._resumed.results if self._resumed else []), *lacking])
         folder.save(self.out, self.run)
         self._progress.start(self.run)
 

@@ -17,9 +17,12 @@ from op_test_base.core import settings
 from op_test_base.core.attempt import Access, Attempt, Note
 from op_test_base.core.errors import SetupError, did_you_mean, explain
 from op_test_base.core.findings import Probe
+from op_test_base.core.outcome import Ending
 from op_test_base.core.result import Result
 from op_test_base.core.tally import Tally
 from op_test_base.core.vocabulary import Kind, Status
+from op_test_base.engine import endings
+from op_test_base.engine.context import Context
 from op_test_base.engine.limits import check_conditions
 from op_test_base.formats import schema
 from op_test_base.probes import basics as probes
@@ -139,7 +142,7 @@ class Worker:
                 reply.judged = sorted({name for names in judged.values() for name in names or ()})
             tests = [test for test in tests if set(judged[test.id] or ()) & set(selection.kernels)]
         reply.tests = [
-            _listed(test)
+            replace(_listed(test), lacking=self._lacking(test))
             for test in tests
             if (settings.level() == "large" or not test.subject.large)
             and (not target.only or any(map(test.is_named, target.only)))
@@ -153,6 +156,17 @@ class Worker:
             )
         ]
         return reply
+
+    def _lacking(self, test: Test) -> Ending | None:
+        """A name that Paddle does not know, or a promise that is broken, is for the test to report."""
+        subject, known = test.subject, internals.registry.kernel_names()
+        absent = [name for name in subject.kernels_to_see if not self._device.has(name, subject.dtype)]
+        if not (
+            absent and issubclass(test.test_class, DeviceTestCase) and all(name in known for name in absent)
+        ):
+            return None
+        ending = (outcome := endings.unavailable(Context(self._device, subject))) and outcome.ending
+        return ending if ending and ending.status is Status.UNSUPPORTED else None
 
     def _run(self, test: Test, following: Test | None, body: str | None, watchdog: Watchdog) -> Reply:
         case, answers = None, [""]
