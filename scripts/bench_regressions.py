@@ -64,10 +64,10 @@ def load_now_and_then() -> None:
             np.sin(values)
 
 
-def regressions(trials: int, folder: Path) -> None:
+def regressions(trials: int, seed: int, folder: Path) -> None:
     named = quiet = 0
     old = bench(folder / "sound-0", KERNELS)
-    for trial, kernel in enumerate(random.Random(0).sample(KERNELS, trials), 1):
+    for trial, kernel in enumerate(random.Random(seed).sample(KERNELS, trials), 1):
         slowed = Changes(old, bench(folder / f"slow-{trial}", KERNELS, f"{kernel}:slower=1.5"))
         again = Changes(old, old := bench(folder / f"sound-{trial}", KERNELS))
         named, quiet = named + (slowed.slower_kernels == [kernel]), quiet + (not again.regressed)
@@ -98,12 +98,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--trials", type=int, default=20, choices=range(len(KERNELS) + 1), metavar="N")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the runs here, and reuse them")
+    parser.add_argument("--seed", type=int, default=0, help="of the kernels that are slowed")
     options = parser.parse_args()
     with contextlib.nullcontext(options.keep) if options.keep else tempfile.TemporaryDirectory() as folder:
         delays(Path(folder))
         multiprocessing.Process(target=load_now_and_then, daemon=True).start()
         if options.trials:
-            regressions(options.trials, Path(folder))
+            regressions(options.trials, options.seed, Path(folder))
 
 
 if __name__ == "__main__":

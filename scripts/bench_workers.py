@@ -1,8 +1,10 @@
-"""How much faster two workers on two cards are than one, and how quickly `run --kernel` answers.
+"""What further workers gain, and how quickly `run --kernel` answers.
 
     python scripts/bench_workers.py [--device sim] [--level full] [--shard 1/1] [workers] [startup]
 
-Both figures are ratios of wall times taken in this one run. It needs two idle cores.
+One worker is held against two on two cards, and against as many as the default puts on one card. The
+simulated card is much faster than its host: its kernels take a small part of a test. All figures are ratios
+of wall times taken in this one run. It needs two idle cores.
 """
 
 from __future__ import annotations
@@ -37,12 +39,18 @@ def fastest(commands: list[list[str]], repeat: int) -> list[float]:
 def workers(device: str, level: str, shard: str, repeat: int, folder: str) -> None:
     # Tests on several cards would run on one side only.
     run = [*RUN, "--level", level, "--shard", shard, "-k", "not (collectives or parallel or between_cards)"]
-    commands = [[*run, "--device", f"{device}:{c}", "--out", f"{folder}/{c}"] for c in ("0", "0,1")]
-    one, two = fastest(commands, repeat)
-    alone, shared = ({r.id: r.status for r in results.read(command[-1]).results} for command in commands)
-    if alone != shared:
-        sys.exit(f"the verdicts differ: {sorted(alone.items() ^ shared.items())[:10]}")
-    print(f"{len(alone)} tests: one worker {one:.1f} s, two {two:.1f} s: {one / two:.2f}x")
+    ways = {"one worker": ("0", "-n1"), "two cards": ("0,1", "-n2"), "one card, by default": ("0",)}
+    commands = [
+        [*run, *count, "--device", f"{device}:{cards}", "--out", f"{folder}/{number}"]
+        for number, (cards, *count) in enumerate(ways.values())
+    ]
+    times = fastest(commands, repeat)
+    alone, *others = ({r.id: r.status for r in results.read(command[-1]).results} for command in commands)
+    for other in others:
+        if alone != other:
+            sys.exit(f"the verdicts differ: {sorted(alone.items() ^ other.items())[:10]}")
+    for name, time_taken in zip(ways, times):
+        print(f"{len(alone)} tests, {name}: {time_taken:.1f} s, {times[0] / time_taken:.2f}x")
 
 
 def main() -> None:

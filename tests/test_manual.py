@@ -58,7 +58,7 @@ def test_links_lead_to_headings_that_exist():
 
 def test_every_required_behaviour_is_mapped_to_tests_that_exist():
     rows = dict(
-        re.findall(r"^\| ([A-D]\d+) \|.*\|(.*)\|$", (ROOT / "docs/suite.md").read_text("utf-8"), re.M)
+        re.findall(r"^\| ([A-D]\d+) \|.*\|(.*)\|$", (ROOT / "tests/behaviours.md").read_text("utf-8"), re.M)
     )
     sizes = {"A": 14, "B": 10, "C": 6, "D": 9}
     assert set(rows) == {f"{letter}{number + 1}" for letter, size in sizes.items() for number in range(size)}

@@ -1,5 +1,6 @@
 """The habits of real cards, one at a time: dtypes, exclusive cards, compilers, streams and variables."""
 
+import os
 import re
 import subprocess
 import sys
@@ -182,3 +183,36 @@ def test_known_vendors_have_their_variables(monkeypatch, device_type, name, valu
 def test_a_bad_list_of_variables_is_refused_with_its_line(tmp_path, text):
     with pytest.raises(SetupError, match="line 2"):
         device_file.load(write(tmp_path / "device.toml", f"format = 1\n{text}\n", ""))
+
+
+MANY = """
+class T(Witnessed):
+    pass
+
+for number in range(100):
+    setattr(T, f"test_{number}", about(["abs"], "float32")(lambda self: note()))
+
+def note():
+    open(f"worker-{os.getpid()}", "w").close()
+    time.sleep(0.02)
+"""
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="the host has one core")
+@pytest.mark.parametrize(
+    ("variables", "is_shared"),
+    [({}, True), ({"NPU_SIM_LOCKS": "."}, False), ({"FLAGS_allocator_strategy": "naive_best_fit"}, False)],
+)
+def test_a_long_run_puts_more_workers_on_its_card_where_it_takes_them(tmp_path, variables, is_shared):
+    write(tmp_path / "test_many.py", MANY)
+    run = run_on_sim(tmp_path, "test_many.py", "--level=quick", **variables)
+    assert run.verdict.startswith("PASSED") and {each["card"] for each in run.results.values()} == {0}
+    assert (len(list(tmp_path.glob("worker-*"))) > 1) == is_shared
+
+
+def test_only_the_tests_of_kernels_that_the_device_has_are_planned(tmp_path):
+    run = run_on_sim(tmp_path, "npu_tests/test_softmax.py", "--level=quick", NPU_SIM_KERNELS="softmax")
+    lacking = [each for each in run.results.values() if each["status"] == "unsupported"]
+    planned = f"{len(run.results) - len(lacking)} tests on sim"
+    assert run.stdout.startswith(planned) and f"lacks the kernels of {len(lacking)} more" in run.stdout
+    assert {"log_softmax", "softmax_grad"} <= {name for each in lacking for name in each["missing"]}

@@ -69,7 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser, without: Container[str] = ())
         help="run the tests that judge this kernel",
     )
     add("-k", dest="keyword", metavar="EXPR", help="run the tests whose names match, as in pytest")
-    add("-n", dest="workers", type=whole(1), help="workers on each machine (default: one per named card)")
+    add("-n", dest="workers", type=whole(1), help="workers on each machine (default: up to four per card)")
     add(
         "--timeout",
         type=seconds,

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+import psutil
+
 from op_test_base import bootstrap
 from op_test_base.core import settings
 from op_test_base.core.attempt import Access
@@ -33,6 +35,8 @@ Answer = TypeVar("Answer")
 
 # One thread a worker: the references are small, and workers would only fight over the cores.
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_MOST_ON_A_CARD, _BYTES_FOR_A_WORKER = 4, 3 << 30
+_ALLOCATOR_FLAG, _GROWING = "FLAGS_allocator_strategy", "auto_growth"
 _PROBE_SECONDS = 600.0
 
 
@@ -65,7 +69,8 @@ def started(
 ) -> Iterator[Pool]:
     """`count` workers on each machine, or on this one; 0 is one for each card that was named."""
     device = settings.device()
-    count = count or max(1, len(device.cards) if device else 0)
+    is_chosen, count = bool(count), count or max(1, len(device.cards) if device else 0)
+    spare: list[Slot] = []
     with contextlib.ExitStack() as stack:
         if machines:
             import execnet  # only runs on several machines pay for its import
@@ -89,13 +94,26 @@ def started(
                 Slot(workers.LocalWorkers(server), number, None, variables, timeout)
                 for number in range(count)
             ]
-        pool = Pool(slots)
+            spare = [
+                Slot(workers.LocalWorkers(server), number % count, None, variables, timeout)
+                for number in range(count, count if is_chosen else _most_workers(count))
+            ]
+        pool = Pool(slots, spare)
         yield pool
         pool.dismiss()
 
 
+def _most_workers(cards: int) -> int:
+    """Under any other allocator than the default, the first process takes nearly all of a card's memory."""
+    if os.environ.get(_ALLOCATOR_FLAG, _GROWING) != _GROWING:
+        return cards
+    by_memory = psutil.virtual_memory().available // _BYTES_FOR_A_WORKER
+    return min(_MOST_ON_A_CARD * cards, len(os.sched_getaffinity(0)), by_memory)
+
+
 class Pool:
-    def __init__(self, slots: Sequence[Slot]) -> None:
+    def __init__(self, slots: Sequence[Slot], spare: Sequence[Slot] = ()) -> None:
+        self._spare = spare
         replies = _opened(slots)
         self._slots, self.size = [slot for slot in slots if slot in replies], len(replies)
         self.turned_away = len(slots) - self.size  # by cards that take one process at a time
@@ -108,6 +126,15 @@ class Pool:
                 raise SetupError(
                     f"between the workers on {first.environment.host} and {other.host}, {difference}"
                 )
+
+    def share_cards(self) -> None:
+        """Most of a test is the host's work, so further workers keep a card busy, where it takes them."""
+        if not self.turned_away:
+            replies = _gather(self._spare, lambda slot: [(slot, slot.describe(is_beside_another=True))])
+            self._slots += [slot for slot, reply in replies if reply]
+            for slot in self._slots:
+                slot.is_exclusive |= len(self._slots) < self.size + len(self._spare)
+            self.size, self._spare = len(self._slots), ()
 
     def each(self, work: Callable[[Slot], Answer]) -> Iterator[Answer]:
         return self.flowing(lambda slot: [work(slot)])

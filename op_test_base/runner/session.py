@@ -27,6 +27,7 @@ from op_test_base.runner.kernel_index import KernelIndex
 from op_test_base.runner.orders import Listed, Selection
 from op_test_base.runner.pool import Collection, Pool
 
+_MANY_TESTS, _LONG_SECONDS = 100, 60  # a shorter run would not make up for starting more workers
 _TURNED_AWAY = "A card takes one process at a time, so {} of the {} workers ran."
 
 
@@ -77,6 +78,10 @@ class Session:
             )
             self._device_file.check_names({*workers.history.kernel_names, *self._tested_kernels(found)})
             self._require_tests_of_kernels(found, workers)
+            due = sum(not test.lacking and self._selects(test.id) for test in found.tests.values())
+            is_long = options.search >= _LONG_SECONDS if options.search else due >= _MANY_TESTS
+            if is_long and not (options.timed or options.model):
+                workers.share_cards()
             tests = [
                 test for test in self.choose(list(found.tests.values()), workers) if self._selects(test.id)
             ]

@@ -12,6 +12,7 @@ from op_test_base.sampling.make import Make
 _LONG = 1 << 16
 _BLOCK = 16
 _BULK = 1.125  # where all axes are long, the call does this power of the work of one long axis
+_LARGEST = 1.3125  # 2^21 elements, where the kernel takes far longer than its launch
 
 
 class OnAndOffBlocks(Make):
@@ -23,13 +24,16 @@ class OnAndOffBlocks(Make):
         pairs = list(zip(long_in_turn(on, _LONG), long_in_turn(off, _LONG)))
         if not pairs or (is_further and self.dtype != "float32"):
             return
-        bulk = {
-            axis.name: _bulk_length([first[axis.name] for first, _ in pairs], len(pairs)) for axis in axes
-        }
-        yield bulk
+        yield (bulk := _all_long(on, _BULK))
         if self.dtype == "float32" and not is_further:
             yield {axis.name: bulk[axis.name] + _can_grow(axis) for axis in on}
             yield from (lengths for pair in pairs for lengths in pair)
+
+
+def largest(axes: Sequence[Axis]) -> list[dict[str, int]]:
+    """Nothing, if the axes' own bounds allow no more than `in_turn` gives."""
+    on = [_on_block(axis) for axis in axes]
+    return [lengths] if (lengths := _all_long(on, _LARGEST)) != _all_long(on, _BULK) else []
 
 
 def _can_grow(axis: Axis) -> bool:
@@ -43,9 +47,15 @@ def _on_block(axis: Axis) -> Axis:
     return replace(axis, longest=max(_rounded(axis.longest - 1), axis.short or 1))
 
 
-def _bulk_length(in_turn: Sequence[int], turns: int) -> int:
-    shortest, longest = min(in_turn), max(in_turn)
-    return max(shortest, _rounded(min(longest, math.ceil(longest ** (_BULK / turns)))))
+def _all_long(axes: Sequence[Axis], power: float) -> dict[str, int]:
+    turns, lengths = list(long_in_turn(axes, _LONG)), {}
+    for axis in axes if turns else ():
+        shortest, longest = (each(turn[axis.name] for turn in turns) for each in (min, max))
+        most = longest if axis.longest or power == _BULK else math.inf
+        lengths[axis.name] = max(
+            shortest, _rounded(int(min(most, math.ceil(longest ** (power / len(turns))))))
+        )
+    return lengths
 
 
 def _rounded(length: int) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 
 from op_test_base import dtypes
 from op_test_base.core.sample import Sample
-from op_test_base.sampling import classes, drivers
+from op_test_base.sampling import block_lengths, classes, drivers
 from op_test_base.sampling.choosers import Chooser, Numbers, Sketch, lengths_of
 from op_test_base.sampling.cover import USUAL_COST, Cover
 from op_test_base.sampling.lengths import LONGEST, Axis
@@ -119,7 +119,7 @@ class DrawnSamples:
         return self._samples("longest", choosers)
 
     def timed(self, make: Make) -> Iterator[Sample]:
-        """The typical sample, at the lengths that `make` gives in turn."""
+        """The typical sample, at the lengths that `make` gives in turn, and then as large as is timed."""
         assert self.declared
         self.declared.sample(typical := Chooser())
         axes = [
@@ -127,7 +127,9 @@ class DrawnSamples:
             for each in typical.lengths
             if not each.is_minor
         ]
-        return self._samples("timed", lambda rng: (Numbers({}, each, rng) for each in make.in_turn(axes)))
+        # A space that asks for a smaller budget has a reference that is dear.
+        lengths = [*make.in_turn(axes), *(block_lengths.largest(axes) if typical.allowance >= 1 else ())]
+        return self._samples("timed", lambda rng: (Numbers({}, each, rng) for each in lengths))
 
     @property
     def cover(self) -> Cover:
