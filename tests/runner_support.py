@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
@@ -12,6 +13,7 @@ from types import SimpleNamespace
 
 COMMAND = [sys.executable, "-m", "op_test_base"]
 COMPILING = "Compiling the simulated NPU (first use only) ...\n"
+CACHE = tempfile.TemporaryDirectory()  # shared, so that the index of the shipped suite is built once
 
 # Tests that leave the result of a kernel test, without the cost of one.
 WITNESSED = """
@@ -56,7 +58,7 @@ def environment(folder, **variables):
     scratch.mkdir(exist_ok=True)
     from op_test_base.sim.build import cache_folder
 
-    places = {"TMPDIR": str(scratch), "XDG_CACHE_HOME": str(Path(folder, ".cache"))}
+    places = {"TMPDIR": str(scratch), "XDG_CACHE_HOME": CACHE.name}
     return {**clean, **places, "NPU_SIM_CACHE": str(cache_folder()), **variables}
 
 

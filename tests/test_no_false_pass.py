@@ -409,8 +409,9 @@ def test_globs_take_no_time_to_speak_of(monkeypatch):
 
 @pytest.mark.parametrize("content", ["[1]", "{", '{"sources": [], "digest": 1}'])
 def test_a_corrupt_kernel_index_is_built_again(home, content):
-    run_on_sim(home, "test_it.py", "--kernel=tanh")
+    cache = {"XDG_CACHE_HOME": str(home / ".cache")}
+    run_on_sim(home, "test_it.py", "--kernel=tanh", **cache)
     (index,) = home.glob(".cache/npu-qualify/index/*")
     index.write_text(content)
-    assert run_on_sim(home, "test_it.py", "--kernel=tanh").status == 0
+    assert run_on_sim(home, "test_it.py", "--kernel=tanh", **cache).status == 0
     assert json.loads(index.read_text())["file_kernels"]

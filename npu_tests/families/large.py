@@ -219,5 +219,7 @@ def _can_allocate(device, size):
     except (MemoryError, OSError):
         return False
     finally:
+        # Else small tensors would split the block, and the last large one would need a block of its own.
+        getattr(paddle.device, "empty_cache", bool)()
         paddle.set_device(before)
     return True
