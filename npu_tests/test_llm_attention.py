@@ -1,51 +1,37 @@
 """Flash attention and its gradient. Paddle has neither for the CPU."""
 
 import numpy as np
-from scipy.special import softmax
 
-from op_test_base import OpTest, Sample
-from op_test_base.dtypes import HALVES
+from npu_tests.families.attention import attention, attention_grad, by_sequence
+from op_test_base import OpTest, Sample, device_test
+from op_test_base.dtypes import HALVES, widen
 
 import paddle
 from paddle.nn.functional.flash_attention import flash_attn_unpadded
 
 
-def weights(query, key, mask=None, causal=False, scale=None):
-    """Of [..., tokens, heads, head size], with keys for every head. Gives [..., heads, queries, keys]."""
-    scores = np.einsum("...qhd,...khd->...hqk", query, key) * (scale or query.shape[-1] ** -0.5)
-    scores = scores if mask is None else scores + mask
-    return softmax(np.where(np.tri(*scores.shape[-2:]), scores, -np.inf) if causal else scores, -1)
+class FlashAttention(OpTest):
+    """Declared causal samples are square: versions of flash attention align other masks differently."""
 
-
-def for_every_head(query, *shared):
-    return [np.repeat(array, query.shape[-2] // array.shape[-2], -2) for array in shared]
-
-
-def attention(query, key, value, **attributes):
-    key, value = for_every_head(query, key, value)
-    return np.einsum("...hqk,...khd->...qhd", weights(query, key, **attributes), value)
-
-
-def attention_grad(upstream, query, key, value, **attributes):
-    grouped = (*key.shape[:-1], -1, key.shape[-1])
-    key, value = for_every_head(query, key, value)
-    shares = weights(query, key, **attributes)
-    of_shares = np.einsum("...qhd,...khd->...hqk", upstream, value)
-    of_scores = shares * (of_shares - (shares * of_shares).sum(-1, keepdims=True))
-    of_products = of_scores * (attributes.get("scale") or query.shape[-1] ** -0.5)
-    return [
-        np.einsum("...hqk,...khd->...qhd", of_products, key),
-        np.einsum("...hqk,...qhd->...khd", of_products, query).reshape(grouped).sum(-2),
-        np.einsum("...hqk,...qhd->...khd", shares, upstream).reshape(grouped).sum(-2),
-    ]
-
-
-class TestFlashAttn(OpTest):
-    """Causal samples are square: versions of flash attention align other masks differently."""
-
-    kernels = ["flash_attn", "flash_attn_grad"]
-    shares_operands = True
     dtypes = [*HALVES, "float32"]
+    shares_operands = True
+
+    def check_either_alignment(self, make, sample):
+        """The first query may stand at the first key, or the last at the last. The gradients must agree."""
+        upstream = make(*sample.args[0].shape)
+        seen = self.observe(self.api, sample.wrt(0, 1, 2), "dygraph", [upstream])
+        arrays = list(map(widen, sample.args))
+        readings = [{**sample.kwargs, "from_the_first": each} for each in (False, True)]
+        reading = min(
+            readings, key=lambda each: abs(self.reference(*arrays, **each) - widen(seen.outputs[0])).sum()
+        )
+        self.assert_close(seen.outputs[0], self.reference(*arrays, **reading), dtype=make.dtype)
+        for at, gradient in enumerate(self.reference_grad(widen(upstream), *arrays, **reading)[:3]):
+            self.assert_close(seen.gradients[at], gradient, f"the gradient of input {at}", dtype=make.dtype)
+
+
+class TestFlashAttn(FlashAttention):
+    kernels = ["flash_attn", "flash_attn_grad"]
     differentiable = [0, 1, 2]
     reference = staticmethod(attention)
 
@@ -83,27 +69,27 @@ class TestFlashAttn(OpTest):
         for size in (64, 72, 80, 88, 96, 104, 112, 128, 160, 192, 256):  # a kernel is compiled for each
             yield self.sample(make, 1, 3, 5, size=size)
 
+    @device_test(kernels, FlashAttention.dtypes, quick=False)
+    def test_causal_with_more_keys(self, make):
+        for queries, keys in ((1, 17), (3, 17), (5, 131)):
+            self.check_either_alignment(make, self.sample(make, 2, queries, keys, heads=4, causal=True))
 
-class TestFlashAttnUnpadded(OpTest):
+
+class TestFlashAttnUnpadded(FlashAttention):
     """The sequences of a batch lie end to end."""
 
     kernels = ["flash_attn_unpadded", "flash_attn_unpadded_grad"]
-    shares_operands = True
-    dtypes = [*HALVES, "float32"]
 
     def api(self, *arrays, longest, scale, causal):
         return flash_attn_unpadded(*arrays, *longest, scale, causal=causal)[0]
 
-    def sequences(self, of_queries, of_keys, query_starts, key_starts):
-        sides = [(of_queries, query_starts), (of_keys, key_starts)]
-        return zip(*(np.split(array, starts[1:-1]) for arrays, starts in sides for array in arrays))
-
     def reference(self, query, key, value, *starts, longest, **attributes):
-        parts = self.sequences([query], [key, value], *starts)
-        return np.concatenate([attention(*part, **attributes) for part in parts])
+        return np.concatenate(
+            [attention(*part, **attributes) for part in by_sequence([query], [key, value], *starts)]
+        )
 
     def reference_grad(self, upstream, query, key, value, *starts, longest, **attributes):
-        parts = self.sequences([upstream, query], [key, value], *starts)
+        parts = by_sequence([upstream, query], [key, value], *starts)
         return [
             *map(np.concatenate, zip(*(attention_grad(*part, **attributes) for part in parts))),
             None,
@@ -126,3 +112,7 @@ class TestFlashAttnUnpadded(OpTest):
             yield self.sample(make, [queries] * batch, [keys] * batch, heads, heads, size=8)
         for size in (64, 128, 256):
             yield self.sample(make, [3, 2], [5, 2], size=size)
+
+    @device_test(kernels, FlashAttention.dtypes, quick=False)
+    def test_causal_with_more_keys(self, make):
+        self.check_either_alignment(make, self.sample(make, [3, 1, 7], [17, 9, 7], heads=4, causal=True))

@@ -12,6 +12,8 @@ HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")
 COMPLEX = ("complex64", "complex128")
 INTEGERS = ("uint8", "int8", "int16", "int32", "int64")
+E4M3 = "float8_e4m3fn"
+FLOAT8 = (E4M3, "float8_e5m2")  # only tests written by hand take them
 ALL = (*FLOATS, *COMPLEX, *INTEGERS, "bool")
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)

@@ -67,6 +67,8 @@ bool is_exact(const std::string& name) {
       "legacy_expand lod_reset lookup_table lookup_table_sr lookup_table_sparse_grad lu_unpack "
       "embedding_sparse_grad sparse_weight_embedding sparse_weight_embedding_sparse_grad multiplex onednn_to_paddle_layout partial_concat pyramid_hash "
       "range range_tensor sequence_expand shuffle_channel temporal_shift tensor_to_array "
+      "moe_gate_dispatch moe_gate_dispatch_permute moe_gate_dispatch_partial_nosoftmaxtopk moe_permute "
+      "fused_token_prune "
       "beam_search* shuffle_batch* straight_through_estimator_grad";
   return moves_data(name) || match(name);
 }

@@ -45,17 +45,34 @@ class AttentionMask {
   phi::DDim dims_;
 };
 
+// What the newer forms of flash attention add to a mask.
+struct Sparsity {
+  std::function<bool(int64_t sequence, int64_t head, int64_t query, int64_t key)> hides;
+  int64_t left = -1, right = -1;  // how far a query sees from its own place; -1 is without limit
+  double softcap = 0;
+};
+
 struct Head {
   Tokens queries, keys, values;
   double scale;
   bool causal;  // the last query sees every key, and each earlier one a key less
   const AttentionMask& mask;
   int64_t sequence, index;
+  Sparsity sparsity;
+
+  bool sees(int64_t query, int64_t key) const {
+    int64_t ahead = key - (query + keys.count - queries.count);
+    return (sparsity.left < 0 || -ahead <= sparsity.left) && (sparsity.right < 0 || ahead <= sparsity.right) &&
+           !(sparsity.hides && sparsity.hides(sequence, index, query, key));
+  }
 
   Numbers scores(int64_t query) const {
     Numbers row(std::max<int64_t>(causal ? keys.count - (queries.count - 1 - query) : keys.count, 0));
-    for (size_t key = 0; key < row.size(); ++key)
-      row[key] = scale * dot(queries[query], keys[key], keys.size) + mask.at(sequence, index, query, key);
+    for (size_t key = 0; key < row.size(); ++key) {
+      double product = scale * dot(queries[query], keys[key], keys.size), cap = sparsity.softcap;
+      if (cap > 0) product = cap * std::tanh(product / cap);
+      row[key] = sees(query, key) ? product + mask.at(sequence, index, query, key) : -INFINITY;
+    }
     return row;
   }
 

@@ -1,55 +1,8 @@
 // Matrix products that are fused with a bias, an activation, a norm or the dequantisation of their weights.
-#include "provide.h"
+#include "matrix.h"
 
 namespace sim {
 namespace {
-
-struct Matrix {
-  int64_t rows, columns;
-  Numbers numbers;
-
-  Matrix(int64_t rows, int64_t columns) : rows(rows), columns(columns), numbers(rows * columns) {}
-  explicit Matrix(const DenseTensor& x) : rows(leading_size(x)), columns(last_length(x)), numbers(read(x)) {}
-
-  double& at(int64_t row, int64_t column) { return numbers[row * columns + column]; }
-  double at(int64_t row, int64_t column) const { return numbers[row * columns + column]; }
-
-  Matrix transposed(bool really = true) const {
-    if (!really) return *this;
-    Matrix result(columns, rows);
-    for (int64_t row = 0; row < rows; ++row)
-      for (int64_t column = 0; column < columns; ++column) result.at(column, row) = at(row, column);
-    return result;
-  }
-
-  Matrix operator*(const Matrix& right) const {
-    require(columns == right.rows, "matrices of matching sizes");
-    Matrix result(rows, right.columns);
-    for (int64_t row = 0; row < rows; ++row)
-      for (int64_t k = 0; k < columns; ++k)
-        for (int64_t column = 0; column < right.columns; ++column)
-          result.at(row, column) += at(row, k) * right.at(k, column);
-    return result;
-  }
-
-  Numbers column_sums() const {
-    Numbers sums(columns);
-    for (size_t i = 0; i < numbers.size(); ++i) sums[i % columns] += numbers[i];
-    return sums;
-  }
-
-  Numbers with_bias(const Optional& bias, const std::string& activation = "none") const {
-    Numbers results = numbers, terms = read(bias, columns, 0);
-    for (size_t i = 0; i < results.size(); ++i)
-      results[i] = activate(activation, results[i] + terms[i % columns]);
-    return results;
-  }
-};
-
-phi::DDim with_last_length(phi::DDim dims, int64_t length) {
-  dims.at(dims.size() - 1) = length;
-  return dims;
-}
 
 void gemm_epilogue(const Context& context, const DenseTensor& x, const DenseTensor& y,
                    const DenseTensor& bias, bool trans_x, bool trans_y, const std::string& activation,
@@ -150,6 +103,13 @@ void weight_only_linear_grad(const Context& context, const DenseTensor& x, const
   write_like(context, x_grad, x, (Matrix(out_grad) * weights.transposed()).numbers);
 }
 
+void weight_dequantize(const Context& context, const DenseTensor& weight, const DenseTensor& scale,
+                       const std::string& algo, int group_size, DenseTensor* out) {
+  require(algo == "weight_only_int8" || algo == "weight_only_int4", "weights in int8 or int4");
+  Matrix weights = unpack_weights(weight, scale, algo.substr(algo.size() - 4), 80, group_size);
+  write(context, out, {weights.rows, weights.columns}, scale.dtype(), weights.numbers);
+}
+
 // A gated activation multiplies the second half of each row by the activation of the first.
 void bias_act(const Context& context, const DenseTensor& x, const Optional& bias,
               const Optional& dequant_scales, const Optional& shift, const Optional& smooth,
@@ -174,6 +134,7 @@ Extension offer_linear([](C_DeviceInterface&) {
   provide<&fc_elementwise_layernorm>("fused_fc_elementwise_layernorm", kUpToFloat32);
   provide<&weight_only_linear>("weight_only_linear", kHalves);
   provide<&weight_only_linear_grad>("weight_only_linear_grad", kHalves);
+  provide<&weight_dequantize>("weight_dequantize", kHalves);
   provide<&bias_act>("fused_bias_act", kDequantised);
 });
 

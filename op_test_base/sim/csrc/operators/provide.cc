@@ -30,6 +30,10 @@ void write_like(const Context& context, DenseTensor* out, const DenseTensor& lik
   write(context, out, like.dims(), like.dtype(), numbers);
 }
 
+void append(Numbers& numbers, const Numbers& more) {
+  numbers.insert(numbers.end(), more.begin(), more.end());
+}
+
 int64_t last_length(const DenseTensor& tensor) { return tensor.dims().at(tensor.dims().size() - 1); }
 
 int64_t leading_size(const DenseTensor& tensor) {

@@ -45,6 +45,7 @@ Numbers read(const Optional& tensor, int64_t size, double otherwise);  // of tha
 void write(const Context& context, DenseTensor* out, const phi::DDim& dims, DataType dtype,
            const Numbers& numbers);
 void write_like(const Context& context, DenseTensor* out, const DenseTensor& like, const Numbers& numbers);
+void append(Numbers& numbers, const Numbers& more);
 int64_t last_length(const DenseTensor& tensor);
 int64_t leading_size(const DenseTensor& tensor);  // the product of all other lengths
 DataType statistics_dtype(DataType dtype);        // float32 for the half types

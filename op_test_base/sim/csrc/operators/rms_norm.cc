@@ -93,6 +93,21 @@ void rms_norm_grad(const Context& context, const DenseTensor& x, const Optional&
                       x_grad, weight_grad, nullptr);
 }
 
+// The result has the dtype of the weight.
+void rms_norm_ext(const Context& context, const DenseTensor& x, const DenseTensor& weight, float epsilon,
+                  DenseTensor* out, DenseTensor* inverse_rms) {
+  DenseTensor single;
+  write(context, &single, x.dims(), DataType::FLOAT32, read(x));
+  fused_rms_norm(context, single, {}, {}, weight, {}, epsilon, -1, &single, nullptr, inverse_rms);
+  write(context, out, x.dims(), weight.dtype(), read(single));
+}
+
+void rms_norm_ext_grad(const Context& context, const DenseTensor& x, const DenseTensor& weight,
+                       const DenseTensor& inverse_rms, const DenseTensor& out_grad, float /*epsilon*/,
+                       DenseTensor* x_grad, DenseTensor* weight_grad) {
+  fused_rms_norm_grad(context, x, {}, {}, weight, inverse_rms, out_grad, -1, x_grad, weight_grad, nullptr);
+}
+
 // Until Paddle had the plain operator, the fused one went by its name.
 template <class Tensor, class = void>
 constexpr bool kHasPlainRmsNorm = false;
@@ -105,6 +120,8 @@ Extension offer_rms_norm([](C_DeviceInterface&) {
   std::string fused = kHasPlainRmsNorm<paddle::Tensor> ? "fused_rms_norm_quant" : "rms_norm";
   provide<&rms_norm_quant>(fused, kUpToFloat32);
   provide<&rms_norm_quant_grad>(fused + "_grad", kUpToFloat32);
+  provide<&rms_norm_ext>("fused_rms_norm_ext", kUpToFloat32);
+  provide<&rms_norm_ext_grad>("fused_rms_norm_ext_grad", kUpToFloat32);
   if (fused == "rms_norm") return;
   provide<&rms_norm>("rms_norm", kFloats);
   provide<&rms_norm_grad>("rms_norm_grad", kFloats);
