@@ -80,9 +80,7 @@ class TestFlashmaskAttentionV2(TestFlashmaskAttention):
         return _C_ops.flashmask_attention_v2(query, key, value, bounds, None, scale, causal)[0]
 
     def random_sample(self, make):
-        return Sample(
-            *super().random_sample(make).args, scale=make.choice([0.125, 0.375], "scale", minor=True)
-        )
+        return Sample(*super().random_sample(make).args, scale=make.choice([0.125, 0.375], "scale"))
 
 
 def unpacked(qkv):
@@ -149,7 +147,7 @@ class TestFlashAttnVarlenQkvpacked(OpTest):
         qkv = make(
             len(lengths) * longest if is_padded else len(rows), heads // key_heads + 2, key_heads, size
         )
-        scale, causal = make.choice([0.125, 0.375], "scale", minor=True), make.flag("causal", True)
+        scale, causal = make.choice([0.125, 0.375], "scale"), make.flag("causal", True)
         return Sample(qkv, starts_of(lengths), rows, longest, is_padded, scale=scale, causal=causal)
 
 
@@ -162,8 +160,8 @@ def draw_v3_attributes(make):
     }
     return {
         **dict(zip(("causal", "left", "right"), make.choice(forms, "window"))),
-        "scale": make.choice([0.125, 0.375], "scale", minor=True),
-        "softcap": make.choice([0.0, 1.5], "softcap", minor=True),
+        "scale": make.choice([0.125, 0.375], "scale"),
+        "softcap": make.choice([0.0, 1.5], "softcap"),
     }
 
 
@@ -262,7 +260,7 @@ class TestFusedDotProductAttention(OpTest):
             *operands(make, batch, tokens, keys, heads, key_heads, size),
             mask=make(*masks[form], tokens, keys) if form in masks else None,
             causal=form == "causal",
-            scale=make.choice([0.125, 0.375], "scale", minor=True),
+            scale=make.choice([0.125, 0.375], "scale"),
         ).together()  # for one gradient alone, Paddle crashes before it comes to the kernel
 
 
@@ -307,7 +305,7 @@ class TestMultiheadMatmul(OpTest):
             make(width, 3, width, low=-reach, high=reach),
             make(3, width),
             shape and make(*shape, tokens),
-            make.choice([0.125, 0.375], "scale", minor=True),
+            make.choice([0.125, 0.375], "scale"),
             heads,
         )
 

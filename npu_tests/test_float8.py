@@ -100,14 +100,14 @@ class TestFp8QuantBlockwise(Quantising):
 
     def random_sample(self, make):
         height = make.choice([1, BLOCK], "block height")
-        forms = make.choice([("plain",), ("plain", "transposed"), ("transposed",)], "results", minor=True)
+        forms = make.choice([("plain",), ("plain", "transposed"), ("transposed",)], "results")
         rows, columns = make.choice([(1, 2), (2, 1), (1, 1)], "blocks", minor=True)
         is_short = height == 1 and forms == ("plain",)
         x = draw_matrix(make, rows * (12 if is_short else BLOCK), columns * BLOCK)
-        least, by_powers_of_two = make.choice([0.0, 0.75], "epsilon", minor=True), make.flag("powers of two")
+        least, by_powers_of_two = make.choice([0.0, 0.75], "epsilon"), make.flag("powers of two")
         if not by_powers_of_two:
             without_ties(x, [(np.asarray, height), (np.transpose, height)][: 2 - is_short], least)
-        transposes_scales = make.choice([True, False], "transposed scales", minor=True)
+        transposes_scales = make.choice([True, False], "transposed scales")
         return Sample(x, least, height, forms, transposes_scales, by_powers_of_two, False)
 
     def samples(self, make):
@@ -133,7 +133,7 @@ class TestFusedStackTransposeQuant(Quantising):
 
     def random_sample(self, make):
         options = [(2, 1, 1), (1, 2, 1), (1, 1, 3), (2, 2, 2), (5, 1, 1)]
-        count, *blocks = make.choice(options, "matrices and their blocks", minor=True)
+        count, *blocks = make.choice(options, "matrices and their blocks")
         matrices = [draw_matrix(make, *(each * BLOCK for each in blocks)) for _ in range(count)]
         return Sample([without_ties(matrix, [(np.asarray, BLOCK)]) for matrix in matrices])
 

@@ -50,7 +50,7 @@ class TestLlmInt8Linear(OpTest):
     def random_sample(self, make):
         make.allow(1 / 64)
         rows = make.dims("rows", (1, 2), least=1, most=1025, typical=(2, 3), minor=True)
-        inputs, outputs = make.choice([(64, 32), (128, 16), (1088, 16), (64, 272)], "weight", minor=True)
+        inputs, outputs = make.choice([(64, 32), (128, 16), (1088, 16), (64, 272)], "weight")
         threshold = make.choice([6.0, 2.0], "threshold")
         levels, weight = (
             make.rng.integers(-127, 128, (*rows, inputs)),
@@ -98,16 +98,16 @@ class TestQuantLinear(OpTest):
             "batch": ((2, rows, inputs), 2),
             "flattened": ((rows, 1, inputs), 1),
         }
-        shape, row_axes = make.choice(forms, "form", minor=True)
+        shape, row_axes = make.choice(forms, "form")
         top, bottom = make.choice([(127.0, -127.0), (16.0, -8.0)], "bounds")
         return Sample(
             make.array(make.rng.integers(-80, 81, shape) / 32),  # with ties, and beyond the bounds
             make(inputs, outputs, low=bottom, high=top, dtype="int8"),
-            make(outputs) if make.choice([True, False], "bias", minor=True) else None,
+            make(outputs) if make.choice([True, False], "bias") else None,
             in_num_col_dims=row_axes,
-            activation_type=make.choice(["", "relu"], "activation", minor=True),
+            activation_type=make.choice(["", "relu"], "activation"),
             padding_weights=False,
-            scale_in=make.choice([0.5, 0.25], "scale", minor=True),
+            scale_in=make.choice([0.5, 0.25], "scale"),
             scale_weights=(0.5 + np.arange(outputs) % 5 / 4).tolist(),
             quant_round_type=make.choice([1, 0], "rounding"),
             quant_max_bound=top,

@@ -72,7 +72,9 @@ class TestMoeGateDispatch(OpTest):
         )
 
     def random_sample(self, make):
-        return self.sample(make, *draw_tokens_and_width(make), *draw_experts(make), make.flag("padded", True))
+        # Paddle takes the number of experts in a gradient from the rows, which is right only with padding.
+        use_pad = make.gradient or make.flag("padded", True)
+        return self.sample(make, *draw_tokens_and_width(make), *draw_experts(make), use_pad)
 
 
 class TestMoeGateDispatchPermute(TestMoeGateDispatch):
@@ -93,7 +95,7 @@ class TestMoeGateDispatchPermute(TestMoeGateDispatch):
 
     def random_sample(self, make):
         (tokens, width), (experts, k) = draw_tokens_and_width(make), draw_experts(make)
-        ranks = make.choice({"two": 2, "one": 1, "one for each expert": experts}, "ranks", minor=True)
+        ranks = make.choice({"two": 2, "one": 1, "one for each expert": experts}, "ranks")
         return self.sample(make, tokens + tokens * k % 2, width, experts, k, ranks)  # Paddle's takes pairs
 
 
@@ -132,7 +134,7 @@ class TestMoeGateDispatchPartial(OpTest):
     def random_sample(self, make):
         (tokens, width), (experts, k) = draw_tokens_and_width(make), draw_experts(make)
         ranges = {"the last": (experts // 2, experts), "all": (0, experts), "the first": (0, 1)}
-        first, end = make.choice(ranges, "local experts", minor=True)
+        first, end = make.choice(ranges, "local experts")
         ids = draw_ranking(make, tokens, experts)[:, :k].copy()
         ids[0] = (end - 1 - np.arange(k)) % experts  # where no token stays, the results are undefined
         weights = make(tokens, k, low=0.1, high=1, dtype="float32")
@@ -171,7 +173,7 @@ class TestMoeCombine(OpTest):
         return [of_x, (x[rows] * upstream[:, None]).sum(-1), None]
 
     def arrays(self, make, spare_rows):
-        (tokens, width), k = draw_tokens_and_width(make), make.choice([2, 1, 3, 8], "choices", minor=True)
+        (tokens, width), k = draw_tokens_and_width(make), make.choice([2, 1, 3, 8], "choices")
         count = tokens * k + spare_rows
         is_kept = make.rng.random((tokens, k)) >= make.choice([0.25, 0], "share dropped")
         is_kept[0, 0] = True
@@ -202,7 +204,7 @@ class TestMoeCombineNoWeight(TestMoeCombine):
     def random_sample(self, make):
         x, weights, rows = self.arrays(make, 0)
         weights[0, 0] = 1
-        return Sample(x, weights, rows, make.choice([2.0**-50, 0.5], "epsilon", minor=True))
+        return Sample(x, weights, rows, make.choice([2.0**-50, 0.5], "epsilon"))
 
 
 def permuted_rows(ids, counts, alignment):
@@ -225,7 +227,7 @@ def draw_routes(make, tokens):
     is_local[0, 0] = True
     ids = int32(np.where(is_local, draw_ranking(make, tokens, experts)[:, :k], -1))
     counts = np.bincount(ids[is_local], minlength=experts).tolist()
-    return ids, counts, make.choice([4, 1, 128], "alignment", minor=True)
+    return ids, counts, make.choice([4, 1, 128], "alignment")
 
 
 class TestMoePermute(OpTest):

@@ -61,10 +61,10 @@ class TestCalAuxLoss(OpTest):
             chosen if make.flag("a row for each token") else chosen.sum(0),
             is_token,
             None if masks in ("none", "tokens") else is_dispatched,
-            experts * make.choice([1, 2], "ranks", minor=True),
-            make.choice([False, True], "in groups", minor=True),
+            experts * make.choice([1, 2], "ranks"),
+            make.choice([False, True], "in groups"),
             k,
-            make.choice([2.0**-20, 16.0], "least length", minor=True),
+            make.choice([2.0**-20, 16.0], "least length"),
         )
         # Paddle's gradient kernel is not given the ratio of the two masks.
         return sample.wrt() if "ranks" in masks else sample
@@ -103,7 +103,7 @@ class TestExpandModalityExpertId(OpTest):
 
     def random_sample(self, make):
         ids, experts = draw_ids(make)
-        per_modality = make.choice([2, 3, 0], "experts of a modality", minor=True)
+        per_modality = make.choice([2, 3, 0], "experts of a modality")
         return Sample(ids, per_modality, experts, make.choice([1, 0], "modality"), make.flag("grouped", True))
 
 

@@ -24,22 +24,24 @@ def layer_norm(x, scale, shift, epsilon):
 
 def draw_epsilon(make):
     """With the size of values at which it shows."""
-    return make.choice([(2.0**-17, 2), (2.0**-10, 2**-5), (2.0**-17, 2**-8)], "epsilon and size", minor=True)
+    return make.choice([(2.0**-17, 2), (2.0**-10, 2**-5), (2.0**-17, 2**-8)], "epsilon and size")
 
 
-def draw_shape(make, ranks=(3,)):
+def draw_shape(make, ranks=(3,), least_width=3):
     """Of fewer than three columns, the terms of a norm's gradient cancel."""
     *rows, width = make.dims(ranks=ranks, least=1)
-    return *rows, max(width, 3)
+    return *rows, max(width, least_width)
 
 
 class TestFusedRmsNormExt(OpTest):
     """The result has the dtype of the weight."""
 
-    api = fused.fused_rms_norm_ext
     kernels = ["fused_rms_norm_ext", "fused_rms_norm_ext_grad"]
     dtypes = UP_TO_FLOAT32
     differentiable_outputs = [0]
+
+    def api(self, *arguments):
+        return _C_ops.fused_rms_norm_ext(*arguments)
 
     def reference(self, x, weight, epsilon):
         return rms_norm(x, weight, epsilon), ((x * x).mean(-1).ravel() + epsilon) ** -0.5
@@ -78,11 +80,12 @@ class TestFusedBiasDropoutResidualLayerNorm(OpTest):
         return [of_sums * gain, of_sums, *(term.sum((0, 1)) for given, term in terms if given is not None)]
 
     def random_sample(self, make):
-        shape, (epsilon, size) = draw_shape(make), draw_epsilon(make)
+        # The gradient kernel reads the sum as it was rounded, and a few columns may hardly differ.
+        shape, (epsilon, size) = draw_shape(make, least_width=7 if make.gradient else 3), draw_epsilon(make)
         forms = {"nothing dropped": (0.0, True), "all dropped": (1.0, True), "inference": (0.25, False)}
         rate, training = make.choice(dict(list(forms.items())[: 3 - make.gradient]), "dropout")
-        given = make.choice(["bias scale shift", "", "bias", "scale shift"], "given", minor=True)
-        return Sample(
+        given = make.choice(["bias scale shift", "", "bias", "scale shift"], "given")
+        sample = Sample(
             *make(2, *shape, low=-size, high=size),
             make(shape[-1], low=-size, high=size) if "bias" in given else None,
             *(make(shape[-1], dtype="float32") if name in given else None for name in ("scale", "shift")),
@@ -91,6 +94,8 @@ class TestFusedBiasDropoutResidualLayerNorm(OpTest):
             training,
             make.choice(["upscale_in_train", "downscale_in_infer"], "mode"),
         )
+        # In a program, Paddle cannot build the gradient without all three of them.
+        return sample.only_in("dygraph") if make.gradient and len(given.split()) < 3 else sample
 
     @device_test(kernels, ["float32"])
     def test_dropout(self, make):
@@ -139,7 +144,7 @@ class TestAddGroupNormSilu(OpTest):
             make.dims(ranks=(3, 2, 4), least=1, typical=(2, 5), minor=True),
             draw_epsilon(make),
         )
-        groups, each = make.choice([(2, 4), (1, 6), (3, 3), (32, 10)], "groups", minor=True)
+        groups, each = make.choice([(2, 4), (1, 6), (3, 3), (32, 10)], "groups")
         groups = min(groups, 2) if np.prod(leading) > 512 else groups
         shape = (*leading, groups * each)
         residuals = {"whole": shape, "for each channel": (*[1] * len(leading), shape[-1]), "none": None}
@@ -150,7 +155,7 @@ class TestAddGroupNormSilu(OpTest):
             *make(2, shape[-1]),
             epsilon,
             groups,
-            make.choice(["silu", ""], "activation", minor=True),
+            make.choice(["silu", ""], "activation"),
         )
 
 

@@ -13,7 +13,7 @@ def draw_ranking(make, tokens, experts):
 
 def draw_experts(make):
     """How many there are, and how many a token chooses."""
-    return make.choice([(6, 2), (4, 1), (2, 2), (12, 3), (64, 8)], "experts and choices", minor=True)
+    return make.choice([(6, 2), (4, 1), (2, 2), (12, 3), (64, 8)], "experts and choices")
 
 
 def draw_capacity(make, tokens, experts, k):

@@ -104,7 +104,7 @@ Extension offer_flash_attention([](C_DeviceInterface&) {
   provide<&flash_attn_grad>("flash_attn_grad", kUpToFloat32);
   provide<&flash_attn_unpadded>("flash_attn_unpadded", kUpToFloat32);
   provide<&flash_attn_unpadded_grad>("flash_attn_unpadded_grad", kUpToFloat32);
-  provide<&reduced_scores>("calc_reduced_attn_scores", kHalves);
+  if (kHasLargeModelOperators) provide<&reduced_scores>("calc_reduced_attn_scores", kHalves);
   provide<&variable_length_attention>("variable_length_memory_efficient_attention", kUpToFloat32);
 });
 

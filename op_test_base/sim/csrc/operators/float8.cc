@@ -137,12 +137,13 @@ void gemm(const Context& context, const DenseTensor& x, const DenseTensor& y, co
 }
 
 Extension offer([](C_DeviceInterface&) {
+  provide<&gemm>("fp8_fp8_half_gemm_fused", {kCodes});
+  if (!kHasLargeModelOperators) return;
   provide<&blockwise>("fp8_quant_blockwise", kHalves);
   provide<&stack_transpose>("fused_stack_transpose_quant", {DataType::BFLOAT16});
   // With an input in float8, its scales select the kernel.
   provide<&transpose_split>("fused_transpose_split_quant", {DataType::BFLOAT16, DataType::FLOAT32});
   provide<&transpose_wlch_split>("fused_transpose_wlch_split_quant", {DataType::BFLOAT16});
-  provide<&gemm>("fp8_fp8_half_gemm_fused", {kCodes});
 });
 
 }  // namespace sim::float8

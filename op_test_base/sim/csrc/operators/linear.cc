@@ -134,7 +134,7 @@ Extension offer_linear([](C_DeviceInterface&) {
   provide<&fc_elementwise_layernorm>("fused_fc_elementwise_layernorm", kUpToFloat32);
   provide<&weight_only_linear>("weight_only_linear", kHalves);
   provide<&weight_only_linear_grad>("weight_only_linear_grad", kHalves);
-  provide<&weight_dequantize>("weight_dequantize", kHalves);
+  if (kHasLargeModelOperators) provide<&weight_dequantize>("weight_dequantize", kHalves);
   provide<&bias_act>("fused_bias_act", kDequantised);
 });
 

@@ -283,6 +283,7 @@ void unpermute(const Context& context, const DenseTensor& x, const DenseTensor& 
 }
 
 Extension offer([](C_DeviceInterface&) {
+  if (!kHasLargeModelOperators) return;
   provide<&gate_dispatch>("moe_gate_dispatch", kUpToFloat32);
   provide<&gate_dispatch_grad>("moe_gate_dispatch_grad", kUpToFloat32);
   provide<&gate_dispatch_permute>("moe_gate_dispatch_permute", kUpToFloat32);

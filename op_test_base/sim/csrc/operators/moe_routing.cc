@@ -120,15 +120,16 @@ void restrict_nonzero(const Context& context, const DenseTensor& condition, int6
 
 Extension offer([](C_DeviceInterface&) {
   const DataTypes integers{DataType::INT32, DataType::INT64};
+  provide<&number_count>("number_count", {DataType::INT64});
+  provide<&assign_pos>("assign_pos", {DataType::INT64});
+  provide<&prune_gate>("prune_gate_by_capacity", {DataType::INT64});
+  provide<&random_routing>("random_routing", kFloats);
+  if (!kHasLargeModelOperators) return;
   provide<&aux_loss>("cal_aux_loss", kUpToFloat32);
   provide<&aux_loss_grad>("cal_aux_loss_grad", kUpToFloat32);
   provide<&ranks_and_local_experts>("build_src_rank_and_local_expert_id", {DataType::INT64});
   provide<&expand_modality>("expand_modality_expert_id", integers);
   provide<&int_bincount>("int_bincount", integers);
-  provide<&number_count>("number_count", {DataType::INT64});
-  provide<&assign_pos>("assign_pos", {DataType::INT64});
-  provide<&prune_gate>("prune_gate_by_capacity", {DataType::INT64});
-  provide<&random_routing>("random_routing", kFloats);
   provide<&restrict_nonzero>("restrict_nonzero", {DataType::BOOL});
 });
 

@@ -66,6 +66,7 @@ void cross_entropy_bwd(const Context& context, const DenseTensor& label, const D
 }
 
 Extension offer([](C_DeviceInterface&) {
+  if (!kHasLargeModelOperators) return;
   provide<&batched_gemm>("batched_gemm", {DataType::BFLOAT16, DataType::FLOAT32});
   provide<&embedding_grad_add_to>("embedding_grad_add_to", kUpToFloat32);
   provide<&swiglu_weighted_bwd>("fused_swiglu_weighted_bwd", {DataType::BFLOAT16});

@@ -22,6 +22,14 @@ inline const DataTypes kFloats{DataType::FLOAT16, DataType::BFLOAT16, DataType::
 inline const DataTypes kDequantised{DataType::FLOAT16, DataType::BFLOAT16, DataType::FLOAT32,
                                     DataType::INT32};
 
+// Many operators of large models came after Paddle 3.0, or changed their arguments since. The simulator has
+// them as they are in 3.3, which this header marks.
+#if __has_include("paddle/phi/kernels/legacy/gpu/batched_gemm.h")
+constexpr bool kHasLargeModelOperators = true;
+#else
+constexpr bool kHasLargeModelOperators = false;
+#endif
+
 // The registration that PD_REGISTER_KERNEL would give it.
 template <auto function>
 phi::Kernel kernel_of(DataType dtype) {

@@ -144,7 +144,7 @@ void dropout_layer_norm_grad(const Context& context, const DenseTensor& x, const
 Extension offer([](C_DeviceInterface&) {
   provide<&skip_layer_norm>("skip_layernorm", kUpToFloat32);
   provide<&embeddings_layer_norm>("fused_embedding_eltwise_layernorm", kUpToFloat32);
-  provide<&add_group_norm>("add_group_norm_silu", kHalves);
+  if (kHasLargeModelOperators) provide<&add_group_norm>("add_group_norm_silu", kHalves);
   provide<&dropout_layer_norm>("fused_bias_dropout_residual_layer_norm", kUpToFloat32);
   provide<&dropout_layer_norm_grad>("fused_bias_dropout_residual_layer_norm_grad", kUpToFloat32);
 });

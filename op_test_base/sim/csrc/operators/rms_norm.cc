@@ -120,11 +120,12 @@ Extension offer_rms_norm([](C_DeviceInterface&) {
   std::string fused = kHasPlainRmsNorm<paddle::Tensor> ? "fused_rms_norm_quant" : "rms_norm";
   provide<&rms_norm_quant>(fused, kUpToFloat32);
   provide<&rms_norm_quant_grad>(fused + "_grad", kUpToFloat32);
-  provide<&rms_norm_ext>("fused_rms_norm_ext", kUpToFloat32);
-  provide<&rms_norm_ext_grad>("fused_rms_norm_ext_grad", kUpToFloat32);
   if (fused == "rms_norm") return;
   provide<&rms_norm>("rms_norm", kFloats);
   provide<&rms_norm_grad>("rms_norm_grad", kFloats);
+  if (!kHasLargeModelOperators) return;
+  provide<&rms_norm_ext>("fused_rms_norm_ext", kUpToFloat32);
+  provide<&rms_norm_ext_grad>("fused_rms_norm_ext_grad", kUpToFloat32);
 });
 
 }  // namespace

@@ -102,6 +102,7 @@ void v3_varlen_grad(const Context& context, const DenseTensor& q, const DenseTen
 Extension offer([](C_DeviceInterface&) {
   provide<&flashmask>("flashmask_attention", kUpToFloat32);
   provide<&flashmask_grad>("flashmask_attention_grad", kUpToFloat32);
+  if (!kHasLargeModelOperators) return;
   provide<&flashmask_v2>("flashmask_attention_v2", kHalves);
   provide<&flashmask_v2_grad>("flashmask_attention_v2_grad", kHalves);
   provide<&v3>("flash_attn_v3", kHalves);
