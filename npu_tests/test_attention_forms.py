@@ -7,6 +7,7 @@ from npu_tests.families.attention import (
     attention,
     attention_grad,
     by_sequence,
+    draw_queries,
     draw_sizes,
     starts_of,
     uneven_lengths,
@@ -23,7 +24,7 @@ UP_TO_FLOAT32 = [*HALVES, "float32"]
 
 
 def operands(make, batch, queries, keys, heads, key_heads, size):
-    return make(batch, queries, heads, size), *make(2, batch, keys, key_heads, size)
+    return draw_queries(make, batch, queries, heads, size), *make(2, batch, keys, key_heads, size)
 
 
 def draw_cached(make):
@@ -112,7 +113,7 @@ class TestFlashAttnQkvpacked(OpTest):
         batch, tokens, heads, key_heads, size = draw_sizes(make)
         form = make.choice(["causal", "whole", "masked"], "mask")
         mask = make(batch, 1, tokens, tokens) if form == "masked" else None
-        qkv = make(batch, tokens, heads // key_heads + 2, key_heads, size)
+        qkv = packed(*operands(make, batch, tokens, tokens, heads, key_heads, size))
         return Sample(qkv, mask, form == "causal")
 
 
@@ -139,14 +140,13 @@ class TestFlashAttnVarlenQkvpacked(OpTest):
         return [gradient, None, None]
 
     def random_sample(self, make):
-        batch, longest, heads, key_heads, size = draw_sizes(make)
-        lengths, is_padded = uneven_lengths(min(batch + 1, 33), longest), make.flag("padded")
+        batch, longest, heads, key_heads, size = draw_sizes(make, most=515)
+        lengths, is_padded = uneven_lengths(batch + 1, longest), make.flag("padded")
         rows = (
             np.flatnonzero(np.arange(longest) < lengths[:, None]) if is_padded else np.arange(lengths.sum())
         )
-        qkv = make(
-            len(lengths) * longest if is_padded else len(rows), heads // key_heads + 2, key_heads, size
-        )
+        total = len(lengths) * longest if is_padded else len(rows)
+        qkv = packed(*operands(make, 1, total, total, heads, key_heads, size))[0]
         scale, causal = make.choice([0.125, 0.375], "scale"), make.flag("causal", True)
         return Sample(qkv, starts_of(lengths), rows, longest, is_padded, scale=scale, causal=causal)
 
@@ -177,7 +177,7 @@ class TestFlashAttnV3(OpTest):
 
     def random_sample(self, make):
         batch, tokens, *heads = draw_sizes(make)
-        keys = tokens + (draw_cached(make) if batch < 8 else 1)
+        keys = tokens + (draw_cached(make) if batch + heads[0] < 12 else 1)
         return Sample(*operands(make, batch, tokens, keys, *heads), **draw_v3_attributes(make))
 
 
@@ -203,11 +203,11 @@ class TestFlashAttnV3Varlen(OpTest):
         ]
 
     def random_sample(self, make):
-        batch, longest, heads, key_heads, size = draw_sizes(make)
-        queries = uneven_lengths(min(batch + 1, 33), longest)
+        batch, longest, heads, key_heads, size = draw_sizes(make, most=515)
+        queries = uneven_lengths(batch + 1, longest)
         keys = queries + np.eye(len(queries), dtype=int)[1] * draw_cached(make)
         return Sample(
-            make(queries.sum(), heads, size),
+            draw_queries(make, queries.sum(), heads, size),
             *make(2, keys.sum(), key_heads, size),
             starts_of(queries),
             starts_of(keys),
@@ -232,7 +232,7 @@ class TestCalcReducedAttnScores(OpTest):
 
     def random_sample(self, make):
         batch, tokens, *heads = draw_sizes(make)
-        keys = tokens + (draw_cached(make) if batch < 8 else 1)
+        keys = tokens + (draw_cached(make) if batch + heads[0] < 12 else 1)
         return Sample(*operands(make, batch, tokens, keys, *heads)[:2]).returns("float32")
 
 
@@ -277,8 +277,8 @@ class TestQkvUnpackMha(OpTest):
 
     def random_sample(self, make):
         make.allow(1 / 32)
-        batch, heads = (make.length(name, 2, least=1, most=515, minor=True) for name in ("batch", "heads"))
-        keys = make.length("keys", 5, least=1, most=2051)
+        batch, heads = (make.length(name, 2, least=1, minor=True) for name in ("batch", "heads"))
+        keys = make.length("keys", 5, least=1)
         size = make.choice([16, 32, 64, 80, 96, 128, 192], "head size", minor=True)
         return Sample(*operands(make, batch, 1, keys, heads, heads, size))
 
@@ -296,12 +296,12 @@ class TestMultiheadMatmul(OpTest):
         return attention(*np.moveaxis(qkv, 2, 0), mask=mask, scale=scale).reshape(x.shape)
 
     def random_sample(self, make):
-        batch, tokens, heads, _, size = draw_sizes(make, (8, 6, 17, 64))
+        batch, tokens, heads, _, size = draw_sizes(make, (2, 6, 17, 64), most=67)
         masks = {"whole": (batch, heads, tokens), "of padding": (batch, 1, 1), "shared": (1, 1, tokens)}
         shape, width = make.choice({**masks, "none": None}, "mask"), heads * size
         reach = 2 / width**0.5
         return Sample(
-            make(batch, tokens, width),
+            draw_queries(make, batch, tokens, width),
             make(width, 3, width, low=-reach, high=reach),
             make(3, width),
             shape and make(*shape, tokens),
@@ -318,7 +318,8 @@ class TestFusedSoftmaxMaskUpperTriangle(OpTest):
     dtypes = UP_TO_FLOAT32
 
     def reference(self, x):
-        return softmax(np.where(np.tri(x.shape[-1]), x, -np.inf), -1)
+        is_seen = np.tri(x.shape[-1])
+        return np.where(is_seen, softmax(np.where(is_seen, x, -np.inf), -1), 0)
 
     def reference_grad(self, upstream, x):
         shares = self.reference(x)
@@ -327,7 +328,7 @@ class TestFusedSoftmaxMaskUpperTriangle(OpTest):
     def random_sample(self, make):
         shapes = [(2, 1, 32), (1, 3, 64), (1, 1, 96), (1, 1, 288), (17, 2, 32)]
         *leading, tokens = make.choice(shapes, "batch, heads and tokens", minor=True)
-        kinds = [] if make.gradient else ["negative", "far from 0", *value_classes.SIZES]
+        kinds = [] if make.gradient else ["negative", "far from 0", "nan", *value_classes.SIZES]
         return Sample(make.values("x", (*leading, tokens, tokens), kinds))
 
 
@@ -359,6 +360,6 @@ class TestFusedTokenPrune(OpTest):
         shares, mask = np.round(make(*shape, low=0, high=4)), np.round(make(*shape))
         shares[:, 0, 0] += make.rng.permutation(tokens) / 512
         mask[:, 0, 0] = 0
-        x = make(batch, tokens, make.length("width", least=1, minor=True))
+        x = make.values("x", (batch, tokens, make.length("width", least=1, minor=True)), ["nan", "infinite"])
         flags = make.flag("keeps the first", True), make.flag("keeps the order")
         return Sample(shares, x, mask, make(batch, heads, kept, kept), *flags)

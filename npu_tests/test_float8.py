@@ -15,7 +15,7 @@ BLOCK, TOP = 128, 448  # the largest value of e4m3
 def scaled_blocks(x, height, least=0, by_powers_of_two=False):
     """x with each block of `height` rows and 128 columns stretched to fit e4m3, and the scales that undo it."""
     blocks = x.reshape(len(x) // height, height, x.shape[1] // BLOCK, BLOCK)
-    largest = np.maximum(abs(blocks).max((1, 3), keepdims=True), least)
+    largest = np.fmax.reduce(abs(blocks), (1, 3), keepdims=True, initial=least)  # NaN takes no part
     scales = np.where(largest > 0, largest / TOP, 1)
     scales = 2 ** np.ceil(np.log2(scales)) if by_powers_of_two else scales
     return (blocks / scales).reshape(x.shape), scales[:, 0, :, 0]
@@ -36,7 +36,7 @@ def draw_matrix(make, rows, columns):
     x = make.array(make.rng.normal(size=(rows, columns)) * sizes)
     if make.choice([False, True], "a block of zeros", minor=True) and max(rows, columns) > BLOCK:
         x[-BLOCK:, -BLOCK:] = 0
-    return x
+    return make.varied("x", x, ["nan"])
 
 
 class Quantising(OpTest):
@@ -189,8 +189,8 @@ def finite_values(dtype):
 class TestFloat8(OpTest):
     """The kernels that a float8 tensor selects. Their operands are rounded from float32 on the device."""
 
-    def results(self, api, *arguments):
-        return self.observe(api, Sample(*arguments), "dygraph").outputs
+    def results(self, api, *arguments, mode="dygraph"):
+        return self.observe(api, Sample(*arguments), mode).outputs
 
     @device_test(["cast"], FLOAT8)
     def test_rounding(self, make):
@@ -211,6 +211,7 @@ class TestFloat8(OpTest):
         activations = {"identity": np.asarray, "relu": lambda x: np.maximum(x, 0), "gelu": gelu}
         for rows, inner, columns, scale, dtype, activation in (
             (3, 16, 32, 1.0, "float16", "identity"),
+            (3, 16, 32, 0.125, "float16", "relu"),
             (17, 48, 16, 0.375, "bfloat16", "relu"),
             (1, 1040, 48, 0.125, "float16", "gelu"),
             (259, 32, 272, 0.375, "bfloat16", "identity"),
@@ -221,9 +222,11 @@ class TestFloat8(OpTest):
                 return _C_ops.fp8_fp8_half_gemm_fused(x, y, bias, False, True, scale, dtype, activation)
 
             x, y = (rounded(make(count, inner, dtype="float32")) for count in (rows, columns))
-            bias = None if scale == 1 else make(columns, dtype=dtype)
+            bias = None if rows == 3 else make(columns, dtype=dtype)
             product = scale * dtypes.widen(x) @ y.T + (0 if bias is None else dtypes.widen(bias))
-            self.assert_close(self.results(api, x, y, bias)[0], activations[activation](product), dtype=dtype)
+            for mode in ("dygraph", "static"):
+                (got,) = self.results(api, x, y, bias, mode=mode)
+                self.assert_close(got, activations[activation](product), dtype=dtype)
 
     @device_test(["fused_transpose_split_quant"], ["float32"])
     def test_quantised_again(self, make):

@@ -49,7 +49,7 @@ class TestLlmInt8Linear(OpTest):
 
     def random_sample(self, make):
         make.allow(1 / 64)
-        rows = make.dims("rows", (1, 2), least=1, most=1025, typical=(2, 3), minor=True)
+        rows = make.dims("rows", (1, 2, 3, 4), least=1, most=1025, typical=(2, 3), minor=True)
         inputs, outputs = make.choice([(64, 32), (128, 16), (1088, 16), (64, 272)], "weight")
         threshold = make.choice([6.0, 2.0], "threshold")
         levels, weight = (

@@ -16,7 +16,7 @@ from npu_tests.families.experts import (
     places_in_queues,
     scattered,
 )
-from op_test_base import OpTest, Sample, value_classes
+from op_test_base import OpTest, Sample
 from op_test_base.dtypes import HALVES
 
 from paddle import _C_ops
@@ -26,6 +26,10 @@ UP_TO_FLOAT32 = [*HALVES, "float32"]
 
 def int32(array):
     return array.astype("int32")
+
+
+def draw_rows(make, count, width):
+    return make.values("x", (count, width), ["nan", "infinite", "tiny"])
 
 
 class TestMoeGateDispatch(OpTest):
@@ -66,7 +70,7 @@ class TestMoeGateDispatch(OpTest):
         gates = make.array(scores if bias is None else scores - bias, "float32")
         capacity = draw_capacity(make, tokens, experts, k)
         return (
-            Sample(make(tokens, width), gates, bias, k, capacity, last)
+            Sample(draw_rows(make, tokens, width), gates, bias, k, capacity, last)
             .returns(make.dtype, "float32")
             .together()
         )
@@ -149,7 +153,9 @@ class TestMoeGateDispatchPartial(OpTest):
             not use_pad and make.flag("drops the earliest"),
         )
         sample = (
-            Sample(make(tokens, width), weights, ids, *attributes).returns(make.dtype, "float32").together()
+            Sample(draw_rows(make, tokens, width), weights, ids, *attributes)
+            .returns(make.dtype, "float32")
+            .together()
         )
         # In a program the number of rows is -1, which Paddle's gradient operator refuses.
         return sample.only_in("dygraph") if make.gradient else sample
@@ -178,7 +184,8 @@ class TestMoeCombine(OpTest):
         is_kept = make.rng.random((tokens, k)) >= make.choice([0.25, 0], "share dropped")
         is_kept[0, 0] = True
         rows = make.rng.permutation(count)[: tokens * k].reshape(tokens, k) * is_kept
-        x = make.values("x", (count, width), value_classes.SMOOTH)
+        x = draw_rows(make, count, width)
+        x[0] = make(width)  # a kernel may read it for a dropped route, or not
         return x, make.array(make(tokens, k, avoid=[0, -0.5, 0.5]) * is_kept), int32(rows)
 
     def random_sample(self, make):
@@ -254,7 +261,7 @@ class TestMoePermute(OpTest):
         shares = make(*ids.shape, low=0.1, high=1, dtype="float32")
         flags = make.flag("gathers", True), make.flag("returns the experts")
         return Sample(
-            make(tokens, width), ids, shares, counts, alignment if width < 256 else 2, *flags
+            draw_rows(make, tokens, width), ids, shares, counts, alignment if width < 256 else 2, *flags
         ).returns("float32")
 
 
@@ -276,5 +283,5 @@ class TestMoeUnpermute(OpTest):
         rows, total = permuted_rows(ids, counts, alignment if width < 256 else 2)
         shares = make(total, low=0.1, high=1, dtype="float32")
         flags = make.flag("adds in float32", True), make.flag("weighted")
-        sample = Sample(make(total, width), row_map(ids, rows, len(counts)), ids, shares, *flags)
+        sample = Sample(draw_rows(make, total, width), row_map(ids, rows, len(counts)), ids, shares, *flags)
         return sample.returns(make.dtype, "float32")

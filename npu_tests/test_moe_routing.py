@@ -57,7 +57,7 @@ class TestCalAuxLoss(OpTest):
         is_token = make.array(np.arange(tokens) % 3 != 1) if masks not in ("none", "dispatched") else None
         is_dispatched = np.arange(tokens * (1 + ("ranks" in masks))) % 4 != 1
         sample = Sample(
-            make(tokens, experts, low=0, high=2 / experts),
+            make.values("gates", (tokens, experts), ["nan", "infinite"], low=0, high=2 / experts),
             chosen if make.flag("a row for each token") else chosen.sum(0),
             is_token,
             None if masks in ("none", "tokens") else is_dispatched,
@@ -118,7 +118,7 @@ class TestIntBincount(OpTest):
         return np.bincount(x[(low <= x) & (x < high)] - low, minlength=high - low).astype(dtype)
 
     def random_sample(self, make):
-        shape, low = make.dims(ranks=(2, 1), least=1), make.choice([0, 3, -2], "low")
+        shape, low = make.dims(), make.choice([0, 3, -2, 2 ** (make.limits.bits // 2 + 1)], "low")
         high = low + make.length("bins", 6, least=1, most=4099, minor=True)
         return Sample(
             make(*shape, low=low - 1, high=high), low, high, make.choice(["int64", "int32"], "dtype")
@@ -204,7 +204,8 @@ class TestRandomRouting(OpTest):
 
     def random_sample(self, make):
         tokens = make.length("tokens", 17, least=1)
-        draws, weights = make(tokens, low=0, high=1), make(tokens, 2, low=0, high=0.5)
+        draws = make(tokens, low=0, high=1)
+        weights = make.values("weights", (tokens, 2), ["nan", "infinite"], low=0, high=0.5)
         weights[2::5, 1] = draws[2::5] / 2
         return Sample(draws, weights, make.indices(64, tokens, 2))
 
@@ -222,7 +223,7 @@ class TestRestrictNonzero(OpTest):
         return np.argwhere(condition)
 
     def random_sample(self, make):
-        shape = make.dims(ranks=(2, 1, 3, 4), least=1)
+        shape = make.dims(ranks=(2, 1, 3, 4, 5), least=1)
         period = make.choice([3, 1, 37], "one in")
         condition = make.rng.permutation(np.arange(np.prod(shape)) % period == 0).reshape(shape)
         return Sample(condition, int(condition.sum()))

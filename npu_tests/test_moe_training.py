@@ -37,7 +37,13 @@ class TestBatchedGemm(OpTest):
         counts, form = make.choice(loads, "load"), make.choice(["neither", "lhs", "rhs"], "transposed")
         shapes = {"neither": (len(counts), inputs, outputs), "rhs": (len(counts), outputs, inputs)}
         rhs = make(*shapes.get(form, (sum(counts), outputs)))
-        return Sample(make(sum(counts), inputs), rhs, counts, form == "lhs", form == "rhs")
+        return Sample(
+            make.values("lhs", (sum(counts), inputs), ["nan", "infinite"]),
+            rhs,
+            counts,
+            form == "lhs",
+            form == "rhs",
+        )
 
 
 class TestEmbeddingGradAddTo(OpTest):
@@ -56,13 +62,13 @@ class TestEmbeddingGradAddTo(OpTest):
         return total
 
     def random_sample(self, make):
-        shape = make.dims("ids", (1, 2), least=1, typical=(2, 7), minor=True)
+        shape = make.dims("ids", (1, 2, 3, 4), typical=(2, 7), minor=True)
         width = make.length("width", 5, least=1)
-        words = (
-            make.length("words", 4, least=1, minor=True) + np.prod(shape) // 8
-        )  # a total in halves is rounded often
+        # A total in half precision is rounded at each step, so a row gets few terms.
+        words = make.length("words", 4, least=1, minor=True) + np.prod(shape) // 8
         ids = make.indices(words, *shape, dtype=make.choice(["int64", "int32"], "dtype of ids"))
-        return Sample(ids, make(words, width), make(*shape, width, dtype="bfloat16"))
+        upstream = make.values("upstream", (*shape, width), ["nan", "infinite"], dtype="bfloat16")
+        return Sample(ids, make(words, width), upstream)
 
 
 class TestFusedSwigluWeightedBwd(OpTest):
@@ -82,10 +88,11 @@ class TestFusedSwigluWeightedBwd(OpTest):
         return of_x, (upstream * silu * value).sum(-1, keepdims=True), shares * silu * value
 
     def random_sample(self, make):
-        *rows, width = make.dims(ranks=(2, 3, 4), least=1)
-        x = make.values("x", (*rows, 2 * width), ["tiny", "negative", "far from 0"])
+        *rows, width = make.dims(ranks=(2, 3, 4, 5), least=1)
+        x = make.values("x", (*rows, 2 * width), ["tiny", "negative", "far from 0", "nan"])
+        upstream = make.values("upstream", (*rows, width), ["infinite"])
         shares = make(*rows, 1, low=0, high=1, dtype="float32")
-        return Sample(x, make(*rows, width), shares).returns(make.dtype, "float32")
+        return Sample(x, upstream, shares).returns(make.dtype, "float32")
 
 
 class TestCrossEntropyBwdWithDowncast(OpTest):
@@ -103,10 +110,11 @@ class TestCrossEntropyBwdWithDowncast(OpTest):
         return np.where(labels == IGNORED_LABEL, 0, (shares - is_label) * upstream)
 
     def random_sample(self, make):
-        *rows, classes = make.dims(ranks=(2, 3, 4), least=2)
+        *rows, classes = make.dims(ranks=(2, 3, 4, 5))
+        classes = max(classes, 2)
         labels = make.indices(classes, *rows, 1, dtype=make.choice(["int64", "int32"], "dtype of labels"))
         if make.flag("ignored labels", True):
             labels.reshape(-1)[1::3] = IGNORED_LABEL
         shares = make.array(softmax(make(*rows, classes, dtype="float64"), -1))
-        upstream = make.values("upstream", (*rows, 1), value_classes.SIZES)
+        upstream = make.values("upstream", (*rows, 1), [*value_classes.SIZES, "nan", "infinite"])
         return Sample(labels, shares, upstream).returns("bfloat16")

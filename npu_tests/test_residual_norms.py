@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import expit
 
 from npu_tests.test_fused import rms_norm, rms_norm_grad
-from op_test_base import OpTest, Sample, device_test, distributions, value_classes
+from op_test_base import OpTest, Sample, device_test, distributions
 from op_test_base.dtypes import HALVES, widen
 
 import paddle
@@ -12,6 +12,7 @@ import paddle.incubate.nn.functional as fused
 from paddle import _C_ops
 
 UP_TO_FLOAT32 = [*HALVES, "float32"]
+NOT_FINITE = ("nan", "infinite")
 
 
 def standardised(x, epsilon, axes=-1):
@@ -50,9 +51,9 @@ class TestFusedRmsNormExt(OpTest):
         return rms_norm_grad(upstream[0], *arguments)
 
     def random_sample(self, make):
-        shape, (epsilon, size) = draw_shape(make, (2, 3, 4)), draw_epsilon(make)
+        shape, (epsilon, size) = draw_shape(make, (2, 3, 4, 5)), draw_epsilon(make)
         dtype = "float32" if make.flag("weight in float32") else make.dtype
-        x = make.values("x", shape, value_classes.SMOOTH[1:], low=-size, high=size)
+        x = make.values("x", shape, ["huge", "negative", *NOT_FINITE], low=-size, high=size)
         return Sample(x, make(shape[-1], dtype=dtype), epsilon).returns(dtype, "float32")
 
 
@@ -86,7 +87,8 @@ class TestFusedBiasDropoutResidualLayerNorm(OpTest):
         rate, training = make.choice(dict(list(forms.items())[: 3 - make.gradient]), "dropout")
         given = make.choice(["bias scale shift", "", "bias", "scale shift"], "given")
         sample = Sample(
-            *make(2, *shape, low=-size, high=size),
+            make(*shape, low=-size, high=size),
+            make.values("residual", shape, NOT_FINITE, low=-size, high=size),
             make(shape[-1], low=-size, high=size) if "bias" in given else None,
             *(make(shape[-1], dtype="float32") if name in given else None for name in ("scale", "shift")),
             rate,
@@ -150,7 +152,7 @@ class TestAddGroupNormSilu(OpTest):
         residuals = {"whole": shape, "for each channel": (*[1] * len(leading), shape[-1]), "none": None}
         residual = make.choice(residuals, "residual")
         return Sample(
-            make(*shape, low=-size, high=size),
+            make.values("x", shape, NOT_FINITE, low=-size, high=size),
             residual and make(*residual, low=-size, high=size),
             *make(2, shape[-1]),
             epsilon,
@@ -172,7 +174,7 @@ class TestSkipLayernorm(OpTest):
 
     def random_sample(self, make):
         shape, (epsilon, size) = draw_shape(make), draw_epsilon(make)
-        x = make.values("x", shape, ["negative", "huge"], low=-size, high=size)
+        x = make.values("x", shape, ["negative", "huge", *NOT_FINITE], low=-size, high=size)
         return Sample(x, make(*shape, low=-size, high=size), *make(2, shape[-1]), epsilon)
 
 
@@ -192,6 +194,7 @@ class TestFusedEmbeddingEltwiseLayernorm(OpTest):
         (*rows, width), (epsilon, size) = draw_shape(make), draw_epsilon(make)
         words = make.choice([(11, 5, 2), (7, 3), (9, 2, 2, 1)], "tables")
         ids = [make.indices(count, *rows, 1) for count in words]
+        tables = [make(count, width, low=-size, high=size) for count in words]
         return Sample(
-            ids, [make(count, width, low=-size, high=size) for count in words], *make(2, width), epsilon
+            ids, [*tables[:-1], make.varied("table", tables[-1], NOT_FINITE)], *make(2, width), epsilon
         )

@@ -34,12 +34,12 @@ def qkvpacked(qkv, mask=None, causal=False, scale=None):
     return attention(paddle.concat(queries, -2), key, value, mask, causal, scale)
 
 
-def varlen_qkvpacked(qkv, starts, rows, longest, is_padded, **attributes):
-    parts = []
-    for sequence, (start, end) in enumerate(zip(starts.tolist(), starts.tolist()[1:])):
-        first = sequence * longest if is_padded else start
-        parts.append(qkvpacked(qkv[first : first + end - start], **attributes))
-    return paddle.concat(parts)
+def varlen_qkvpacked(qkv, starts, rows, longest, is_padded, scale, causal):
+    if is_padded:
+        qkv = paddle.concat([qkv[at * longest :][:count] for at, count in enumerate(starts.diff().tolist())])
+    return compositions.flash_attn_varlen_qkvpacked(
+        qkv, starts, starts, None, None, longest, longest, scale, 0.0, causal, False, False, "", False
+    )[0]
 
 
 def varlen(query, key, value, query_starts, key_starts, longest, **attributes):

@@ -175,6 +175,15 @@ def test_it_passes_on_the_sound_kernel_and_fails_on_a_wrong_one(verdict, monkeyp
         assert verdict(owner, method, f"{kernel}:zeros").status == "fail"
 
 
+@pytest.mark.parametrize("owner", [routing.TestNumberCount, routing.TestAssignPos])
+def test_reference_agrees_with_the_kernel_that_paddle_has_for_every_plugin(verdict, owner):
+    """Those of prune_gate_by_capacity and random_routing leave elements of their results unwritten."""
+    with control.trace() as calls:
+        test = verdict(owner, "test_output_int64", f"{owner.kernels[0]}:cpu_fallback")
+    assert test.status == "pass", test.message
+    assert owner.kernels[0] not in {call.kernel for call in calls}
+
+
 @pytest.mark.parametrize(
     "owner, arguments, right, wrong",
     [

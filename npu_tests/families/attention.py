@@ -55,18 +55,26 @@ def starts_of(lengths):
     return np.cumsum([0, *lengths], dtype="int32")
 
 
-def draw_sizes(make, head_sizes=(16, 8, 40, 64, 128, 256)):
-    """Batch, tokens, heads, key heads and head size. The work grows with the square of the tokens."""
+def draw_sizes(make, head_sizes=(8, 16, 40, 64, 128, 256), most=None):
+    """Batch, tokens, heads, key heads and head size. One of them is large, and `most` bounds the counts."""
+    make.allow(1 / 16)
     group, key_heads = make.choice({"grouped": (2, 2), "one each": (1, 3), "one for all": (3, 1)}, "heads")
-    extent = make.choice(["small", "many tokens", "many sequences", "wide heads"], "extent")
-    batch, tokens, size = 2, 5, head_sizes[0]
-    if extent == "many tokens":
-        batch, tokens = 1, make.choice([33, 64, 131], "tokens", minor=True)
+    extent = make.choice(["small", "many tokens", "many sequences", "many heads", "wide heads"], "extent")
+    batch, tokens, size = 3, 5, head_sizes[0]
+    if extent == "many tokens":  # the work grows with their square
+        batch, tokens = 1, make.choice([33, 1, 64, 131, 259], "tokens", minor=True)
     elif extent == "many sequences":
-        batch, tokens = make.choice([(17, 3), (259, 2), (3, 1)], "batch and tokens", minor=True)
+        batch, tokens = make.length("batch", 9, least=1, most=most, minor=True), 2
+    elif extent == "many heads":
+        batch, tokens, key_heads = 1, 2, make.length("key heads", 9, least=1, most=most, minor=True)
     elif extent == "wide heads":
         size = make.choice(head_sizes[1:], "head size", minor=True)
     return batch, tokens, group * key_heads, key_heads, size
+
+
+def draw_queries(make, *shape):
+    """NaN must reach its results, where loss scaling looks for it."""
+    return make.values("queries", shape, ["nan", "sparse"])
 
 
 def uneven_lengths(batch, longest):

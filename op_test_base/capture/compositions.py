@@ -24,6 +24,14 @@ def fused_rms_norm_ext(x: Tensor, scale: Tensor, epsilon: float) -> tuple[Tensor
     return (x * inverse * _wide(scale)).astype(scale.dtype), inverse.detach().flatten()
 
 
+def _attention(query: Tensor, key: Tensor, value: Tensor, hidden: Tensor, scale: float) -> Tensor:
+    """Of [batch, tokens, heads, head size]. A query from which all keys are hidden has the result 0."""
+    key, value = (each.repeat_interleave(query.shape[2] // each.shape[2], 2) for each in (key, value))
+    scores = query.transpose([0, 2, 1, 3]) @ key.transpose([0, 2, 3, 1]) * scale
+    shares = paddle.nn.functional.softmax(scores.masked_fill(hidden, -1e30)).masked_fill(hidden, 0)
+    return (shares @ value.transpose([0, 2, 1, 3])).transpose([0, 2, 1, 3]).contiguous()
+
+
 def flashmask_attention(
     query: Tensor,
     key: Tensor,
@@ -36,10 +44,8 @@ def flashmask_attention(
 ) -> tuple[Tensor, None, None, None]:
     if dropout or (causal and query.shape[1] != key.shape[1]):
         raise NotImplementedError("with dropout, or a causal mask of unequal lengths, it has no one result")
-    heads, rows = query.shape[2], paddle.arange(query.shape[1], dtype="int32").unsqueeze(1)
-    q, k, v = (_wide(each).transpose([0, 2, 1, 3]) for each in (query, key, value))
-    k, v, bounds = (each.repeat_interleave(heads // each.shape[1], 1) for each in (k, v, bounds))
-    first, *others = bounds.unsqueeze(2).unbind(-1)
+    rows = paddle.arange(query.shape[1], dtype="int32").unsqueeze(1)
+    first, *others = bounds.repeat_interleave(query.shape[2] // bounds.shape[1], 1).unsqueeze(2).unbind(-1)
     hidden = rows >= first
     if len(others) == 1 and not causal:
         hidden = hidden | (rows < others[0])
@@ -49,10 +55,19 @@ def flashmask_attention(
         hidden = hidden | ((rows >= others[1]) & (rows < others[2]))
     if causal:
         hidden = hidden | (rows < rows.T)
-    scores = paddle.matmul(q, k, transpose_y=True) * q.shape[-1] ** -0.5
-    # Paddle's softmax gives no weight below exp(-64), and a query that sees no key has the result 0.
-    shares = paddle.nn.functional.softmax(scores.masked_fill(hidden, -1e30)).masked_fill(hidden, 0)
-    return (shares @ v).transpose([0, 2, 1, 3]).contiguous().astype(query.dtype), None, None, None
+    out = _attention(_wide(query), _wide(key), _wide(value), hidden, query.shape[-1] ** -0.5)
+    return out.astype(query.dtype), None, None, None
+
+
+def flash_attn_varlen_qkvpacked(*arguments: Any) -> tuple[Tensor, None]:
+    qkv, starts, key_starts, _, mask, _, _, scale, dropout, causal, *_, is_padded = arguments
+    if dropout or is_padded or mask is not None or starts.tolist() != key_starts.tolist():
+        raise NotImplementedError("it is composed only for sequences that lie end to end and see themselves")
+    rows = paddle.arange(len(qkv), dtype=starts.dtype).unsqueeze(1)
+    sequences = paddle.searchsorted(starts, rows, right=True)
+    hidden = (sequences != sequences.T) | (rows < rows.T) if causal else sequences != sequences.T
+    *queries, key, value = _wide(qkv).unsqueeze(0).unbind(2)
+    return _attention(paddle.concat(queries, 2), key, value, hidden, scale)[0].astype(qkv.dtype), None
 
 
 def moe_gate_dispatch(
@@ -120,6 +135,7 @@ _COMPOSITIONS: dict[str, Callable[..., Any]] = {
     for each in (
         fused_rms_norm_ext,
         flashmask_attention,
+        flash_attn_varlen_qkvpacked,
         moe_gate_dispatch,
         moe_gate_dispatch_permute,
         moe_combine,

@@ -17,6 +17,9 @@ Matrix decoded(const DenseTensor& x) {
   return matrix;
 }
 
+// On the CPU, Paddle's conversion turns NaN into 448.
+uint8_t encoded(float value) { return std::isnan(value) ? 0x7f : Code(value).x; }
+
 struct Quantised {
   // A block has `height` rows and 128 columns. It is scaled in float32, so that its largest value fits 448.
   Quantised(const Matrix& x, int64_t height, float least, bool by_powers_of_two)
@@ -32,7 +35,7 @@ struct Quantised {
     }
     for (int64_t row = 0; row < x.rows; ++row)
       for (int64_t column = 0; column < x.columns; ++column)
-        codes.at(row, column) = Code(float(x.at(row, column) * scales.at(row / height, column / kBlock))).x;
+        codes.at(row, column) = encoded(x.at(row, column) * scales.at(row / height, column / kBlock));
     for (double& scale : scales.numbers) scale = 1 / scale;
   }
 
