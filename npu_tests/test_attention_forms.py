@@ -3,6 +3,7 @@
 import numpy as np
 from scipy.special import softmax
 
+from npu_tests.families.adjust import FROM_ROUNDED_RESULT
 from npu_tests.families.attention import (
     attention,
     attention_grad,
@@ -36,10 +37,7 @@ def flashmask(bounds, heads, causal):
     """As terms for the scores. Each key hides from the queries between its bounds, or beyond a single one."""
     rows = np.arange(bounds.shape[2])[:, None]
     past = [rows >= bound[:, :, None] for bound in np.moveaxis(bounds, -1, 0)]
-    if len(past) == 2 and not causal:
-        hidden = past[0] | ~past[1]
-    else:
-        hidden = np.logical_xor.reduce(past)
+    hidden = past[0] | ~past[1] if len(past) == 2 and not causal else np.logical_xor.reduce(past)
     return np.repeat(np.where(hidden, -np.inf, 0), heads // bounds.shape[1], 1)
 
 
@@ -315,6 +313,7 @@ class TestFusedSoftmaxMaskUpperTriangle(OpTest):
 
     api = paddle.incubate.softmax_mask_fuse_upper_triangle
     kernels = ["fused_softmax_mask_upper_triangle", "fused_softmax_mask_upper_triangle_grad"]
+    tolerance = FROM_ROUNDED_RESULT
     dtypes = UP_TO_FLOAT32
 
     def reference(self, x):

@@ -13,7 +13,7 @@ BLOCK, TOP = 128, 448  # the largest value of e4m3
 
 
 def scaled_blocks(x, height, least=0, by_powers_of_two=False):
-    """x with each block of `height` rows and 128 columns stretched to fit e4m3, and the scales that undo it."""
+    """x with each block of `height` by 128 stretched to fit e4m3, and the scales that undo it."""
     blocks = x.reshape(len(x) // height, height, x.shape[1] // BLOCK, BLOCK)
     largest = np.fmax.reduce(abs(blocks), (1, 3), keepdims=True, initial=least)  # NaN takes no part
     scales = np.where(largest > 0, largest / TOP, 1)

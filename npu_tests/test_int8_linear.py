@@ -38,7 +38,7 @@ class TestWeightDequantize(OpTest):
 
 
 class TestLlmInt8Linear(OpTest):
-    """Columns of x with an outlier keep their values. The others lie on their row's levels, and lose nothing."""
+    """Columns of x with an outlier keep their values. The others lie on their row's levels already."""
 
     api = quant.llm_int8_linear
     kernels = ["llm_int8_linear"]
@@ -69,7 +69,7 @@ class TestLlmInt8Linear(OpTest):
 
 
 class TestQuantLinear(OpTest):
-    """It rounds x to levels, multiplies integers, and scales back. A scale is the inverse of a largest value."""
+    """It rounds x to levels and multiplies integers. A scale is the inverse of a largest value."""
 
     api = legacy_op("quant_linear", ["x", "w", "bias"], ["out"])
     kernels = ["quant_linear"]
@@ -97,6 +97,7 @@ class TestQuantLinear(OpTest):
             "matrix": ((rows, inputs), 1),
             "batch": ((2, rows, inputs), 2),
             "flattened": ((rows, 1, inputs), 1),
+            "images": ((1, rows, 2, 1, inputs), 3),
         }
         shape, row_axes = make.choice(forms, "form")
         top, bottom = make.choice([(127.0, -127.0), (16.0, -8.0)], "bounds")

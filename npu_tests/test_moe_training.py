@@ -33,7 +33,12 @@ class TestBatchedGemm(OpTest):
             make.length(name, typical, least=1)
             for name, typical in (("rows", 3), ("inputs", 5), ("outputs", 7))
         )
-        loads = {"uneven": [rows, 1, 2], "idle experts": [0, 2, 0, rows, 0], "one expert": [rows]}
+        loads = {
+            "uneven": [rows, 1, 2],
+            "idle experts": [0, 2, 0, rows, 0],
+            "one expert": [rows],
+            "no token": [0, 0],
+        }
         counts, form = make.choice(loads, "load"), make.choice(["neither", "lhs", "rhs"], "transposed")
         shapes = {"neither": (len(counts), inputs, outputs), "rhs": (len(counts), outputs, inputs)}
         rhs = make(*shapes.get(form, (sum(counts), outputs)))

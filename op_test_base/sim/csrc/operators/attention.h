@@ -62,7 +62,8 @@ struct Head {
 
   bool sees(int64_t query, int64_t key) const {
     int64_t ahead = key - (query + keys.count - queries.count);
-    return (sparsity.left < 0 || -ahead <= sparsity.left) && (sparsity.right < 0 || ahead <= sparsity.right) &&
+    return (sparsity.left < 0 || -ahead <= sparsity.left) &&
+           (sparsity.right < 0 || ahead <= sparsity.right) &&
            !(sparsity.hides && sparsity.hides(sequence, index, query, key));
   }
 

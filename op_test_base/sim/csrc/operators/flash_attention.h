@@ -58,7 +58,8 @@ struct Packed {
 class FlashAttention {
  public:
   FlashAttention(const DenseTensor& q, const DenseTensor& k, const DenseTensor& v, const Spans& of_queries,
-                 const Spans& of_keys, const Optional& mask, double scale, bool causal, Sparsity sparsity = {})
+                 const Spans& of_keys, const Optional& mask, double scale, bool causal,
+                 Sparsity sparsity = {})
       : q_(q),
         k_(k),
         v_(v),

@@ -55,10 +55,10 @@ Matrix exponents_of(const Matrix& scales, int64_t height) {
   return words;
 }
 
-void blockwise(const Context& context, const DenseTensor& x, float epsilon, bool by_rows, bool with_transposed,
-               bool transposes_scales, bool only_transposed, bool /*using_e5m2*/, bool by_powers_of_two,
-               bool packs_scales, DenseTensor* out, DenseTensor* scale, DenseTensor* transposed_out,
-               DenseTensor* transposed_scale) {
+void blockwise(const Context& context, const DenseTensor& x, float epsilon, bool by_rows,
+               bool with_transposed, bool transposes_scales, bool only_transposed, bool /*using_e5m2*/,
+               bool by_powers_of_two, bool packs_scales, DenseTensor* out, DenseTensor* scale,
+               DenseTensor* transposed_out, DenseTensor* transposed_scale) {
   not_simulated(last_length(x) % kBlock || ((with_transposed || !by_rows) && x.dims()[0] % kBlock) ||
                     (transposes_scales && x.dims()[0] % 4),
                 "blocks that are not whole");
@@ -78,8 +78,8 @@ void blockwise(const Context& context, const DenseTensor& x, float epsilon, bool
   quantise(with_transposed, true, transposed_out, transposed_scale);
 }
 
-void stack_transpose(const Context& context, const std::vector<const DenseTensor*>& matrices, DenseTensor* out,
-                     DenseTensor* scale) {
+void stack_transpose(const Context& context, const std::vector<const DenseTensor*>& matrices,
+                     DenseTensor* out, DenseTensor* scale) {
   Matrix stacked(0, matrices.at(0)->dims()[0]);
   for (const DenseTensor* matrix : matrices) {
     append(stacked.numbers, Matrix(*matrix).transposed().numbers);

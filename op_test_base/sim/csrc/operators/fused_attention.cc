@@ -23,12 +23,13 @@ void dot_product(const Context& context, const DenseTensor& q, const DenseTensor
   dot_product_of(q, k, v, bias, scale, mask_type, bias_type).forward(context, out, softmax_lse, rng_state);
 }
 
-void dot_product_grad(const Context& context, const DenseTensor& q, const DenseTensor& k, const DenseTensor& v,
-                      const Optional& bias, const Optional& /*query_starts*/, const Optional& /*key_starts*/,
-                      const DenseTensor& /*out*/, const DenseTensor& /*softmax_lse*/,
-                      const DenseTensor& /*rng_state*/, const DenseTensor& out_grad, float scale,
-                      float /*dropout*/, const std::string& mask_type, const std::string& bias_type,
-                      DenseTensor* q_grad, DenseTensor* k_grad, DenseTensor* v_grad, DenseTensor* bias_grad) {
+void dot_product_grad(const Context& context, const DenseTensor& q, const DenseTensor& k,
+                      const DenseTensor& v, const Optional& bias, const Optional& /*query_starts*/,
+                      const Optional& /*key_starts*/, const DenseTensor& /*out*/,
+                      const DenseTensor& /*softmax_lse*/, const DenseTensor& /*rng_state*/,
+                      const DenseTensor& out_grad, float scale, float /*dropout*/,
+                      const std::string& mask_type, const std::string& bias_type, DenseTensor* q_grad,
+                      DenseTensor* k_grad, DenseTensor* v_grad, DenseTensor* bias_grad) {
   not_simulated(bias_grad && given(bias), "the gradient of the bias");
   dot_product_of(q, k, v, bias, scale, mask_type, bias_type)
       .backward(context, out_grad, q_grad, k_grad, v_grad);
@@ -95,7 +96,8 @@ void token_prune(const Context& context, const DenseTensor& attention, const Den
                  DenseTensor* out, DenseTensor* indices_out) {
   int64_t batch = x.dims()[0], tokens = x.dims()[1], width = x.dims()[2], kept = new_mask.dims()[2];
   require(kept <= tokens && mask.dims() == attention.dims(), "masks that suit the attention");
-  Numbers shares = read(attention), signs = read(mask), rows = read(x), totals(batch * tokens), results, indices;
+  Numbers shares = read(attention), signs = read(mask), rows = read(x), totals(batch * tokens), results,
+          indices;
   for (size_t i = 0; i < shares.size(); ++i)
     if (signs[i] >= 0) totals[i / (shares.size() / batch) * tokens + i % tokens] += shares[i];
   for (int64_t first = 0; first < totals.size(); first += tokens) {

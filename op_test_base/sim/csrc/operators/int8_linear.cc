@@ -23,10 +23,10 @@ void llm_int8(const Context& context, const DenseTensor& x, const DenseTensor& w
 }
 
 // The scales are the inverses of the largest values.
-void quant_linear(const Context& context, const DenseTensor& x, const DenseTensor& weight, const Optional& bias,
-                  int row_axes, const std::string& activation, bool has_padding, float input_scale,
-                  const std::vector<float>& weight_scales, int round_type, float top, float bottom,
-                  DenseTensor* out) {
+void quant_linear(const Context& context, const DenseTensor& x, const DenseTensor& weight,
+                  const Optional& bias, int row_axes, const std::string& activation, bool has_padding,
+                  float input_scale, const std::vector<float>& weight_scales, int round_type, float top,
+                  float bottom, DenseTensor* out) {
   not_simulated(has_padding, "padded weights");
   require(weight.dtype() == DataType::INT8, "weights in int8");
   DenseTensor flat = x;
@@ -42,7 +42,8 @@ void quant_linear(const Context& context, const DenseTensor& x, const DenseTenso
         x.dtype(), product.with_bias(bias, activation));
 }
 
-void scale_channels(const Context& context, const DenseTensor& x, const DenseTensor& scales, DenseTensor* out) {
+void scale_channels(const Context& context, const DenseTensor& x, const DenseTensor& scales,
+                    DenseTensor* out) {
   write_like(context, out, x, dequantise(x, scales, {}));
 }
 

@@ -53,8 +53,8 @@ int64_t regrouped(int64_t row, int64_t experts, int64_t capacity, int64_t ranks)
 
 void dispatch_to_ranks(const Context& context, const DenseTensor& x, const DenseTensor& gate_logits,
                        const Optional& bias, int64_t k, int64_t capacity, bool use_pad, int64_t ranks,
-                       const phi::DDim& dims, DenseTensor* y, DenseTensor* weights_out, DenseTensor* index_out,
-                       DenseTensor* offsets_out, DenseTensor* ids_out) {
+                       const phi::DDim& dims, DenseTensor* y, DenseTensor* weights_out,
+                       DenseTensor* index_out, DenseTensor* offsets_out, DenseTensor* ids_out) {
   Matrix tokens(x), gates(gate_logits), ids = best_experts(gates, bias, k);
   int64_t experts = gates.columns, start = 0;
   Matrix rows(use_pad ? experts * capacity : tokens.rows * k, tokens.columns);
@@ -103,7 +103,8 @@ Matrix gather_back(const Context& context, const DenseTensor& kept_weights, cons
   for (int64_t token = 0; token < weights.rows; ++token)
     for (int64_t choice = 0; choice < weights.columns; ++choice) {
       if (weights.at(token, choice) > 0)
-        add_scaled(row_of(of_x, token), 1, row_of(upstream, stored_at(index.at(choice, token))), of_x.columns);
+        add_scaled(row_of(of_x, token), 1, row_of(upstream, stored_at(index.at(choice, token))),
+                   of_x.columns);
       else of_weights.at(token, choice) = 0;
     }
   write(context, x_grad, {of_x.rows, of_x.columns}, y_grad.dtype(), of_x.numbers);
@@ -133,11 +134,11 @@ void gate_dispatch_grad(const Context& context, const DenseTensor& weights, cons
 
 void gate_dispatch_permute_grad(const Context& context, const DenseTensor& weights, const DenseTensor& index,
                                 const DenseTensor& ids, const DenseTensor& y_grad,
-                                const DenseTensor& weights_grad, int64_t /*k*/, int64_t capacity, int64_t ranks,
-                                DenseTensor* x_grad, DenseTensor* gates_grad) {
+                                const DenseTensor& weights_grad, int64_t /*k*/, int64_t capacity,
+                                int64_t ranks, DenseTensor* x_grad, DenseTensor* gates_grad) {
   auto stored_at = [&](int64_t row) { return regrouped(row, y_grad.dims()[0] * ranks, capacity, ranks); };
-  spread_over_gates(context, gather_back(context, weights, index, y_grad, weights_grad, stored_at, x_grad), ids,
-                    gates_grad);
+  spread_over_gates(context, gather_back(context, weights, index, y_grad, weights_grad, stored_at, x_grad),
+                    ids, gates_grad);
 }
 
 // For the experts from `first` to `end`, whose rows are in the order of the tokens.
@@ -202,8 +203,8 @@ void scatter_back(const Context& context, const DenseTensor& x, const Numbers& f
   write(context, x_grad, x.dims(), y_grad.dtype(), of_x.numbers);
 }
 
-void combine(const Context& context, const DenseTensor& x, const DenseTensor& weights, const DenseTensor& index,
-             DenseTensor* y) {
+void combine(const Context& context, const DenseTensor& x, const DenseTensor& weights,
+             const DenseTensor& index, DenseTensor* y) {
   combine_with(context, x, read(weights), index, false, y);
 }
 
@@ -236,11 +237,11 @@ void combine_no_weight_grad(const Context& context, const DenseTensor& x, const 
 }
 
 // The rows of each expert begin at a multiple of `alignment`. An id of -1 is no route.
-void permute(const Context& context, const DenseTensor& x, const Optional& scale, const DenseTensor& expert_id,
-             const DenseTensor& probabilities, int experts, const std::vector<int>& counts, int alignment,
-             bool gathers, bool /*using_ue8m0_scale*/, bool returns_experts, int buffer_size, DenseTensor* y,
-             DenseTensor* map_out, DenseTensor* probabilities_out, DenseTensor* scale_out,
-             DenseTensor* experts_out) {
+void permute(const Context& context, const DenseTensor& x, const Optional& scale,
+             const DenseTensor& expert_id, const DenseTensor& probabilities, int experts,
+             const std::vector<int>& counts, int alignment, bool gathers, bool /*using_ue8m0_scale*/,
+             bool returns_experts, int buffer_size, DenseTensor* y, DenseTensor* map_out,
+             DenseTensor* probabilities_out, DenseTensor* scale_out, DenseTensor* experts_out) {
   not_simulated(buffer_size >= 0, "a buffer of a given size");
   require(counts.size() == experts && alignment > 0, "a count for each expert");
   std::vector<int64_t> next{0};

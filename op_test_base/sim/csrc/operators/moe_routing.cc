@@ -9,7 +9,8 @@ double total(const Numbers& numbers) { return std::accumulate(numbers.begin(), n
 
 void aux_loss(const Context& context, const DenseTensor& gate_prob, const DenseTensor& dispatch_mask,
               const Optional& tokens_mask, const Optional& dispatched_tokens, int64_t experts, bool use_group,
-              int64_t k, float least, DenseTensor* loss_out, DenseTensor* length_out, DenseTensor* loads_out) {
+              int64_t k, float least, DenseTensor* loss_out, DenseTensor* length_out,
+              DenseTensor* loads_out) {
   double length = double(gate_prob.numel()) / experts, factor = use_group ? double(experts) / k : experts;
   if (given(tokens_mask)) length = total(read(*tokens_mask));
   if (given(dispatched_tokens)) {
@@ -39,8 +40,8 @@ void aux_loss_grad(const Context& context, const DenseTensor& gate_prob, const D
 }
 
 void ranks_and_local_experts(const Context& context, const DenseTensor& counts_on_device,
-                             const std::vector<int64_t>& counts, int64_t local_experts, DenseTensor* ranks_out,
-                             DenseTensor* experts_out) {
+                             const std::vector<int64_t>& counts, int64_t local_experts,
+                             DenseTensor* ranks_out, DenseTensor* experts_out) {
   Numbers lengths = read(counts_on_device), ranks, experts;
   for (int64_t expert = 0; expert < lengths.size(); ++expert) {
     append(ranks, Numbers(lengths[expert], expert / local_experts));

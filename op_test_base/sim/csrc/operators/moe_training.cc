@@ -34,8 +34,8 @@ void embedding_grad_add_to(const Context& context, const DenseTensor& ids, const
 
 // Of probability * silu(gate) * value, which it also returns.
 void swiglu_weighted_bwd(const Context& context, const DenseTensor& x, const DenseTensor& out_grad,
-                         const DenseTensor& probabilities, DenseTensor* x_grad, DenseTensor* probabilities_grad,
-                         DenseTensor* out) {
+                         const DenseTensor& probabilities, DenseTensor* x_grad,
+                         DenseTensor* probabilities_grad, DenseTensor* out) {
   Matrix halves(x), upstream(out_grad), of_x = halves, results = upstream;
   Numbers shares = read(probabilities), of_shares(shares.size());
   for (int64_t row = 0; row < upstream.rows; ++row)

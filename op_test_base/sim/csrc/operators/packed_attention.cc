@@ -46,9 +46,10 @@ FlashAttention dense_of(const Unpacked& parts, const Optional& mask, bool causal
 }
 
 // With padding, every sequence takes the room of the longest.
-FlashAttention varlen_of(const Unpacked& parts, const DenseTensor& query_starts, const DenseTensor& key_starts,
-                         const Optional& mask, const phi::Scalar& longest_query, const phi::Scalar& longest_key,
-                         double scale, bool causal, bool is_padded) {
+FlashAttention varlen_of(const Unpacked& parts, const DenseTensor& query_starts,
+                         const DenseTensor& key_starts, const Optional& mask,
+                         const phi::Scalar& longest_query, const phi::Scalar& longest_key, double scale,
+                         bool causal, bool is_padded) {
   auto spans = [&](const DenseTensor& starts, const phi::Scalar& longest) {
     Spans found = Spans::between(starts);
     for (size_t i = 0; is_padded && i < found.starts.size(); ++i) found.starts[i] = i * longest.to<int64_t>();
@@ -86,10 +87,11 @@ void varlen(const Context& context, const DenseTensor& qkv, const DenseTensor& q
 }
 
 void varlen_grad(const Context& context, const DenseTensor& qkv, const DenseTensor& query_starts,
-                 const DenseTensor& key_starts, const DenseTensor& /*out*/, const DenseTensor& /*softmax_lse*/,
-                 const DenseTensor& /*seed_offset*/, const Optional& mask, const DenseTensor& out_grad,
-                 const phi::Scalar& longest_query, const phi::Scalar& longest_key, float scale,
-                 float /*dropout*/, bool causal, bool is_padded, DenseTensor* qkv_grad) {
+                 const DenseTensor& key_starts, const DenseTensor& /*out*/,
+                 const DenseTensor& /*softmax_lse*/, const DenseTensor& /*seed_offset*/, const Optional& mask,
+                 const DenseTensor& out_grad, const phi::Scalar& longest_query,
+                 const phi::Scalar& longest_key, float scale, float /*dropout*/, bool causal, bool is_padded,
+                 DenseTensor* qkv_grad) {
   Unpacked parts(context, qkv);
   backward(
       context,

@@ -40,8 +40,8 @@ Numbers plus(Numbers sums, const Numbers& terms) {
 }
 
 void skip_layer_norm(const Context& context, const DenseTensor& x, const DenseTensor& y,
-                     const DenseTensor& scale, const DenseTensor& shift, float epsilon, int /*begin_norm_axis*/,
-                     DenseTensor* out) {
+                     const DenseTensor& scale, const DenseTensor& shift, float epsilon,
+                     int /*begin_norm_axis*/, DenseTensor* out) {
   int64_t width = last_length(x);
   write_like(context, out, x,
              Normalised::by_rows(plus(read(x), read(y)), width, epsilon).affine(scale, shift, width));
@@ -94,8 +94,8 @@ Numbers dropped_sums(const DenseTensor& x, const DenseTensor& residual, const Op
 void dropout_layer_norm(const Context& context, const DenseTensor& x, const DenseTensor& residual,
                         const Optional& bias, const Optional& scale, const Optional& shift, float rate,
                         bool is_test, bool has_seed, int seed, const std::string& mode, float epsilon,
-                        DenseTensor* out, DenseTensor* sums_out, DenseTensor* mask_out, DenseTensor* means_out,
-                        DenseTensor* variances_out) {
+                        DenseTensor* out, DenseTensor* sums_out, DenseTensor* mask_out,
+                        DenseTensor* means_out, DenseTensor* variances_out) {
   Numbers mask(x.numel(), 1);
   if (!is_test && rate) {
     std::mt19937_64 engine(has_seed ? seed : context.GetGenerator()->Random64());
@@ -120,16 +120,19 @@ void dropout_layer_norm_grad(const Context& context, const DenseTensor& x, const
                              DenseTensor* scale_grad, DenseTensor* shift_grad) {
   Matrix upstream(out_grad), normal(sums), of_sums = upstream, of_scale = upstream;
   int64_t width = upstream.columns;
-  Numbers factors = read(scale, width, 1), centres = read(means), spreads = read(variances), mask = read(kept);
+  Numbers factors = read(scale, width, 1), centres = read(means), spreads = read(variances),
+          mask = read(kept);
   for (int64_t row = 0; row < upstream.rows; ++row) {
     double inverse = 1 / std::sqrt(spreads.at(row) + epsilon), level = 0, along_row = 0;
     for (int64_t i = 0; i < width; ++i) {
       normal.at(row, i) = (normal.at(row, i) - centres.at(row)) * inverse;
       of_scale.at(row, i) *= normal.at(row, i);
-      level += upstream.at(row, i) * factors[i] / width, along_row += of_scale.at(row, i) * factors[i] / width;
+      level += upstream.at(row, i) * factors[i] / width,
+          along_row += of_scale.at(row, i) * factors[i] / width;
     }
     for (int64_t i = 0; i < width; ++i)
-      of_sums.at(row, i) = inverse * (upstream.at(row, i) * factors[i] - level - normal.at(row, i) * along_row);
+      of_sums.at(row, i) =
+          inverse * (upstream.at(row, i) * factors[i] - level - normal.at(row, i) * along_row);
   }
   Matrix of_x = of_sums;
   double factor = gain(rate, is_test, mode);

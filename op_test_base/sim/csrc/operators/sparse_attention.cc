@@ -33,9 +33,10 @@ void flashmask(const Context& context, const DenseTensor& q, const DenseTensor& 
 }
 
 void flashmask_grad(const Context& context, const DenseTensor& q, const DenseTensor& k, const DenseTensor& v,
-                    const DenseTensor& indices, const DenseTensor& /*out*/, const DenseTensor& /*softmax_lse*/,
-                    const DenseTensor& /*seed_offset*/, const DenseTensor& out_grad, float /*dropout*/,
-                    bool causal, DenseTensor* q_grad, DenseTensor* k_grad, DenseTensor* v_grad) {
+                    const DenseTensor& indices, const DenseTensor& /*out*/,
+                    const DenseTensor& /*softmax_lse*/, const DenseTensor& /*seed_offset*/,
+                    const DenseTensor& out_grad, float /*dropout*/, bool causal, DenseTensor* q_grad,
+                    DenseTensor* k_grad, DenseTensor* v_grad) {
   flashmask_of(q, k, v, indices, 1 / std::sqrt(last_length(q)), causal)
       .backward(context, out_grad, q_grad, k_grad, v_grad);
 }
@@ -47,11 +48,11 @@ void flashmask_v2(const Context& context, const DenseTensor& q, const DenseTenso
   flashmask_of(q, k, v, indices, scale, causal).forward(context, out, softmax_lse, nullptr);
 }
 
-void flashmask_v2_grad(const Context& context, const DenseTensor& q, const DenseTensor& k, const DenseTensor& v,
-                       const DenseTensor& /*out*/, const DenseTensor& /*softmax_lse*/,
-                       const DenseTensor& indices, const Optional& /*block_mask*/, const DenseTensor& out_grad,
-                       float scale, bool causal, DenseTensor* q_grad, DenseTensor* k_grad,
-                       DenseTensor* v_grad) {
+void flashmask_v2_grad(const Context& context, const DenseTensor& q, const DenseTensor& k,
+                       const DenseTensor& v, const DenseTensor& /*out*/, const DenseTensor& /*softmax_lse*/,
+                       const DenseTensor& indices, const Optional& /*block_mask*/,
+                       const DenseTensor& out_grad, float scale, bool causal, DenseTensor* q_grad,
+                       DenseTensor* k_grad, DenseTensor* v_grad) {
   flashmask_of(q, k, v, indices, scale, causal).backward(context, out_grad, q_grad, k_grad, v_grad);
 }
 
