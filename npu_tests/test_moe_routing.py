@@ -160,7 +160,7 @@ class TestAssignPos(OpTest):
     def random_sample(self, make):
         ids, experts = draw_ids(make, with_dropped=True)
         ends = counts_of(ids, experts).cumsum()
-        return Sample(ids, ends, ends[-1:].copy())
+        return Sample(ids.ravel() if make.flag("flat") else ids, ends, ends[-1:].copy())
 
 
 class TestPruneGateByCapacity(OpTest):
@@ -224,6 +224,8 @@ class TestRestrictNonzero(OpTest):
 
     def random_sample(self, make):
         shape = make.dims(ranks=(2, 1, 3, 4, 5), least=1)
-        period = make.choice([3, 1, 37], "one in")
-        condition = make.rng.permutation(np.arange(np.prod(shape)) % period == 0).reshape(shape)
+        period = make.choice([3, 1, 37, 0], "one in")
+        condition = make.rng.permutation(np.arange(np.prod(shape)) % (period or 1) < bool(period)).reshape(
+            shape
+        )
         return Sample(condition, int(condition.sum()))

@@ -67,7 +67,7 @@ class TestEmbeddingGradAddTo(OpTest):
         return total
 
     def random_sample(self, make):
-        shape = make.dims("ids", (1, 2, 3, 4), typical=(2, 7), minor=True)
+        shape = make.dims("ids", (1, 2, 3, 4), typical=(2, 7))
         width = make.length("width", 5, least=1)
         # A total in half precision is rounded at each step, so a row gets few terms.
         words = make.length("words", 4, least=1, minor=True) + np.prod(shape) // 8
