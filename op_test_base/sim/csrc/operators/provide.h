@@ -22,6 +22,14 @@ inline const DataTypes kFloats{DataType::FLOAT16, DataType::BFLOAT16, DataType::
 inline const DataTypes kDequantised{DataType::FLOAT16, DataType::BFLOAT16, DataType::FLOAT32,
                                     DataType::INT32};
 
+// Many operators of large models came after Paddle 3.0, or changed their arguments since. The simulator has
+// them as they are in 3.3, which this header marks.
+#if __has_include("paddle/phi/kernels/legacy/gpu/batched_gemm.h")
+constexpr bool kHasLargeModelOperators = true;
+#else
+constexpr bool kHasLargeModelOperators = false;
+#endif
+
 // The registration that PD_REGISTER_KERNEL would give it.
 template <auto function>
 phi::Kernel kernel_of(DataType dtype) {
@@ -45,6 +53,7 @@ Numbers read(const Optional& tensor, int64_t size, double otherwise);  // of tha
 void write(const Context& context, DenseTensor* out, const phi::DDim& dims, DataType dtype,
            const Numbers& numbers);
 void write_like(const Context& context, DenseTensor* out, const DenseTensor& like, const Numbers& numbers);
+void append(Numbers& numbers, const Numbers& more);
 int64_t last_length(const DenseTensor& tensor);
 int64_t leading_size(const DenseTensor& tensor);  // the product of all other lengths
 DataType statistics_dtype(DataType dtype);        // float32 for the half types
