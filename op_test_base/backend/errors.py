@@ -11,6 +11,7 @@ _MISSING_KERNEL = re.compile(
     r"|no kernels which are registered in the (\w+) operator"
     # Registered for the CPU, but only to refuse.
     r"|Do not support (\w+) for cpu kernel|float16 can only be used on [\s\S]*\[operator < (\w+)"
+    r"|(?:op for cpu kernel now|is not supported on CPU|only supports GPU now)[\s\S]*?/cpu/(\w+)_kernel\.cc"
     r"|CPU kernel of (\w+) needs AVX-512"
     # As a program is built or lowered.
     r"|Check data type error for op: (\w+)|op \[pd_op\.(\w+?)_?\] kernel output args \(0\) defs"

@@ -14,7 +14,7 @@ import numpy as np
 from op_test_base import dtypes
 from op_test_base.backend import internals, signatures
 from op_test_base.backend.operations import as_attribute, dtype_text, plain, value_range
-from op_test_base.capture import master_weights
+from op_test_base.capture import compositions, master_weights
 from op_test_base.core.call import flatten
 from op_test_base.core.operation import Operation, TensorInfo
 from op_test_base.core.spelling import Code, shown, signature
@@ -80,7 +80,10 @@ class Invocation:
     def apply(self, tensors: Sequence[Any], retype: Mapping[str, str] | None = None) -> list[Any]:
         """Only a reference is given a `retype`."""
         (args, kwargs), function = self.arguments(tensors, retype), signatures.function(self.op)
-        result = master_weights.step(self.op, function, args, kwargs) if retype else function(*args, **kwargs)
+        if retype:
+            result = master_weights.step(self.op, compositions.of(self.op) or function, args, kwargs)
+        else:
+            result = function(*args, **kwargs)
         return outputs_of(self.op, args, result)
 
     def describe(self, operands: Sequence[Any]) -> str:

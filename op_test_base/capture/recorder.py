@@ -235,6 +235,7 @@ class _Counting:
             for at, node in made.sources.items()
         }
         self._is_counted = self._is_first = False
+        self._is_composed = made.composition is not None
         self._part = (
             layout_of(made.outputs[0])
             if call.outputs and call.outputs[0] and made.outputs[0] is not None
@@ -258,7 +259,9 @@ class _Counting:
             self._imply_scattering()
 
     def launched(self, launches: list[Launch]) -> None:
-        if self._is_first:
+        if self._is_composed:
+            self._call.backward_kernels = [f"{self._call.op}_grad {self._call.tensors[0].dtype}"]
+        elif self._is_first:
             self._call.backward_kernels += _names(launches, self._half)
             if any(map(scatters, launches)):
                 self._recorder.scattering.add(id(self._call))

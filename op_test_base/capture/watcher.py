@@ -13,8 +13,8 @@ from typing import Any
 from op_test_base.backend import Device, cpu, internals, signatures
 from op_test_base.backend.modes.dygraph import inside_grad
 from op_test_base.backend.trace import Trace
-from op_test_base.capture import precision
-from op_test_base.capture.invocation import Encoder, Invocation, Unwritable, outputs_of
+from op_test_base.capture import compositions, precision
+from op_test_base.capture.invocation import Encoder, Invocation, Unwritable, dtype_name, outputs_of
 from op_test_base.capture.outline import Outliner
 from op_test_base.capture.position import Position
 from op_test_base.capture.saved import Model
@@ -44,6 +44,7 @@ class ModelCall:
     # The backward node of each input whose gradient is computed, from before the call could replace it.
     sources: dict[int, int] = field(default_factory=dict)
     half: str | None = None  # the dtype that the CPU imitates
+    composition: Function | None = None  # stands in for a kernel that the CPU lacks
     result: Any = None
     outputs: list[Any] = field(default_factory=list)  # None where the result is no tensor with elements
     launches: list[Launch] = field(default_factory=list)
@@ -198,7 +199,9 @@ class Watcher:
                 for at, each in enumerate(tensors)
                 if not each.stop_gradient
             }
-        made.half = precision.imitated_half(made.invocation, tensors) if self.device.is_cpu else None
+        if self.device.is_cpu:
+            made.composition = compositions.of(op)
+            made.half = None if made.composition else precision.imitated_half(made.invocation, tensors)
         with self.busy(), contextlib.ExitStack() as stack:
             if internals.amp.amp_state():
                 stack.enter_context(internals.amp.without_amp())
@@ -210,10 +213,12 @@ class Watcher:
         return made.result
 
     def run(self, made: ModelCall, is_traced: bool) -> None:
-        act = partial(made.function, *made.args, **made.kwargs)
+        act = partial(made.composition or made.function, *made.args, **made.kwargs)
         if made.half:
             act = partial(precision.in_single, made.invocation, made.function, made.tensors, made.half)
         made.result = self.traced(act, made.launches) if is_traced else act()
+        if made.composition:  # a device would launch the one kernel
+            made.launches[:] = [Launch(made.invocation.op, dtype_name(made.tensors[0].dtype), "CPU")]
         made.outputs = [
             each
             if each is not None

@@ -143,7 +143,9 @@ def of_kernel(kernel: Kernel, seed: int) -> Iterator[Mutant]:
     dtypes = [dtype for dtype in faults.DTYPES if dtype in kernel.dtypes]
     outputs = [f"output{index}" for index in range(len(kernel.outputs))]
     plain = [name for name in _PLAIN if not rule_against(kernel, name)] or ["garbage"]
-    for trigger in [*TRIGGERS, *_size_triggers(kernel, rng), rng.choice(dtypes or kernel.dtypes), *outputs]:
+    sizes = list(_size_triggers(kernel, rng))
+    one_dtype = [rng.choice(dtypes)] if dtypes else []  # a trigger cannot name a float8 dtype
+    for trigger in [*TRIGGERS, *sizes, *one_dtype, *outputs]:
         # The right answer to a NaN may well be zero.
         name = rng.choice(plain[:1] if trigger in ("nan", "negative") else plain)
         yield Mutant(kernel.name, f"{name}:{trigger}", left_out=rule_against(kernel, trigger))
