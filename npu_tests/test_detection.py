@@ -402,3 +402,25 @@ class TestNms(OpTest):
 
     def invalid_samples(self, make):
         yield Sample(make(3, 5)).raises(ValueError)
+
+
+class TestYoloBoxHead(OpTest):
+    """For each anchor: x, y, width, height, objectness and the classes. Only the sizes take no sigmoid."""
+
+    kernels = ["yolo_box_head"]
+
+    def api(self, x, anchors, classes):
+        return _C_ops.yolo_box_head(x, anchors, classes)
+
+    def reference(self, x, anchors, classes):
+        is_size = np.isin(np.arange(x.shape[1]) % (5 + classes), (2, 3))
+        return np.where(is_size[:, None, None], np.exp(x), 1 / (1 + np.exp(-x)))
+
+    def random_sample(self, make):
+        count, classes = make.choice([3, 1, 5], "anchors"), make.choice([2, 1, 80], "classes")
+        make.allow(1 / (count * (5 + classes)))
+        batch, height, width = (make.length(name, least=1) for name in ("batch", "height", "width"))
+        x = make.values(
+            "x", (batch, count * (5 + classes), height, width), ["tiny", "negative", "nan", "infinite"]
+        )
+        return Sample(x, list(range(10, 10 + 2 * count)), classes)

@@ -11,8 +11,9 @@ import numpy as np
 import psutil
 import pytest
 
-from npu_tests import test_collectives, test_data_parallel
+from npu_tests import test_collective_kernels, test_collectives, test_data_parallel
 from op_test_base import RankTest, device_test
+from op_test_base.backend import current, internals
 from op_test_base.core import settings
 from op_test_base.sim import settings as sim_settings
 
@@ -168,6 +169,36 @@ def test_wrong_collectives_are_caught(run, monkeypatch):
     }
     faults = {name: f"xccl_{callback}:last_element" for name, callback in callbacks.items()}
     assert_caught(run, monkeypatch, test_collectives.TestCollectives, faults)
+
+
+def test_wrong_collective_kernels_are_caught(run, monkeypatch):
+    kernels = """all_reduce mp_allreduce_sum reduce reduce_scatter all_gather partial_allgather all_to_all
+        broadcast c_scatter c_concat global_scatter global_gather c_softmax_with_cross_entropy
+        margin_cross_entropy"""
+    forward = {name: f"{name}:last_element" for name in kernels.split()}
+    forward |= {"send_and_receive": "p_recv:last_element", "partial_send_and_receive": "partial_recv:zeros"}
+    others = {
+        "margin_cross_entropy": "margin_cross_entropy_grad:scaled",
+        "send_and_receive": "p_send:tf32",
+        "partial_send_and_receive": "partial_send:tf32",
+    }
+    for faults in (forward, others):
+        assert_caught(run, monkeypatch, test_collective_kernels.TestCollectiveKernels, faults)
+        test_collective_kernels.TestCollectiveKernels.doClassCleanups()
+
+
+class EachAlone(test_collective_kernels.TestCollectiveKernels):
+    __test__ = False
+
+    @property
+    def ring_id(self):
+        internals.runtime.open_ring(ring := 5000 + self.rank, current().place, 0, 1)
+        return ring
+
+
+def test_a_barrier_that_does_not_wait_is_caught(run):
+    test = run(EachAlone, "test_barrier_int32")
+    assert test.status == "fail" and "whether it waited" in test.message, test.message
 
 
 def test_wrong_kernels_and_gradient_sums_are_caught(run, monkeypatch):

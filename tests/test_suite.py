@@ -13,7 +13,7 @@ import pytest
 
 import npu_tests
 from op_test_base import OpTest
-from op_test_base.backend import cpu
+from op_test_base.backend import cpu, current
 from op_test_base.backend.modes.guards import dygraph_on
 from op_test_base.core import settings
 from op_test_base.core.call import flatten
@@ -68,6 +68,17 @@ def test_each_test_runs_the_kernels_it_declares_and_together_they_cover_the_list
     required = {(kernel, dtype) for kernel, dtypes in LISTED.items() if cpu().has(kernel) for dtype in dtypes}
     missing = {kernel for kernel, _ in required - covered}
     assert missing == set(unreachable()) and len(missing) <= 10
+
+
+def test_each_kernel_that_vendors_register_has_a_test_or_a_reason():
+    registered = read_kernel_list(ROOT / "npu_tests/vendor_kernels.tsv").keys()
+    reasons = {name for name in untested(ROOT / "npu_tests") if ":" not in name}
+    tested = {kernel for _, _, subject in METHODS for kernel in subject.kernels}
+    offered = registered & current().kernels.keys()
+    assert offered - tested - reasons == set()
+    assert len(registered & reasons) <= 50
+    # A kernel that has both is one whose test cannot pass where Paddle's own kernel does the work.
+    assert tested & reasons <= {"isfinite_sr", "spectral_norm_grad"}
 
 
 def test_seeds_reach_the_device_whichever_is_current(verdict):

@@ -49,10 +49,12 @@ class Device:
     @cached_property
     def kernels(self) -> dict[str, set[str]]:
         """The dtypes of each kernel that this device registered itself."""
+        registry = internals.registry
+        unusable = {*registry.fatal_cpu_kernels(), *registry.CPU_PLACEHOLDERS, registry.OVERRUNS_ON_THE_CPU}
         found = {
             name: {dtype for backend, _, dtype in keys if backend == self.backend}
-            for name, keys in internals.registry.registered_kernels().items()
-            if not (self.is_cpu and name in internals.registry.fatal_cpu_kernels())
+            for name, keys in registry.registered_kernels().items()
+            if not (self.is_cpu and name in unusable)
         }
         return {name: dtypes for name, dtypes in found.items() if dtypes}
 
@@ -167,8 +169,12 @@ def NPUPlace(index: int = 0) -> Any:
     return paddle.CustomPlace(device.device_type, device.cards[index])
 
 
-def require_runnable_on_cpu(kernels: Iterable[str]) -> None:
-    """Raises, as for a missing kernel, where the run would end in an illegal instruction."""
+def require_runnable_on_cpu(kernels: Collection[str]) -> None:
+    """Raises, as for a missing kernel, where the run could end the process."""
+    if collectives := [name for name in kernels if name in facts.COLLECTIVES]:
+        raise RuntimeError(f"Paddle's CPU kernel of {collectives[0]} would take the card's ring for its own")
+    if (overruns := internals.registry.OVERRUNS_ON_THE_CPU) in kernels:
+        raise RuntimeError(f"Paddle's CPU kernel of {overruns} writes outside its result")
     if fatal := internals.registry.fatal_cpu_kernels().intersection(
         name.removesuffix("_grad") for name in kernels
     ):

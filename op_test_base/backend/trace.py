@@ -170,6 +170,12 @@ class RunningTrace:
         return self._unfinished.pop(own, "") + texts[own]
 
 
+def note(line: str) -> None:
+    """Add a line to the trace of dygraph, if that is on."""
+    if any(Mode.DYGRAPH in modes for modes in _logging):
+        os.write(2, f"{line}\n".encode())
+
+
 def _switch(modes: list[Mode], is_on: bool) -> None:
     quiet = internals.native.default_log_level().value
     for mode in modes:

@@ -53,6 +53,11 @@ class RankTest(OpTest):
         assert member.rank is not None, "only a test's body runs on a rank"
         return member.rank
 
+    @property
+    def ring_id(self) -> int:
+        """Of all ranks, for the collective operators of a program. Each rank must ask for it."""
+        return member.ring_of_all()
+
     def assert_close(self, *args: Any, **kwargs: Any) -> None:
         """A mismatch fails the test at its end: a rank that left early would keep the others waiting."""
         with contextlib.suppress(Reported):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import traceback
 import unittest
@@ -22,6 +23,7 @@ from op_test_base.supervisor.watchdog import Watchdog
 import paddle
 
 _MISMATCHES = (Kind.INEXACT, Kind.ONE_ELEMENT, Kind.VALUES, Kind.SHAPE, Kind.DTYPE)
+_RING = 4096  # no process group has this id: under one that does, a legacy program crashes
 
 rank: int | None = None  # None in the process that started the ranks
 
@@ -67,6 +69,15 @@ def serve(channel: Connection) -> None:
         child.take_output()
         (watchdog := Watchdog(attempt)).leave_step()
         channel.send(function(watchdog, *arguments))
+
+
+@functools.cache
+def ring_of_all() -> int:
+    """`init_parallel_env` makes a process group, but not the communicator that kernels ask for."""
+    internals.runtime.open_ring(
+        _RING, current().place, paddle.distributed.get_rank(), paddle.distributed.get_world_size()
+    )
+    return _RING
 
 
 def run_test(watchdog: Watchdog, address: ClassAddress, method: str) -> Reply:

@@ -35,6 +35,7 @@ _NEEDED = {
 _WANTED = {
     "base.core": """OpDesc._set_attr OpDesc._set_float32_attr Tracer._get_kernel_signature supports_bfloat16
         create_or_get_global_tcp_store device_memory_stat_current_value get_op_extra_attrs
+        CommContextManager.create_xccl_comm_context
         _get_all_register_op_kernels AmpLevel
         eager.run_backward eager.run_partial_grad GradNodeBase._register_post_hook
         device_memory_stat_peak_value default_cpu_generator PaddleInferPredictor ProgramDesc

@@ -10,6 +10,14 @@ from typing import Any
 import paddle
 from paddle.base import core, framework
 
+# The CPU registers these only to raise that they need a card.
+_PLACEHOLDERS = """batch_fc c_split correlation cudnn_lstm decode_jpeg distributed_fused_lamb_init
+    fused_seqpool_cvm fused_seqpool_cvm_grad fused_softmax_mask_upper_triangle margin_cross_entropy
+    rank_attention"""
+CPU_PLACEHOLDERS = frozenset(_PLACEHOLDERS.split())
+# It clears four bytes for each element, whatever the dtype, and so corrupts the heap in float16.
+OVERRUNS_ON_THE_CPU = "c_embedding_grad"
+
 
 @functools.cache
 def registered_kernels() -> dict[str, list[tuple[str, str, str]]]:

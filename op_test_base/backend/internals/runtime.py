@@ -41,6 +41,14 @@ def connect_to_store() -> None:
         os.environ["PADDLE_TRAINER_ID"] = rank
 
 
+def open_ring(ring_id: int, place: Any, rank: int, size: int) -> None:
+    """Make the communicator that a program's operators find by their `ring_id`. All ranks must call it."""
+    where = core.Place()
+    where.set_place(place)
+    store = core.create_or_get_global_tcp_store()
+    core.CommContextManager.create_xccl_comm_context(store, str(ring_id), where, rank, size, "")
+
+
 def allocated_bytes(card: int) -> int:
     """What live tensors hold on a card. `paddle.device.memory_allocated` came after Paddle 3.0."""
     return core.device_memory_stat_current_value("Allocated", card)

@@ -13,6 +13,7 @@
 #include <set>
 
 #include "callbacks.h"
+#include "messages.h"
 #include "plugin.h"
 #include "streams.h"
 
@@ -237,6 +238,41 @@ void install_collectives(C_DeviceInterface& d) {
 Extension communicators(install_communicators), collectives(install_collectives);
 
 }  // namespace
+
+std::vector<std::string> trade(C_CCLComm comm, const std::vector<std::string>& parts) {
+  std::vector<uint64_t> own(comm->ranks), theirs(comm->ranks);
+  for (size_t peer = 0; peer < comm->ranks; ++peer) {
+    own[peer] = parts.at(peer).size();
+    send(comm, peer, buffer(&own[peer], 1, UINT64));
+    receive(comm, peer, buffer(&theirs[peer], 1, UINT64));
+  }
+  complete();
+  std::vector<std::string> received(comm->ranks);
+  for (size_t peer = 0; peer < comm->ranks; ++peer) {
+    received[peer].resize(theirs[peer]);
+    send(comm, peer, buffer(parts[peer].data(), own[peer], UINT8));
+    receive(comm, peer, buffer(received[peer].data(), theirs[peer], UINT8));
+  }
+  complete();
+  return received;
+}
+
+void send_message(C_CCLComm comm, size_t to, const std::string& message) {
+  uint64_t size = message.size();
+  send(comm, to, buffer(&size, 1, UINT64));
+  send(comm, to, buffer(message.data(), size, UINT8));
+  complete();
+}
+
+std::string receive_message(C_CCLComm comm, size_t from) {
+  uint64_t size;
+  receive(comm, from, buffer(&size, 1, UINT64));
+  complete();
+  std::string message(size, 0);
+  receive(comm, from, buffer(message.data(), size, UINT8));
+  complete();
+  return message;
+}
 
 bool add_over_ranks(std::vector<double>& sums) {
   if (!world) return atoi(environment("PADDLE_TRAINERS_NUM").c_str()) <= 1;
