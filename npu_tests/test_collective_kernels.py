@@ -18,7 +18,8 @@ from op_test_base.dtypes import widen
 import paddle
 from paddle import _C_ops
 
-SHAPES = [(3, 17), (1,), (2, 3, 2, 5, 33), (16, 16), (2**18 + 3,)]
+SHAPES = [(3, 17), (3, 17), (1,), (2, 3, 2, 5, 33), (16, 16), (1, 2**16 + 1, 1), (2**18 + 3,)]
+MANY = 2**16  # from so many elements on, only sums are tried
 REDUCTIONS = {0: np.sum, 1: np.max, 2: np.min, 3: np.prod}  # by their numbers in Paddle's ReduceType
 
 
@@ -42,6 +43,14 @@ class OnRing(RankTest):
             values = make(self.ranks, parts * first, *rest)
             if make.dtype in INDEX_TYPES:  # too wide for a float32 or, in int64, an int32 on the way
                 values[0] += 2**25 if make.dtype == "int32" else 2**54
+            yield values
+
+    def summed(self, make, parts=1):
+        """As `batches`, and an overflow, which every rank has to learn of."""
+        yield from self.batches(make, parts)
+        if make.is_float:
+            values = make(self.ranks, 2 * parts, 11)
+            values[0, :, 0], values[-1, :, 1] = np.nan, np.inf
             yield values
 
     def moved(self, make, parts=1):
@@ -74,10 +83,10 @@ class OnRing(RankTest):
 
 class TestCollectiveKernels(OnRing):
     def reductions(self, make, parts=1, codes=REDUCTIONS):
-        for values in self.batches(make, parts):
+        for values in self.summed(make, parts):
             # Libraries keep a bool in a byte, where a sum of two is neither value.
             for code in codes if make.dtype != "bool" else (1, 2):
-                if code == 0 or values.size < SHAPES[-1][0]:
+                if code == 0 or (values.size < MANY and np.isfinite(widen(values)).all()):
                     total = REDUCTIONS[code](widen(values), axis=0)
                     yield code, values[self.rank], total if make.is_float else total.astype(make.dtype)
 
@@ -86,6 +95,8 @@ class TestCollectiveKernels(OnRing):
         ring = self.ring_id
         for code, own, total in self.reductions(make):
             self.check(_C_ops.all_reduce, [own, ring, code], total, exact=code in (1, 2))
+        scalars = make(self.ranks)
+        self.check(_C_ops.all_reduce, [scalars[self.rank, ...], ring, 1], scalars.max())
 
     @kernel_test("mp_allreduce_sum")
     def test_mp_allreduce_sum(self, make):
@@ -101,7 +112,7 @@ class TestCollectiveKernels(OnRing):
 
     @kernel_test("reduce_scatter")
     def test_reduce_scatter(self, make):
-        for values in self.batches(make, self.ranks):
+        for values in self.summed(make, self.ranks):
             if make.dtype == "bool":
                 values[1:] &= ~values[:-1].any(0)
             total = np.split(widen(values).sum(0), self.ranks)[self.rank]
@@ -168,9 +179,14 @@ class TestCollectiveKernels(OnRing):
 
     def routes(self, make):
         """The counts by source, rank and expert; and each source's tokens. Some experts get none."""
-        for experts, most, width in [(2, 5, 17), (1, 2, 1), (5, 3, 16), (3, 300, 257)][
-            : 4 if make.dtype == "float32" else 1
-        ]:
+        for experts, most, width in [
+            (2, 5, 17),
+            (1, 2, 1),
+            (5, 3, 16),
+            (3, 300, 257),
+            (2, 2**16, 1),
+            (1, 1, 2**16 + 1),
+        ][: None if make.dtype == "float32" else 1]:
             counts = make.rng.integers(1, most + 1, (self.ranks, self.ranks, experts))
             if experts > 1:
                 counts[:, 0, 0] = counts[0, -1, -1] = 0

@@ -53,7 +53,7 @@ class SecondGradient(OpTest):
 
     def random_sample(self, make):
         make.gradient = True
-        make.allow(1 / 4)
+        make.allow(1 / 16)
         sample = self.forward_sample(make)
         x, weight = sample.args
         result = type(self).forward(x.astype("float64"), weight.astype("float64"), **sample.kwargs)
@@ -99,7 +99,7 @@ class TestConv2dTransposeBias(OpTest):
         )
 
     def random_sample(self, make):
-        make.allow(1 / 2)
+        make.allow(1 / 8)
         sample = transposed_convolution(make, 2)
         x, weight = sample.args
         return Sample(x, weight, make(weight.shape[1] * sample.kwargs["groups"]), **sample.kwargs)

@@ -51,6 +51,12 @@ class TestCorrelation(OpTest):
             both[1][there] += upstream[:, [shift]] * one[here]
         return tuple(both[..., pad : pad + first.shape[2], pad : pad + first.shape[3]])
 
+    def samples(self, make):
+        """Without padding, whose zeros a kernel may multiply or leave out."""
+        first = make(2, 3, 5, 7)
+        first[0, 0, 2, 2:5] = np.nan, np.inf, -np.inf
+        yield Sample(first, make(2, 3, 5, 7, avoid=[0]), 0, 1, 1, 1, 1).named("nan")
+
     def random_sample(self, make):
         # Paddle's GPU kernel centres a window on the reach, so for a wide one the shifts stop short of it.
         forms = {
@@ -64,7 +70,7 @@ class TestCorrelation(OpTest):
         pad = make.choice({"the reach": reach, "none": 0, "more": reach + 2}, "padding")
         # Its gradient rounds the bounds of a window the wrong way under a stride.
         stride = 1 if make.gradient else make.choice([1, 2, 3], "stride")
-        make.allow(1 / (window * (2 * (reach // step) + 1)) ** 2)
+        make.allow(0.5 / (window * (2 * (reach // step) + 1)) ** 2)
         batch, channels = make.length("batch", 2, least=1), make.length("channels", least=1)
         shape = (
             batch,

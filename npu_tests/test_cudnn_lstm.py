@@ -96,7 +96,7 @@ class TestCudnnLstm(OpTest):
     def random_sample(self, make):
         layers, directions = make.choice([1, 2], "layers"), make.choice([1, 2], "directions")
         make.allow(1 / (16 * layers * directions))
-        steps, batch = make.length("steps", 4, least=1, most=65), make.length("batch", 3, least=1, most=1025)
+        steps, batch = make.length("steps", 4, least=1, most=65), make.length("batch", 3, least=1, most=16385)
         width, hidden = (
             make.length("width", 7, least=1, most=1025),
             make.length("hidden", 5, least=1, most=65),

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from npu_tests.families.kinds import is_signed
 from npu_tests.families.legacy import append, new_tensor
 from npu_tests.families.movement import Movement
 from op_test_base import NPUPlace, OpTest, Sample, device_test, legacy_op
@@ -17,7 +18,7 @@ from op_test_base.dtypes import FLOATS
 import paddle
 from paddle import _C_ops
 
-SHAPES = [(3, 17), (), (2, 1, 3, 2, 5), (16, 16), (1025,)]
+SHAPES = [(3, 17), (), (2, 1, 3, 2, 5), (16, 16), (3, 17), (2**16 + 1,), (1, 2**16 + 1, 1)]
 # The numbers of VarType in Paddle's framework.proto.
 TYPE_CODES = {"int16": 1, "int32": 2, "int64": 3, "float16": 4, "float32": 5, "float64": 6}
 TYPE_CODES |= {"uint8": 20, "int8": 21, "bfloat16": 22}
@@ -75,10 +76,10 @@ class TestFlatten2(Movement):
         return legacy_op("flatten2", ["X"], ["Out", "XShape"])(x, axis=axis)[0]
 
     def reference(self, x, axis):
-        return x.reshape(int(np.prod(x.shape[:axis])), -1)
+        return x.reshape(int(np.prod(x.shape[:axis])), int(np.prod(x.shape[axis:])))
 
     def random_sample(self, make):
-        shape = make.dims(ranks=(3, 1, 2, 4, 5), least=1)
+        shape = make.dims(ranks=(3, 1, 2, 4, 5))
         return Sample(make.values("x", shape), make.integer("axis", 1, 0, len(shape)))
 
 
@@ -179,15 +180,18 @@ class TestFiles(OpTest):
     def test_print(self, make):
         """It hands its input on, and prints the message and so many of the first elements."""
         path = self.scratch_file()
-        for shape, count in (((3, 17), 20), ((2, 3), -1), ((1025,), 3)):
-            x = make.array(make(*shape, low=0, dtype="int32"))
+        for shape, count in (((3, 17), 20), ((2, 3), -1), ((2, 1, 1, 1, 2**15 + 1), 3)):
+            x = make.array(make(*shape, low=-9 * is_signed(make), dtype="int32"))
+            if make.is_float:
+                x.flat[-2:] = np.nan, -np.inf
             tensor = self.tensor(x)
             with (
                 self.on_device("static"),
                 paddle.static.program_guard(paddle.static.Program(), paddle.static.Program()),
                 written_to_stdout(path),
             ):
-                shown = paddle.static.Print(paddle.static.data("x", shape, make.dtype), -1, "a note", count)
+                fed_value = paddle.static.data("x", shape, make.dtype)
+                shown = _C_ops.print(fed_value, -1, "a note", count, *[True] * 5, "FORWARD", True)
                 fed = {"x": tensor.get_tensor()}
                 (out,) = paddle.static.Executor(NPUPlace()).run(feed=fed, fetch_list=[shown])
             self.assert_close(out, x, exact=True)

@@ -29,7 +29,7 @@ class TestBatchFc(OpTest):
     def random_sample(self, make):
         typical = {"slots": 3, "rows": 5, "inner": 7, "columns": 9}
         slots, rows, inner, columns = (make.length(name, size, least=1) for name, size in typical.items())
-        x = make.values("x", (slots, rows, inner), [*value_classes.FINITE, "nan"])
+        x = make.values("x", (slots, rows, inner), value_classes.ANY)
         return Sample(x, make(slots, inner, columns), make(slots, columns))
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from npu_tests.families.kinds import state_dtype
 from npu_tests.families.sparse import OnSparse, assembled, coordinates, dense, parts, positions_of
 from op_test_base import Sample, sparse_op
+from op_test_base.dtypes import HALVES
 
 import paddle
 
@@ -27,6 +28,10 @@ class ByEntry(OnSparse):
 
     def random_sample(self, make):
         return Sample(*self.operand(make, HARD))
+
+    def samples(self, make):
+        if self.exact:
+            yield Sample(*self.extremes(make))
 
 
 class TestIsNanCoo(ByEntry):
@@ -59,6 +64,10 @@ def another_dtype(make):
     return make.choice([*options, make.dtype], "other dtype")
 
 
+def wide_enough(make):
+    return [make.dtype, *["float32"] * (make.dtype in HALVES)]
+
+
 def as_attribute(dtype):
     return getattr(paddle, dtype) if dtype else paddle.base.core.DataType.UNDEFINED
 
@@ -78,6 +87,10 @@ class TestCastCoo(OnSparse):
         index_dtype = make.choice(["int32", "int64", None], "new index dtype")
         dtype = another_dtype(make)
         return Sample(*self.operand(make, ["negative", "sparse"]), index_dtype, dtype).returns(dtype)
+
+    def samples(self, make):
+        for dtype in wide_enough(make):
+            yield Sample(*self.extremes(make), "int32", dtype).returns(dtype)
 
 
 class TestCastCsr(TestCastCoo):
@@ -101,6 +114,10 @@ class TestCastCooGrad(OnSparse):
         upstream, positions, shape = self.operand(make, ["negative", "sparse"])
         dtype = another_dtype(make)
         return Sample(upstream, positions, shape, make(*upstream.shape, dtype=dtype)).returns(dtype)
+
+    def samples(self, make):
+        for dtype in wide_enough(make):
+            yield Sample(*self.extremes(make), make(22, dtype=dtype)).returns(dtype)
 
 
 class TestCastCsrGrad(TestCastCooGrad):
@@ -285,7 +302,7 @@ class TestSumCoo(Summing):
         return totals.reshape(self.summed_shape(shape, len(positions[0]), axes, keepdim))
 
     def random_sample(self, make):
-        values, positions, shape = self.operand(make, ["negative", "nan"])
+        values, positions, shape = self.operand(make, ["negative", "nan", "infinite"])
         axes, keepdim = self.axes_and_keepdim(make, shape)
         return Sample(values, positions, shape, axes, keepdim)
 

@@ -30,7 +30,7 @@ class TestCEmbedding(Movement):
         rows, width = make.length("rows", 5, least=1), make.length("width", 7, least=1)
         before, after = make.choice({"inner": (1, 1), "first": (0, 1), "last": (2, 0)}, "rank")
         vocabulary, start = rows * (before + 1 + after), rows * before
-        shape = make.dims("ids", (2, 1, 3), least=1, typical=(2, 11))
+        shape = make.dims("ids", (2, 1, 0, 3, 4), least=1, typical=(2, 11))
         ids = chosen_indices(make, vocabulary, *shape)
         edges = np.clip([start, start + rows - 1, start - 1, start + rows], 0, vocabulary - 1)[: ids.size]
         ids.flat[: len(edges)] = edges

@@ -255,8 +255,8 @@ SHIPPED = [
     for test in suite
     if test._testMethodName.endswith(("_float32", "seed_int32"))
 ]
-# These write no result, or none whose values count.
-FAULTS = {"save": "tf32", "save_combine_tensor": "tf32", "empty": "wrong_shape", "empty_like": "wrong_shape"}
+# Their values are free.
+FAULTS = {"empty": "wrong_shape", "empty_like": "wrong_shape"}
 
 
 @pytest.mark.parametrize("test", SHIPPED, ids=lambda test: test.id().partition(".")[2])

@@ -17,10 +17,10 @@ def assembled(values, positions, shape):
 
 
 def parts(tensor):
-    """The values, the positions and the shape, by copies alone.
+    """The values, the positions and the shape, with no kernel of the card.
 
     `Tensor.cpu` takes a sparse tensor for a dense one and crashes, and `values` is a kernel. So the tensor is
-    copied into one on the host, whose values we still hold.
+    copied into one on the host. There that kernel lacks bfloat16, but we still hold the values' memory.
     """
     held = [tensor.indices()] if tensor.is_sparse_coo() else [tensor.crows(), tensor.cols()]
     positions, shape = [part.numpy() for part in held], tensor.shape
@@ -28,7 +28,8 @@ def parts(tensor):
     dtype = str(tensor.dtype).removeprefix("paddle.")
     blank = np.full((positions[-1].shape[-1], *block), 77, dtype.replace("bfloat16", "uint16"))
     values, *copies = (core.eager.Tensor(array, paddle.CPUPlace()) for array in (blank, *positions))
-    assembled(values, copies, shape).copy_(tensor, True)
+    (copy := assembled(values, copies, shape)).copy_(tensor, True)
+    values = values if dtype == "bfloat16" else copy.values()
     return values.numpy().view(dtype), positions, np.array(shape)
 
 
@@ -86,3 +87,7 @@ class OnSparse(OpTest):
         stored, shape = self.pattern(make)
         values = make.values("values", (int(stored.sum()), *shape[stored.ndim :]), kinds)
         return values, self.positions(make, stored), shape
+
+    def extremes(self, make):
+        """An operand of 22 entries."""
+        return make.extremes(22), positions_of(np.arange(44).reshape(4, 11) % 2 == 0, self.form), (4, 11)

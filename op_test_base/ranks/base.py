@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from typing import Any, ClassVar
 
@@ -43,6 +43,8 @@ class RankTest(OpTest):
 
     def __init__(self, methodName: str = "runTest") -> None:
         super().__init__(methodName)
+        self._run_on_a_rank: Callable[..., Reply] = member.run_test
+        self._replies: Sequence[Reply] = ()
         if member.rank is None and (body := getattr(self, methodName, None)):
             # Only the ranks set up, run and tear down.
             vars(self).update(setUp=_nothing, tearDown=_nothing)
@@ -75,8 +77,9 @@ class RankTest(OpTest):
             self._watchdog.leave_step()
             team = vars(test_class).get("_team") or self._start_team(self._watchdog)
             try:
-                request = self.timeout, member.run_test, ClassAddress.of(test_class), self._testMethodName
+                request = self.timeout, self._run_on_a_rank, ClassAddress.of(test_class), self._testMethodName
                 replies = team.ask(self._watchdog.attempt, *request) if team.is_usable else team.greetings
+                self._replies = replies
                 self._adopt(replies, checker)
             finally:
                 if not team.is_usable:

@@ -32,6 +32,7 @@ rank: int | None = None  # None in the process that started the ranks
 class Reply:
     result: Result = field(default_factory=lambda: Result("", Status.PASS))
     in_step: bool = True  # the body ran to its end, so no other rank is left waiting for this one
+    notes: object = None  # for a tool that has its own function run the test
 
     @classmethod
     def of_problem(cls, problem: Problem) -> Reply:
