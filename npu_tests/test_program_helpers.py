@@ -195,10 +195,10 @@ class TestFiles(OpTest):
                 fed = {"x": tensor.get_tensor()}
                 (out,) = paddle.static.Executor(NPUPlace()).run(feed=fed, fetch_list=[shown])
             self.assert_close(out, x, exact=True)
-            found = re.search(r"message: a note\b.*data: \[(.*?)\]", path.read_text(), re.DOTALL)
+            found = re.search(r"message: a note\b.*data: \[?([^]\n]*)", path.read_text(), re.DOTALL)
             self.assertTrue(found, "no message and data were printed")
             if make.dtype not in (*FLOATS, "int32", "int64"):
-                continue  # the others have spellings of their own
+                continue  # Paddle spells the others in its own way, or calls them unprintable
             expected = x.ravel()[: count if count > 0 else None]
             self.assert_close(
                 make.array(list(map(float, found[1].split()))), expected, "the text", exact=True
