@@ -23,8 +23,8 @@ MANY = 2**16  # from so many elements on, only sums are tried
 REDUCTIONS = {0: np.sum, 1: np.max, 2: np.min, 3: np.prod}  # by their numbers in Paddle's ReduceType
 
 
-def kernel_test(*kernels, dtypes=(...,)):
-    return device_test(kernels, dtypes, quick=False)
+def kernel_test(*kernels, dtypes=(...,), needs=()):
+    return device_test(kernels, dtypes, quick=False, needs=needs)
 
 
 def legacy(op_type, slot, **attributes):
@@ -226,16 +226,14 @@ class TestCollectiveKernels(OnRing):
             self.launch(send, Sample(values), "legacy")
         return self.launch(receive, Sample(), "legacy").outputs[0] if self.rank == receiver else None
 
-    @kernel_test("p_send", "p_recv")
-    def test_send_and_receive(self, make):
+    def send_and_receive(self, make):
         for number, values in enumerate(self.moved(make)):
             for sender, sent in enumerate(values):
                 got = self.pass_on(sender, sent, ["p_send", "p_recv"], dynamic_shape=bool(number % 2))
                 if got is not None:
                     self.assert_close(got, sent, exact=True)
 
-    @kernel_test("partial_send", "partial_recv")
-    def test_partial_send_and_receive(self, make):
+    def send_and_receive_parts(self, make):
         """One of three parts arrives in its place. The others are left unwritten."""
         for number, values in enumerate(self.moved(make, 3)):
             for sender, sent in enumerate(values):
@@ -244,6 +242,12 @@ class TestCollectiveKernels(OnRing):
                 if got is not None:
                     self.assert_close(np.array(got.shape), sent.shape, "the shape")
                     self.assert_close(np.split(got, 3)[part], np.split(sent, 3)[part], exact=True)
+
+    # A test of two operators would credit neither.
+    test_p_send = kernel_test("p_send", needs=["p_recv"])(send_and_receive)
+    test_p_recv = kernel_test("p_recv", needs=["p_send"])(send_and_receive)
+    test_partial_send = kernel_test("partial_send", needs=["partial_recv"])(send_and_receive_parts)
+    test_partial_recv = kernel_test("partial_recv", needs=["partial_send"])(send_and_receive_parts)
 
     def labelled(self, make):
         """The leading axes, the classes of a rank, and labels that include each rank's first and last."""

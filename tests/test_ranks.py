@@ -176,11 +176,11 @@ def test_wrong_collective_kernels_are_caught(run, monkeypatch):
         broadcast c_scatter c_concat global_scatter global_gather c_softmax_with_cross_entropy
         margin_cross_entropy"""
     forward = {name: f"{name}:last_element" for name in kernels.split()}
-    forward |= {"send_and_receive": "p_recv:last_element", "partial_send_and_receive": "partial_recv:zeros"}
+    forward |= {"p_recv": "p_recv:last_element", "partial_recv": "partial_recv:zeros"}
     others = {
         "margin_cross_entropy": "margin_cross_entropy_grad:scaled",
-        "send_and_receive": "p_send:tf32",
-        "partial_send_and_receive": "partial_send:tf32",
+        "p_send": "p_send:tf32",
+        "partial_send": "partial_send:tf32",
     }
     for faults in (forward, others):
         assert_caught(run, monkeypatch, test_collective_kernels.TestCollectiveKernels, faults)
