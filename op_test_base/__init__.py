@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from op_test_base.backend import current as current_device  # noqa: F401
     from op_test_base.backend.modes.custom import custom_op as custom_op
     from op_test_base.backend.modes.legacy import legacy_op as legacy_op
+    from op_test_base.backend.modes.sparse import sparse_op as sparse_op
     from op_test_base.core.sample import Sample as Sample
     from op_test_base.core.sample import Tolerance as Tolerance
     from op_test_base.core.sample import Unspecified as Unspecified
@@ -37,6 +38,7 @@ _HOMES = {
     "device_test": "sources.declared.generate:device_test",
     "distributions": "oracle.distribution:",
     "legacy_op": "backend.modes.legacy:legacy_op",
+    "sparse_op": "backend.modes.sparse:sparse_op",
     "value_classes": "sampling.value_classes:",
 }
 __all__ = [*_HOMES, "dtypes"]

@@ -33,6 +33,11 @@ _DYGRAPH = re.compile(
     r"([^\n]*\n[^\n]*\] Trans2Contiguous)?"
 )
 _CUSTOM = re.compile(r"Run Kernel of (?:Grad )?Custom Op: (\w+)")
+SPARSE_NOTE = "Sparse format: "  # a line of our own, since Paddle logs the operator and not its kernel
+_SPARSE = re.compile(
+    SPARSE_NOTE + r"(coo|csr)\n(?:[^\n]*\n){0,4}?[^\n]*\] (\w+?)_?(_grad)? api sparse kernel key: "
+    r"\[(\w+), [^\n]*, (\w+)\]\n((?:[^\n]*\n){0,4}?)[^\n]* api sparse kernel: "
+)
 _LOWERED = re.compile(
     r'kernel_key:<backend:(\w+)\|[^|]*\|dtype:(\w+)>,kernel_name:"(custom_op\.)?(\w+)"([^\n]*)'
 )
@@ -52,7 +57,7 @@ _CPP_DTYPES = {
 # The trace itself: glog's information with its continuation lines, and printed programs.
 _TRACE_LINE = re.compile(
     r"I\d{4} \d\d:|W\d{4} .* eager_utils\.cc:|\s*\((%\d+[,% \d]*)?\) = |[][{},\s]*$|IR (before|after) "
-    r'|\s*backend: |"(output|attribute)":|\s+"[^"]*",?$'
+    r'|\s*backend: |"(output|attribute)":|\s+"[^"]*",?$|' + SPARSE_NOTE
 )
 _MOST_LINES, _MOST_COLUMNS = 40, 400
 
@@ -113,6 +118,9 @@ def unfinished(log: str) -> int:
 def _dygraph_launches(log: str) -> Iterator[Launch]:
     for position, part in enumerate(_CUSTOM.split(log) if "Custom Op" in log else [log]):
         yield from [Launch(part, "", "", op=CUSTOM)] if position % 2 else _api_launches(part)
+    for form, op, ending, backend, dtype, between in _SPARSE.findall(log) if SPARSE_NOTE in log else ():
+        kernel = (op if form in op else f"{op}_{form}") + ending
+        yield Launch(kernel, dtype, "CPU" if "fallbacking" in between else backend)
 
 
 def _api_launches(log: str) -> Iterator[Launch]:

@@ -30,6 +30,11 @@ CHOSEN_BY_DEVICE = Names(r"cast npu_identity memcpy\w*")
 ADAM = Names("adamw?")
 # They work on the host, on any device.
 SAVES_AND_LOADS = Names(r"(save|load)(_\w+)?")
+# They talk to the other ranks, through a communicator that is made for one kind of device.
+COLLECTIVES = Names(
+    r"""all_(gather|reduce|to_all) barrier broadcast reduce reduce_scatter mp_allreduce_sum global_\w+
+    c_(concat|scatter|softmax_with_cross_entropy) p_(send|recv) partial_(send|recv|allgather)"""
+)
 # They only take memory.
 WRITES_NOTHING = Names("empty(_like)?")
 # The position of the tensor that an operator in place overwrites, where that is not the first.

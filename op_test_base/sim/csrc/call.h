@@ -74,7 +74,8 @@ void provide(const std::string& name, DataType dtype, const phi::Kernel& kernel)
 // tensors.cc
 bool is_list(std::type_index argument);
 bool is_optional(std::type_index argument);
-std::vector<DenseTensor*> leaves(const phi::TensorBase* tensor);  // of a dense tensor, rows or an array
+std::vector<DenseTensor*> leaves(const phi::TensorBase* tensor);     // what holds its values
+std::vector<DenseTensor*> positions(const phi::TensorBase* tensor);  // of a sparse tensor's values
 std::vector<DenseTensor*> input_tensors(const Call& call);
 std::vector<DenseTensor*> output_tensors(const Call& call);
 std::shared_ptr<phi::Allocation>& holder(DenseTensor& tensor);

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "call.h"
+#include "kinds.h"
 
 namespace sim {
 
@@ -25,8 +26,11 @@ struct Strike {
   std::string argument;  // what follows `=` in the fault's name
   int only_output = -1;
   std::deque<DenseTensor> copies;
+  std::vector<std::unique_ptr<phi::TensorBase>> sparse_copies;
 
   std::vector<DenseTensor*> results() const;  // the outputs to damage
+  // Replace a dense or sparse input by another tensor on the same memory. Null if it has no values.
+  DenseTensor* stand_in(const phi::TensorBase*& input);
   // Give the kernel a private copy of an input, and return its values. Empty if it has none.
   Values substitute(size_t input, size_t item = 0);
 
@@ -38,6 +42,7 @@ struct Strike {
 
   template <class Change>
   void change_results(Change change) {
+    if (hands_input_out(call.entry.name)) change_inputs([&](Values given) { given.size ? change(given) : void(); });
     compute(call);
     for (DenseTensor* result : results()) change(values(*result));
   }

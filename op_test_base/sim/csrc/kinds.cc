@@ -23,18 +23,36 @@ class Patterns {
 
 }  // namespace
 
-// The executor's own plumbing, files, and communication, which reaches a plugin through its runtime.
+// The executor's own plumbing, and communication whose CPU kernels only raise.
 bool left_to_paddle(const std::string& name) {
   static const Patterns match =
       "feed* fetch* data shadow_* shape* save* load* read_file print* assert depend nop full_int_array "
-      "array_length seed c_* p_send* p_recv* partial_send partial_recv partial_allgather broadcast "
-      "reduce_scatter send_v2 recv_v2 comm_init_all";
+      "array_length c_* p_send* p_recv* send_v2 recv_v2 comm_init_all";
   return match(name);
 }
 
 // Paddle has these for every plugin, yet plugins bring their own.
 bool wraps_device_kernel(const std::string& name) {
-  static const Patterns match = "memcpy* c_identity as_strided reshape* flatten*";
+  static const Patterns match =
+      "memcpy* c_identity as_strided reshape* flatten flatten_* empty empty_like numel shape shape64 print_kernel";
+  return match(name);
+}
+
+// Plugins bring their own of these too, and the CPU's kernel does the work.
+bool replaces_device_kernel(const std::string& name) {
+  return name == "c_embedding" || reads_or_writes_files(name);
+}
+
+bool reads_or_writes_files(const std::string& name) {
+  static const Patterns match = "save save_combine_tensor load load_combine";
+  return match(name);
+}
+
+// Those that public plugins register.
+bool is_offered_sparse(const std::string& name) {
+  static const Patterns match =
+      "batch_norm_coo_grad cast_c* coalesce_coo divide_scalar_c?? isnan_c* mask_as_c* softmax_c*_grad "
+      "sparse_coo_tensor* sum_c* transpose_c* values_coo*";
   return match(name);
 }
 
@@ -48,13 +66,14 @@ bool moves_data(const std::string& name) {
       "pixel_shuffle* pixel_unshuffle* real* repeat_interleave repeat_interleave_with_tensor_index reshape* "
       "reverse* roll* set set_value set_value_with_tensor share_* slice* split* squeeze* stack* strided_* "
       "take_along_axis tensor_unfold tile trans_layout* transfer_layout transpose* tril* triu* unbind unfold "
-      "unsqueeze* unstack* view_* where where_grad index_elementwise_get";
+      "unsqueeze* unstack* view_* where where_grad index_elementwise_get c_embedding c_split "
+      "mask_as_* sparse_coo_tensor* values_coo* print_kernel";
   return match(name);
 }
 
 bool is_exact(const std::string& name) {
   static const Patterns match =
-      "abs abs_grad amax amin arange* argsort* ceil* clip clip_sr clip_grad copysign cummax cummin floor* "
+      "cast_c* sum_c*_grad abs abs_grad amax amin arange* argsort* ceil* clip clip_sr clip_grad copysign cummax cummin floor* "
       "fmax "
       "fmin frac hard_shrink* hardtanh* heaviside histogram increment kthvalue* linspace masked_select_grad "
       "max "
@@ -68,11 +87,13 @@ bool is_exact(const std::string& name) {
       "embedding_sparse_grad sparse_weight_embedding sparse_weight_embedding_sparse_grad multiplex onednn_to_paddle_layout partial_concat pyramid_hash "
       "range range_tensor sequence_expand shuffle_channel temporal_shift tensor_to_array "
       "beam_search* shuffle_batch* straight_through_estimator_grad";
-  return moves_data(name) || match(name);
+  // A collective may select a value of another rank, which noise could not tell from a computed one.
+  return moves_data(name) || reads_or_writes_files(name) || is_collective(name) || match(name);
 }
 
 bool may_select(const std::string& name) {
   static const Patterns match =
+      "coalesce_coo c_embedding_grad fused_seqpool_cvm* "
       "pool* lp_pool* roi_pool* p_norm dist scatter* index_put* index_add* put_along_axis* gather* index_s* "
       "take_along_axis_grad embedding* dropout* leaky_relu* prelu* elu* celu* softplus* maximum_grad "
       "minimum_grad clip_by_norm segment_pool* send_u* maxout* sum* mean* add add_grad subtract_grad add_n "
@@ -83,7 +104,7 @@ bool may_select(const std::string& name) {
 
 bool is_random(const std::string& name) {
   static const Patterns match =
-      "bernoulli binomial dirichlet exponential gaussian* multinomial poisson randint* randperm "
+      "seed bernoulli binomial dirichlet exponential gaussian* multinomial poisson randint* randperm "
       "standard_gamma "
       "top_p_sampling truncated_gaussian_random uniform*";
   return match(name);
@@ -98,7 +119,8 @@ bool sums_first_input(const std::string& name) {
 
 bool sums_upstream(const std::string& name) {
   static const Patterns match =
-      "matmul_grad bmm_grad conv*d_grad conv*_transpose_grad depthwise_conv*_grad add_grad subtract_grad "
+      "matmul_grad bmm_grad conv*d_grad conv*_transpose_grad depthwise_conv2d_grad add_grad subtract_grad "
+      "depthwise_conv2d_transpose_grad "
       "multiply_grad expand_grad tile_grad embedding_grad gather_grad index_select_grad cumsum_grad";
   return match(name);
 }
@@ -118,6 +140,18 @@ bool touches_no_values(const std::string& name) {
 
 bool updates_output(const std::string& name) {
   static const Patterns match = "strided_* set coalesce_tensor fill fill_diagonal";
+  return match(name);
+}
+
+bool hands_input_out(const std::string& name) {
+  static const Patterns match = "save save_combine_tensor p_send partial_send";
+  return match(name);
+}
+
+bool is_collective(const std::string& name) {
+  static const Patterns match =
+      "all_gather all_reduce all_to_all barrier broadcast reduce reduce_scatter mp_allreduce_sum global_* c_concat "
+      "c_scatter p_send p_recv partial_send partial_recv partial_allgather";
   return match(name);
 }
 

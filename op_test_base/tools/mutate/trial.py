@@ -27,6 +27,7 @@ from op_test_base.sources.unittest_result import UnittestResult
 from op_test_base.supervisor import child
 from op_test_base.supervisor.process import Died, Process
 from op_test_base.supervisor.watchdog import Watchdog
+from op_test_base.tools.mutate import on_ranks
 from op_test_base.tools.mutate.orders import Trial, TrialResult
 
 _SOURCES_KEPT = 12
@@ -53,7 +54,7 @@ class _Trials:
         started, triggers = time.perf_counter(), defaultdict[str, set[str]](set)
         with control.trace() as calls:
             passed, case = self._run(test, watchdog)
-        for call in calls:
+        for call in (*calls, *on_ranks.calls(case)):
             triggers[call.kernel].update(call.triggers)
         # A test on another base class does not say what it judges: take every kernel that it ran.
         shown = case._tally.result.kernels if isinstance(case, DeviceTestCase) else []
@@ -63,6 +64,9 @@ class _Trials:
 
     def mutated(self, test: Test, trial: Trial, watchdog: Watchdog) -> TrialResult:
         self._strikes.value = 0
+        if test.subject.ranks:
+            passed, case = self._run(test, watchdog, trial.mutant)
+            return TrialResult(passed, on_ranks.has_struck(case))
         if not trial.is_fatal:
             with control.planted(trial.mutant):
                 return TrialResult(self._run(test, watchdog)[0], bool(self._strikes.value))
@@ -89,8 +93,9 @@ class _Trials:
         finally:
             process.close()
 
-    def _run(self, test: Test, watchdog: Watchdog) -> tuple[bool, unittest.TestCase]:
+    def _run(self, test: Test, watchdog: Watchdog, in_ranks: str = "") -> tuple[bool, unittest.TestCase]:
         case, result = test.case(watchdog), UnittestResult()
+        on_ranks.plant(case, in_ranks)
         if self._state and not test.is_declared:
             # Else a test could fail from the mode that an earlier failure left, and pass for a catch.
             self._state.restore()

@@ -75,11 +75,7 @@ template <class Change>
 void change_input_layouts(Strike& strike, Change change) {
   for (auto& list : strike.call.inputs)
     for (auto*& input : list)
-      if (auto* dense = dynamic_cast<const DenseTensor*>(input); dense && has_values(*dense)) {
-        DenseTensor& view = strike.copies.emplace_back(*dense);
-        change(meta(view));
-        input = &view;
-      }
+      if (DenseTensor* view = strike.stand_in(input)) change(meta(*view));
   compute(strike.call);
 }
 

@@ -3,6 +3,8 @@
 #include <cstring>
 
 #include "faults.h"
+#include "paddle/phi/core/sparse_coo_tensor.h"
+#include "paddle/phi/core/sparse_csr_tensor.h"
 
 namespace sim {
 
@@ -20,12 +22,22 @@ std::vector<DenseTensor*> Strike::results() const {
   return found;
 }
 
+DenseTensor* Strike::stand_in(const phi::TensorBase*& input) {
+  if (auto held = leaves(input); held.empty() || !has_values(*held[0])) return nullptr;
+  if (auto* dense = dynamic_cast<const DenseTensor*>(input)) input = &copies.emplace_back(*dense);
+  else if (auto* coo = dynamic_cast<const phi::SparseCooTensor*>(input))
+    input = sparse_copies.emplace_back(new phi::SparseCooTensor(*coo)).get();
+  else if (auto* csr = dynamic_cast<const phi::SparseCsrTensor*>(input))
+    input = sparse_copies.emplace_back(new phi::SparseCsrTensor(*csr)).get();
+  else return nullptr;
+  return leaves(input)[0];
+}
+
 Values Strike::substitute(size_t input, size_t item) {
   if (input >= call.inputs.size() || item >= call.inputs[input].size()) return {};
-  auto* dense = dynamic_cast<const DenseTensor*>(call.inputs[input][item]);
-  if (!dense || !has_values(*dense)) return {};
-  DenseTensor& copy = copies.emplace_back(copy_of(*dense, call));
-  call.inputs[input][item] = &copy;
+  DenseTensor* own = stand_in(call.inputs[input][item]);
+  if (!own) return {};
+  DenseTensor& copy = *own = copy_of(*own, call);
   // A view's elements lie all over its buffer.
   Values all = values(copy);
   if (!copy.meta().is_contiguous()) all.size = copy.capacity() / phi::SizeOf(all.dtype);

@@ -68,7 +68,8 @@ class Facts {
   std::vector<DenseTensor*> trial_results() {
     if (!trial_) {
       trial_.emplace();
-      bool possible = !in_place() && !call.entry.worker_on_device && !updates_output(call.entry.name);
+      bool possible = !in_place() && !call.entry.worker_on_device && !updates_output(call.entry.name) &&
+                      !is_collective(call.entry.name);
       for (auto& list : call.outputs)
         for (auto* output : list) possible &= !output || dynamic_cast<DenseTensor*>(output);
       auto engine = call.device.GetGenerator()->GetCPUEngine();

@@ -5,7 +5,10 @@
 #include "clock.h"
 #include "kinds.h"
 #include "paddle/phi/backends/cpu/cpu_context.h"
+#include "paddle/phi/core/extended_tensor.h"
 #include "paddle/phi/core/selected_rows.h"
+#include "paddle/phi/core/sparse_coo_tensor.h"
+#include "paddle/phi/core/sparse_csr_tensor.h"
 #include "paddle/phi/core/tensor_array.h"
 #include "streams.h"
 
@@ -32,6 +35,7 @@ class Host : public phi::Allocator {
     context_.SetHostZeroAllocator(this);
     context_.SetGenerator(call.device.GetGenerator());
     context_.SetHostGenerator(call.device.GetGenerator());
+    context_.SetCommContext(call.device.GetCommContext());
     return context_;
   }
 
@@ -51,7 +55,8 @@ class Twins {
   explicit Twins(const Call& call) : call_(call), entry_(call.entry) {}
 
   phi::TensorBase* of(const phi::TensorBase* original, bool is_input, bool widen) {
-    if (!original) return nullptr;
+    if (!original || dynamic_cast<const phi::ExtendedTensor*>(original))  // no memory of the card's
+      return const_cast<phi::TensorBase*>(original);
     auto& twin = tensors_[original];
     if (twin) return twin.get();
     if (auto* dense = dynamic_cast<const DenseTensor*>(original)) {
@@ -60,6 +65,10 @@ class Twins {
       twin = std::make_unique<phi::SelectedRows>(rows->rows(), rows->height());
       *leaves(twin.get())[0] = rows->value();
       static_cast<phi::SelectedRows*>(twin.get())->SyncIndex();
+    } else if (auto* coo = dynamic_cast<const phi::SparseCooTensor*>(original)) {
+      twin = sparse_twin(*coo);
+    } else if (auto* csr = dynamic_cast<const phi::SparseCsrTensor*>(original)) {
+      twin = sparse_twin(*csr);
     } else {
       twin = std::make_unique<phi::TensorArray>(dynamic_cast<const phi::TensorArray&>(*original));
     }
@@ -72,17 +81,25 @@ class Twins {
   }
 
   void bring_back(phi::TensorBase* original, size_t output) {
+    if (dynamic_cast<phi::ExtendedTensor*>(original)) return;
     phi::TensorBase* twin = tensors_.at(original).get();
     if (auto* rows = dynamic_cast<phi::SelectedRows*>(original)) {
       rows->set_rows(static_cast<phi::SelectedRows*>(twin)->rows());
       rows->set_height(static_cast<phi::SelectedRows*>(twin)->height());
     } else if (auto* array = dynamic_cast<phi::TensorArray*>(original)) {
       array->resize(static_cast<phi::TensorArray*>(twin)->size());
+    } else if (auto* coo = dynamic_cast<phi::SparseCooTensor*>(original)) {
+      coo->set_dims(twin->dims());
+      coo->SetCoalesced(static_cast<phi::SparseCooTensor*>(twin)->coalesced());
+    } else if (auto* csr = dynamic_cast<phi::SparseCsrTensor*>(original)) {
+      csr->set_dims(twin->dims());
     }
+    auto found = positions(twin), kept = positions(original);
+    for (size_t i = 0; i < found.size(); ++i) land(*found[i], found[i]->dtype(), *kept[i]);
     auto results = leaves(twin), targets = leaves(original);
     for (size_t i = 0; i < results.size(); ++i) {
-      bool narrow =
-          entry_.widens() && results[i]->dtype() == entry_.worker_dtype && !stays_wide(*targets[i], output);
+      bool narrow = entry_.widens() && results[i]->dtype() == entry_.worker_dtype &&
+                    (kept.empty() ? !stays_wide(*targets[i], output) : original->dtype() != entry_.worker_dtype);
       land(*results[i], narrow ? entry_.dtype() : results[i]->dtype(), *targets[i]);
     }
   }
@@ -115,6 +132,14 @@ class Twins {
   }
 
  private:
+  template <class Sparse>
+  std::unique_ptr<Sparse> sparse_twin(const Sparse& original) {
+    auto twin = std::make_unique<Sparse>(original);
+    if (original.dtype() == entry_.dtype()) twin->set_type(entry_.worker_dtype);
+    for (DenseTensor* part : positions(twin.get())) disguise(*part);
+    return twin;
+  }
+
   void disguise(DenseTensor& leaf) {
     Memory& memory = holder(leaf);
     if (!memory || memory->place().GetType() == phi::AllocationType::CPU) return;

@@ -67,23 +67,24 @@ class Selection {
   std::map<std::string, std::set<std::string>> wanted_;  // no dtypes stands for all
 };
 
-bool takes_plain_tensors(const phi::Kernel& kernel) {
+bool takes_plain_tensors(const phi::Kernel& kernel, bool or_others) {
   if (kernel.GetKernelRegisteredType() != phi::KernelRegisteredType::FUNCTION) return false;
-  auto plain = [](const phi::TensorArgDef& argument) {
+  auto plain = [&](const phi::TensorArgDef& argument) {
     std::string type = argument.type_index.name();
     for (auto* known : {"DenseTensor", "SelectedRows", "TensorArray", "TensorBase"})
       if (type.find(known) != std::string::npos) return true;
-    return false;
+    return or_others;
   };
   auto& signature = kernel.args_def();
   return std::all_of(signature.input_defs().begin(), signature.input_defs().end(), plain) &&
          std::all_of(signature.output_defs().begin(), signature.output_defs().end(), plain);
 }
 
-Workers workers_in(const phi::KernelKeyMap& kernels, Backend backend, DataLayout layout) {
+Workers workers_in(const phi::KernelKeyMap& kernels, Backend backend, DataLayout layout,
+                   bool or_others = false) {
   Workers found;
   for (auto& [key, kernel] : kernels)
-    if (key.backend() == backend && key.layout() == layout && takes_plain_tensors(kernel))
+    if (key.backend() == backend && key.layout() == layout && takes_plain_tensors(kernel, or_others))
       found[key.dtype()] = &kernel;
   return found;
 }
@@ -121,14 +122,16 @@ void offer_device_kernels(const std::string& name, const phi::KernelKeyMap& kern
 
 void offer_cpu_kernels(const std::string& name, const phi::KernelKeyMap& kernels,
                        const Selection& selection) {
-  Workers workers = workers_in(kernels, Backend::CPU, DataLayout::ALL_LAYOUT);
+  Workers workers = workers_in(kernels, Backend::CPU, DataLayout::ALL_LAYOUT,
+                               is_offered_sparse(name) || reads_or_writes_files(name));
   std::map<DataType, std::pair<DataType, unsigned>> routes;
   for (auto [dtype, worker] : workers) routes[dtype] = {dtype, ~0u};
   // The CPU's own half-precision kernels accumulate in half precision; honest hardware does not.
   // The attributes of index_elementwise_* count in bytes, so these cannot work in a wider type.
   bool keeps_dtype = moves_data(name) || provided.count(name) || name.rfind("index_elementwise_", 0) == 0;
   // A step to the next float32 is lost when the result is rounded, and an update of a widened input too.
-  bool can_widen = workers.count(DataType::FLOAT32) && name != "nextafter" && name != "pyramid_hash_grad";
+  bool can_widen = workers.count(DataType::FLOAT32) && name != "nextafter" && name != "pyramid_hash_grad" &&
+                   !reads_or_writes_files(name);
   for (DataType half : {DataType::FLOAT16, DataType::BFLOAT16})
     if (can_widen && !(workers.count(half) && keeps_dtype))
       routes[half] = {DataType::FLOAT32, ~0u};
@@ -166,7 +169,8 @@ void register_kernels() {
   for (auto& [name, kernels] : phi::KernelFactory::Instance().kernels()) {
     if (is_dropped(name) || provided.count(name)) continue;
     if (wraps_device_kernel(name)) offer_device_kernels(name, kernels, selection);
-    else if (!left_to_paddle(name) && workers_in(kernels, Backend::CUSTOM, DataLayout::ALL_LAYOUT).empty())
+    else if (replaces_device_kernel(name) ||
+             (!left_to_paddle(name) && workers_in(kernels, Backend::CUSTOM, DataLayout::ALL_LAYOUT).empty()))
       offer_cpu_kernels(name, kernels, selection);
   }
 }

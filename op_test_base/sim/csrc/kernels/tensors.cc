@@ -1,5 +1,7 @@
 // Reaching inside Paddle's tensors.
 #include "call.h"
+#include "paddle/phi/core/sparse_coo_tensor.h"
+#include "paddle/phi/core/sparse_csr_tensor.h"
 #include "paddle/phi/core/tensor_utils.h"
 
 namespace sim {
@@ -12,10 +14,19 @@ std::vector<DenseTensor*> leaves(const phi::TensorBase* constant) {
   auto* tensor = const_cast<phi::TensorBase*>(constant);
   if (auto* dense = dynamic_cast<DenseTensor*>(tensor)) return {dense};
   if (auto* rows = dynamic_cast<phi::SelectedRows*>(tensor)) return {rows->mutable_value()};
+  if (auto* coo = dynamic_cast<phi::SparseCooTensor*>(tensor)) return {coo->mutable_values()};
+  if (auto* csr = dynamic_cast<phi::SparseCsrTensor*>(tensor)) return {csr->mutable_values()};
   std::vector<DenseTensor*> found;
   if (auto* array = dynamic_cast<phi::TensorArray*>(tensor))
     for (auto& item : *array) found.push_back(&item);
   return found;
+}
+
+std::vector<DenseTensor*> positions(const phi::TensorBase* constant) {
+  auto* tensor = const_cast<phi::TensorBase*>(constant);
+  if (auto* coo = dynamic_cast<phi::SparseCooTensor*>(tensor)) return {coo->mutable_indices()};
+  if (auto* csr = dynamic_cast<phi::SparseCsrTensor*>(tensor)) return {csr->mutable_crows(), csr->mutable_cols()};
+  return {};
 }
 
 template <class Arguments>
