@@ -70,6 +70,16 @@ def test_each_test_runs_the_kernels_it_declares_and_together_they_cover_the_list
     assert missing == set(unreachable()) and len(missing) <= 10
 
 
+def test_each_kernel_that_vendors_register_has_a_test_or_a_reason():
+    registered = read_kernel_list(ROOT / "npu_tests/vendor_kernels.tsv").keys()
+    reasons = {name for name in untested(ROOT / "npu_tests") if ":" not in name}
+    tested = {kernel for _, _, subject in METHODS for kernel in subject.kernels}
+    assert registered - tested - reasons == set()
+    assert len(registered & reasons) <= 50
+    # A kernel that has both is one whose test cannot pass where Paddle's own kernel does the work.
+    assert tested & reasons <= {"isfinite_sr", "spectral_norm_grad"}
+
+
 def test_seeds_reach_the_device_whichever_is_current(verdict):
     with dygraph_on(cpu()):
         assert verdict(CLASSES["TestUniform"], "test_seeds_float32").status == "pass"

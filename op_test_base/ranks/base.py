@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from typing import Any, ClassVar
 
@@ -43,6 +43,8 @@ class RankTest(OpTest):
 
     def __init__(self, methodName: str = "runTest") -> None:
         super().__init__(methodName)
+        self._run_on_a_rank: Callable[..., Reply] = member.run_test
+        self._replies: Sequence[Reply] = ()
         if member.rank is None and (body := getattr(self, methodName, None)):
             # Only the ranks set up, run and tear down.
             vars(self).update(setUp=_nothing, tearDown=_nothing)
@@ -52,6 +54,11 @@ class RankTest(OpTest):
     def rank(self) -> int:
         assert member.rank is not None, "only a test's body runs on a rank"
         return member.rank
+
+    @property
+    def ring_id(self) -> int:
+        """Of all ranks, for the collective operators of a program. Each rank must ask for it."""
+        return member.ring_of_all()
 
     def assert_close(self, *args: Any, **kwargs: Any) -> None:
         """A mismatch fails the test at its end: a rank that left early would keep the others waiting."""
@@ -70,8 +77,9 @@ class RankTest(OpTest):
             self._watchdog.leave_step()
             team = vars(test_class).get("_team") or self._start_team(self._watchdog)
             try:
-                request = self.timeout, member.run_test, ClassAddress.of(test_class), self._testMethodName
+                request = self.timeout, self._run_on_a_rank, ClassAddress.of(test_class), self._testMethodName
                 replies = team.ask(self._watchdog.attempt, *request) if team.is_usable else team.greetings
+                self._replies = replies
                 self._adopt(replies, checker)
             finally:
                 if not team.is_usable:

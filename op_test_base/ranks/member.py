@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import traceback
 import unittest
@@ -22,6 +23,7 @@ from op_test_base.supervisor.watchdog import Watchdog
 import paddle
 
 _MISMATCHES = (Kind.INEXACT, Kind.ONE_ELEMENT, Kind.VALUES, Kind.SHAPE, Kind.DTYPE)
+_RING = 4096  # no process group has this id: under one that does, a legacy program crashes
 
 rank: int | None = None  # None in the process that started the ranks
 
@@ -30,6 +32,7 @@ rank: int | None = None  # None in the process that started the ranks
 class Reply:
     result: Result = field(default_factory=lambda: Result("", Status.PASS))
     in_step: bool = True  # the body ran to its end, so no other rank is left waiting for this one
+    notes: object = None  # for a tool that has its own function run the test
 
     @classmethod
     def of_problem(cls, problem: Problem) -> Reply:
@@ -67,6 +70,15 @@ def serve(channel: Connection) -> None:
         child.take_output()
         (watchdog := Watchdog(attempt)).leave_step()
         channel.send(function(watchdog, *arguments))
+
+
+@functools.cache
+def ring_of_all() -> int:
+    """`init_parallel_env` makes a process group, but not the communicator that kernels ask for."""
+    internals.runtime.open_ring(
+        _RING, current().place, paddle.distributed.get_rank(), paddle.distributed.get_world_size()
+    )
+    return _RING
 
 
 def run_test(watchdog: Watchdog, address: ClassAddress, method: str) -> Reply:
