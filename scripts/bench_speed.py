@@ -24,6 +24,7 @@ import stopwatch
 
 from op_test_base.formats import results
 
+WORKERS = 2
 os.environ.update(NPU_TEST_DEVICE="sim", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 
@@ -107,19 +108,19 @@ def whole_suite() -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "sitecustomize.py").write_text(stopwatch.SITE)
         variables = {stopwatch.FOLDER: folder, "PYTHONPATH": f"{folder}:{Path(stopwatch.__file__).parent}"}
-        full = qualify("run", **variables)
+        full = qualify("run", f"-n{WORKERS}", **variables)
         in_calls = sum(float(file.read_text()) for file in Path(folder).glob("*.seconds"))
     share = in_fresh_process(stopwatch.share_without_logs)
     print(f"of {in_calls:.2f} s in Paddle's calls and references, the trace's logs take {1 - share:.1%}")
-    show("full / its Paddle calls and references", full, in_calls * share)
-    show("quick / full", qualify("run", "--level", "quick"), full)
+    show("full / its Paddle calls and references", full * WORKERS, in_calls * share)
+    show("quick / full", qualify("run", f"-n{WORKERS}", "--level", "quick"), full)
 
 
 def memory() -> None:
     """The worker's resident size as each result arrives. Medians, since some tests need more meanwhile."""
     sizes: list[float] = []
     with tempfile.TemporaryDirectory() as out:
-        command = [sys.executable, "-m", "op_test_base", "run", "--out", out, "--device", "sim:0"]
+        command = [sys.executable, "-m", "op_test_base", "run", "--out", out, "--device", "sim:0", "-n1"]
         run, file = psutil.Popen(command, stdout=subprocess.DEVNULL), Path(out, "results.jsonl")
         while run.poll() is None:
             time.sleep(0.2)
