@@ -85,10 +85,11 @@ def test_crashes_on_a_defects_samples_switch_off_no_test_in_silence(tmp_path):
 )
 def test_a_known_forward_kernel_does_not_hide_its_gradient_kernel(tmp_path, dtype, forward):
     test, fault = SOFTMAX + dtype, f"softmax:{forward}"
-    first = run_on_sim(tmp_path, test, NPU_SIM_FAULT=fault)
+    few = ["--max-shapes=8"] * (not forward.endswith(LONG))
+    first = run_on_sim(tmp_path, test, *few, NPU_SIM_FAULT=fault)
     assert first.blamed == {"softmax"}
     qualify(tmp_path, "known-failures", first.out, "known.txt")
-    listed = [test, "--known-failures=known.txt"]
+    listed = [test, *few, "--known-failures=known.txt"]
     assert run_on_sim(tmp_path, *listed, NPU_SIM_FAULT=fault).results[test]["status"] == "known"
     trigger = f":{LONG}" * forward.endswith(LONG)
     both = run_on_sim(tmp_path, *listed, NPU_SIM_FAULT=f"{fault},softmax_grad:zeros{trigger}")

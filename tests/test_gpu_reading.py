@@ -247,5 +247,9 @@ def test_the_report_keeps_readings_and_bad_indices_apart_from_wrong_results(tmp_
     )
     results = map(json.loads, (tmp_path / "out/results.jsonl").read_text().splitlines())
     assert [each["blamed"] for each in results if each.get("status", "pass") != "pass"] == [["index_add"]]
-    for text in ("calls follows an index out of range", "follows Paddle's GPU", "leaves the card unusable"):
+    for text in (
+        "index_add: follows an index out of range",
+        "follows Paddle's GPU",
+        "leaves the card unusable",
+    ):
         assert text in done.stdout, done.stdout

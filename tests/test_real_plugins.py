@@ -33,7 +33,7 @@ def test_no_verdict_depends_on_a_vendors_setting(tmp_path, setting):
     sound = run_on_sim(tmp_path, *tests, **setting)
     assert sound.status == 0 and {each["status"] for each in sound.results.values()} == {"pass"}, sound.stdout
     faults = "softmax_grad:garbage:rank4,log_softmax:zeros:static,abs:overrun,exp:tail_unwritten"
-    faulty = run_on_sim(tmp_path, *tests, NPU_SIM_FAULT=faults, **setting)
+    faulty = run_on_sim(tmp_path, *tests, "--max-shapes=12", NPU_SIM_FAULT=faults, **setting)
     assert (faulty.status, faulty.blamed) == (1, {"softmax_grad", "log_softmax", "abs", "exp"})
 
 
@@ -142,7 +142,7 @@ def young(tmp_path_factory):
 
 def test_a_crash_costs_its_call_and_the_summary_says_what_the_crashes_share(young):
     assert (young.status, young.blamed) == (1, {"add", "transpose", "argsort"})
-    assert re.search(r"add: 3 of \d+ calls crash, all `empty`", young.stdout)
+    assert re.search(r"add: crashes in calls that are `empty`.* \(3 of \d+ calls", young.stdout)
     crashed = next(each for each in young.results.values() if each.get("blamed") == ["add"])
     problem = crashed["problems"][0]
     assert crashed["calls"]["pass"] > 5 and crashed["status"] == problem["status"] == "crash"

@@ -320,7 +320,9 @@ for number in range(6):
 @pytest.mark.parametrize(("leak", "processes"), [(1, 1), (1 << 20, 2)])
 def test_only_a_worker_that_has_grown_is_replaced_and_no_test_is_lost(tmp_path, leak, processes):
     write(tmp_path / "test_leaking.py", LEAKING)
-    done = qualify(tmp_path, "run", "test_leaking.py", "--device=cpu", "--out=out", NPU_TEST_LEAK=str(leak))
+    done = qualify(
+        tmp_path, "run", "test_leaking.py", "-n1", "--device=cpu", "--out=out", NPU_TEST_LEAK=str(leak)
+    )
     assert done.returncode == 0, done.stdout
     assert [record["status"] for record in records(tmp_path / "out").values()] == ["pass"] * 600
     pids = (tmp_path / "pids").read_text().split()

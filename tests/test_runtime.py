@@ -24,7 +24,6 @@ from npu_tests import test_runtime as suite
         ("TestStreams", "test_synchronize_event_float32", "synchronize_event:no_wait"),
         ("TestStreams", "test_synchronize_event_float32", "query_event:error"),
         ("TestStreams", "test_synchronize_stream_float32", "query_stream:error"),
-        ("TestProfiler", "test_results_stay_right_while_it_runs_float32", "profiler_start_tracing:error"),
         ("TestMemory", "test_set_changes_only_its_bytes_float32", "device_memory_set:last_element"),
         ("TestMemory", "test_statistics_have_room_for_a_tensor_float32", "device_memory_stats:zeros"),
         ("TestMemory", "test_no_growth_over_copies_and_sums_float32", "add:leak"),
@@ -61,10 +60,20 @@ def test_an_impossible_allocation_that_is_granted_is_caught():
     assert run.returncode and "whether a request for 1 PiB is refused is wrong" in run.stderr
 
 
-def test_a_profiler_that_fails_to_start_is_stopped(verdict):
+def test_a_profiler_that_fails_to_start_is_blamed(tmp_path):
+    """In a process of its own, in which Paddle's profiler can then never start again."""
+    test = "npu_tests/test_runtime.py::TestProfiler"
+    run = run_on_sim(tmp_path, test, NPU_SIM_FAULT="profiler_start_tracing:error")
+    (result,) = run.results.values()
+    assert run.status == 1 and "profiler_start_tracing" in result.get("blamed", []) + result.get(
+        "suspects", []
+    )
+
+
+def test_a_profiler_that_fails_to_start_is_stopped():
     """Else the host's tracer stays on, and a later program's threads spoil the heap."""
-    test = suite.TestProfiler, "test_results_stay_right_while_it_runs_float32"
-    profiler = suite.profiler.Profiler
-    with mock.patch.object(profiler, "stop", autospec=True, side_effect=profiler.stop) as stop:
-        assert verdict(*test, "profiler_start_tracing:error").status == "fail"
-    stop.assert_called_once()
+    with mock.patch.object(suite.profiler, "Profiler") as profiler:
+        profiler().start.side_effect = OSError("no tracer")
+        with pytest.raises(OSError, match="no tracer"), suite.profiling([]):
+            pass
+    profiler().stop.assert_called_once()

@@ -112,7 +112,8 @@ class Fault:
             traits = [] if self.symptom is Symptom.BAD_INDEX else explaining_traits(problems)
             calls = " or ".join(f"`{trait}`" for trait in traits)
             parts = [self.symptom + f" in calls that are {calls}" * bool(calls)]
-        if len(variants := {problem.variant for problem in problems}) == 1 and not variants & _PLAIN_VARIANTS:
+        variants = {problem.variant for problem in problems}
+        if len(variants) == 1 and not variants & _PLAIN_VARIANTS and self.symptom is not Symptom.BAD_INDEX:
             parts.append(f"run as {variants.pop()}")
         if 0 < len(dtypes := sorted({bad.dtype for bad in self.calls if bad.dtype})) <= 3:
             parts.append(f"in {', '.join(dtypes)}")

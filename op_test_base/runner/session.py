@@ -107,7 +107,7 @@ class Session:
                 )
             lacking = [
                 result
-                for test in tests
+                for test in (() if options.timed else tests)  # `bench` has a line of its own for each
                 if test.id not in done and not self._known.barring(test.id) and (result := test.unsupported())
             ]
             done.update(result.id for result in lacking)
