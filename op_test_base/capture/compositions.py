@@ -6,12 +6,15 @@ Each takes its operator's arguments and gives its results, with None for one tha
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from op_test_base.backend import cpu
 
 import paddle
 from paddle import Tensor
+
+_LONG_AXIS, _CLIPPED_BELOW = 2048, -64
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -130,6 +133,15 @@ def cal_aux_loss(
     return tuple(each.astype(gates.dtype) for each in (loss, paddle.full([], length, shares.dtype), loads))
 
 
+def _log_softmax(native: Callable[..., Tensor], x: Tensor, axis: int = -1) -> Tensor:
+    """The time of the CPU's kernel grows with the square of the axis. Where it clips, only it is the same."""
+    if x.ndim and x.size and x.shape[axis] > _LONG_AXIS:
+        shifted = x - x.detach().max(axis, keepdim=True)
+        if float(shifted.detach().min()) > _CLIPPED_BELOW:
+            return shifted - shifted.exp().sum(axis, keepdim=True).log()
+    return native(x, axis)
+
+
 _COMPOSITIONS: dict[str, Callable[..., Any]] = {
     each.__name__: each  # type: ignore[attr-defined, misc]
     for each in (
@@ -147,3 +159,7 @@ _COMPOSITIONS: dict[str, Callable[..., Any]] = {
 def of(op: str) -> Callable[..., Any] | None:
     """None where Paddle's CPU has a kernel, or the operator is not composed here."""
     return _COMPOSITIONS[op] if op in _COMPOSITIONS and not cpu().has(op) else None
+
+
+def as_reference(op: str, native: Callable[..., Any]) -> Callable[..., Any]:
+    return partial(_log_softmax, native) if op == "log_softmax" else of(op) or native

@@ -81,7 +81,7 @@ class Invocation:
         """Only a reference is given a `retype`."""
         (args, kwargs), function = self.arguments(tensors, retype), signatures.function(self.op)
         if retype:
-            result = master_weights.step(self.op, compositions.of(self.op) or function, args, kwargs)
+            result = master_weights.step(self.op, compositions.as_reference(self.op, function), args, kwargs)
         else:
             result = function(*args, **kwargs)
         return outputs_of(self.op, args, result)
