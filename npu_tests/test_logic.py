@@ -267,6 +267,10 @@ class Shift(Binary):
     def random_sample(self, make):
         sample = super().random_sample(make)
         sample.kwargs["is_arithmetic"] = make.flag("arithmetic", True)
+        # Paddle shifts every bit out, where hardware tends to wrap the count.
+        if make.flag("counts out of range"):
+            counts, width = sample.args[1], make.limits.bits
+            counts[...] = make(*counts.shape, low=max(-width, make.limits.min), high=3 * width)
         return sample
 
 
