@@ -68,6 +68,10 @@ class Kind(Word):
     def status(self) -> Status:
         return {Kind.CRASH: Status.CRASH, Kind.TIMEOUT: Status.TIMEOUT}.get(self, Status.FAIL)
 
+    @property
+    def is_of_values(self) -> bool:
+        return self in (Kind.INEXACT, Kind.ONE_ELEMENT, Kind.VALUES)
+
 
 class Mode(Word):
     DYGRAPH = "dygraph"

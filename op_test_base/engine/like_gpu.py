@@ -9,16 +9,14 @@ from op_test_base.core.call import Call, Observation
 from op_test_base.core.condition import Condition
 from op_test_base.core.outcome import Outcome
 from op_test_base.core.problem import TOO_LOOSE
-from op_test_base.core.vocabulary import Kind, Status
+from op_test_base.core.vocabulary import Status
 from op_test_base.operators import facts, gpu_kernels
 from op_test_base.oracle.judge import Failure, compared, is_right, under_test
-
-_OF_VALUES = (Kind.INEXACT, Kind.ONE_ELEMENT, Kind.VALUES)
 
 
 def follows_gpu(call: Call, seen: Observation, failure: Failure) -> Outcome | None:
     """The outcome of a run that differs from the reference, if all of it is what the GPU gives."""
-    other = call.on_gpu.find_call() if call.on_gpu and failure.kind in _OF_VALUES else None
+    other = call.on_gpu.find_call() if call.on_gpu and failure.kind.is_of_values else None
     if not (call.on_gpu and other and is_right(other, seen)):
         return None
     readings = (call.on_gpu.reading.sentence(follows_gpu=True),) if call.on_gpu.reading else ()
@@ -50,7 +48,7 @@ def refusal(call: Call, kernels: Sequence[str]) -> Outcome | None:
 
 
 def with_known_defect(failure: Failure, call: Call, kernels: Sequence[str]) -> Failure:
-    if failure.kind in _OF_VALUES and (known := _fitting(gpu_kernels.DEFECTS, call, kernels)):
+    if failure.kind.is_of_values and (known := _fitting(gpu_kernels.DEFECTS, call, kernels)):
         hint = f"  Paddle's GPU kernel has a defect in such calls: {known.what} ({known.source})"
         return replace(failure, text=f"{failure.text}\n{hint}")
     return failure

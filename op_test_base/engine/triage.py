@@ -22,7 +22,6 @@ from op_test_base.operators import facts
 from op_test_base.oracle.judge import Failure, is_right
 from op_test_base.probes.carriers import wrong_carriers
 
-_OF_ROUNDING = (Kind.INEXACT, Kind.ONE_ELEMENT, Kind.VALUES)
 _UNLUCKY = "Paddle's CPU is wrong too on the elements that were drawn; with other elements the call is right"
 
 
@@ -94,7 +93,7 @@ def triage(
         with context.on_cpu(numbered):
             if reason := context.expected_failure(context, call, variant, result):
                 return Outcome(Status.EXCUSED, reason)
-    if context.is_unlucky and seen and failure.kind in _OF_ROUNDING and not context.attempt.isolating:
+    if context.is_unlucky and seen and failure.kind.is_of_values and not context.attempt.isolating:
         with context.on_device(numbered, variant):
             if context.is_unlucky(context, call, variant, seen):
                 return Outcome(Status.REFUSED, _UNLUCKY)

@@ -11,7 +11,6 @@ from op_test_base.core.variant import Variant
 from op_test_base.core.vocabulary import Kind
 from op_test_base.explain.terms import Value
 
-_OF_VALUES = (Kind.INEXACT, Kind.ONE_ELEMENT, Kind.VALUES, Kind.INVALID)
 Symptom = tuple[Kind | None, str]
 
 
@@ -41,7 +40,7 @@ class Example:
 
 def symptom(problem: Problem) -> Symptom:
     """One fault gives errors of any size, but an error message that differs only in its numbers."""
-    if problem.kind in _OF_VALUES:
+    if problem.kind and (problem.kind.is_of_values or problem.kind is Kind.INVALID):
         return Kind.VALUES, ""
     text = problem.message.rpartition("Error Message Summary")[2].partition("the process wrote")[0]
     words = re.findall(r"[A-Za-z_]{3,}", text) if problem.kind is Kind.RAISED else []
