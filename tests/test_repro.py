@@ -113,3 +113,35 @@ def test_a_method_that_calls_its_parents_is_written_out_with_it():
     expression = source.expression(DoublingAndOne().api)
     exec(source.text(), names)
     assert eval(expression, names)(5) == 11
+
+
+@pytest.mark.parametrize(
+    "kernel, test",
+    [
+        ("sum_coo", "test_sparse.py::TestSumCoo::test_output_float32"),
+        ("divide_scalar_csr", "test_sparse.py::TestDivideScalarCsr::test_output_float32"),
+    ],
+)
+def test_a_sparse_kernel_gets_a_script_too(tmp_path, kernel, test):
+    test = os.path.join(npu_tests.__path__[0], test)
+    made = python(tmp_path, f"{kernel}:zeros", "-m", "op_test_base", "repro", test, "--out", "repro.py")
+    assert "saw it fail" in made.stdout, made.stdout + made.stderr
+    sound = python(tmp_path, "", "-c", ON_SIM)
+    assert sound.returncode == 0, sound.stderr
+
+
+def test_the_scripts_of_the_shipped_suite_pass_on_a_sound_device(tmp_path, monkeypatch):
+    monkeypatch.setenv("NPU_TEST_LEVEL", "quick")
+    done = python(tmp_path, "", os.path.join(os.path.dirname(__file__), "run_reproducers.py"))
+    assert done.returncode == 0, done.stderr[-2000:]
+    *bad, passed = done.stdout.splitlines()
+    assert not bad and int(passed) > 1000
+
+
+def test_a_script_that_ends_in_an_error_of_its_own_has_shown_nothing(tmp_path):
+    source = SOURCE.replace("transpose_y=flip", "transpose_y=eval('FLIP')") + "FLIP = True"
+    (tmp_path / "test_product.py").write_text(source)
+    test = "test_product.py::TestProduct::test_output_float32"
+    made = python(tmp_path, "matmul:zeros", "-m", "op_test_base", "repro", test)
+    assert made.returncode == 2 and "another error: NameError" in made.stderr
+    assert "saw it fail" not in made.stdout

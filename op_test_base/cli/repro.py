@@ -67,9 +67,10 @@ def main(args: argparse.Namespace) -> int:
     for text in dict.fromkeys([scripts[-1], scripts[0]]):
         with files.replacing(out) as file:
             file.write(text)
-        if does_fail := _fails(out, args.timeout):
+        failure = ast.get_docstring(ast.parse(text)) or ""
+        if does_fail := _fails(out, failure, args.timeout):
             break
-    say(ast.get_docstring(ast.parse(text)) or "")
+    say(failure)
     if not does_fail:
         say(f"Wrote {out}, but it passes: this fault shows only in a check that needs npu-qualify.")
         return 1
@@ -80,7 +81,7 @@ def main(args: argparse.Namespace) -> int:
     return 0
 
 
-def _fails(script: Path, seconds: float) -> bool:
+def _fails(script: Path, failure: str, seconds: float) -> bool:
     """A script that did not get the card, which the workers have only just left, has shown nothing."""
     for _ in patience.tries(seconds):
         try:
@@ -88,6 +89,11 @@ def _fails(script: Path, seconds: float) -> bool:
         except subprocess.TimeoutExpired:
             return True
         if _HAS_OPENED in done.stdout:
+            error = re.search(
+                r"^Traceback .*^(\w+Error)\b(.*)", done.stderr.decode(errors="replace"), re.M | re.S
+            )
+            if error and error[1] != "AssertionError" and error[1] not in failure:
+                raise SetupError(f"wrote {script}, but it ends in another error: {error[1]}{error[2][:1000]}")
             return bool(done.returncode)
     last_words = done.stderr.decode(errors="replace")[-1000:]
     raise SetupError(f"wrote {script}, but it ends before it has opened the device:\n{last_words}")

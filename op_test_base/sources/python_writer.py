@@ -9,13 +9,14 @@ import inspect
 import keyword
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
 
+from op_test_base.backend.modes.sparse import sparse_op
 from op_test_base.core.errors import SetupError
 from op_test_base.core.spelling import Code
 
@@ -35,7 +36,8 @@ _AVAILABLE = {"paddle", "numpy", *sys.stdlib_module_names}
 class PythonWriter:
     """Collects the imports and definitions that the expressions asked for depend on."""
 
-    def __init__(self) -> None:
+    def __init__(self, taken: Collection[str] = ()) -> None:
+        self._taken = taken  # the names that the script defines for itself
         self._imports: dict[str, None] = {}
         self._definitions: list[str] = []
         self._defined: set[str] = set()
@@ -73,11 +75,16 @@ class PythonWriter:
             return f"np.dtype({value.name!r})"
         if isinstance(value, paddle.dtype):
             return str(value)
-        if isinstance(value, types.SimpleNamespace):
+        if isinstance(value, types.SimpleNamespace) or _is_record(value):
             self._imports["import types"] = None
             return f"types.SimpleNamespace({self.arguments(**vars(value))})"
         if value is resolve_name("paddle.base.core:VarDesc.VarType"):  # Paddle renames it as it changes mode
             return f"{self._member('paddle.base.core', 'VarDesc')}.VarType"
+        if value is sparse_op:  # a script has no trace to keep
+            self._imports["import paddle"] = None
+            return "(lambda name: getattr(paddle._C_ops, 'sparse_' + name))"
+        if isinstance(value, sparse_op):
+            return self._member("paddle._C_ops", value.__name__)
         if isinstance(value, functools.partial):
             self._imports["import functools"] = None
             return f"functools.partial({self.arguments(value.func, *value.args, **value.keywords)})"
@@ -114,14 +121,12 @@ class PythonWriter:
             for name in names & _global_names(function.__code__) & set(function.__globals__)
         }
         captured |= inspect.getclosurevars(function).nonlocals
-        if owner := captured.pop("__class__", None):  # it calls super()
-            for item in ast.walk(node):
-                if isinstance(item, ast.Attribute) and ast.unparse(item.value) == "super()":
-                    inherited = {item.attr: getattr(super(owner, value.__self__), item.attr)}
-                    item.value = ast.Name(f"parent_of_{owner.__name__}_{item.attr}")
-                    captured[item.value.id] = types.SimpleNamespace(**inherited)
+        self._unhook_classes(node, captured, getattr(value, "__self__", None))
+        for item in ast.walk(node):
+            if isinstance(item, ast.Name) and item.id in captured:
+                item.id = self._free(item.id)
         for name, captive in sorted(captured.items()):
-            self._define(name, captive)
+            self._define(self._free(name), captive)
         # Defaults were computed where the function was defined.
         node.args.defaults = [
             ast.parse(self.expression(item), mode="eval").body for item in function.__defaults__ or ()
@@ -129,13 +134,36 @@ class PythonWriter:
         if isinstance(node, ast.Lambda):
             name = f"({ast.unparse(node)})"
         else:
-            name = node.name
+            name = node.name = self._free(node.name)
             self._definitions.append(ast.unparse(node))
-        return self._bound(name, node, value.__self__) if inspect.ismethod(value) else name
+        if not inspect.ismethod(value):
+            return name
+        wrapped = [each.__code__ for each in captured.values() if inspect.isfunction(each)]
+        sharing_self = [_definition_of(code) for code in wrapped if code.co_varnames[:1] == ("self",)]
+        return self._bound(name, [node, *sharing_self], value.__self__)
 
-    def _bound(self, function: str, node: ast.AST, owner: Any) -> str:
+    def _free(self, name: str) -> str:
+        return f"{name}_of_test" if name in self._taken else name
+
+    def _unhook_classes(self, node: ast.AST, captured: dict[str, Any], instance: Any) -> None:
+        """A script has none of the test's classes, so each attribute that is read of one stands alone."""
+        owners: dict[str, tuple[str, Any]] = {"type(self)": (type(instance).__name__, type(instance))}
+        if defining := captured.pop("__class__", None):
+            owners["super()"] = f"parent_of_{defining.__name__}", super(defining, instance)
+        for name, captive in list(captured.items()):
+            if inspect.isclass(captive) and captive.__module__.partition(".")[0] not in _AVAILABLE:
+                owners[name] = name, captive
+        for item in ast.walk(node):
+            if isinstance(item, ast.Attribute) and (found := owners.get(ast.unparse(item.value))):
+                item.value = ast.Name(f"{found[0]}_{item.attr}")
+                captured[item.value.id] = types.SimpleNamespace(**{item.attr: getattr(found[1], item.attr)})
+        for name in set(owners) - {item.id for item in ast.walk(node) if isinstance(item, ast.Name)}:
+            captured.pop(name, None)
+
+    def _bound(self, function: str, nodes: list[Any], owner: Any) -> str:
         used = {
             item.attr: None
+            for node in nodes
             for item in ast.walk(node)
             if isinstance(item, ast.Attribute)
             and isinstance(item.value, ast.Name)
@@ -156,7 +184,16 @@ class PythonWriter:
         elif value.__name__.partition(".")[0] not in _AVAILABLE:
             raise SetupError(f"the call needs the module {value.__name__}, which a reproducer may not import")
         else:
-            self._imports[f"import {value.__name__}" + f" as {name}" * (name != value.__name__)] = None
+            # `paddle._C_ops` calls itself by the name of another module.
+            path = next((key for key in _NAMESPACES if sys.modules.get(key) is value), value.__name__)
+            self._imports[f"import {path}" + f" as {name}" * (name != path)] = None
+
+
+def _is_record(value: Any) -> bool:
+    """An object that only holds values."""
+    if callable(value) or inspect.ismodule(value) or not hasattr(value, "__dict__"):
+        return False
+    return all(name.startswith("__") for name in dir(type(value)))
 
 
 def _definition_of(code: types.CodeType) -> ast.FunctionDef | ast.Lambda:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from op_test_base.backend import internals, trace
@@ -11,16 +11,20 @@ from op_test_base.core.launches import SPARSE_NOTE
 import paddle
 
 
-def sparse_op(name: str) -> Callable[..., Any]:
+@dataclass(frozen=True)
+class sparse_op:
     """An `api` for dygraph: `sparse_op("cast")` runs `cast_coo` or `cast_csr`, as its operands decide.
 
     Paddle logs the operator, the device and the dtype of its choice. This adds the operands' format.
     """
 
-    def api(*args: Any) -> Any:
+    name: str
+
+    @property
+    def __name__(self) -> str:
+        return f"sparse_{self.name}"
+
+    def __call__(self, *args: Any) -> Any:
         is_csr = any(isinstance(each, paddle.Tensor) and each.is_sparse_csr() for each in args)
         trace.note(SPARSE_NOTE + ("csr" if is_csr else "coo"))
-        return getattr(internals.registry.operator_table(), f"sparse_{name}")(*args)
-
-    api.__name__ = f"sparse_{name}"
-    return api
+        return getattr(internals.registry.operator_table(), self.__name__)(*args)

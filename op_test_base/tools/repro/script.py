@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import inspect
 import io
+import re
 from collections.abc import Iterable
 from importlib.resources import files
 from string import Template
@@ -30,13 +31,15 @@ _LONGEST_LITERAL = 256  # elements
 
 
 def script(recipe: Recipe, call: Call, message: str, variant: Variant, kind: Kind | None) -> str:
-    writer, case, device = PythonWriter(), narrowed(call.case, variant), current()
+    template = files(__package__).joinpath("script.template").read_text("utf-8")
+    writer = PythonWriter(taken=re.findall(r"^(?:def )?(\w+)(?:\(| = )", template, re.MULTILINE))
+    case, device = narrowed(call.case, variant), current()
     wrt = list(case.wrt)
     results = {f"output {position}": expected for position, expected in enumerate(call.outputs)}
     results |= {f"gradient {position}": call.gradients[position] for position in wrt}
     body = recipe.body(call, writer)
     verify = recipe.verify(call, writer) if kind is Kind.INVALID else "pass"
-    return Template(files(__package__).joinpath("script.template").read_text("utf-8")).substitute(
+    return Template(template).substitute(
         failure=visible(message.replace("\\", "\\\\").replace('"', '\\"'), lines=True),
         comparison=f"{inspect.getsource(element_errors)}\n\n{inspect.getsource(after_overflow)}",
         verify=verify,
