@@ -85,6 +85,7 @@ class TestLargeCtcLoss(LargeTest):
 
     kernels = ["warpctc", "warpctc_grad"]
     workspace = {"output": 2, "grad": 1}  # the probabilities, and the gradient that the forward pass keeps
+    refused_by_gpu = "2^31 logits or more"  # phi/kernels/impl/warpctc_kernel_impl.h, which the CPU shares
 
     def inputs(self, make):
         labels = make(KINDS, 1, low=1, high=32, dtype="int32")

@@ -70,6 +70,21 @@ class WrongEverywhere(Right):
 """
 
 
+def test_a_size_that_the_gpu_refuses_may_be_refused_but_not_computed_wrongly(verdict, cases, monkeypatch):
+    monkeypatch.setenv(settings.LEVEL, "large")
+    monkeypatch.setitem(large.EDGES, "large", large.EDGES["small"])
+    ctc = cases["TestLargeCtcLoss"]
+    assert verdict(ctc, method(ctc, "output", "large"), "warpctc:index16").status == "fail"
+
+    def refuse(*_):
+        raise ValueError("(InvalidArgument) too many logits")
+
+    monkeypatch.setattr(ctc, "call", refuse)
+    refused = verdict(ctc, method(ctc, "output", "large"))
+    assert refused.status == "skipped" and "refuses 2^31 logits" in refused.message
+    assert verdict(ctc, method(ctc, "output", "small")).status == "fail"
+
+
 def test_listed_defect_is_excused_only_where_the_cpu_is_wrong_too(verdict, monkeypatch, tmp_path):
     (tmp_path / "listed_large.py").write_text(LISTED)
     (tmp_path / "paddle_defects").mkdir()

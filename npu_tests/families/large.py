@@ -17,6 +17,7 @@ NARROW_FLOATS = ("float16", "bfloat16", "float32")
 GIB = 2**30
 _HOST_RESERVE = GIB // 2  # for Python, Paddle and the piece in transit
 _SECONDS = 1800
+_REFUSALS = (ValueError, NotImplementedError)  # what InvalidArgument and Unimplemented become
 
 
 class LargeTest(OpTest):
@@ -34,6 +35,7 @@ class LargeTest(OpTest):
     host_copies = 0  # of the largest input
     # A gradient is a sum over all rows. It stays exact if only marked rows have an upstream gradient.
     sums_rows = False
+    refused_by_gpu = ""  # a size that Paddle's own GPU kernel refuses, so that a device may too
 
     def __init_subclass__(cls, **kwargs):
         for check in ("output", "grad"):
@@ -92,6 +94,8 @@ class LargeTest(OpTest):
             with self.on_device():
                 self._run(make, check, inputs, expected)
         except Exception as error:
+            if size == "large" and self.refused_by_gpu and isinstance(error, _REFUSALS):
+                self.skipTest(f"the device refuses {self.refused_by_gpu}, as Paddle's GPU kernel does")
             if size == "small" or not _is_out_of_memory(error):
                 raise
             self.skipTest(f"needs {_gib(need)} for its tensors, and with the kernels' own the device ran out")
