@@ -40,14 +40,13 @@ size_t host_memory(const std::string& field) {
   return 0;
 }
 
-std::atomic<size_t> granted;  // bytes in large blocks
+constexpr size_t kReserve = size_t(1) << 30;  // for the host's own use
+std::atomic<size_t> granted;                  // bytes in large blocks
 
 // Linux does not count the pages that nobody has touched yet.
 size_t free_memory() {
   static const size_t at_start = host_memory("MemAvailable:");
-  // For the host's own use. That grows with the tensors, since Eigen takes its temporaries from the heap.
-  static const size_t reserve = std::max(size_t(1) << 30, at_start / 8);
-  return std::max(std::min(host_memory("MemAvailable:"), at_start - granted), reserve) - reserve;
+  return std::max(std::min(host_memory("MemAvailable:"), at_start - granted), kReserve) - kReserve;
 }
 
 C_Status allocate(const C_Device, void** block, size_t size) {

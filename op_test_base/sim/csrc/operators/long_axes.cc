@@ -4,52 +4,77 @@
 namespace sim {
 namespace {
 
-// For each element, the place of its result when these axes are reduced. No axes means all of them.
-std::vector<int64_t> groups_of(const DenseTensor& x, const std::vector<int64_t>& axes) {
+// Some of a tensor's axes. It needs no memory for each element, of which there may be 2^31.
+struct Axes {
+  std::vector<std::pair<int64_t, int64_t>> steps;  // length and stride, innermost first
+  int64_t size = 1;
+
+  int64_t offset(int64_t index) const {
+    if (steps.size() == 1) return index * steps[0].second;
+    int64_t at = 0;
+    for (auto [length, stride] : steps) at += index % length * stride, index /= length;
+    return at;
+  }
+};
+
+// Calls `visit(result, each)` for each result of reducing these axes, where `each(f)` calls f with the place of every
+// element that goes into it. No axes means all of them.
+template <typename Visit>
+void for_groups(const DenseTensor& x, const std::vector<int64_t>& axes, Visit visit) {
   int rank = x.dims().size();
-  std::vector<bool> reduced(rank, axes.empty());
+  std::vector<bool> is_reduced(rank, axes.empty());
   for (int64_t axis : axes) {
     require(axis >= -std::max(rank, 1) && axis < std::max(rank, 1), "an axis within the rank");
-    if (rank) reduced[(axis + rank) % rank] = true;
+    if (rank) is_reduced[(axis + rank) % rank] = true;
   }
-  std::vector<int64_t> groups(x.numel());
-  int64_t inner = 1, scale = 1;
-  for (int axis = rank - 1; axis >= 0; inner *= x.dims()[axis--]) {
-    if (reduced[axis]) continue;
-    for (size_t i = 0; i < groups.size(); ++i) groups[i] += i / inner % x.dims()[axis] * scale;
-    scale *= x.dims()[axis];
+  Axes kept, reduced;
+  int64_t stride = 1;
+  for (int axis = rank - 1; axis >= 0; stride *= x.dims()[axis--]) {
+    Axes& part = is_reduced[axis] ? reduced : kept;
+    part.steps.emplace_back(x.dims()[axis], stride);
+    part.size *= x.dims()[axis];
   }
-  return groups;
+  for (int64_t result = 0; result < kept.size && reduced.size; ++result) {
+    int64_t first = kept.offset(result);
+    visit(result, [&](auto use) {
+      for (int64_t i = 0; i < reduced.size; ++i) use(first + reduced.offset(i));
+    });
+  }
 }
 
 void log_softmax(const Context& context, const DenseTensor& x, int axis, DenseTensor* out) {
-  auto groups = groups_of(x, {axis});
-  Numbers y = read(x), largest(y.size(), -INFINITY), sums(y.size());
-  for (size_t i = 0; i < y.size(); ++i) largest[groups[i]] = std::max(largest[groups[i]], y[i]);
-  for (size_t i = 0; i < y.size(); ++i) sums[groups[i]] += std::exp(y[i] -= largest[groups[i]]);
-  for (size_t i = 0; i < y.size(); ++i) y[i] -= std::log(sums[groups[i]]);
+  Numbers y = read(x);
+  for_groups(x, {axis}, [&](int64_t, auto each) {
+    double largest = -INFINITY, sum = 0;
+    each([&](int64_t i) { largest = std::max(largest, y[i]); });
+    each([&](int64_t i) { sum += std::exp(y[i] -= largest); });
+    each([&](int64_t i) { y[i] -= std::log(sum); });
+  });
   write_like(context, out, x, y);
 }
 
 void log_softmax_grad(const Context& context, const DenseTensor& out, const DenseTensor& upstream, int axis,
                       DenseTensor* x_grad) {
-  auto groups = groups_of(out, {axis});
-  Numbers y = read(out), gradient = read(upstream), sums(y.size());
-  for (size_t i = 0; i < y.size(); ++i) sums[groups[i]] += gradient[i];
-  for (size_t i = 0; i < y.size(); ++i) gradient[i] -= std::exp(y[i]) * sums[groups[i]];
+  Numbers y = read(out), gradient = read(upstream);
+  for_groups(out, {axis}, [&](int64_t, auto each) {
+    double sum = 0;
+    each([&](int64_t i) { sum += gradient[i]; });
+    each([&](int64_t i) { gradient[i] -= std::exp(y[i]) * sum; });
+  });
   write_like(context, x_grad, out, gradient);
 }
 
 // Equal extremes share the gradient, as on Paddle's CPU.
 void extreme_grad(const Context& context, const DenseTensor& x, const DenseTensor& out, const DenseTensor& upstream,
                   const std::vector<int64_t>& axes, bool /*keep_dim*/, bool reduce_all, DenseTensor* x_grad) {
-  auto groups = groups_of(x, reduce_all ? std::vector<int64_t>{} : axes);
   context.Alloc(&x_grad->Resize(x.dims()), x.dtype());
   Values inputs = values(x), extremes = values(out), given = values(upstream), gradient = values(*x_grad);
-  std::vector<int64_t> ties(extremes.size);
-  auto wins = [&](int64_t i) { return inputs.get(i) == extremes.get(groups[i]); };
-  for (int64_t i = 0; i < inputs.size; ++i) ties[groups[i]] += wins(i);
-  for (int64_t i = 0; i < inputs.size; ++i) gradient.set(i, wins(i) ? given.get(groups[i]) / ties[groups[i]] : 0);
+  for_groups(x, reduce_all ? std::vector<int64_t>{} : axes, [&](int64_t result, auto each) {
+    auto wins = [&, extreme = extremes.get(result)](int64_t i) { return inputs.get(i) == extreme; };
+    int64_t ties = 0;
+    each([&](int64_t i) { ties += wins(i); });
+    each([&](int64_t i) { gradient.set(i, wins(i) ? given.get(result) / ties : 0); });
+  });
 }
 
 void max_grad(const Context& context, const DenseTensor& x, const DenseTensor& out, const DenseTensor& upstream,
