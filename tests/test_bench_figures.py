@@ -106,6 +106,21 @@ def test_a_host_that_is_busy_throughout_is_too_noisy_to_tell():
     assert not busy.regressed and "too noisy to tell" in busy.conclusion
 
 
+@pytest.mark.parametrize(
+    "rounds, hosts, is_slower",
+    [
+        ([2.2] * 9, [1.6, 1.7, 1.7, 2.2, 2.2, 2.2, 2.3, 2.3, 2.4], False),  # it never met a quiet host
+        ([1.0] + [2.2] * 8, [1.0] + [1.5] * 8, False),  # one round shows that it can still be fast
+        ([1.5] + [3.3] * 8, [1.0] + [2.2] * 8, True),
+    ],
+)
+def test_a_call_that_feels_a_busy_host_more_than_the_others_is_not_slower(rounds, hosts, is_slower):
+    swinging = np.array([1, 2] * 4 + [1])
+    others = [timing(f"k{n}", 1e-3 * swinging**0.2, hosts=list(1e-5 * swinging)) for n in range(20)]
+    new = timing("log", 1e-3 * np.array(rounds), hosts=[1e-5 * each for each in hosts])
+    assert Changes(bench([*others, timing("log", 1e-3)]), bench([*others, new])).regressed == is_slower
+
+
 def test_two_devices_get_ratios_and_no_verdict():
     changes = Changes(bench([timing("add", 1e-3)], "npu:0"), bench([timing("add", 5e-3)], "mlu"))
     assert not changes.regressed and "No verdict" in changes.conclusion and "5.00 times" in changes.render()

@@ -17,8 +17,8 @@ _FALSE_CALLS, _FALSE_TESTS = 0.01, 0.04
 # All below is in natural logarithms of times, so 0.01 is about 1 %.
 _LEAST_SCALE = 0.008  # two processes differ so much even where each is steady
 _HOST_SWING = 0.2  # a change in the host's speed from which its effect on a call can be learnt
+_HOST_DOUBT = 0.25  # of a change in the host's speed, since calls differ in its effect
 _FEWEST_SWINGS, _FEWEST_CALLS, _FEWEST_TESTS = 20, 3, 16
-_HOST_DOUBT = 0.25  # of the effect that was learnt, since calls differ in it
 
 
 def median_interval(times: Sequence[float]) -> tuple[float, float]:
@@ -40,16 +40,15 @@ class Ratio:
 
 def ratios(pairs: Sequence[tuple[Timing, Timing]]) -> list[Ratio]:
     """A call differs if it does so by far, or if the calls of its test do so together."""
-    effect, doubt = _host_effect([each for pair in pairs for each in pair])
+    effect = _host_effect([each for pair in pairs for each in pair])
     adjusted = [[_adjusted(each, effect) for each in pair] for pair in pairs]
     shifts = [_best_level(new, effect) - _best_level(old, effect) for old, new in pairs]
-    doubts = [
-        doubt * abs(_host_level(new) - _host_level(old)) - math.log1p(-(new if shift > 0 else old).stalled)
-        for (old, new), shift in zip(pairs, shifts)
-    ]
-    by_test = defaultdict(list)
-    for (timing, _), shift in zip(pairs, shifts):
+    leasts = [_least_shift(*(pair if shift > 0 else pair[::-1])) for pair, shift in zip(pairs, shifts)]
+    by_test, certain = defaultdict(list), defaultdict(list)
+    for (timing, _), shift, least in zip(pairs, shifts, leasts):
         by_test[timing.test].append(shift)
+        certain[timing.test].append(math.copysign(max(least, 0.0), shift))
+    shared = {test: abs(statistics.median(each)) for test, each in certain.items()}
     together = {test: statistics.median(each) for test, each in by_test.items() if len(each) >= _FEWEST_CALLS}
 
     # Neither of these grows when a kernel really has changed.
@@ -62,18 +61,29 @@ def ratios(pairs: Sequence[tuple[Timing, Timing]]) -> list[Ratio]:
         spread = _scale([each - drift for each in together.values()])
         of_tests = min(of_tests, abs(drift) + _reach(spread, _FALSE_TESTS / len(by_test)))
 
-    def ratio(test: str, shift: float, doubt: float) -> Ratio:
-        is_alone = abs(shift) > doubt + _reach(of_calls, _FALSE_CALLS / len(pairs))
-        shared = math.copysign(1, shift) * together.get(test, 0.0)
-        is_together = shared > doubt + of_tests
+    def ratio(old: Timing, new: Timing, shift: float, least: float) -> Ratio:
+        faster = _adjusted(old if shift > 0 else new, effect)
+        unsteadiness = statistics.median(faster) - _level(faster)
+        is_alone = least > unsteadiness + _reach(of_calls, _FALSE_CALLS / len(pairs))
+        is_together = shift * together.get(old.test, 0.0) > 0 and shared[old.test] > of_tests
+        doubt = _HOST_DOUBT * abs(_host_level(new) - _host_level(old)) - math.log1p(-old.stalled)
         high = shift + doubt + _reach(of_calls, 1 - CONFIDENCE)
-        return Ratio(math.exp(shift), is_alone or is_together, math.exp(high))
+        return Ratio(math.exp(shift), is_alone or (is_together and least > 0), math.exp(high))
 
-    return [ratio(old.test, shift, doubt) for (old, _), shift, doubt in zip(pairs, shifts, doubts)]
+    return [ratio(*pair, shift, least) for pair, shift, least in zip(pairs, shifts, leasts)]
 
 
-def _host_effect(timings: Sequence[Timing]) -> tuple[float, float]:
-    """The power of the host's time with which a call's time goes, and how far that may be off."""
+def _least_shift(faster: Timing, slower: Timing) -> float:
+    """What is left if the host made all that it can have made. A slower kernel has no fast round."""
+    quiet, hosts = _host_level(faster), _logarithms(slower.host_seconds)
+    has_been_quiet = min(hosts) - quiet < _HOST_SWING
+    swing = (min(hosts) if has_been_quiet else statistics.median(hosts)) - quiet
+    fastest = math.log(min(slower.rounds) * (1 - slower.stalled))
+    return fastest - _level(_logarithms(faster.rounds)) - max(0.0, swing)
+
+
+def _host_effect(timings: Sequence[Timing]) -> float:
+    """The power of the host's time with which the usual call's time goes."""
     slopes = [
         (time - time_centre) / (host - host_centre)
         for timing in timings
@@ -82,10 +92,7 @@ def _host_effect(timings: Sequence[Timing]) -> tuple[float, float]:
         for time, host in zip(times, hosts)
         if abs(host - host_centre) > _HOST_SWING
     ]
-    if len(slopes) < _FEWEST_SWINGS:
-        return 0.0, 1.0
-    effect = min(max(statistics.median(slopes), 0.0), 1.0)
-    return effect, _HOST_DOUBT * effect
+    return min(max(statistics.median(slopes), 0.0), 1.0) if len(slopes) >= _FEWEST_SWINGS else 0.0
 
 
 def _adjusted(timing: Timing, effect: float) -> list[float]:
