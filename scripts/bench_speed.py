@@ -69,7 +69,15 @@ def one_kernel(device: str = "sim") -> None:
 
 def crashes() -> None:
     """Each of these tests has one call at the level quick."""
-    arguments = ("run", "npu_tests/test_activation.py", "--level", "quick", "-k", "output_float32", "--explain=0")
+    arguments = (
+        "run",
+        "npu_tests/test_activation.py",
+        "--level",
+        "quick",
+        "-k",
+        "output_float32",
+        "--explain=0",
+    )
     with tempfile.TemporaryDirectory() as out:
         crashing = partial(seconds_of, "-m", "op_test_base", *arguments, "--out", out, status=1)
         kernels = "relu", "relu6", "gelu", "silu", "elu", "selu", "mish", "softplus", "softsign", "leaky_relu"
