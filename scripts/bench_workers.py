@@ -38,7 +38,7 @@ def fastest(commands: list[list[str]], repeat: int) -> list[float]:
 
 def workers(device: str, level: str, shard: str, repeat: int, folder: str) -> None:
     # Tests on several cards would run on one side only.
-    run = [*RUN, "--level", level, "--shard", shard, "-k", "not (collectives or parallel or between_cards)"]
+    run = [*RUN, "--level", level, "--shard", shard, "-k", "not (collective or parallel or between_cards)"]
     ways = {"one worker": ("0", "-n1"), "two cards": ("0,1", "-n2"), "one card, by default": ("0",)}
     commands = [
         [*run, *count, "--device", f"{device}:{cards}", "--out", f"{folder}/{number}"]
