@@ -61,8 +61,8 @@ def ratios(pairs: Sequence[tuple[Timing, Timing]]) -> list[Ratio]:
         spread = _scale([each - drift for each in together.values()])
         of_tests = min(of_tests, abs(drift) + _reach(spread, _FALSE_TESTS / len(by_test)))
 
-    def ratio(old: Timing, new: Timing, shift: float, least: float) -> Ratio:
-        faster = _adjusted(old if shift > 0 else new, effect)
+    def ratio(old: Timing, new: Timing, shift: float, least: float, rounds: list[list[float]]) -> Ratio:
+        faster = rounds[0 if shift > 0 else 1]
         unsteadiness = statistics.median(faster) - _level(faster)
         is_alone = least > unsteadiness + _reach(of_calls, _FALSE_CALLS / len(pairs))
         is_together = shift * together.get(old.test, 0.0) > 0 and shared[old.test] > of_tests
@@ -70,7 +70,10 @@ def ratios(pairs: Sequence[tuple[Timing, Timing]]) -> list[Ratio]:
         high = shift + doubt + _reach(of_calls, 1 - CONFIDENCE)
         return Ratio(math.exp(shift), is_alone or (is_together and least > 0), math.exp(high))
 
-    return [ratio(*pair, shift, least) for pair, shift, least in zip(pairs, shifts, leasts)]
+    return [
+        ratio(*pair, shift, least, rounds)
+        for pair, shift, least, rounds in zip(pairs, shifts, leasts, adjusted)
+    ]
 
 
 def _least_shift(faster: Timing, slower: Timing) -> float:
